@@ -1,0 +1,12 @@
+# shellcheck shell=bash source-path=SCRIPTDIR
+. "$SOURCE/lib/common.sh"
+. "$SOURCE/lib/cgroups.sh"
+. "$SOURCE/lib/cluster.sh"
+. "$SOURCE/lib/control-plane.sh"
+. "$SOURCE/lib/credentials.sh"
+. "$SOURCE/lib/hosts.sh"
+. "$SOURCE/lib/images.sh"
+. "$SOURCE/lib/loop-devices.sh"
+. "$SOURCE/lib/node-disk.sh"
+. "$SOURCE/lib/node-init.sh"
+. "$SOURCE/lib/nodes.sh"

@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# What the control host runs: the cluster's bridge, etcd and the Kubernetes control plane.
+
+control_daemon() { # PROGRAM ARGUMENT...
+  supervise "$LAB/control/$1.log" "$LAB/control/$1.pid" "$@"
+}
+
+api_is_ready() {
+  kubectl --kubeconfig="$LAB/admin.conf" --cache-dir="$LAB/kubectl-cache" --request-timeout=10s get --raw /readyz
+}
+
+run_control_plane() {
+  local extra_flags client_flags=(--kubeconfig="$LAB/admin.conf" --leader-elect=false --secure-port=0)
+  read -ra extra_flags -d '' <<<"$LAB_APISERVER_FLAGS" || :
+
+  ip link set lo up
+  # Without an address of its own, a bridge changes it as nodes come and go.
+  ip link add br0 address 02:00:0a:60:00:01 type bridge
+  ip address add "$API_ADDRESS/16" dev br0
+  ip link set br0 up
+  echo 1 >/proc/sys/net/ipv4/ip_forward
+
+  # In memory, etcd does not wait for a disk that builds keep busy.
+  mkdir -p "$LAB/control/etcd"
+  mount --no-mtab -t tmpfs -o mode=700 tmpfs "$LAB/control/etcd"
+  # etcd 3.4 asks for this on arm64.
+  supervise "$LAB/control/etcd.log" "$LAB/control/etcd.pid" ETCD_UNSUPPORTED_ARCH=arm64 \
+    etcd --data-dir="$LAB/control/etcd"
+
+  control_daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
+    --bind-address="$API_ADDRESS" --advertise-address="$API_ADDRESS" --secure-port=443 \
+    --service-cluster-ip-range=10.96.0.0/24 --allow-privileged --kubelet-preferred-address-types=InternalIP \
+    --tls-cert-file="$PKI/apiserver.pem" --tls-private-key-file="$PKI/apiserver.pem" \
+    --client-ca-file="$PKI/ca.crt" --token-auth-file="$PKI/tokens.csv" \
+    --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
+    --service-account-issuer=https://kubernetes.default.svc \
+    --service-account-key-file="$PKI/service-accounts.key" \
+    --service-account-signing-key-file="$PKI/service-accounts.key" \
+    --feature-gates="$FEATURE_GATES" \
+    --runtime-config=certificates.k8s.io/v1beta1=true,certificates.k8s.io/v1alpha1/podcertificaterequests=true \
+    "${extra_flags[@]}"
+  wait_for 90 api_is_ready
+
+  control_daemon kube-controller-manager "${client_flags[@]}" --feature-gates="$FEATURE_GATES" \
+    --root-ca-file="$PKI/ca.crt" --service-account-private-key-file="$PKI/service-accounts.key" \
+    --node-monitor-period=2s --node-monitor-grace-period="$((20 * TIMEOUT_SCALE))s" \
+    --flex-volume-plugin-dir="$LAB/control/flex"
+  control_daemon kube-scheduler "${client_flags[@]}"
+  wait
+}
