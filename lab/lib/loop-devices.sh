@@ -6,6 +6,13 @@ loop_devices() { losetup --list --noheadings --output NAME,BACK-MAJ:MIN,BACK-INO
 detach_loop() { losetup --detach "$1" || say "could not detach $1"; }
 filesystems_of() { cut -d' ' -f3 "/proc/$1/mountinfo" | sort -u; }
 
+# As MAJOR:MINOR, which stat itself prints only since coreutils 9.
+lab_device() {
+  local device
+  device=$(stat --format %d "$LAB")
+  echo "$((device >> 8 & 0xfff)):$((device & 0xff | device >> 12 & 0xfff00))"
+}
+
 # Notes the filesystems that only this host has mounted, and the loop devices as they are before it halts.
 note_private_filesystems() { # HOST PID
   comm -23 <(filesystems_of "$2") <(filesystems_of self) >"$LAB/$1/private-filesystems"
@@ -26,8 +33,6 @@ detach_loops_lost_with() { # HOST
     fi
   done <"$LAB/$1/loops-before-halt"
 }
-
-lab_device() { stat --format %Hd:%Ld "$LAB"; }
 
 detach_lab_loops() {
   local name device inode path

@@ -1,0 +1,25 @@
+# The same driver twice: called by the kubelet, and by Flexor through CSI.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: flex
+spec:
+  nodeSelector:
+    ready.flexor.dev/example-scratch: "true"
+  terminationGracePeriodSeconds: 1
+  containers:
+  - name: main
+    image: busybox
+    command: [sleep, "86400"]
+    volumeMounts:
+    - {name: native, mountPath: /native}
+    - {name: csi, mountPath: /csi}
+  volumes:
+  - name: native
+    flexVolume:
+      driver: example/scratch
+      options: {greeting: mounted for the kubelet}
+  - name: csi
+    csi:
+      driver: flex.flexor.dev
+      volumeAttributes: {flexor.dev/driver: example/scratch, greeting: mounted through CSI}

@@ -1,0 +1,28 @@
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: flex.flexor.dev
+spec:
+  attachRequired: true
+  podInfoOnMount: true
+  fsGroupPolicy: File
+  volumeLifecycleModes: [Persistent, Ephemeral]
+---
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: projected.flexor.dev
+spec:
+  attachRequired: false
+  podInfoOnMount: true
+  fsGroupPolicy: None
+  volumeLifecycleModes: [Ephemeral]
+---
+# It provisions nothing. A claim can grow only if it has a class that allows it.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: flexor
+provisioner: kubernetes.io/no-provisioner
+allowVolumeExpansion: true
+reclaimPolicy: Retain

@@ -1,0 +1,58 @@
+//! Taking a driver, or its old revisions, off the node once nothing needs them.
+
+use std::collections::BTreeSet;
+
+use super::Installer;
+use crate::{
+    api::{DriverName, Problem},
+    host::HostError,
+};
+
+const NAMED_USERS: usize = 5;
+
+impl Installer {
+    /// Returns what it is waiting for, if anything.
+    pub(super) fn remove(&self, driver: &DriverName, retain: bool) -> Result<Option<Problem>, HostError> {
+        let mut users = self.volumes.users_of_driver(driver);
+        if !retain && self.plugin_folder.claimed()?.contains(driver) {
+            users.extend(self.plugin_folder.native_users(driver)?);
+        }
+        if !users.is_empty() {
+            return Ok(Some(Problem::new("InUse", self.describe_users(users))));
+        }
+        if retain {
+            self.plugin_folder.disown(driver)?;
+        } else if !self.plugin_folder.withdraw(driver)? {
+            return Ok(Some(Problem::new("InUse", "a native volume has just begun to use it")));
+        }
+        self.prune(driver, BTreeSet::new())?;
+        self.record(driver, None).map(|()| None)
+    }
+
+    fn describe_users(&self, users: Vec<Option<String>>) -> String {
+        let name =
+            |uid: String| self.pods.id_of(&uid).map_or(uid, |pod| format!("{}/{}", pod.namespace, pod.name));
+        let pods: Vec<String> =
+            users.into_iter().flatten().map(name).collect::<BTreeSet<_>>().into_iter().collect();
+        match pods.len() {
+            0 => "a device of one of its volumes is still mounted".to_owned(),
+            count if count <= NAMED_USERS => format!("volumes of these pods use it: {}", pods.join(", ")),
+            count => format!("volumes of {count} pods use it, among them {}", pods[..NAMED_USERS].join(", ")),
+        }
+    }
+
+    /// Removes the driver's revisions but these. Returns whether volumes still hold back any other.
+    pub(super) fn prune(&self, driver: &DriverName, keep: BTreeSet<&String>) -> Result<bool, HostError> {
+        let in_use = self.volumes.revisions_in_use(driver);
+        let mut is_held = false;
+        for (id, _) in
+            self.store.revisions()?.into_iter().filter(|(id, owner)| owner == driver && !keep.contains(id))
+        {
+            match in_use.as_ref().is_none_or(|in_use| in_use.contains(&id)) {
+                true => is_held = true,
+                false => self.store.remove(&id)?,
+            }
+        }
+        Ok(is_held)
+    }
+}

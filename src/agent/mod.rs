@@ -1,0 +1,121 @@
+//! The agent: one on each node, in the host's namespaces.
+
+mod assignment;
+mod installer;
+mod operations;
+mod status;
+
+use std::{path::PathBuf, sync::Arc};
+
+use tokio::sync::watch;
+
+use self::{assignment::Assignment, installer::Installer};
+use crate::{
+    api::KubeletPaths,
+    cluster::{Credentials, events::Events, pods::Pods},
+    csi,
+    flex::{plugin_folder::PluginFolder, store::Store},
+    host::{
+        During, HostError, files,
+        kubelet::{self, Hints},
+        runner::Runner,
+    },
+    projection::Projector,
+    support::probes::Probes,
+    volume::{Surroundings, Volumes, catalogue::Drivers, layout::Layout, request::Plugin},
+};
+
+pub struct Settings {
+    pub node: String,
+    pub namespace: String,
+    pub state_dir: PathBuf,
+    pub kubelet: Hints,
+    /// Where the pod's own credentials can still be read.
+    pub service_account: PathBuf,
+    /// Whether pods and their content are read as the node, rather than with the ServiceAccount.
+    pub reads_as_node: bool,
+    pub live_volume_size: u64,
+    pub plugins: Vec<Plugin>,
+}
+
+/// Starts every part of the agent. They run until the process ends, which disturbs no volume.
+pub async fn start(settings: Settings, probes: Probes) -> Result<(), HostError> {
+    let Settings { node, namespace, plugins, .. } = settings;
+    files::create_folders(&settings.state_dir, 0o750)?;
+    let state = settings.state_dir.canonicalize().during("resolve", &settings.state_dir)?;
+    let kubelet = kubelet::discover(settings.kubelet, &state.join("kubelet.json"));
+    let text = |path: &PathBuf| path.display().to_string();
+    let paths = KubeletPaths {
+        root_dir: text(&kubelet.root),
+        plugin_dir: text(&kubelet.plugin_dir),
+        kubeconfig: kubelet.kubeconfig.as_ref().map(text),
+    };
+    tracing::info!(
+        root = paths.root_dir,
+        plugins = paths.plugin_dir,
+        kubeconfig = paths.kubeconfig,
+        "found the kubelet"
+    );
+
+    let runner = Arc::new(Runner::for_host(kubelet.environment).await?);
+    let client = Credentials::ServiceAccount(settings.service_account).client();
+    let reader = match settings.reads_as_node {
+        true => {
+            Credentials::Kubeconfig { path: kubelet.kubeconfig, environment: runner.environment().clone() }
+                .client()
+        }
+        false => client.clone(),
+    };
+    let pods = Pods::start(reader.clone(), &node);
+    let events = Events::start(client.clone(), "flexor-agent", Some(&node));
+    let store = Store(state.join("drivers"));
+    let (offers, catalogue) = watch::channel(None);
+    let volumes = Volumes::open(Surroundings {
+        node: node.clone(),
+        layout: Layout { state: state.clone(), kubelet_root: kubelet.root.clone() },
+        drivers: Drivers { catalogue, store: store.clone(), runner: runner.clone(), client: client.clone() },
+        projector: Projector::new(
+            reader.clone(),
+            settings.reads_as_node,
+            &node,
+            pods.clone(),
+            events.clone(),
+            settings.live_volume_size,
+        ),
+        pods: pods.clone(),
+        events,
+        reader,
+    })?;
+    let registrations: Vec<_> =
+        plugins.iter().map(|plugin| (*plugin, csi::serve(*plugin, volumes.clone(), node.clone()))).collect();
+    let registered = registrations.clone();
+    probes.ready_when(move || status::registration(&registered).map_err(|problem| problem.message));
+
+    let assignment = Assignment::follow(client.clone(), &node);
+    let (reports, results) = (watch::Sender::new(Default::default()), watch::Sender::new(Default::default()));
+    let reporter = status::Reporter {
+        client: client.clone(),
+        paths,
+        isolation: runner.isolation(),
+        assignment: assignment.clone(),
+        reports: reports.subscribe(),
+        results: results.subscribe(),
+        registrations,
+        pods: pods.clone(),
+        volumes: volumes.clone(),
+    };
+    if plugins.contains(&Plugin::Flex) {
+        let plugin_folder = PluginFolder {
+            path: kubelet.plugin_dir,
+            claims: state.join("installed"),
+            pods: kubelet.root.join("pods"),
+        };
+        tokio::spawn(operations::run(assignment.clone(), volumes.clone(), results));
+        tokio::spawn(
+            Installer { client, namespace, store, plugin_folder, runner, volumes, pods, reports }
+                .run(assignment, offers),
+        );
+    }
+    tokio::spawn(reporter.run());
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! Work on PersistentVolumes that the controller routes to an agent, since only nodes have the drivers.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One call for the agent to make.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    /// Identifies the operation in status.
+    pub id: String,
+    /// Attach, Detach or Expand.
+    pub action: Action,
+    /// The volume to act on.
+    pub volume: PersistentVolumeRef,
+    /// The node to attach to or detach from. It is another node when that one is out of service.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub node: String,
+    /// For Expand, the size to grow to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_bytes: Option<i64>,
+    /// For Expand, the present size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub old_bytes: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Action {
+    Attach,
+    Detach,
+    Expand,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PersistentVolumeRef {
+    /// The PersistentVolume's name.
+    pub name: String,
+    /// Its volumeHandle.
+    pub handle: String,
+    /// The FlexVolume driver's name.
+    pub driver: String,
+    /// The driver's options.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub options: BTreeMap<String, String>,
+    /// The filesystem type, which may be empty.
+    pub fs_type: String,
+    /// Whether the PersistentVolume allows no writes.
+    pub read_only: bool,
+    /// Whether the driver's mount call is given a Secret, which its output might then repeat.
+    pub has_secrets: bool,
+}
+
+/// The outcome of an operation. One that has failed is tried again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OperationResult {
+    /// The operation's id.
+    pub id: String,
+    /// Whether it has succeeded.
+    pub done: bool,
+    /// For Attach, the device that the driver named.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub device: String,
+    /// Why the last try failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// What a node must know of a PersistentVolume that CSI requests leave out. It travels as the
+/// VolumeAttachment's `attachmentMetadata`, which the kubelet passes on as the publish context.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AttachmentMetadata {
+    pub device: String,
+    pub read_only: bool,
+}
+
+impl AttachmentMetadata {
+    pub fn to_map(&self) -> BTreeMap<String, String> {
+        [("device".into(), self.device.clone()), ("readOnly".into(), self.read_only.to_string())].into()
+    }
+
+    pub fn from_map(map: &BTreeMap<String, String>) -> Self {
+        Self {
+            device: map.get("device").cloned().unwrap_or_default(),
+            read_only: map.get("readOnly").is_some_and(|value| value == "true"),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Context;
+use clap::ValueEnum;
+
+use super::{Logging, termination};
+use crate::{
+    agent::{self, Settings},
+    api::Amount,
+    cluster::SERVICE_ACCOUNT_FOLDER,
+    host::{
+        kubelet::Hints,
+        namespaces::{self, KeptFolder},
+    },
+    support::probes::Probes,
+    volume::request::Plugin,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// This node's name
+    #[arg(long, env = "NODE_NAME", value_name = "NAME")]
+    node: String,
+    /// Flexor's own namespace
+    #[arg(long, env = "POD_NAMESPACE", default_value = "flexor-system", value_name = "NAME")]
+    namespace: String,
+    /// Where drivers, their mounts and the records are kept on the node. Programs must be able to run from it
+    #[arg(long, default_value = "/var/lib/flexor", value_name = "PATH", value_parser = absolute)]
+    state_dir: PathBuf,
+    /// The kubelet's root folder [default: found on the node]
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    kubelet_root: Option<PathBuf>,
+    /// The folder in which the kubelet looks for FlexVolume drivers [default: found on the node]
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    kubelet_plugin_dir: Option<PathBuf>,
+    /// The kubelet's kubeconfig [default: found on the node]
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    kubelet_kubeconfig: Option<PathBuf>,
+    /// Who reads pods and their content
+    #[arg(long, env = "FLEXOR_IDENTITY", value_enum, default_value_t = Identity::Node)]
+    identity: Identity,
+    /// Which volumes to serve. With live alone, no driver is ever installed or run
+    #[arg(long, env = "FLEXOR_SERVE", value_enum, default_value_t = Serve::All)]
+    serve: Serve,
+    /// The most that one live volume may hold
+    #[arg(long, default_value = "16Mi", value_name = "QUANTITY", value_parser = size)]
+    live_volume_size: u64,
+    /// The process whose namespaces are the host's
+    #[arg(long, default_value_t = 1, value_name = "PID")]
+    host_pid: i32,
+    /// Where /healthz and /readyz are served, on the host's network
+    #[arg(long, default_value = "127.0.0.1:9847", value_name = "ADDRESS")]
+    http_address: SocketAddr,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Identity {
+    /// The node, by the kubelet's kubeconfig
+    Node,
+    /// The agent's own ServiceAccount, which mints no tokens
+    ServiceAccount,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Serve {
+    All,
+    Flex,
+    Live,
+}
+
+fn absolute(text: &str) -> Result<PathBuf, &'static str> {
+    Some(Path::new(text).components().collect::<PathBuf>())
+        .filter(|path| path.is_absolute())
+        .ok_or("write an absolute path on the node")
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let bytes = text.parse().ok().map(|amount: Amount| amount.units().cast_unsigned());
+    bytes
+        .filter(|bytes| (64 << 10..=4 << 30).contains(bytes))
+        .ok_or("write a quantity from 64Ki to 4Gi, such as 16Mi")
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
+    let credentials = KeptFolder::open(Path::new(SERVICE_ACCOUNT_FOLDER))
+        .context("the agent runs only in its pod: see kubectl apply -k manifests")?;
+    namespaces::enter_host(arguments.host_pid).context("the agent's pod must be privileged, with hostPID")?;
+    arguments.logging.start();
+    let settings = Settings {
+        node: arguments.node,
+        namespace: arguments.namespace,
+        state_dir: arguments.state_dir,
+        kubelet: Hints {
+            root: arguments.kubelet_root,
+            plugin_dir: arguments.kubelet_plugin_dir,
+            kubeconfig: arguments.kubelet_kubeconfig,
+        },
+        service_account: credentials.path(),
+        reads_as_node: arguments.identity == Identity::Node,
+        live_volume_size: arguments.live_volume_size,
+        plugins: match arguments.serve {
+            Serve::All => Plugin::ALL.into(),
+            Serve::Flex => vec![Plugin::Flex],
+            Serve::Live => vec![Plugin::Live],
+        },
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let (stop, address) = (termination()?, arguments.http_address);
+        let probes = Probes::serve(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}: choose another --http-address"))?;
+        agent::start(settings, probes).await?;
+        stop.await;
+        Ok(ExitCode::SUCCESS)
+    });
+    // Every step is safe to cut short, and a thread may be stuck on a dead mount.
+    runtime.shutdown_timeout(Duration::ZERO);
+    outcome
+}

@@ -1,0 +1,146 @@
+//! The calls of one volume's life, and what is checked between them.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use super::report::Report;
+use crate::{
+    flex::{
+        FlexError,
+        device::DeviceMount,
+        driver::Caller,
+        options::{MountContext, VolumeSpec},
+        preflight,
+    },
+    host::{
+        files,
+        mount::{self, Unmount},
+        mountinfo, process, supervisor,
+    },
+    support::{describe, lock},
+    volume::layout::Layout,
+};
+
+/// A FUSE daemon ends a moment after its unmount.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Rehearsal {
+    pub caller: Caller,
+    pub volume: VolumeSpec,
+    pub context: MountContext,
+    pub layout: Layout,
+    pub report: Arc<Mutex<Report>>,
+}
+
+impl Rehearsal {
+    fn folder(&self) -> PathBuf {
+        self.layout.pod_folder(&self.context.pod.uid, &self.caller.driver.name, &self.volume.name)
+    }
+
+    fn device_folder(&self) -> PathBuf {
+        self.layout.device_folder(&self.caller.driver.name, &self.volume.name, None)
+    }
+
+    fn passes<T>(&self, outcome: Result<T, impl std::error::Error>) -> Option<T> {
+        outcome.inspect_err(|error| lock(&self.report).fault(describe(error))).ok()
+    }
+
+    pub async fn run(&mut self, content: &[u8]) {
+        let Some(capabilities) = self.passes(preflight::probe(&self.caller, content, &[]).await) else {
+            return;
+        };
+        self.caller.driver.capabilities = capabilities;
+        lock(&self.report).capabilities = Some(capabilities);
+        if !capabilities.attach {
+            return self.mount_and_unmount(None).await;
+        }
+        let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let Some(device) = self.passes(self.caller.attach(&self.volume, &node).await) else { return };
+        if self.passes(self.mount_device(&node, device).await).is_some() {
+            self.mount_and_unmount(Some(&self.device_folder())).await;
+        }
+        if self.passes(self.caller.unmount_device(&self.device_folder()).await).is_some() {
+            self.passes(self.caller.detach(&self.volume, &node).await);
+        }
+    }
+
+    async fn mount_device(&self, node: &str, device: String) -> Result<(), FlexError> {
+        let (caller, volume, folder) = (&self.caller, &self.volume, self.device_folder());
+        let device =
+            caller.wait_for_attach(volume, &caller.confirm_attached(volume, node, device).await?).await?;
+        if caller.mount_device(volume, &folder, &device).await? == DeviceMount::Fallback {
+            let plan = caller.plan_filesystem(volume, &device, false).await?;
+            if plan.needs_format {
+                lock(&self.report).note(format!("{device} is blank, and is formatted as {}", plan.fs_type));
+                caller.disks().format(&device, &plan.fs_type).await?;
+            }
+            caller.mount_filesystem(volume, &folder, &device, &plan.fs_type, &[]).await?;
+        }
+        Ok(())
+    }
+
+    async fn mount_and_unmount(&self, device_folder: Option<&Path>) {
+        let folder = self.folder();
+        let is_mounted = self
+            .passes(self.caller.mount(&self.volume, &self.context, &folder, device_folder).await)
+            .is_some();
+        let is_occupied = || files::is_occupied(&folder).unwrap_or(true);
+        if !is_mounted && !is_occupied() {
+            return;
+        }
+        if !is_mounted {
+            lock(&self.report).note("the failed mount left something behind, which the kubelet takes for a success when it retries");
+        } else if self.volume.read_only
+            && mountinfo::at(&folder).ok().flatten().is_some_and(|mount| !mount.is_read_only())
+        {
+            lock(&self.report).note(
+                "the mount is writable though \"ro\" was asked for. Flexor enforces it on the pod's mount",
+            );
+        }
+        // Called directly, since Flexor's own unmount would hide what the driver leaves.
+        let arguments = ["unmount", &folder.to_string_lossy()];
+        let answer = self.passes(self.caller.call(&arguments).await);
+        if matches!(answer, Some(Some(_))) {
+            if is_occupied() {
+                lock(&self.report).trip(
+                    "unmount replied Success, but left a mount or files: the pod would stay Terminating",
+                );
+            } else if folder.exists() && self.caller.call(&arguments).await.is_err() {
+                lock(&self.report).note("unmount fails when nothing is mounted, as after a reboot. The kubelet retries that for ever; Flexor does not");
+            }
+        }
+        self.passes(mount::unmount_all(&folder, Unmount::Detach));
+    }
+
+    /// Ends what the driver left running, and removes the folders. Files that it left are kept.
+    pub fn clear_away(&self) {
+        let began = std::time::Instant::now();
+        let daemons = || {
+            process::descendants()
+                .into_iter()
+                .map(|process| process.name)
+                .filter(|name| !["flexor", "exe"].contains(&&**name))
+        };
+        while daemons().next().is_some() && began.elapsed() < DAEMON_PATIENCE {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        if let Some(name) = daemons().next() {
+            lock(&self.report).note(format!("the process {name:?} outlived the volume, and is killed"));
+        }
+        supervisor::kill_tree(Some(DAEMON_PATIENCE));
+        let state = &self.layout.state;
+        self.passes(
+            mount::unmount_all(state, Unmount::Detach).and_then(|()| files::remove_file(&self.caller.lock)),
+        );
+        for folder in [self.folder(), self.device_folder()] {
+            let _ = files::remove_entry(&folder);
+            files::remove_empty_parents(&folder, state);
+        }
+        if files::remove_entry(state).is_err() {
+            lock(&self.report).note(format!("the driver left files, which are kept in {}", state.display()));
+        }
+    }
+}

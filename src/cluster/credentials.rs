@@ -1,0 +1,147 @@
+//! A client whose credentials follow their files: certificates rotate, and kubeconfigs are rewritten.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use http::{Request, Response, StatusCode};
+use kube::{Client, Config, client::Body, config::Kubeconfig};
+use tokio::sync::Mutex;
+use tower::BoxError;
+
+use super::connections;
+use crate::{host::files::Fingerprint, support::describe};
+
+pub const SERVICE_ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// For an exec plugin to run, and for the head of any response to arrive.
+const DEADLINE: Duration = Duration::from_secs(30);
+/// Failures do not reload the credentials more often than this.
+const SHORTEST_SESSION: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub enum Credentials {
+    /// The pod's own, from this folder.
+    ServiceAccount(PathBuf),
+    /// The kubelet's. Its exec plugin gets the kubelet's environment.
+    Kubeconfig { path: Option<PathBuf>, environment: BTreeMap<String, String> },
+}
+
+#[derive(Debug, thiserror::Error)]
+enum CredentialsError {
+    #[error(
+        "the kubelet's kubeconfig was not found: pass --kubelet-kubeconfig to the agent, or install the \
+             service-account-identity component"
+    )]
+    NoKubeconfig,
+    #[error("cannot use the credentials in {}: {cause}", path.display())]
+    Unusable { path: PathBuf, cause: String },
+}
+
+struct Session {
+    client: Client,
+    files: Vec<(PathBuf, Fingerprint)>,
+    began: Instant,
+}
+
+impl Credentials {
+    /// Nothing is read until the first request, so that the agent starts with or without credentials.
+    pub fn client(self) -> Client {
+        let shared = Arc::new((self, Mutex::new(None)));
+        let service = tower::service_fn(move |request| {
+            let shared = shared.clone();
+            async move { shared.0.send(&shared.1, request).await }
+        });
+        Client::new(service, "default")
+    }
+
+    async fn send(
+        &self,
+        slot: &Mutex<Option<Session>>,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, BoxError> {
+        let attempt = async { Ok::<_, BoxError>(self.current(slot).await?.send(request).await?) };
+        let outcome = tokio::time::timeout(DEADLINE, attempt).await.unwrap_or_else(|late| Err(late.into()));
+        if !outcome.as_ref().is_ok_and(|response| response.status() != StatusCode::UNAUTHORIZED) {
+            // What an exec plugin gave may have expired, which no file shows.
+            slot.lock().await.take_if(|session| session.began.elapsed() > SHORTEST_SESSION);
+        }
+        outcome
+    }
+
+    /// Watches that are under way keep their connection, and move to the new one when they next resume.
+    async fn current(&self, slot: &Mutex<Option<Session>>) -> Result<Client, BoxError> {
+        let mut slot = slot.lock().await;
+        let is_fresh =
+            |session: &&Session| session.files.iter().all(|(path, seen)| Fingerprint::of(path) == *seen);
+        if let Some(session) = slot.as_ref().filter(is_fresh) {
+            return Ok(session.client.clone());
+        }
+        let credentials = self.clone();
+        let session = tokio::task::spawn_blocking(move || credentials.open()).await??;
+        Ok(slot.insert(session).client.clone())
+    }
+
+    fn open(&self) -> Result<Session, CredentialsError> {
+        let mut files = vec![];
+        let (path, config) = match self {
+            Self::ServiceAccount(folder) => (folder, service_account_config(folder)),
+            Self::Kubeconfig { path: None, .. } => return Err(CredentialsError::NoKubeconfig),
+            Self::Kubeconfig { path: Some(path), environment } => {
+                (path, kubelet_config(path, environment, &mut files))
+            }
+        };
+        let unusable =
+            |error: BoxError| CredentialsError::Unusable { path: path.clone(), cause: describe(&*error) };
+        Ok(Session {
+            client: config.and_then(connections::client).map_err(unusable)?,
+            files,
+            began: Instant::now(),
+        })
+    }
+}
+
+/// kube rereads both files as they rotate.
+fn service_account_config(folder: &Path) -> Result<Config, BoxError> {
+    let variable = |name| std::env::var(name).map_err(|_| format!("{name} is not set: run this in a pod"));
+    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let mut config = Config::new(format!("https://{host}:{port}").parse()?);
+    let authorities = pem::parse_many(std::fs::read(folder.join("ca.crt"))?)?;
+    config.root_cert = Some(authorities.into_iter().map(pem::Pem::into_contents).collect());
+    config.root_cert_file = Some(folder.join("ca.crt"));
+    config.auth_info.token_file = Some(folder.join("token").to_string_lossy().into_owned());
+    Ok(config)
+}
+
+fn kubelet_config(
+    path: &Path,
+    environment: &BTreeMap<String, String>,
+    files: &mut Vec<(PathBuf, Fingerprint)>,
+) -> Result<Config, BoxError> {
+    // Each fingerprint is taken before its file is read, so that a change in between is seen next time.
+    let mut follow = |path: &Path| files.push((path.to_owned(), Fingerprint::of(path)));
+    follow(path);
+    // The parser's message would quote the file, which may hold a key.
+    let kubeconfig = Kubeconfig::read_from(path).map_err(|error| match error {
+        kube::config::KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
+        _ => "it is not a valid kubeconfig".to_owned(),
+    })?;
+    let clusters = kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref());
+    clusters
+        .filter_map(|cluster| cluster.certificate_authority.as_ref())
+        .for_each(|file| follow(Path::new(file)));
+    let mut config = Config::try_from(kubeconfig)?;
+    let user = &mut config.auth_info;
+    user.client_certificate.iter().chain(&user.client_key).for_each(|file| follow(Path::new(file)));
+    if let Some(exec) = &mut user.exec {
+        let inherited = environment.iter().map(|(name, value)| {
+            HashMap::from([("name".to_owned(), name.clone()), ("value".to_owned(), value.clone())])
+        });
+        exec.env = Some(inherited.chain(exec.env.take().into_iter().flatten()).collect());
+        exec.interactive_mode = Some(kube::config::ExecInteractiveMode::Never);
+    }
+    Ok(config)
+}

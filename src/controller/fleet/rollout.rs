@@ -1,0 +1,147 @@
+//! Which revision each selected node gets. A pure function.
+
+pub struct Goal<'a> {
+    pub newest: &'a str,
+    pub stable: Option<&'a str>,
+    /// How many nodes may be changing revision at once.
+    pub budget: usize,
+    pub paused: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member<'a> {
+    pub granted: Option<&'a str>,
+    pub is_reachable: bool,
+    /// The canary selects it, or there is no canary.
+    pub is_eligible: bool,
+    /// It has been ready on its granted revision for `minReadySeconds`.
+    pub is_available: bool,
+}
+
+/// One revision for each member, in their order.
+pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
+    let Goal { newest, stable, .. } = *goal;
+    // Back to the stable revision, or on to it after an absence: it has been proven, so nothing waits.
+    if stable == Some(newest) {
+        return vec![newest; members.len()];
+    }
+    let holds_slot = |member: &Member| {
+        member.is_reachable && !member.is_available && member.granted.is_some_and(|own| Some(own) != stable)
+    };
+    let mut room = goal.budget.saturating_sub(members.iter().filter(|member| holds_slot(member)).count());
+    let mut waiting = vec![];
+    let mut grants: Vec<&str> = Vec::with_capacity(members.len());
+    for (index, member) in members.iter().enumerate() {
+        grants.push(match member.granted {
+            None => stable.unwrap_or(newest),
+            Some(own) if !member.is_eligible => {
+                stable.unwrap_or(if member.is_available { own } else { newest })
+            }
+            Some(own) if own == newest || goal.paused || !member.is_reachable => own,
+            // It is failing, or still trying, a revision that has been superseded, and keeps its slot.
+            Some(_) if holds_slot(member) => newest,
+            Some(own) => {
+                waiting.push(index);
+                own
+            }
+        });
+    }
+    // A node that already fails would probably fail again, and halt the rollout before the others had it.
+    waiting.sort_by_key(|index| !members[*index].is_available);
+    for index in waiting {
+        if let Some(left) = room.checked_sub(1) {
+            (grants[index], room) = (newest, left);
+        }
+    }
+    grants
+}
+
+/// Whether the newest revision has proven itself on every node that can be asked.
+pub fn is_complete(goal: &Goal, members: &[Member]) -> bool {
+    let mut reachable = members.iter().filter(|member| member.is_reachable).peekable();
+    reachable.peek().is_some()
+        && reachable.all(|member| member.granted == Some(goal.newest) && member.is_available)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn members() -> impl Strategy<Value = Vec<Member<'static>>> {
+        let granted =
+            prop::sample::select(vec![None, Some("stable"), Some("stable"), Some("superseded"), Some("new")]);
+        let mostly = || prop::bool::weighted(0.8);
+        let member = (granted, mostly(), mostly(), mostly()).prop_map(
+            |(granted, is_reachable, is_eligible, is_available)| Member {
+                granted,
+                is_reachable,
+                is_eligible,
+                is_available: is_available && granted.is_some(),
+            },
+        );
+        prop::collection::vec(member, 0..30)
+    }
+
+    fn changing(members: &[Member]) -> usize {
+        members
+            .iter()
+            .filter(|m| m.is_reachable && !m.is_available && m.granted.is_some_and(|own| own != "stable"))
+            .count()
+    }
+
+    fn step(goal: &Goal<'static>, members: &mut [Member<'static>]) {
+        for (revision, member) in grants(goal, members).into_iter().zip(members) {
+            member.is_available &= member.granted.replace(revision) == Some(revision);
+        }
+    }
+
+    fn goal(budget: usize, paused: bool) -> Goal<'static> {
+        Goal { newest: "new", stable: Some("stable"), budget, paused }
+    }
+
+    proptest! {
+        #![proptest_config(crate::support::seeded(1000))]
+        #[test]
+        fn the_budget_is_never_exceeded(mut members in members(), budget in 1..6_usize, progress in prop::collection::vec(0..30_usize, 0..60)) {
+            let mut allowed = changing(&members).max(budget);
+            for settled in progress {
+                step(&goal(budget, false), &mut members);
+                prop_assert!(changing(&members) <= allowed);
+                members.iter_mut().skip(settled).take(1).for_each(|member| member.is_available = true);
+                allowed = changing(&members).max(budget);
+            }
+        }
+
+        #[test]
+        fn a_rollout_ends_with_each_node_on_its_own_revision(mut members in members(), budget in 1..6_usize) {
+            for _ in 0..members.len() + 2 {
+                step(&goal(budget, false), &mut members);
+                members.iter_mut().filter(|member| member.is_reachable).for_each(|member| member.is_available = true);
+            }
+            let reachable: Vec<_> = members.iter().filter(|member| member.is_reachable).collect();
+            for member in &reachable {
+                prop_assert_eq!(member.granted, Some(if member.is_eligible { "new" } else { "stable" }));
+            }
+            let everywhere = !reachable.is_empty() && reachable.iter().all(|member| member.is_eligible);
+            prop_assert_eq!(is_complete(&goal(budget, false), &members), everywhere);
+        }
+
+        #[test]
+        fn a_bad_revision_reaches_no_more_nodes_than_the_budget(count in 0..30_usize, budget in 1..6_usize) {
+            let mut members = vec![Member { granted: Some("stable"), is_reachable: true, is_eligible: true, is_available: true }; count];
+            (0..5).for_each(|_| step(&goal(budget, false), &mut members));
+            prop_assert_eq!(members.iter().filter(|member| member.granted == Some("new")).count(), budget.min(count));
+        }
+
+        #[test]
+        fn a_pause_holds_the_new_revision_but_not_a_rollback(members in members()) {
+            for (revision, member) in grants(&goal(9, true), &members).into_iter().zip(&members) {
+                prop_assert!(revision == "stable" || Some(revision) == member.granted);
+            }
+            let back = Goal { newest: "stable", ..goal(1, true) };
+            prop_assert_eq!(grants(&back, &members), vec!["stable"; members.len()]);
+        }
+    }
+}

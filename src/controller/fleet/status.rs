@@ -1,0 +1,247 @@
+//! A FlexDriver's status from the state of its nodes. A pure function.
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::api::{
+    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure, Problem,
+};
+
+const LISTED_FAILURES: usize = 10;
+const NAMED_NODES: usize = 5;
+
+/// One selected node.
+pub struct Standing<'a> {
+    pub node: &'a str,
+    pub is_reachable: bool,
+    /// It has just joined, and is not held against the driver yet.
+    pub is_joining: bool,
+    pub granted: &'a str,
+    /// It is to get the newest revision, and waits for its turn.
+    pub is_queued: bool,
+    pub report: Option<&'a DriverReport>,
+}
+
+impl Standing<'_> {
+    fn verdict(&self) -> Option<&DriverReport> {
+        self.report.filter(|report| self.is_reachable && report.observed_revision == self.granted)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.verdict().is_some_and(|report| report.ready)
+    }
+}
+
+pub struct Summary<'a> {
+    pub driver: &'a FlexDriver,
+    pub newest: Option<&'a str>,
+    pub stable: Option<&'a str>,
+    /// Why the spec cannot be carried out at all.
+    pub blocker: Option<Problem>,
+    pub nodes: &'a [Standing<'a>],
+}
+
+enum State {
+    Done(Problem),
+    Working(Problem),
+    /// Nothing has failed, and nothing will change by itself.
+    Idle(Problem),
+    Failed(Problem),
+}
+
+impl Summary<'_> {
+    pub fn status(&self, now: Timestamp) -> FlexDriverStatus {
+        let count =
+            |wanted: &dyn Fn(&Standing) -> bool| self.nodes.iter().filter(|node| wanted(node)).count() as u32;
+        let runs_newest = |node: &Standing| {
+            node.is_reachable
+                && node
+                    .report
+                    .is_some_and(|own| own.revision.is_some() && own.revision.as_deref() == self.newest)
+        };
+        let (desired_nodes, ready_nodes) = (count(&|_| true), count(&|node| node.is_ready()));
+        let capable = |node: &Standing| node.report?.capabilities;
+        let capabilities =
+            self.nodes.iter().filter(|node| runs_newest(node)).chain(self.nodes).find_map(capable);
+        let failures = self.failures();
+        FlexDriverStatus {
+            observed_generation: self.driver.metadata.generation,
+            revision: self.newest.map(str::to_owned),
+            stable_revision: self.stable.map(str::to_owned),
+            capabilities,
+            nodes: format!("{ready_nodes}/{desired_nodes}"),
+            desired_nodes,
+            updated_nodes: count(&runs_newest),
+            ready_nodes,
+            unreachable_nodes: count(&|node| !node.is_reachable),
+            warnings: self.warnings(capabilities.is_some_and(|capabilities| capabilities.attach)),
+            conditions: self.conditions(self.state(&failures), now),
+            failures: failures.into_iter().take(LISTED_FAILURES).map(|(_, failure)| failure).collect(),
+        }
+    }
+
+    /// Each with whether its node has only just joined.
+    fn failures(&self) -> Vec<(bool, NodeFailure)> {
+        let failure = |node: &Standing| {
+            let report = node.verdict().filter(|report| !report.ready)?.clone();
+            Some((
+                node.is_joining,
+                NodeFailure { node: node.node.to_owned(), reason: report.reason?, message: report.message? },
+            ))
+        };
+        self.nodes.iter().filter_map(failure).collect()
+    }
+
+    fn state(&self, failures: &[(bool, NodeFailure)]) -> State {
+        let ready = self.nodes.iter().filter(|node| node.is_ready()).count();
+        let counted =
+            || self.nodes.iter().filter(|node| node.is_reachable && !(node.is_joining && ready > 0));
+        let failed: Vec<&NodeFailure> = failures
+            .iter()
+            .filter(|(is_joining, _)| !is_joining || ready == 0)
+            .map(|(_, failure)| failure)
+            .collect();
+        let pending: Vec<&str> =
+            counted().filter(|node| node.is_queued || !node.is_ready()).map(|node| node.node).collect();
+        let held =
+            self.nodes.iter().filter(|node| node.is_reachable && Some(node.granted) != self.newest).count();
+        if let Some(blocker) = self.blocker.clone() {
+            if self.driver.metadata.deletion_timestamp.is_some() {
+                State::Working(blocker)
+            } else {
+                State::Failed(blocker)
+            }
+        } else if let Some(first) = failed.first() {
+            let alike: Vec<&str> = failed
+                .iter()
+                .filter(|other| other.reason == first.reason)
+                .map(|other| other.node.as_str())
+                .collect();
+            let more = if failed.len() > alike.len() { " (status.failures has other causes)" } else { "" };
+            State::Failed(Problem::new(
+                &first.reason,
+                format!("On {}{more}: {}", name_some(&alike), first.message),
+            ))
+        } else if self.nodes.is_empty() {
+            State::Idle(Problem::new(
+                "NoNodesSelected",
+                "No node that can run the agent matches nodeSelector",
+            ))
+        } else if !pending.is_empty() {
+            State::Working(Problem::new("RollingOut", format!("Waiting for {}", name_some(&pending))))
+        } else if ready == 0 {
+            State::Idle(Problem::new(
+                "NoReachableNodes",
+                "No selected node is Ready with a Ready agent: check the flexor-agent pods",
+            ))
+        } else if held > 0 {
+            let is_paused = self.driver.spec.rollout.as_ref().is_some_and(|rollout| rollout.paused);
+            let reason = if is_paused { "RolloutPaused" } else { "Canary" };
+            State::Done(Problem::new(
+                reason,
+                format!(
+                    "Ready on {ready} of {} nodes, {held} of them held at an earlier revision",
+                    self.nodes.len()
+                ),
+            ))
+        } else {
+            State::Done(Problem::new("Probed", format!("Ready on {ready} of {} nodes", self.nodes.len())))
+        }
+    }
+
+    fn conditions(&self, state: State, now: Timestamp) -> Vec<Condition> {
+        let (holding, cause): (&[&str], _) = match state {
+            State::Done(cause) => (&["Ready"], cause),
+            State::Working(cause) => (&["Progressing", "Reconciling"], cause),
+            State::Idle(cause) => (&[], cause),
+            State::Failed(cause) => (&["Degraded", "Stalled"], cause),
+        };
+        let earlier = self.driver.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let condition = |kind: &str| {
+            let holds = holding.contains(&kind);
+            // Ready always says why. The others would only repeat it.
+            let message = if holds || kind == "Ready" { cause.message.clone() } else { String::new() };
+            Condition::new(
+                kind,
+                holds,
+                Problem { message, ..cause.clone() },
+                self.driver.metadata.generation,
+                now,
+            )
+            .following(earlier)
+        };
+        ["Ready", "Progressing", "Degraded", "Reconciling", "Stalled"].map(condition).into()
+    }
+
+    fn warnings(&self, attaches: bool) -> Vec<String> {
+        let is_native = self.driver.spec.kubelet_plugin != KubeletPlugin::None;
+        let attach = "The driver has the attach capability, so a native flexVolume of it waits, with no event, unless \
+                      kube-controller-manager has the driver too. Use it through flex.flexor.dev, which attaches on the nodes";
+        (attaches && is_native).then(|| attach.to_owned()).into_iter().collect()
+    }
+}
+
+pub fn name_some(names: &[&str]) -> String {
+    match names.len().saturating_sub(NAMED_NODES) {
+        0 => names.join(", "),
+        more => format!("{} and {more} more", names[..NAMED_NODES].join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Each node is a word: its state, then any of `?` unreachable, `+` joining and `q` queued.
+    fn ready_reason(nodes: &str) -> (String, String) {
+        let spec = serde_json::from_value(json!({"driver": "a/b", "source": {}})).unwrap();
+        let report = |ready, reason: &str| DriverReport {
+            observed_revision: "new".into(),
+            ready,
+            reason: Some(reason.into()),
+            message: Some(String::new()),
+            ..Default::default()
+        };
+        let (good, bad) = (report(true, ""), report(false, "InitFailed"));
+        let standing = |word| Standing {
+            node: word,
+            is_reachable: !word.contains('?'),
+            is_joining: word.contains('+'),
+            granted: "new",
+            is_queued: word.contains('q'),
+            report: [("ok", &good), ("bad", &bad)]
+                .into_iter()
+                .find(|(name, _)| word.starts_with(name))
+                .map(|(_, report)| report),
+        };
+        let nodes: Vec<Standing> = nodes.split_whitespace().map(standing).collect();
+        let summary = Summary {
+            driver: &FlexDriver::new("b", spec),
+            newest: Some("new"),
+            stable: None,
+            blocker: None,
+            nodes: &nodes,
+        };
+        let ready = summary.status(Timestamp::UNIX_EPOCH).conditions.remove(0);
+        (ready.status, ready.reason)
+    }
+
+    #[test]
+    fn ready_needs_every_reachable_node_that_is_not_new() {
+        for (nodes, status, reason) in [
+            ("ok ok", "True", "Probed"),
+            ("ok bad? silent?", "True", "Probed"),
+            ("ok bad+ silent+", "True", "Probed"),
+            ("ok bad", "False", "InitFailed"),
+            ("bad+", "False", "InitFailed"),
+            ("ok silent", "False", "RollingOut"),
+            ("silent+", "False", "RollingOut"),
+            ("ok okq", "False", "RollingOut"),
+            ("ok?", "False", "NoReachableNodes"),
+            ("", "False", "NoNodesSelected"),
+        ] {
+            assert_eq!(ready_reason(nodes), (status.into(), reason.into()), "{nodes}");
+        }
+    }
+}

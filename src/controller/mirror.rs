@@ -1,0 +1,136 @@
+//! A copy of one kind of object, kept by a watch and by the answers to the controller's own writes.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Debug,
+    sync::{Arc, Mutex},
+};
+
+use kube::{
+    Api, Resource,
+    api::{Patch, PatchParams},
+    runtime::watcher,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+use tokio::sync::watch;
+
+use crate::{
+    cluster::{
+        self, ApiError, call,
+        follow::{self, Change},
+    },
+    support::{Task, lock},
+};
+
+/// By name; or by `namespace/name` for a kind that is watched in every namespace.
+pub type Objects<K> = BTreeMap<String, Arc<K>>;
+
+pub trait Mirrored: Resource + Clone + Debug + PartialEq + DeserializeOwned + Send + Sync + 'static {
+    /// Drops what the controller never reads. Returns whether the object is of any interest.
+    fn trim(&mut self) -> bool {
+        self.meta_mut().annotations = None;
+        true
+    }
+
+    fn key(&self) -> String {
+        self.meta().name.clone().unwrap_or_default()
+    }
+}
+
+pub struct Mirror<K> {
+    pub api: Api<K>,
+    objects: Arc<Mutex<Option<Objects<K>>>>,
+    _watch: Task,
+}
+
+impl<K: Mirrored> Mirror<K> {
+    pub fn follow(api: Api<K>, config: watcher::Config, changes: &watch::Sender<()>) -> Self {
+        let objects = Arc::new(Mutex::new(None));
+        let (shared, changes, url) = (objects.clone(), changes.clone(), api.resource_url().to_owned());
+        let watch = Task::spawn(follow::follow(api.clone(), config, move |change| {
+            let is_news = match (change, &mut *lock(&shared)) {
+                (Change::Listed(all), objects) => {
+                    let kept = all
+                        .into_iter()
+                        .filter_map(|mut object| object.trim().then(|| (object.key(), Arc::new(object))));
+                    *objects = Some(kept.collect());
+                    true
+                }
+                (Change::Applied(object), Some(objects)) => put(objects, object),
+                (Change::Deleted(object), Some(objects)) => objects.remove(&object.key()).is_some(),
+                // Nothing is decided on a copy that may have stopped following.
+                (Change::Failed(error), objects) => {
+                    tracing::warn!(%error, url, "a watch failed");
+                    objects.take().is_some()
+                }
+                (_, None) => false,
+            };
+            if is_news {
+                changes.send_replace(());
+            }
+        }));
+        Self { api, objects, _watch: watch }
+    }
+
+    pub fn snapshot(&self) -> Option<Objects<K>> {
+        lock(&self.objects).clone()
+    }
+
+    /// Takes in the answer to a write, so that the next pass does not repeat it.
+    pub fn wrote(&self, mut object: K) {
+        object.meta_mut().managed_fields = None;
+        if let Some(objects) =
+            lock(&self.objects).as_mut().filter(|objects| objects.contains_key(&object.key()))
+        {
+            put(objects, object);
+        }
+    }
+
+    pub async fn merge(&self, name: &str, patch: Value) -> Result<(), ApiError> {
+        call(self.api.patch(name, &PatchParams::default(), &Patch::Merge(patch)))
+            .await
+            .map(|object| self.wrote(object))
+    }
+
+    pub async fn replace_status(&self, name: &str, status: &impl Serialize) -> Result<(), ApiError> {
+        cluster::replace_status(&self.api, name, status).await.map(|object| self.wrote(object))
+    }
+
+    /// Adds or removes a finalizer, and merges `metadata` in the same write. It fails if the object has changed.
+    pub async fn set_finalizer(
+        &self,
+        object: &K,
+        finalizer: &str,
+        is_wanted: bool,
+        mut metadata: Value,
+    ) -> Result<(), ApiError> {
+        let others =
+            object.meta().finalizers.iter().flatten().map(String::as_str).filter(|own| *own != finalizer);
+        metadata["finalizers"] = others.chain(is_wanted.then_some(finalizer)).collect();
+        metadata["resourceVersion"] = object.meta().resource_version.clone().into();
+        self.merge(&object.key(), serde_json::json!({"metadata": metadata})).await
+    }
+}
+
+/// Returns whether the watch has brought anything that a pass could act on.
+fn put<K: Mirrored>(objects: &mut Objects<K>, mut object: K) -> bool {
+    let key = object.key();
+    let old = objects.get(&key).cloned();
+    if old.as_ref().is_some_and(|old| !cluster::is_newer(&object, old) && old.meta().uid == object.meta().uid)
+    {
+        // The echo of a write of the controller's own, on which the next step may wait.
+        return true;
+    }
+    if !object.trim() {
+        return objects.remove(&key).is_some();
+    }
+    let version = std::mem::replace(
+        &mut object.meta_mut().resource_version,
+        old.as_ref().and_then(|old| old.meta().resource_version.clone()),
+    );
+    let is_news = old.as_deref() != Some(&object);
+    object.meta_mut().resource_version = version;
+    objects.insert(key, Arc::new(object));
+    is_news
+}

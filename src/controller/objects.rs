@@ -1,0 +1,164 @@
+//! The parts of built-in objects that the controller reads. The full types would hold many times the memory.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::{
+    apps::v1::ControllerRevision,
+    core::v1::{self, CSIPersistentVolumeSource, ConfigMap, PersistentVolumeClaim, Taint},
+    storage::v1::VolumeAttachment,
+};
+use kube::{ResourceExt, api::ObjectMeta};
+use serde::Deserialize;
+
+use super::mirror::Mirrored;
+use crate::api::{Amount, FLEX_CSI_DRIVER, FlexDriver, FlexNode};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = v1::Node)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: ObjectMeta,
+    pub spec: NodeSpec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = v1::Pod)]
+#[serde(default)]
+pub struct AgentPod {
+    pub metadata: ObjectMeta,
+    pub spec: AgentPodSpec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AgentPodSpec {
+    pub node_name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Status {
+    /// Leaves only a Ready condition that holds.
+    fn trim(&mut self) {
+        self.conditions.retain(|condition| condition.r#type == "Ready" && condition.status == "True");
+        self.conditions.shrink_to_fit();
+    }
+}
+
+impl Node {
+    pub fn is_ready(&self) -> bool {
+        !self.status.conditions.is_empty()
+    }
+
+    /// As the DaemonSet's node affinity has it.
+    pub fn can_run_agent(&self) -> bool {
+        let label = |key| self.labels().get(key).map(String::as_str);
+        label("kubernetes.io/os").is_none_or(|os| os == "linux")
+            && label("type") != Some("virtual-kubelet")
+            && label("eks.amazonaws.com/compute-type") != Some("fargate")
+    }
+
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.spec.taints.iter().any(|taint| taint.key == key)
+    }
+}
+
+impl Mirrored for Node {
+    fn trim(&mut self) -> bool {
+        self.metadata.annotations = None;
+        self.status.trim();
+        true
+    }
+}
+
+/// Only those that are Ready are kept.
+impl Mirrored for AgentPod {
+    fn trim(&mut self) -> bool {
+        (self.metadata.annotations, self.metadata.labels, self.metadata.owner_references) =
+            Default::default();
+        self.status.trim();
+        !self.status.conditions.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = v1::PersistentVolume)]
+#[serde(default)]
+pub struct Volume {
+    pub metadata: ObjectMeta,
+    pub spec: VolumeSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeSpec {
+    pub csi: Option<Box<CSIPersistentVolumeSource>>,
+    pub access_modes: Vec<String>,
+    pub capacity: BTreeMap<String, String>,
+    pub mount_options: Vec<String>,
+    pub volume_mode: String,
+}
+
+impl Mirrored for Volume {
+    fn trim(&mut self) -> bool {
+        self.metadata.annotations = None;
+        self.spec.csi.as_ref().is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = ControllerRevision)]
+pub struct StoredRevision {
+    metadata: ObjectMeta,
+}
+
+/// The bytes that a claim asks for, and those that it has.
+pub fn claim_sizes(claim: &PersistentVolumeClaim) -> Option<(i64, i64)> {
+    let requested = claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage")?;
+    Some((bytes(&requested.0)?, bytes(&claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0)?))
+}
+
+pub fn bytes(quantity: &str) -> Option<i64> {
+    quantity.parse().ok().map(Amount::units)
+}
+
+/// Only those that are growing are kept.
+impl Mirrored for PersistentVolumeClaim {
+    fn trim(&mut self) -> bool {
+        self.metadata.annotations = None;
+        claim_sizes(self).is_some_and(|(requested, given)| requested > given)
+    }
+
+    fn key(&self) -> String {
+        format!("{}/{}", self.namespace().unwrap_or_default(), self.name_any())
+    }
+}
+
+impl Mirrored for VolumeAttachment {
+    fn trim(&mut self) -> bool {
+        self.spec.attacher == FLEX_CSI_DRIVER
+    }
+}
+
+impl Mirrored for ConfigMap {}
+impl Mirrored for FlexDriver {}
+impl Mirrored for FlexNode {}
+impl Mirrored for StoredRevision {}

@@ -1,0 +1,173 @@
+//! The CSI attacher and resizer. Only nodes have the drivers, so each call is routed to an agent by its FlexNode.
+
+mod attach;
+mod resize;
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
+
+use self::{attach::AttachStep, resize::ResizeStep};
+use super::{
+    Pass, Reconciler,
+    objects::Volume,
+    world::{Snapshot, World},
+};
+use crate::{
+    api::{Capabilities, Operation, OperationResult, PersistentVolumeRef},
+    cluster::{ApiError, call, events::Events},
+    flex::options::{self, OptionsError},
+};
+
+pub struct Storage<'a> {
+    client: Client,
+    world: &'a World,
+    events: Events,
+}
+
+/// The operations that each node is to make.
+#[derive(Default)]
+struct Routes(BTreeMap<String, Vec<Operation>>);
+
+impl Routes {
+    /// Gives a node an operation. Returns what that node has said of it so far.
+    fn send<'a>(
+        &mut self,
+        node: &str,
+        operation: Operation,
+        now: &'a Snapshot,
+    ) -> Option<&'a OperationResult> {
+        let result = now.flex_nodes.get(node).and_then(|found| found.result_of(&operation.id));
+        self.0.entry(node.to_owned()).or_default().push(operation);
+        result
+    }
+}
+
+/// What the driver reports on a node where it serves.
+fn capabilities_on(node: &str, driver: &str, now: &Snapshot) -> Option<Capabilities> {
+    now.flex_nodes
+        .get(node)?
+        .reports()
+        .iter()
+        .find(|report| report.driver == driver && report.revision.is_some())?
+        .capabilities
+}
+
+/// A node that can make a call which any node could. An operation stays with the node that has it.
+fn any_node_for<'a>(
+    operation: &str,
+    driver: &str,
+    preferred: Option<&'a str>,
+    now: &'a Snapshot,
+) -> Option<&'a str> {
+    let is_able = |node: &&str| {
+        now.reachable.contains(*node)
+            && now.nodes.get(*node).is_some_and(|node| !node.has_taint(attach::OUT_OF_SERVICE))
+            && capabilities_on(node, driver, now).is_some()
+    };
+    let holders =
+        now.flex_nodes.iter().filter(|(_, node)| node.spec.operations.iter().any(|own| own.id == operation));
+    holders
+        .map(|(name, _)| name.as_str())
+        .chain(preferred)
+        .chain(now.reachable.iter().map(String::as_str))
+        .find(is_able)
+}
+
+fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
+    let csi = volume.spec.csi.clone().unwrap_or_default();
+    let (driver, options) = options::parse_attributes(csi.volume_attributes.unwrap_or_default())?;
+    let mut mount_options = volume.spec.mount_options.iter().flat_map(|options| options.split(','));
+    Ok(PersistentVolumeRef {
+        name: volume.name_any(),
+        handle: csi.volume_handle,
+        driver: driver.into(),
+        options,
+        fs_type: csi.fs_type.unwrap_or_default(),
+        read_only: csi.read_only == Some(true)
+            || volume.spec.access_modes == ["ReadOnlyMany"]
+            || mount_options.any(|option| option.trim() == "ro"),
+        has_secrets: csi.node_publish_secret_ref.is_some(),
+    })
+}
+
+/// By node: the driver and the name of each volume that is attached to it, or may be.
+pub fn attached_by_node(now: &Snapshot) -> BTreeMap<String, Vec<(String, String)>> {
+    let mut attached: BTreeMap<String, Vec<_>> = BTreeMap::new();
+    for (attachment, volume) in now.attachments.values().filter_map(|own| Some((own, attach::begun(own)?))) {
+        attached.entry(attachment.spec.node_name.clone()).or_default().push((volume.driver, volume.name));
+    }
+    attached
+}
+
+impl<'a> Storage<'a> {
+    pub fn new(client: Client, world: &'a World, events: Events) -> Self {
+        Self { client, world, events }
+    }
+
+    async fn attach(&self, step: AttachStep<'_>) -> Result<(), ApiError> {
+        let attachments = &self.world.attachments;
+        match step {
+            AttachStep::Begin(attachment, volume) => {
+                let annotations = json!({attach::VOLUME_ANNOTATION: json!(volume).to_string()});
+                attachments
+                    .set_finalizer(attachment, attach::FINALIZER, true, json!({"annotations": annotations}))
+                    .await
+            }
+            AttachStep::Report(attachment, status) => {
+                attachments.replace_status(&attachment.name_any(), &status).await
+            }
+            AttachStep::Release(attachment) => {
+                attachments.set_finalizer(attachment, attach::FINALIZER, false, json!({})).await
+            }
+        }
+    }
+
+    async fn resize(&self, step: ResizeStep<'_>) -> Result<(), ApiError> {
+        match step {
+            ResizeStep::Grown(volume, size) => {
+                self.world.volumes.merge(volume, json!({"spec": {"capacity": {"storage": size}}})).await
+            }
+            ResizeStep::Report { claim, status, failure } => {
+                let api = Api::<PersistentVolumeClaim>::namespaced(
+                    self.client.clone(),
+                    &claim.namespace().unwrap_or_default(),
+                );
+                // The kubelet writes this status too.
+                let patch = Patch::Merge(
+                    json!({"metadata": {"resourceVersion": claim.resource_version()}, "status": status}),
+                );
+                self.world
+                    .claims
+                    .wrote(call(api.patch_status(&claim.name_any(), &PatchParams::default(), &patch)).await?);
+                failure.into_iter().for_each(|failure| self.events.warning(claim.object_ref(&()), failure));
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Reconciler for Storage<'_> {
+    async fn reconcile(&mut self, now: &Snapshot, pass: &mut Pass) {
+        let mut routes = Routes::default();
+        let (attaching, resizing) = (attach::plan(now, &mut routes), resize::plan(now, &mut routes));
+        pass.write_all("a VolumeAttachment", attaching.into_iter().map(|step| self.attach(step))).await;
+        pass.write_all("a growing volume", resizing.into_iter().map(|step| self.resize(step))).await;
+        let wanted =
+            now.flex_nodes.iter().map(|(name, node)| (name, node, routes.0.remove(name).unwrap_or_default()));
+        let changed = wanted.filter(|(_, node, operations)| node.spec.operations != *operations);
+        let flex_nodes = &self.world.flex_nodes;
+        pass.write_all(
+            "a FlexNode",
+            changed.map(|(name, _, operations)| {
+                flex_nodes.merge(name, json!({"spec": {"operations": operations}}))
+            }),
+        )
+        .await;
+    }
+}

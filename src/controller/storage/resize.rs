@@ -1,0 +1,139 @@
+//! The next step for each claim that asks for more than it has. No I/O.
+
+use k8s_openapi::{
+    api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
+};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{Routes, any_node_for, capabilities_on, reference};
+use crate::{
+    api::{Action, Operation, Problem},
+    controller::{
+        objects::{Volume, bytes, claim_sizes},
+        world::Snapshot,
+    },
+};
+
+const OWN_CONDITIONS: [&str; 3] = ["Resizing", "ControllerResizeError", "FileSystemResizePending"];
+
+pub enum ResizeStep<'a> {
+    /// The PersistentVolume of this name now has this size.
+    Grown(&'a str, &'a str),
+    Report {
+        claim: &'a PersistentVolumeClaim,
+        status: Value,
+        failure: Option<Problem>,
+    },
+}
+
+pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<ResizeStep<'a>> {
+    now.claims.values().filter_map(|claim| step(claim, now, routes)).collect()
+}
+
+fn step<'a>(
+    claim: &'a PersistentVolumeClaim,
+    now: &'a Snapshot,
+    routes: &mut Routes,
+) -> Option<ResizeStep<'a>> {
+    let spec = claim.spec.as_ref()?;
+    let (name, found) = now.volumes.get_key_value(spec.volume_name.as_ref()?)?;
+    let (requested, capacity) =
+        (&spec.resources.as_ref()?.requests.as_ref()?.get("storage")?.0, found.spec.capacity.get("storage")?);
+    let (volume, (new_bytes, _), old_bytes) = (reference(found).ok()?, claim_sizes(claim)?, bytes(capacity)?);
+    let id = format!("expand-{}-{new_bytes}", claim.uid()?);
+    let user = now
+        .attachments
+        .values()
+        .find(|attachment| attachment.spec.source.persistent_volume_name.as_ref() == Some(name));
+    let Some(node) =
+        any_node_for(&id, &volume.driver, user.map(|attachment| attachment.spec.node_name.as_str()), now)
+    else {
+        let message =
+            format!("no reachable node has the driver {}: see kubectl get flexdrivers", volume.driver);
+        return (old_bytes < new_bytes).then(|| {
+            report(claim, requested, "ControllerResizeInProgress", "ControllerResizeError", &message)
+        })?;
+    };
+    if old_bytes >= new_bytes {
+        return hand_over(claim, found, capabilities_on(node, &volume.driver, now)?.requires_fs_resize);
+    }
+    let operation = Operation {
+        id,
+        action: Action::Expand,
+        volume,
+        node: String::new(),
+        new_bytes: Some(new_bytes),
+        old_bytes: Some(old_bytes),
+    };
+    match routes.send(node, operation, now) {
+        Some(result) if result.done => Some(ResizeStep::Grown(name, requested)),
+        result => match result.and_then(|result| result.error.as_ref()) {
+            Some(error) => {
+                report(claim, requested, "ControllerResizeInProgress", "ControllerResizeError", error)
+            }
+            None => report(claim, requested, "ControllerResizeInProgress", "Resizing", ""),
+        },
+    }
+}
+
+/// The volume has grown. The kubelet does the rest, if there is any.
+fn hand_over<'a>(
+    claim: &'a PersistentVolumeClaim,
+    volume: &Volume,
+    needs_node: bool,
+) -> Option<ResizeStep<'a>> {
+    let (capacity, status) = (volume.spec.capacity.get("storage")?, claim.status.as_ref()?);
+    if !needs_node && volume.spec.volume_mode != "Block" {
+        let status = json!({"capacity": {"storage": capacity}, "allocatedResourceStatuses": null, "conditions": other_conditions(claim)});
+        return Some(ResizeStep::Report { claim, status, failure: None });
+    }
+    let phase = status.allocated_resource_statuses.as_ref().and_then(|phases| phases.get("storage"));
+    let is_handed_over =
+        phase.is_some_and(|phase| phase.starts_with("Node")) && allocated(claim) == bytes(capacity);
+    let message = "Waiting for the node to grow the filesystem, when the pod is next synced or started";
+    if is_handed_over {
+        None
+    } else {
+        report(claim, capacity, "NodeResizePending", "FileSystemResizePending", message)
+    }
+}
+
+fn allocated(claim: &PersistentVolumeClaim) -> Option<i64> {
+    bytes(&claim.status.as_ref()?.allocated_resources.as_ref()?.get("storage")?.0)
+}
+
+fn other_conditions(claim: &PersistentVolumeClaim) -> Vec<Value> {
+    let all = claim.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    all.filter(|condition| !OWN_CONDITIONS.contains(&&*condition.type_))
+        .map(|condition| json!(condition))
+        .collect()
+}
+
+/// `None` when the claim says so already.
+fn report<'a>(
+    claim: &'a PersistentVolumeClaim,
+    size: &str,
+    phase: &str,
+    condition: &str,
+    message: &str,
+) -> Option<ResizeStep<'a>> {
+    let status = claim.status.as_ref()?;
+    let is_said = status
+        .conditions
+        .iter()
+        .flatten()
+        .any(|own| own.type_ == condition && own.message.as_deref().unwrap_or_default() == message);
+    // A cluster that cannot recover from a failed expansion drops the allocated size.
+    if is_said && allocated(claim).is_none_or(|allocated| Some(allocated) == bytes(size)) {
+        return None;
+    }
+    let mut conditions = other_conditions(claim);
+    conditions.push(json!({"type": condition, "status": "True", "message": message, "lastTransitionTime": Time(Timestamp::now())}));
+    let status = json!({"allocatedResources": {"storage": size}, "allocatedResourceStatuses": {"storage": phase}, "conditions": conditions});
+    Some(ResizeStep::Report {
+        claim,
+        status,
+        failure: condition.ends_with("Error").then(|| Problem::new("VolumeResizeFailed", message)),
+    })
+}

@@ -1,0 +1,117 @@
+//! A CSI driver's two sockets, made anew whenever one goes missing or the kubelet refuses it.
+
+use std::{
+    fs::Permissions,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    net::UnixListener,
+    sync::{mpsc, watch},
+};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{service::Routes, transport::Server};
+
+use super::{
+    identity::Identity,
+    node::Node,
+    proto::{
+        csi::{identity_server::IdentityServer, node_server::NodeServer},
+        registration::registration_server::RegistrationServer,
+    },
+    registration::Registration,
+};
+use crate::{
+    host::{During, HostError, files},
+    support::{Backoff, Task},
+    volume::{Volumes, request::Plugin},
+};
+
+const CHECK_PERIOD: Duration = Duration::from_secs(2);
+
+/// Whether the kubelet has accepted the driver, or why not.
+pub type Registered = Result<(), String>;
+
+pub fn serve(plugin: Plugin, volumes: Arc<Volumes>, node: String) -> watch::Receiver<Registered> {
+    let waiting = || Err("the kubelet has not asked for it yet".to_owned());
+    let (state, receiver) = watch::channel(waiting());
+    tokio::spawn(async move {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+        loop {
+            let root = volumes.layout().kubelet_root.clone();
+            let service = Node { plugin, volumes: volumes.clone(), name: node.clone() };
+            let cause = serve_once(&root, service, &state).await.unwrap_or_else(|error| error.to_string());
+            tracing::warn!(driver = plugin.name(), cause, "registering with the kubelet again");
+            if state.send_replace(Err(cause)).is_ok() {
+                backoff.reset();
+            }
+            backoff.wait().await;
+        }
+    });
+    receiver
+}
+
+/// Returns why it had to stop.
+async fn serve_once(
+    kubelet_root: &Path,
+    service: Node,
+    state: &watch::Sender<Registered>,
+) -> Result<String, HostError> {
+    let plugin = service.plugin;
+    let endpoint = kubelet_root.join("plugins").join(plugin.name()).join("csi.sock");
+    let csi = Socket::listen(
+        endpoint.clone(),
+        Routes::new(IdentityServer::new(Identity(plugin))).add_service(NodeServer::new(service)),
+    )?;
+    let (verdicts, mut heard) = mpsc::unbounded_channel();
+    let registration = Routes::new(RegistrationServer::new(Registration { plugin, endpoint, verdicts }));
+    let registration = Socket::listen(
+        kubelet_root.join("plugins_registry").join(format!("{}-reg.sock", plugin.name())),
+        registration,
+    )?;
+    loop {
+        match tokio::time::timeout(CHECK_PERIOD, heard.recv()).await {
+            Ok(Some(Ok(()))) => {
+                tracing::info!(driver = plugin.name(), "registered with the kubelet");
+                state.send_replace(Ok(())).ok();
+            }
+            Ok(Some(Err(error))) => return Ok(format!("the kubelet refused it: {error}")),
+            Ok(None) => return Ok("its registration server has ended".to_owned()),
+            Err(_) if csi.is_in_place() && registration.is_in_place() => {}
+            Err(_) => return Ok("one of its sockets was removed".to_owned()),
+        }
+    }
+}
+
+struct Socket {
+    path: PathBuf,
+    inode: u64,
+    _server: Task,
+}
+
+impl Socket {
+    fn listen(path: PathBuf, routes: Routes) -> Result<Self, HostError> {
+        files::create_folders(path.parent().unwrap_or(&path), 0o750)?;
+        files::remove_file(&path)?;
+        let listener = UnixListener::bind(&path).during("listen on", &path)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(0o600)).during("protect", &path)?;
+        let inode = path.metadata().during("inspect", &path)?.ino();
+        let server = Task::spawn(async move {
+            if let Err(error) = Server::builder()
+                .add_routes(routes)
+                .serve_with_incoming(UnixListenerStream::new(listener))
+                .await
+            {
+                tracing::error!(%error, "a gRPC server has failed");
+            }
+        });
+        Ok(Self { path, inode, _server: server })
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|file| file.ino() == self.inode)
+    }
+}

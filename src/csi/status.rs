@@ -1,0 +1,67 @@
+//! Errors as gRPC codes. After Aborted, DeadlineExceeded, Unavailable or ResourceExhausted the kubelet takes a
+//! volume for possibly mounted, and unpublishes it. After any other code it does not.
+
+use std::borrow::Borrow;
+
+use tonic::{Code, Status};
+
+use crate::{
+    flex::{FlexError, driver::Fault},
+    projection::ProjectionError,
+    support::describe,
+    volume::{VolumeError, catalogue::CatalogueError},
+};
+
+pub fn refusal(error: impl Borrow<VolumeError>) -> Status {
+    let (code, message) = (code(error.borrow()), describe(error.borrow()));
+    tracing::warn!(?code, "{message}");
+    Status::new(code, message)
+}
+
+fn code(error: &VolumeError) -> Code {
+    match error {
+        VolumeError::Path(_) | VolumeError::Request(_) | VolumeError::Options(_) => Code::InvalidArgument,
+        VolumeError::Catalogue(error) => catalogue_code(error),
+        VolumeError::Flex(error) => flex_code(error),
+        VolumeError::Projection(error) => projection_code(error),
+        VolumeError::Host(_) => Code::Internal,
+        VolumeError::Incompatible => Code::AlreadyExists,
+        VolumeError::NotFound(_) => Code::NotFound,
+        VolumeError::InUse(_) | VolumeError::NameTaken(_) => Code::FailedPrecondition,
+        VolumeError::StillRunning => Code::Aborted,
+        VolumeError::Kept(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
+    }
+}
+
+fn catalogue_code(error: &CatalogueError) -> Code {
+    use CatalogueError::*;
+    match error {
+        Unheard | Namespace(_) => Code::Unavailable,
+        Unknown { .. } => Code::NotFound,
+        NotGranted { .. } | Leaving { .. } | NotReady { .. } => Code::FailedPrecondition,
+        Closed { .. } | NamespaceClosed { .. } | OptionClosed { .. } => Code::PermissionDenied,
+    }
+}
+
+fn flex_code(error: &FlexError) -> Code {
+    use FlexError::*;
+    match error {
+        Call(error) if matches!(error.fault, Fault::TimedOut { .. }) => Code::DeadlineExceeded,
+        Call(error) if matches!(error.fault, Fault::Overlapped) => Code::Aborted,
+        Call(_) | Host(_) | Disk(_) | NothingMounted { .. } | BrokenMount { .. } | NothingToBind => {
+            Code::Internal
+        }
+        NoBlockDevice | MountOptionsRefused | InvalidFsType(_) => Code::InvalidArgument,
+        BlankAndReadOnly { .. } | WrongContent { .. } | DeviceReadOnly => Code::FailedPrecondition,
+    }
+}
+
+fn projection_code(error: &ProjectionError) -> Code {
+    use ProjectionError::*;
+    match error {
+        Attribute(_) | Plan(_) | Payload(_) | Template(_) => Code::InvalidArgument,
+        Source(error) if error.is_absence() => Code::NotFound,
+        Source(_) | Pod(_) => Code::FailedPrecondition,
+        Write(_) => Code::Internal,
+    }
+}

@@ -1,0 +1,63 @@
+//! The calls that kube-controller-manager makes for a native volume, with its fallbacks.
+
+use std::path::Path;
+
+use super::{
+    driver::{CallError, Caller},
+    options::VolumeSpec,
+};
+
+impl Caller {
+    /// Returns the device, which may be empty.
+    pub async fn attach(&self, volume: &VolumeSpec, node: &str) -> Result<String, CallError> {
+        // Kubernetes discards the name, but drivers validate their options here.
+        self.call(&["getvolumename", &volume.json()]).await?;
+        let answer = self.call(&["attach", &volume.json(), node]).await?;
+        Ok(answer.map(|answer| answer.reply.device).unwrap_or_default())
+    }
+
+    /// Attaches again if the attachment has been lost, as in a reboot, after which the old device's name may
+    /// be another disk's. Returns the device.
+    pub async fn confirm_attached(
+        &self,
+        volume: &VolumeSpec,
+        node: &str,
+        device: String,
+    ) -> Result<String, CallError> {
+        match self.call(&["isattached", &volume.json(), node]).await {
+            Ok(Some(answer)) if answer.reply.attached == Some(false) => self.attach(volume, node).await,
+            // Absent means false, but is also what a driver says that answers Success to every call.
+            Ok(Some(answer)) if answer.reply.attached.is_none() => {
+                Ok(self.attach(volume, node).await.unwrap_or(device))
+            }
+            Ok(_) => Ok(device),
+            // As in Kubernetes, a failed check proves nothing.
+            Err(error) => {
+                tracing::debug!(%error, "cannot confirm an attachment");
+                Ok(device)
+            }
+        }
+    }
+
+    pub async fn detach(&self, volume: &VolumeSpec, node: &str) -> Result<(), CallError> {
+        let Err(error) = self.call(&["detach", &volume.name, node]).await else { return Ok(()) };
+        // Some drivers fail when there is nothing left to detach.
+        match self.call(&["isattached", &volume.json(), node]).await {
+            Ok(Some(answer)) if answer.reply.attached == Some(false) => Ok(()),
+            _ => Err(error),
+        }
+    }
+
+    pub async fn expand_volume(
+        &self,
+        volume: &VolumeSpec,
+        device_folder: &Path,
+        new: i64,
+        old: i64,
+    ) -> Result<(), CallError> {
+        let folder = device_folder.to_string_lossy();
+        self.call(&["expandvolume", &volume.json(), &folder, &new.to_string(), &old.to_string()])
+            .await
+            .map(drop)
+    }
+}

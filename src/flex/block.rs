@@ -1,0 +1,70 @@
+//! `volumeMode: Block`: the attached device itself, bound onto the target.
+//!
+//! A regular file needs a loop device to be a device, and a read-only volume needs one to be read-only, since
+//! a read-only bind of a device node still lets writes through. Each loop device stands over a bind in the
+//! volume's device folder, and that path is what tells it from other people's.
+
+use std::path::{Path, PathBuf};
+
+use super::{FlexError, driver::Caller};
+use crate::host::{
+    During, HostError, disk, files,
+    mount::{self, Unmount},
+};
+
+const OVER_FILE: &str = "file";
+const READ_ONLY: &str = "read-only";
+
+impl Caller {
+    pub async fn publish_block(
+        &self,
+        device: &Path,
+        folder: &Path,
+        target: &Path,
+        read_only: bool,
+    ) -> Result<(), FlexError> {
+        if device.as_os_str().is_empty() {
+            return Err(FlexError::NoBlockDevice);
+        }
+        self.disks().wait_for(&device.to_string_lossy()).await?;
+        let mut device = device.to_owned();
+        if device.is_file() {
+            device = self.loop_over(&device, &folder.join(OVER_FILE), false).await?;
+        }
+        if read_only {
+            device = self.loop_over(&device, &folder.join(READ_ONLY), true).await?;
+        }
+        Ok(bind_file(&device, target)?)
+    }
+
+    async fn loop_over(&self, device: &Path, alias: &Path, read_only: bool) -> Result<PathBuf, FlexError> {
+        bind_file(device, alias)?;
+        Ok(self.disks().attach_loop(alias, read_only).await?)
+    }
+
+    pub async fn grow_block(&self, device: &str, folder: &Path) -> Result<(), FlexError> {
+        self.disks().refresh_size(device).await?;
+        for own in [OVER_FILE, READ_ONLY].iter().filter_map(|alias| disk::loop_over(&folder.join(alias))) {
+            self.disks().refresh_size(&own.to_string_lossy()).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn release_block(&self, folder: &Path) -> Result<(), FlexError> {
+        for alias in [READ_ONLY, OVER_FILE].map(|alias| folder.join(alias)) {
+            self.disks().detach_loop(&alias).await?;
+            mount::unmount_all(&alias, Unmount::Detach)?;
+            files::remove_file(&alias)?;
+        }
+        Ok(())
+    }
+}
+
+fn bind_file(source: &Path, target: &Path) -> Result<(), HostError> {
+    if mount::state(target)?.is_mount() {
+        return Ok(());
+    }
+    files::create_folders(target.parent().unwrap_or(target), 0o750)?;
+    std::fs::File::options().append(true).create(true).open(target).during("create", target)?;
+    mount::bind(source, target)
+}

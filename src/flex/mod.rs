@@ -1,0 +1,55 @@
+//! FlexVolume drivers: their protocol, their files on the node, and a volume's life cycle.
+
+pub mod attach;
+pub mod block;
+pub mod device;
+pub mod driver;
+pub mod mount;
+pub mod options;
+pub mod plugin_folder;
+pub mod preflight;
+pub mod redact;
+pub mod reply;
+pub mod store;
+
+use std::path::PathBuf;
+
+use crate::host::{HostError, disk::DiskError};
+
+/// Why a step of a volume's life cycle failed.
+#[derive(Debug, thiserror::Error)]
+pub enum FlexError {
+    #[error(transparent)]
+    Call(#[from] driver::CallError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    #[error("the driver's mount reported Success, but nothing is mounted on {}. If it fills the folder or makes a \
+             symlink, set verifyMount: false on its FlexDriver. Its output: {output}", folder.display())]
+    NothingMounted { folder: PathBuf, output: String },
+    #[error("the driver's mount reported Success, but the mount on {} is broken: {cause}", folder.display())]
+    BrokenMount { folder: PathBuf, cause: std::io::Error },
+    #[error(
+        "the driver does not support mount, and has no device for Flexor to mount in its place: implement mount, \
+             or attach and waitforattach"
+    )]
+    NothingToBind,
+    #[error("the driver named no device, which volumeMode: Block needs: use volumeMode: Filesystem")]
+    NoBlockDevice,
+    #[error(
+        "mountOptions cannot be applied, since this driver mounts the volume itself: remove them from the \
+             PersistentVolume, and use the driver's own options"
+    )]
+    MountOptionsRefused,
+    #[error("{device} is blank, and a read-only volume is never formatted: mount it writable once")]
+    BlankAndReadOnly { device: String },
+    #[error("{device} holds {found}, not {wanted}, so it is neither formatted nor mounted: {remedy}")]
+    WrongContent { device: String, found: String, wanted: String, remedy: &'static str },
+    #[error("{0:?} is not a filesystem type: set fsType to one such as ext4, xfs or btrfs")]
+    InvalidFsType(String),
+    #[error(
+        "the driver has mounted the device read-only for another pod on this node: wait for that pod to end"
+    )]
+    DeviceReadOnly,
+}

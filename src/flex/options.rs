@@ -1,0 +1,161 @@
+//! The JSON argument of a driver's calls, byte for byte as the kubelet writes it.
+
+use std::{collections::BTreeMap, fmt};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    api::{DRIVER_ATTRIBUTE, DriverName, InvalidDriverName, is_reserved},
+    cluster::pod::PodId,
+};
+
+pub const READ_WRITE: &str = "kubernetes.io/readwrite";
+
+/// What a driver is told about a volume in every call.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeSpec {
+    /// The PersistentVolume's name, or the inline volume's.
+    pub name: String,
+    pub fs_type: String,
+    pub read_only: bool,
+    pub options: BTreeMap<String, String>,
+}
+
+/// What only `mount` is told.
+#[derive(Clone, Debug, Default)]
+pub struct MountContext {
+    pub pod: PodId,
+    pub service_account: String,
+    pub fs_group: Option<u32>,
+    pub secrets: Secrets,
+}
+
+#[derive(Clone, Default)]
+pub struct Secrets(pub BTreeMap<String, Vec<u8>>);
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.keys()).finish()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OptionsError {
+    #[error("volumeAttributes has no {DRIVER_ATTRIBUTE}: set it to the driver's name, such as example/share")]
+    NoDriver,
+    #[error("{DRIVER_ATTRIBUTE}: {0}")]
+    Driver(#[from] InvalidDriverName),
+    #[error(
+        "the option {0:?} is reserved, as is every key under kubernetes.io/, k8s.io/ and flexor.dev/: remove it \
+             from volumeAttributes"
+    )]
+    Reserved(String),
+}
+
+/// Splits a volume's attributes into its driver and its options.
+///
+/// The API server keeps reserved keys out of a `flexVolume`, but not out of CSI attributes, where a pod's
+/// author could otherwise claim another namespace.
+pub fn parse_attributes(
+    mut attributes: BTreeMap<String, String>,
+) -> Result<(DriverName, BTreeMap<String, String>), OptionsError> {
+    let driver = attributes.remove(DRIVER_ATTRIBUTE).ok_or(OptionsError::NoDriver)?.trim().parse()?;
+    check_keys(&attributes)?;
+    Ok((driver, attributes))
+}
+
+pub fn check_keys(options: &BTreeMap<String, String>) -> Result<(), OptionsError> {
+    match options.keys().find(|key| is_reserved(key) || key.to_lowercase().starts_with("flexor.dev/")) {
+        Some(key) => Err(OptionsError::Reserved(key.clone())),
+        None => Ok(()),
+    }
+}
+
+impl VolumeSpec {
+    pub fn json(&self) -> String {
+        encode(&self.entries())
+    }
+
+    pub fn mount_json(&self, context: &MountContext) -> String {
+        let mut entries = self.entries();
+        let mut set = |key: &str, value: String| entries.insert(format!("kubernetes.io/{key}"), value);
+        set("pod.name", context.pod.name.clone());
+        set("pod.namespace", context.pod.namespace.clone());
+        set("pod.uid", context.pod.uid.clone());
+        set("serviceAccount.name", context.service_account.clone());
+        if let Some(group) = context.fs_group {
+            set("mounterArgs.FsGroup", group.to_string());
+            // Its name before Kubernetes 1.15, which older drivers still read.
+            set("fsGroup", group.to_string());
+        }
+        for (key, value) in &context.secrets.0 {
+            set(&format!("secret/{key}"), BASE64_STANDARD.encode(value));
+        }
+        encode(&entries)
+    }
+
+    fn entries(&self) -> BTreeMap<String, String> {
+        let mut entries = self.options.clone();
+        entries.insert("kubernetes.io/fsType".to_owned(), self.fs_type.clone());
+        entries.insert(READ_WRITE.to_owned(), if self.read_only { "ro" } else { "rw" }.to_owned());
+        entries.insert("kubernetes.io/pvOrVolumeName".to_owned(), self.name.clone());
+        entries
+    }
+}
+
+/// Sorted and compact, with the characters that Go escapes escaped.
+fn encode(entries: &BTreeMap<String, String>) -> String {
+    let json = serde_json::to_string(entries).unwrap_or_default();
+    ['<', '>', '&', '\u{2028}', '\u{2029}']
+        .into_iter()
+        .fold(json, |json, c| json.replace(c, &format!("\\u{:04x}", c as u32)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+        entries.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+    }
+
+    #[test]
+    fn the_json_is_the_kubelets() {
+        let spec =
+            VolumeSpec { name: "v".into(), options: map(&[("z", "a&b"), ("A", "1")]), ..Default::default() };
+        let expected = r#"{"A":"1","kubernetes.io/fsType":"","kubernetes.io/pvOrVolumeName":"v","kubernetes.io/readwrite":"rw","z":"a\u0026b"}"#;
+        assert_eq!(spec.json(), expected);
+    }
+
+    #[test]
+    fn reserved_options_are_refused() {
+        for key in ["Kubernetes.IO/pod.namespace", "csi.storage.k8s.io/x", "Flexor.dev/namespace"] {
+            let error = parse_attributes(map(&[(DRIVER_ATTRIBUTE, "a/b"), (key, "x")])).unwrap_err();
+            assert!(matches!(error, OptionsError::Reserved(found) if found == key));
+        }
+    }
+
+    #[test]
+    fn secrets_stay_out_of_debug_output() {
+        assert_eq!(
+            format!("{:?}", Secrets([("password".into(), b"hunter2".to_vec())].into())),
+            r#"["password"]"#
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::support::seeded(500))]
+        #[test]
+        fn any_text_stays_text(options in prop::collection::btree_map("[a-z\"\\\\<]{1,4}", "(?s).{0,12}|[\\\\<>&\"]{0,6}", 0..5)) {
+            let json = VolumeSpec { options: options.clone(), ..Default::default() }.json();
+            let mut decoded: BTreeMap<String, String> = serde_json::from_str(&json).unwrap();
+            decoded.retain(|key, _| !is_reserved(key));
+            prop_assert_eq!(decoded, options);
+            prop_assert!(!json.contains(['\0', '\n', '<', '>', '&']));
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The kubelet's plugin folder, which Flexor shares with other installers.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{CWD, RenameFlags},
+    io::Errno,
+};
+
+use super::store::holds;
+use crate::{
+    api::DriverName,
+    host::{During, HostError, files, mount, mountinfo},
+    support::fail_point,
+};
+
+const MODE: u32 = 0o755;
+
+#[derive(Clone, Debug)]
+pub struct PluginFolder {
+    pub path: PathBuf,
+    /// Holds an empty file, named as the driver's folder, for each driver file that Flexor installed.
+    pub claims: PathBuf,
+    /// The kubelet's `pods` folder.
+    pub pods: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PluginError {
+    #[error("{} exists and Flexor did not install it, so it is left alone: remove it and its installer, or set \
+             kubeletPlugin: None. CSI volumes use Flexor's own copy", .0.display())]
+    Conflict(PathBuf),
+    #[error("the kubelet's plugin folder {} is read-only, so native flexVolume pods cannot use the driver. CSI volumes \
+             work: set kubeletPlugin: None, or give the kubelet a writable volumePluginDir", .0.display())]
+    ReadOnly(PathBuf),
+    #[error("the kubelet's plugin folder {} is mounted noexec, so native flexVolume pods cannot use the driver. CSI \
+             volumes work: set kubeletPlugin: None, or remount it with exec", .0.display())]
+    NoExec(PathBuf),
+    #[error(transparent)]
+    Host(#[from] HostError),
+}
+
+impl PluginError {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Conflict(_) => "FileConflict",
+            Self::ReadOnly(_) => "PluginFolderReadOnly",
+            Self::NoExec(_) => "NoExec",
+            Self::Host(_) => "InstallFailed",
+        }
+    }
+}
+
+impl PluginFolder {
+    pub fn folder(&self, driver: &DriverName) -> PathBuf {
+        self.path.join(driver.folder())
+    }
+
+    pub fn executable(&self, driver: &DriverName) -> PathBuf {
+        self.folder(driver).join(driver.file())
+    }
+
+    pub fn claimed(&self) -> Result<Vec<DriverName>, HostError> {
+        Ok(files::list(&self.claims)?
+            .iter()
+            .filter_map(|claim| DriverName::of_folder(&files::name_of(claim)))
+            .collect())
+    }
+
+    /// Makes the driver's file hold this content. Returns whether it had to be written.
+    pub fn publish(&self, driver: &DriverName, content: &[u8]) -> Result<bool, PluginError> {
+        let (executable, claim) = (self.executable(driver), self.claims.join(driver.folder()));
+        if mount::is_noexec(&executable) {
+            return Err(PluginError::NoExec(self.path.clone()));
+        }
+        // Another installer's identical file serves as well, and stays theirs.
+        if holds(&executable, content, MODE) {
+            return Ok(false);
+        }
+        let is_ours = claim.exists();
+        if !is_ours && executable.symlink_metadata().is_ok() {
+            return Err(PluginError::Conflict(executable));
+        }
+        // The kubelet ignores dot-files. Staging above the driver's folder means that it sees that folder
+        // empty only for an instant.
+        let staged = self.path.join(format!(".{}.new", driver.folder()));
+        let install = || {
+            files::create_folders(&self.path, MODE)?;
+            if !is_ours {
+                files::replace(&claim, b"", 0o600)?;
+            }
+            files::write_new(&staged, content, MODE)?;
+            fail_point("driver staged");
+            files::create_folders(&self.folder(driver), MODE)?;
+            move_into_place(&staged, &executable, content, is_ours)
+        };
+        let Err(error) = install() else { return Ok(true) };
+        let _ = files::remove_file(&staged);
+        if !is_ours {
+            files::remove_file(&claim)?;
+        }
+        Err(match error.kind() {
+            ErrorKind::ReadOnlyFilesystem => PluginError::ReadOnly(self.path.clone()),
+            ErrorKind::AlreadyExists => PluginError::Conflict(error.path),
+            _ => error.into(),
+        })
+    }
+
+    /// The UID of each pod that has a native volume of the driver, and `None` for each of its mounted devices.
+    pub fn native_users(&self, driver: &DriverName) -> Result<Vec<Option<String>>, HostError> {
+        let uses_it = |pod: &PathBuf| {
+            !files::list(&pod.join("volumes").join(driver.folder())).unwrap_or_default().is_empty()
+        };
+        let pods = files::list(&self.pods)?.into_iter().filter(uses_it).map(|pod| Some(files::name_of(&pod)));
+        let devices =
+            self.pods.with_file_name("plugins/kubernetes.io/flexvolume").join(driver.as_str()).join("mounts");
+        let devices = devices.canonicalize().map_or(Ok(vec![]), |devices| mountinfo::under(&devices))?;
+        Ok(pods.chain(devices.iter().map(|_| None)).collect())
+    }
+
+    /// Removes the file if Flexor installed it, unless the kubelet still needs it to unmount a native volume.
+    /// Returns whether nothing of Flexor's is left.
+    pub fn withdraw(&self, driver: &DriverName) -> Result<bool, HostError> {
+        if !self.claims.join(driver.folder()).exists() {
+            return Ok(true);
+        }
+        if !self.native_users(driver)?.is_empty() {
+            return Ok(false);
+        }
+        files::remove_file(&self.path.join(format!(".{}.new", driver.folder())))?;
+        files::remove_file(&self.executable(driver))?;
+        fail_point("driver removed");
+        files::remove_empty_parents(&self.executable(driver), &self.path);
+        self.disown(driver).map(|()| true)
+    }
+
+    /// Leaves the file where it is, as though someone else had installed it.
+    pub fn disown(&self, driver: &DriverName) -> Result<(), HostError> {
+        files::remove_file(&self.claims.join(driver.folder()))
+    }
+}
+
+fn move_into_place(
+    staged: &Path,
+    executable: &Path,
+    content: &[u8],
+    may_replace: bool,
+) -> Result<(), HostError> {
+    let flags = if may_replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
+    match rustix::fs::renameat_with(CWD, staged, CWD, executable, flags) {
+        // The driver's folder is a mount of its own.
+        Err(Errno::XDEV) => {
+            files::remove_file(staged).and_then(|()| files::replace(executable, content, MODE))
+        }
+        // The filesystem lacks the flag.
+        Err(Errno::INVAL) => fs::rename(staged, executable).during("install", executable),
+        outcome => outcome.during("install", executable),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    fn folder() -> (tempfile::TempDir, PluginFolder, DriverName) {
+        let root = tempfile::tempdir_in(env!("OUT_DIR")).unwrap();
+        let [path, claims, pods] = ["exec", "claims", "pods"].map(|name| root.path().join(name));
+        (root, PluginFolder { path, claims, pods }, "example/share".parse().unwrap())
+    }
+
+    #[test]
+    fn only_a_change_is_written_and_always_to_a_new_inode() {
+        let (_root, folder, driver) = folder();
+        assert!(folder.publish(&driver, b"one").unwrap());
+        let running = fs::File::open(folder.executable(&driver)).unwrap();
+        assert!(!folder.publish(&driver, b"one").unwrap());
+        assert!(folder.publish(&driver, b"two").unwrap());
+        assert_eq!(running.metadata().unwrap().nlink(), 0);
+        assert_eq!(std::io::read_to_string(running).unwrap(), "one");
+        assert_eq!(files::list(&folder.path).unwrap(), [folder.folder(&driver)]);
+    }
+
+    #[test]
+    fn a_foreign_file_is_never_claimed() {
+        let (_root, folder, driver) = folder();
+        files::replace(&folder.executable(&driver), b"theirs", MODE).unwrap();
+        assert!(!folder.publish(&driver, b"theirs").unwrap());
+        assert!(matches!(folder.publish(&driver, b"ours"), Err(PluginError::Conflict(_))));
+        assert_eq!(
+            (folder.claimed().unwrap(), fs::read(folder.executable(&driver)).unwrap()),
+            (vec![], b"theirs".to_vec())
+        );
+    }
+
+    #[test]
+    fn a_driver_stays_while_a_native_volume_needs_it_and_siblings_stay_after() {
+        let (_root, folder, driver) = folder();
+        folder.publish(&driver, b"ours").unwrap();
+        fs::write(folder.folder(&driver).join("config"), "theirs").unwrap();
+        let volume = folder.pods.join("uid/volumes/example~share/data");
+        fs::create_dir_all(&volume).unwrap();
+        assert!(!folder.withdraw(&driver).unwrap());
+        fs::remove_dir(volume).unwrap();
+        assert!(folder.withdraw(&driver).unwrap());
+        assert_eq!(files::list(&folder.folder(&driver)).unwrap(), [folder.folder(&driver).join("config")]);
+    }
+}

@@ -1,0 +1,152 @@
+//! Keeping secret values out of everything that quotes a driver.
+
+use std::{collections::HashMap, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+
+use super::options::Secrets;
+use crate::support::percent_encode;
+
+/// Any run of this many bytes of a secret is hidden, so one that was cut short or wrapped is hidden too.
+const WINDOW: usize = 12;
+/// How much of a driver's text is shown.
+const SHOWN_BYTES: usize = 600;
+const WITHHELD: &str =
+    "[withheld: it may repeat secret values, which the agent has not known since it restarted]";
+
+#[derive(Clone, Default)]
+pub struct Redactor {
+    /// Every form in which a driver is likely to print a value.
+    forms: Arc<Vec<Vec<u8>>>,
+    /// The driver was given values that this process never saw.
+    is_blind: bool,
+}
+
+impl Redactor {
+    pub fn blind() -> Self {
+        Self { is_blind: true, ..Self::default() }
+    }
+
+    pub fn learn(&mut self, secrets: &Secrets) {
+        let forms = Arc::make_mut(&mut self.forms);
+        forms.extend(secrets.0.values().flat_map(|value| forms_of(value)).filter(|form| !form.is_empty()));
+        forms.sort();
+        forms.dedup();
+    }
+
+    /// All of the text, on one line and safe to show.
+    pub fn whole(&self, text: &str) -> String {
+        self.excerpt(text, 0..text.len())
+    }
+
+    /// The start of the text, on one line and safe to show.
+    pub fn head(&self, text: &str) -> String {
+        self.excerpt(text, 0..text.floor_char_boundary(SHOWN_BYTES))
+    }
+
+    /// The end of the text, on one line and safe to show.
+    pub fn tail(&self, text: &str) -> String {
+        let text = text.trim_end();
+        self.excerpt(text, text.ceil_char_boundary(text.len().saturating_sub(SHOWN_BYTES))..text.len())
+    }
+
+    fn excerpt(&self, text: &str, shown: std::ops::Range<usize>) -> String {
+        if self.is_blind && !text.trim().is_empty() {
+            return WITHHELD.to_owned();
+        }
+        // With a margin, so that a secret which straddles the cut is still recognised.
+        let start = shown.start.saturating_sub(WINDOW);
+        let hidden = self.hidden(&text.as_bytes()[start..text.len().min(shown.end + WINDOW)]);
+        let mut safe = String::from(if shown.start > 0 { "..." } else { "" });
+        let mut hiding = false;
+        for (offset, character) in text[shown.clone()].char_indices() {
+            let at = shown.start - start + offset;
+            let hide = hidden[at..at + character.len_utf8()].contains(&true);
+            match (hide, hiding) {
+                (true, false) => safe.push_str("[redacted]"),
+                (true, true) => {}
+                (false, _) => safe.push(if character.is_control() { ' ' } else { character }),
+            }
+            hiding = hide;
+        }
+        safe.push_str(if shown.end < text.len() { "..." } else { "" });
+        safe.trim().to_owned()
+    }
+
+    fn hidden(&self, text: &[u8]) -> Vec<bool> {
+        let mut hidden = vec![false; text.len()];
+        for form in self.forms.iter() {
+            let width = form.len().min(WINDOW);
+            let mut places: HashMap<&[u8], Vec<usize>> = HashMap::new();
+            text.windows(width)
+                .enumerate()
+                .for_each(|(at, window)| places.entry(window).or_default().push(at));
+            for at in form.windows(width).filter_map(|window| places.remove(window)).flatten() {
+                hidden[at..at + width].fill(true);
+            }
+        }
+        hidden
+    }
+}
+
+fn forms_of(value: &[u8]) -> Vec<Vec<u8>> {
+    let text = String::from_utf8_lossy(value);
+    // A shell's `$(...)` drops the final newline that so many secrets have.
+    let trimmed = text.trim();
+    let quoted = serde_json::to_string(trimmed).unwrap_or_default();
+    let mut forms = vec![
+        trimmed.to_owned(),
+        trimmed.split_whitespace().collect::<Vec<_>>().join(" "),
+        trimmed.replace('\'', r"'\''"),
+        quoted[1..quoted.len() - 1].to_owned(),
+        percent_encode(trimmed.as_bytes()),
+        BASE64_STANDARD_NO_PAD.encode(value),
+        BASE64_STANDARD_NO_PAD.encode(trimmed),
+    ];
+    // Inside a longer base64 text, as in a Basic header, the value may begin at any of three offsets.
+    let inner = (0..3).filter_map(|skip| trimmed.as_bytes().get(skip..)).filter(|rest| rest.len() >= 6);
+    forms.extend(inner.map(|rest| BASE64_STANDARD_NO_PAD.encode(&rest[..rest.len() / 3 * 3])));
+    forms.extend(trimmed.lines().map(str::trim).filter(|line| line.len() >= 4).take(64).map(str::to_owned));
+    forms.into_iter().map(String::into_bytes).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::BASE64_STANDARD;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn knowing(value: &str) -> Redactor {
+        let mut redactor = Redactor::default();
+        redactor.learn(&Secrets([("key".to_owned(), value.as_bytes().to_vec())].into()));
+        redactor
+    }
+
+    #[test]
+    fn every_common_form_is_hidden_and_the_rest_is_kept() {
+        let redactor = knowing("p\"w d/9\n");
+        assert_eq!(redactor.head("mount -o pass=p\"w d/9,ro\nfailed"), "mount -o pass=[redacted],ro failed");
+        assert_eq!(redactor.head(r#"{"pass":"p\"w d/9"}"#), r#"{"pass":"[redacted]"}"#);
+        assert_eq!(redactor.head("https://me:p%22w%20d%2F9@host"), "https://me:[redacted]@host");
+        assert_eq!(redactor.head(&BASE64_STANDARD.encode("p\"w d/9\n")), "[redacted]=");
+        assert!(redactor.head(&BASE64_STANDARD.encode("user:p\"w d/9")).contains("[redacted]"));
+    }
+
+    #[test]
+    fn output_is_withheld_when_the_values_are_unknown() {
+        assert_eq!(Redactor::blind().tail("anything"), WITHHELD);
+        assert_eq!(Redactor::blind().tail("\n"), "");
+    }
+
+    proptest! {
+        #![proptest_config(crate::support::seeded(500))]
+        #[test]
+        fn no_part_of_a_secret_survives_a_cut(secret in "[0-9]{1,900}", before in "[a-c é]{0,700}", after in "[a-c é]{0,700}") {
+            let (redactor, text) = (knowing(&secret), format!("{before}{secret}{after}"));
+            for shown in [redactor.head(&text), redactor.tail(&text)] {
+                prop_assert!(!shown.contains(|c: char| c.is_ascii_digit()), "{}", shown);
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Leaving the agent's cgroups, so that a driver's daemons do not die with the agent's pod.
+
+use std::{fs, path::Path};
+
+use super::{
+    During, HostError, files,
+    mountinfo::{self, Mount},
+};
+
+const DRIVERS_CGROUP: &str = "flexor-drivers";
+
+/// This process's line for each hierarchy, as in `/proc/self/cgroup`.
+pub fn own() -> Result<String, HostError> {
+    fs::read_to_string("/proc/self/cgroup").during("read", "/proc/self/cgroup")
+}
+
+pub fn is_v2() -> bool {
+    Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+}
+
+/// Moves this process out of each cgroup that it still shares with the agent.
+///
+/// A systemd scope is not enough on cgroup v1: systemd leaves hierarchies such as the freezer alone, and the
+/// kubelet kills what it finds in a deleted pod's cgroup in any of them.
+pub fn leave(agent: &str) -> Result<(), HostError> {
+    let own = own()?;
+    let shared =
+        own.lines().filter(|line| !line.ends_with(":/") && agent.lines().any(|theirs| theirs == *line));
+    let mut shared = shared.filter_map(|line| line.split(':').nth(1)).peekable();
+    if shared.peek().is_none() {
+        return Ok(());
+    }
+    let mounts = mountinfo::under(Path::new("/sys/fs/cgroup"))?;
+    for controllers in shared {
+        // A hierarchy that the host has not mounted is one that nothing on it manages.
+        let Some(hierarchy) = mounts.iter().find(|mount| serves(mount, controllers)) else { continue };
+        let cgroup = hierarchy.point.join(DRIVERS_CGROUP);
+        files::create_folders(&cgroup, 0o755)?;
+        if controllers.split(',').any(|controller| controller == "cpuset") {
+            // A new v1 cpuset has no processors, and admits nobody.
+            for setting in ["cpuset.cpus", "cpuset.mems"] {
+                let all =
+                    fs::read(hierarchy.point.join(setting)).during("read", hierarchy.point.join(setting))?;
+                fs::write(cgroup.join(setting), all).during("write", cgroup.join(setting))?;
+            }
+        }
+        fs::write(cgroup.join("cgroup.procs"), "0").during("join the cgroup", &cgroup)?;
+    }
+    Ok(())
+}
+
+fn serves(mount: &Mount, controllers: &str) -> bool {
+    match controllers {
+        "" => mount.fs_type == "cgroup2",
+        _ => {
+            mount.fs_type == "cgroup"
+                && controllers.split(',').all(|c| mount.fs_options.split(',').any(|o| o == c))
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Finding a container's main process, such that no process outside its pod can be mistaken for it.
+
+use std::io;
+
+use rustix::process::Signal;
+
+use super::process::{self, Pinned, Process};
+
+pub struct MainProcess {
+    pub process: Process,
+    pinned: Pinned,
+}
+
+/// The oldest process in the container's cgroup, or `None` when the container does not run.
+pub fn main_process(pod_uid: &str, container_id: &str) -> io::Result<Option<MainProcess>> {
+    let is_member = |pid: &i32| is_in_container(&process::read(*pid, "cgroup"), pod_uid, container_id);
+    let members: Vec<Process> = process::all_ids().filter(is_member).filter_map(Process::find).collect();
+    // Start times are coarse, so a first child may tie with its parent.
+    let is_child = |process: &Process| members.iter().any(|member| member.pid == process.parent);
+    let oldest =
+        members.iter().filter(|member| !is_child(member)).min_by_key(|member| (member.started, member.pid));
+    let Some(process) = oldest.cloned() else { return Ok(None) };
+    // Asked again once pinned: from then on the id is either this process's, or the signal fails.
+    Ok(process.pin()?.filter(|_| is_member(&process.pid)).map(|pinned| MainProcess { process, pinned }))
+}
+
+impl MainProcess {
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        self.pinned.signal(signal)
+    }
+
+    /// Whether it has a handler for the signal, or collects it as tini and dumb-init do.
+    pub fn handles(&self, signal: Signal) -> bool {
+        let in_mask = |field| {
+            let mask = process::status_field(self.process.pid, field);
+            mask.and_then(|mask| u64::from_str_radix(&mask, 16).ok())
+                .is_some_and(|m| (m >> (signal.as_raw() - 1)) & 1 == 1)
+        };
+        in_mask("SigCgt")
+            || in_mask("SigBlk")
+            || process::read(self.process.pid, "wchan").contains("sigtimedwait")
+    }
+}
+
+/// The pod that a cgroup name stands for: `pod<uid>` under cgroupfs, `<...>-pod<u_i_d>.slice` under systemd.
+fn pod_of(name: &str) -> Option<String> {
+    match name.split_once(".slice") {
+        Some((slice, _)) => Some(slice.rsplit_once("-pod")?.1.replace('_', "-")),
+        None => name.strip_prefix("pod").filter(|uid| uid.len() >= 32).map(str::to_owned),
+    }
+}
+
+fn is_in_container(cgroups: &str, pod_uid: &str, container_id: &str) -> bool {
+    let names_container = |name: &str| {
+        // CRI-O's monitor has a cgroup of its own that carries the container's id.
+        !name.contains("conmon")
+            && name.trim_end_matches(".scope").rsplit(['-', ':']).next() == Some(container_id)
+    };
+    cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2)).any(|path| {
+        // Only the outermost pod counts: a container may name the cgroups beneath its own as it likes.
+        let mut names = path.split('/').skip_while(|name| pod_of(name).is_none());
+        names.next().is_some_and(|pod| {
+            pod_of(pod).as_deref() == Some(pod_uid)
+                && (names_container(pod) || names.next().is_some_and(names_container))
+        })
+    })
+}
+
+/// Whether any process of the pod runs, its sandbox included.
+pub fn pod_runs(pod_uid: &str) -> bool {
+    let is_member = |pid| {
+        process::read(pid, "cgroup").split(['/', '\n']).any(|name| pod_of(name).as_deref() == Some(pod_uid))
+    };
+    process::all_ids().any(is_member)
+}
+
+/// Whether the process belongs to any pod.
+pub fn is_in_a_pod(pid: i32) -> bool {
+    process::read(pid, "cgroup")
+        .split(['/', '\n'])
+        .any(|name| pod_of(name).is_some() || name.starts_with("kubepods"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const POD: &str = "0f7c1c1e-aaaa-bbbb-cccc-0123456789ab";
+    const OTHER: &str = "11111111-aaaa-bbbb-cccc-0123456789ab";
+
+    #[test]
+    fn each_runtimes_layout_is_recognised() {
+        let slice = format!("kubepods-burstable-pod{}.slice", POD.replace('-', "_"));
+        for cgroups in [
+            format!("5:devices:/kubepods/besteffort/pod{POD}/abc\n0::/"),
+            format!("0::/kubepods.slice/kubepods-burstable.slice/{slice}/cri-containerd-abc.scope"),
+            format!("0::/kubepods.slice/kubepods-burstable.slice/{slice}/crio-abc.scope/container"),
+            format!("0::/system.slice/containerd.service/{slice}:cri-containerd:abc"),
+        ] {
+            assert!(is_in_container(&cgroups, POD, "abc"), "{cgroups}");
+        }
+    }
+
+    #[test]
+    fn nothing_outside_the_container_matches() {
+        for cgroups in [
+            format!("0::/kubepods/pod{OTHER}/abc"),
+            format!("0::/kubepods/pod{POD}/abcd"),
+            format!("0::/kubepods/pod{POD}/crio-conmon-abc"),
+            format!("0::/kubepods/pod{OTHER}/def/pod{POD}/abc"),
+            "0::/system.slice/abc".to_owned(),
+        ] {
+            assert!(!is_in_container(&cgroups, POD, "abc"), "{cgroups}");
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Formatting, checking, mounting and growing filesystems, with the host's own tools.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{Seek, SeekFrom},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use super::{During, HostError, files, mountinfo, off_thread_within, runner::Runner, supervisor::End};
+use crate::support::abbreviate;
+
+/// For tools that take time in proportion to the disk, and that it would do harm to kill.
+const LONG: Duration = Duration::from_secs(6 * 3600);
+const SHORT: Duration = Duration::from_secs(90);
+const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
+/// How much of each end of a device must be zero for it to count as blank.
+const BLANK_SPAN: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DiskError {
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error("the node has no {0} command: install it there")]
+    ToolMissing(String),
+    #[error("{tool} failed ({end}): {output}")]
+    Tool { tool: String, end: String, output: String },
+    #[error("the driver named the device {0:?}, which did not appear on the node: check its attach call")]
+    NoDevice(String),
+    #[error(
+        "fsck found errors on {device} that it could not repair: run fsck on it by hand. It said: {output}"
+    )]
+    Damaged { device: String, output: String },
+    #[error("cannot grow a {0} filesystem: implement expandfs in the driver, or use ext4, xfs or btrfs")]
+    CannotGrow(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Blank,
+    Filesystem(String),
+    /// Something that `blkid` can name, such as a partition table or a LUKS header.
+    Other(String),
+    /// Data with no signature.
+    Unknown,
+}
+
+/// The host's disk tools, run under one volume's lock.
+pub struct Disks<'a> {
+    pub runner: &'a Runner,
+    pub lock: &'a Path,
+}
+
+impl Disks<'_> {
+    /// Runs a tool, and returns its exit code and output if the code is one of `expected`.
+    async fn run(
+        &self,
+        command: &[&str],
+        timeout: Duration,
+        expected: &[i32],
+    ) -> Result<(i32, String), DiskError> {
+        let tool = command[0];
+        if !self.runner.finds(tool) {
+            return Err(DiskError::ToolMissing(tool.to_owned()));
+        }
+        let arguments = command[1..].iter().map(ToString::to_string).collect();
+        let outcome = self.runner.run(Path::new(tool), arguments, timeout, Some(self.lock)).await;
+        let output = format!("{}\n{}", outcome.stdout, outcome.stderr).trim().to_owned();
+        let end = match outcome.end {
+            End::Exited(code) if expected.contains(&code) => return Ok((code, output)),
+            End::Exited(code) => format!("exit code {code}"),
+            End::Signalled(signal) => format!("signal {signal}"),
+            End::TimedOut => format!("no end after {} s", timeout.as_secs()),
+            End::Overlapped => "an earlier call still runs".to_owned(),
+            End::NotStarted { message, .. } => message,
+        };
+        Err(DiskError::Tool { tool: tool.to_owned(), end, output: summary(&output) })
+    }
+
+    /// Waits for udev, where the host runs it, and then for the device's node.
+    pub async fn wait_for(&self, device: &str) -> Result<(), DiskError> {
+        if Path::new("/run/udev/control").exists()
+            && let Err(error) = self.run(&["udevadm", "settle", "--timeout=30"], SHORT, &[0]).await
+        {
+            tracing::warn!(%error, device, "udev did not settle");
+        }
+        let start = Instant::now();
+        // Only an absolute path can be handed to a tool without being read as an option.
+        while !(device.starts_with('/') && Path::new(device).exists()) {
+            if !device.starts_with('/') || start.elapsed() > DEVICE_PATIENCE {
+                return Err(DiskError::NoDevice(device.to_owned()));
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(())
+    }
+
+    pub async fn content(&self, device: &str) -> Result<Content, DiskError> {
+        let (code, output) = self.run(&["blkid", "-p", "-o", "export", device], SHORT, &[0, 2, 8]).await?;
+        let tags: HashMap<&str, &str> = output.lines().filter_map(|line| line.split_once('=')).collect();
+        Ok(match (tags.get("PTTYPE"), tags.get("TYPE"), tags.get("USAGE")) {
+            _ if code == 8 => Content::Other("the signatures of several filesystems".to_owned()),
+            (Some(table), ..) => Content::Other(format!("a {table} partition table")),
+            (_, Some(kind), Some(&"filesystem") | None) => Content::Filesystem((*kind).to_owned()),
+            (_, Some(kind), _) => Content::Other(format!("{kind} data")),
+            // blkid also finds nothing on a device that it cannot read, or whose format it does not know.
+            _ if off_thread_within(SHORT, Path::new(device), ends_are_zero).await? => Content::Blank,
+            _ => Content::Unknown,
+        })
+    }
+
+    pub async fn format(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
+        let tool = format!("mkfs.{fs_type}");
+        let options: &[&str] = if fs_type.starts_with("ext") { &["-F", "-m0"] } else { &[] };
+        self.run(&[&[&*tool], options, &[device]].concat(), LONG, &[0]).await.map(drop)
+    }
+
+    /// Repairs what is safe to repair. xfs and btrfs do that themselves when mounted.
+    pub async fn check(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
+        const UNCORRECTED: i32 = 4;
+        if matches!(fs_type, "xfs" | "btrfs") || !self.runner.finds(&format!("fsck.{fs_type}")) {
+            return Ok(());
+        }
+        let (code, output) = self.run(&["fsck", "-T", "-a", device], LONG, &Vec::from_iter(0..16)).await?;
+        if code & UNCORRECTED != 0 {
+            return Err(DiskError::Damaged { device: device.to_owned(), output: summary(&output) });
+        }
+        if code != 0 {
+            tracing::warn!(device, code, output = summary(&output), "fsck had something to say");
+        }
+        Ok(())
+    }
+
+    pub async fn mount(
+        &self,
+        device: &str,
+        folder: &Path,
+        fs_type: &str,
+        options: &[String],
+    ) -> Result<(), DiskError> {
+        let options = [&["defaults".to_owned()], options].concat().join(",");
+        let command = ["mount", "-t", fs_type, "-o", &options, device, &folder.to_string_lossy()];
+        self.run(&command, SHORT, &[0]).await.map(drop)
+    }
+
+    pub async fn remount_writable(&self, folder: &Path) -> Result<(), DiskError> {
+        self.run(&["mount", "-o", "remount,rw", &folder.to_string_lossy()], SHORT, &[0]).await.map(drop)
+    }
+
+    /// Grows the filesystem mounted on `folder` to the size of its device.
+    pub async fn grow(&self, folder: &Path) -> Result<(), DiskError> {
+        let mount = mountinfo::at(folder)?.ok_or_else(|| DiskError::CannotGrow("missing".to_owned()))?;
+        let (device, folder) = (mount.source.to_string_lossy(), folder.to_string_lossy());
+        let command: &[&str] = match &*mount.fs_type {
+            "ext3" | "ext4" => &["resize2fs", &device],
+            "xfs" => &["xfs_growfs", "-d", &folder],
+            "btrfs" => &["btrfs", "filesystem", "resize", "max", &folder],
+            other => return Err(DiskError::CannotGrow(other.to_owned())),
+        };
+        self.refresh_size(&device).await?;
+        self.run(command, LONG, &[0]).await.map(drop)
+    }
+
+    /// A loop device keeps its size until it is told that its file has grown.
+    pub async fn refresh_size(&self, device: &str) -> Result<(), DiskError> {
+        if loop_backing_file(device).is_some() {
+            self.run(&["losetup", "--set-capacity", device], SHORT, &[0]).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the loop device over a file or another device, making one if there is none.
+    pub async fn attach_loop(&self, backing: &Path, read_only: bool) -> Result<PathBuf, DiskError> {
+        if let Some(known) = loop_over(backing) {
+            return Ok(known);
+        }
+        let mode: &[&str] = if read_only { &["--read-only"] } else { &[] };
+        let backing = backing.to_string_lossy();
+        let (_, output) =
+            self.run(&[&["losetup", "--find", "--show"], mode, &[&backing]].concat(), SHORT, &[0]).await?;
+        Ok(output.lines().next().unwrap_or_default().into())
+    }
+
+    pub async fn detach_loop(&self, backing: &Path) -> Result<(), DiskError> {
+        if let Some(device) = loop_over(backing) {
+            self.run(&["losetup", "--detach", &device.to_string_lossy()], SHORT, &[0]).await?;
+        }
+        Ok(())
+    }
+}
+
+pub fn loop_over(backing: &Path) -> Option<PathBuf> {
+    let names = files::list(Path::new("/sys/block")).ok()?;
+    let mut devices = names.iter().map(|name| format!("/dev/{}", files::name_of(name)));
+    devices
+        .find(|device| loop_backing_file(device).is_some_and(|file| Path::new(&file) == backing))
+        .map(PathBuf::from)
+}
+
+fn summary(output: &str) -> String {
+    abbreviate(&output.split_whitespace().collect::<Vec<_>>().join(" "), 500)
+}
+
+fn loop_backing_file(device: &str) -> Option<String> {
+    let device = std::fs::canonicalize(device).ok()?;
+    let file =
+        std::fs::read_to_string(Path::new("/sys/block").join(device.file_name()?).join("loop/backing_file"));
+    Some(file.ok()?.trim_end_matches('\n').to_owned())
+}
+
+pub fn size(device: &Path) -> Result<u64, HostError> {
+    File::open(device).and_then(|mut file| file.seek(SeekFrom::End(0))).during("measure", device)
+}
+
+fn ends_are_zero(device: &Path) -> Result<bool, HostError> {
+    let size = size(device)?;
+    let file = File::open(device).during("open", device)?;
+    let mut span = vec![0; size.min(BLANK_SPAN) as usize];
+    for offset in [0, size.saturating_sub(BLANK_SPAN)] {
+        file.read_exact_at(&mut span, offset).during("read", device)?;
+        if span.iter().any(|byte| *byte != 0) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,116 @@
+//! Writing files whole or not at all, and removing them without ever crossing into a mount.
+
+use std::{
+    fs::{self, DirBuilder, File, Permissions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use super::{During, HostError, if_present, mount, mountinfo};
+
+pub fn create_folders(path: &Path, mode: u32) -> Result<(), HostError> {
+    let create = || DirBuilder::new().recursive(true).mode(mode).create(path);
+    // Another volume's clean-up may remove a parent, which is empty for an instant.
+    create().or_else(|_| create()).or_else(|_| create()).during("create the folder", path)
+}
+
+/// The entries of a folder; none when it is missing.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>, HostError> {
+    let entries = if_present(fs::read_dir(folder)).during("list", folder)?;
+    entries
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.map(|entry| entry.path()).during("list", folder))
+        .collect()
+}
+
+/// The last component of a path, as text.
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Writes a new file and flushes it to disk. On failure nothing is left.
+pub fn write_new(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> {
+    remove_file(path)?;
+    let write = || -> io::Result<()> {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        file.write_all(content)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()
+    };
+    write().inspect_err(|_| drop(fs::remove_file(path))).during("write", path)
+}
+
+/// Replaces a file atomically and durably, by way of a dot-file beside it.
+pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> {
+    let folder = path.parent().unwrap_or(path);
+    let staged = folder.join(format!(".{}.new", name_of(path)));
+    create_folders(folder, 0o750)?;
+    write_new(&staged, content, mode)?;
+    fs::rename(&staged, path).during("replace", path)?;
+    File::open(folder).and_then(|folder| folder.sync_all()).during("flush", folder)
+}
+
+pub fn move_to(path: &Path, destination: &Path) -> Result<(), HostError> {
+    create_folders(destination.parent().unwrap_or(destination), 0o700)?;
+    fs::rename(path, destination).during("move", path)
+}
+
+/// Removes a file or a symlink, if it is there.
+pub fn remove_file(path: &Path) -> Result<(), HostError> {
+    if_present(fs::remove_file(path)).map(drop).during("remove", path)
+}
+
+/// Removes an empty folder, a file or a symlink, if it is there. The kernel refuses for a mount point.
+pub fn remove_entry(path: &Path) -> Result<(), HostError> {
+    match if_present(fs::remove_dir(path)) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => remove_file(path),
+        outcome => outcome.map(drop).during("remove", path),
+    }
+}
+
+/// Removes the path's ancestors below `root` for as long as they are empty.
+pub fn remove_empty_parents(path: &Path, root: &Path) {
+    for parent in path.ancestors().skip(1).take_while(|parent| *parent != root && parent.starts_with(root)) {
+        if if_present(fs::remove_dir(parent)).is_err() {
+            break;
+        }
+    }
+}
+
+/// Removes a tree that Flexor made. It refuses at any mount, and follows no symlink.
+pub fn remove_tree(path: &Path) -> Result<(), HostError> {
+    let Some(metadata) = if_present(fs::symlink_metadata(path)).during("inspect", path)? else {
+        return Ok(());
+    };
+    if metadata.is_dir() {
+        if mount::state(path)?.is_mount() {
+            return Err(io::Error::other("it is a mount point")).during("remove", path);
+        }
+        list(path)?.iter().try_for_each(|entry| remove_tree(entry))?;
+    }
+    remove_entry(path)
+}
+
+/// Whether there is more at the path than an empty folder: a mount, a file, a symlink or entries.
+pub fn is_occupied(path: &Path) -> Result<bool, HostError> {
+    if !mountinfo::under(path)?.is_empty() {
+        return Ok(true);
+    }
+    match if_present(fs::symlink_metadata(path)).during("inspect", path)? {
+        Some(metadata) if metadata.is_dir() => Ok(!list(path)?.is_empty()),
+        other => Ok(other.is_some()),
+    }
+}
+
+/// Changes whenever the file's content, mode or identity does, and costs one `stat`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fingerprint(Option<(u64, u64, i64, i64)>);
+
+impl Fingerprint {
+    pub fn of(path: &Path) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        Self(fs::metadata(path).ok().map(|stat| (stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec())))
+    }
+}

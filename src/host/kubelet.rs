@@ -1,0 +1,208 @@
+//! Finding the kubelet's paths: from the running kubelet's flags and config, then from where distributions
+//! keep them.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{container, files, namespaces, process};
+
+const DEFAULT_ROOT: &str = "/var/lib/kubelet";
+const DEFAULT_PLUGIN_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
+const KNOWN_ROOTS: [&str; 3] =
+    ["/var/lib/k0s/kubelet", "/var/snap/microk8s/common/var/lib/kubelet", DEFAULT_ROOT];
+const KNOWN_PLUGIN_DIRS: [&str; 7] = [
+    "/home/kubernetes/flexvolume",                  // GKE
+    "/etc/kubernetes/volumeplugins",                // AKS
+    "/etc/kubernetes/kubelet-plugins/volume/exec",  // OpenShift
+    "/var/lib/kubelet/volumeplugins",               // RKE, RKE2, Kubespray
+    "/var/lib/kubelet/plugins/volume/exec",         // Bottlerocket
+    "/usr/libexec/k0s/kubelet-plugins/volume/exec", // k0s
+    DEFAULT_PLUGIN_DIR,
+];
+const KNOWN_KUBECONFIGS: [&str; 8] = [
+    "/etc/kubernetes/kubelet.conf",                          // kubeadm
+    "/var/lib/kubelet/kubeconfig",                           // EKS, GKE, AKS, OpenShift
+    "/etc/kubernetes/kubelet/kubeconfig",                    // Bottlerocket
+    "/etc/kubernetes/kubeconfig-kubelet",                    // Talos
+    "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",         // k3s
+    "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",        // RKE2
+    "/var/lib/k0s/kubelet.conf",                             // k0s
+    "/var/snap/microk8s/current/credentials/kubelet.config", // MicroK8s
+];
+/// What systemd tells a service about itself. A driver must not speak for the kubelet's unit.
+const UNIT_VARIABLES: [&str; 7] = [
+    "NOTIFY_SOCKET",
+    "INVOCATION_ID",
+    "JOURNAL_STREAM",
+    "LISTEN_",
+    "WATCHDOG_",
+    "SYSTEMD_EXEC_PID",
+    "MEMORY_PRESSURE_",
+];
+
+/// The paths that one source of knowledge gives.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hints {
+    pub root: Option<PathBuf>,
+    pub plugin_dir: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Kubelet {
+    pub root: PathBuf,
+    pub plugin_dir: PathBuf,
+    pub kubeconfig: Option<PathBuf>,
+    /// What drivers and exec plugins get when the kubelet runs them.
+    pub environment: BTreeMap<String, String>,
+}
+
+/// `memory` is a file that keeps the last sighting, for an agent that starts while the kubelet restarts.
+pub fn discover(overrides: Hints, memory: &Path) -> Kubelet {
+    let remembered = || serde_json::from_slice::<Hints>(&fs::read(memory).ok()?).ok();
+    let running = running_kubelet();
+    let seen = running.map(inspect);
+    if seen.is_some() && seen != remembered() {
+        let kept = files::replace(memory, &serde_json::to_vec(&seen).unwrap_or_default(), 0o600);
+        kept.unwrap_or_else(|error| tracing::warn!(%error, "the kubelet's paths will not be remembered"));
+    }
+    let seen = seen.or_else(remembered).unwrap_or_default();
+    let known = |paths: &[&str], sign: &str| {
+        paths
+            .iter()
+            .map(PathBuf::from)
+            .find(|path| if sign.is_empty() { path.exists() } else { path.join(sign).exists() })
+    };
+    Kubelet {
+        root: overrides
+            .root
+            .or(seen.root)
+            .or_else(|| known(&KNOWN_ROOTS, "pods"))
+            .unwrap_or(DEFAULT_ROOT.into()),
+        plugin_dir: (overrides.plugin_dir.or(seen.plugin_dir))
+            .or_else(|| known(&KNOWN_PLUGIN_DIRS, ""))
+            .unwrap_or(DEFAULT_PLUGIN_DIR.into()),
+        kubeconfig: overrides.kubeconfig.or(seen.kubeconfig).or_else(|| known(&KNOWN_KUBECONFIGS, "")),
+        environment: running.map(environment_of).unwrap_or_default(),
+    }
+}
+
+/// Any pod or user can run a process named "kubelet", and a kubeconfig can name a program to run. So only
+/// root's processes count, in the host's namespaces and outside every pod.
+fn running_kubelet() -> Option<i32> {
+    let genuine = |pid: i32| {
+        process::status_field(pid, "Uid").is_some_and(|ids| ids.split_whitespace().all(|id| id == "0"))
+            && ["pid", "user"].iter().all(|kind| namespaces::shares_namespace(pid, kind).unwrap_or(false))
+            && !container::is_in_a_pod(pid)
+    };
+    let kubelets = process::all().filter(|process| process.name == "kubelet" && !process.is_zombie);
+    kubelets
+        .filter(|kubelet| genuine(kubelet.pid))
+        .min_by_key(|kubelet| kubelet.started)
+        .map(|kubelet| kubelet.pid)
+}
+
+fn inspect(pid: i32) -> Hints {
+    let command_line = process::read(pid, "cmdline");
+    let folder = fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default();
+    // Through its root, since a kubelet in a container may have a config that the host cannot see.
+    from_command_line(
+        &command_line.split('\0').collect::<Vec<_>>(),
+        &folder,
+        Path::new(&format!("/proc/{pid}/root")),
+    )
+}
+
+fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path) -> Hints {
+    let tidy = |path: &str| working_folder.join(path).components().collect::<PathBuf>();
+    let path = |name| flag(arguments, name).filter(|value| !value.is_empty()).map(tidy);
+    let inside = |path: PathBuf| root.join(path.strip_prefix("/").unwrap_or(&path));
+    let mut drop_ins =
+        path("config-dir").and_then(|folder| files::list(&inside(folder)).ok()).unwrap_or_default();
+    drop_ins.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
+    drop_ins.sort();
+    let mut configs = path("config").map(inside).into_iter().chain(drop_ins);
+    let configured =
+        || configs.by_ref().rev().find_map(|file| configured_plugin_dir(&file)).map(|dir| tidy(&dir));
+    Hints {
+        root: path("root-dir").or(Some(DEFAULT_ROOT.into())),
+        plugin_dir: path("volume-plugin-dir").or_else(configured).or(Some(DEFAULT_PLUGIN_DIR.into())),
+        kubeconfig: path("kubeconfig"),
+    }
+}
+
+/// The last value of a flag, spelled in any way that the kubelet accepts.
+fn flag<'a>(arguments: &[&'a str], name: &str) -> Option<&'a str> {
+    arguments.iter().enumerate().rev().find_map(|(index, argument)| {
+        let argument = argument.strip_prefix("--")?;
+        let (key, value) =
+            argument.split_once('=').map_or((argument, None), |(key, value)| (key, Some(value)));
+        (key.replace('_', "-") == name).then(|| value.or(arguments.get(index + 1).copied()))?
+    })
+}
+
+fn configured_plugin_dir(file: &Path) -> Option<String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Config {
+        volume_plugin_dir: Option<String>,
+    }
+    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+    let config =
+        serde_saphyr::from_str_with_options::<serde_json::Value>(&fs::read_to_string(file).ok()?, options);
+    let config = config.inspect_err(|_| tracing::warn!(?file, "cannot parse the kubelet's config")).ok()?;
+    Config::deserialize(config).ok()?.volume_plugin_dir.filter(|folder| !folder.is_empty())
+}
+
+fn environment_of(pid: i32) -> BTreeMap<String, String> {
+    (process::read(pid, "environ").split('\0'))
+        .filter(|entry| !UNIT_VARIABLES.iter().any(|prefix| entry.starts_with(prefix)))
+        .filter_map(|entry| entry.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hints(arguments: &str, files: &[(&str, &str)]) -> [String; 3] {
+        let root = tempfile::tempdir().unwrap();
+        for (path, content) in files {
+            files::replace(&root.path().join(path), content.as_bytes(), 0o644).unwrap();
+        }
+        let hints =
+            from_command_line(&arguments.split(' ').collect::<Vec<_>>(), Path::new("/srv"), root.path());
+        [hints.root, hints.plugin_dir, hints.kubeconfig]
+            .map(|path| path.unwrap_or_default().display().to_string())
+    }
+
+    #[test]
+    fn a_kubelet_without_flags_uses_its_defaults() {
+        assert_eq!(hints("kubelet", &[]), [DEFAULT_ROOT, DEFAULT_PLUGIN_DIR, ""]);
+    }
+
+    #[test]
+    fn flags_are_read_in_every_spelling() {
+        let arguments = "kubelet --root-dir=/old --root_dir /data/ --bootstrap-kubeconfig=/b --kubeconfig=k.conf \
+                         --volume-plugin-dir /flex --config=/c";
+        assert_eq!(hints(arguments, &[("c", "volumePluginDir: /loses")]), ["/data", "/flex", "/srv/k.conf"]);
+    }
+
+    #[test]
+    fn the_last_drop_in_that_sets_the_plugin_folder_wins() {
+        let files = [
+            ("c", "maxPods: 1\nmaxPods: 2\nvolumePluginDir: /base"),
+            ("d/10.conf", r#"{"volumePluginDir": "/ten"}"#),
+            ("d/20.conf", "maxPods: 3"),
+            ("d/30.conf.bak", "volumePluginDir: /backup"),
+        ];
+        assert_eq!(hints("kubelet --config=/c", &files)[1], "/base");
+        assert_eq!(hints("kubelet --config=/c --config-dir=/d", &files)[1], "/ten");
+    }
+}

@@ -1,0 +1,170 @@
+//! Mounting and unmounting. Paths are canonical. Anything here may block on a dead filesystem.
+
+use std::{ffi::CString, io, path::Path};
+
+use rustix::{
+    fs::{AtFlags, CWD, StatxAttributes, StatxFlags},
+    io::Errno,
+    mount::{MountFlags, MountPropagationFlags as Propagation, UnmountFlags},
+};
+
+use super::{During, HostError, mountinfo};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Missing,
+    NotMounted,
+    Mounted,
+    /// Mounted, but the filesystem answers with an error, as FUSE does once its daemon has died.
+    Broken(Errno),
+}
+
+impl State {
+    pub fn is_mount(self) -> bool {
+        matches!(self, Self::Mounted | Self::Broken(_))
+    }
+}
+
+/// What is at the path, from the kernel's caches alone: a stalled filesystem reads as `Mounted`.
+pub fn state(path: &Path) -> Result<State, HostError> {
+    inspect(path, AtFlags::STATX_DONT_SYNC)
+}
+
+/// Like [`state`], but asks the filesystem itself, and so can hang.
+pub fn probe(path: &Path) -> Result<State, HostError> {
+    inspect(path, AtFlags::STATX_FORCE_SYNC)
+}
+
+fn inspect(path: &Path, sync: AtFlags) -> Result<State, HostError> {
+    let flags = sync | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+    let mounted = match rustix::fs::statx(CWD, path, flags, StatxFlags::TYPE) {
+        Ok(stat) if stat.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => {
+            stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
+        }
+        // Kernels before 5.8 lack the attribute, and comparing devices would miss a same-filesystem bind.
+        Ok(_) => mountinfo::at(path)?.is_some(),
+        Err(errno) => {
+            return match (mountinfo::at(path)?, errno) {
+                // FUSE keeps even root out of another user's mount, which is no fault.
+                (Some(_), Errno::ACCESS) => Ok(State::Mounted),
+                (Some(_), _) => Ok(State::Broken(errno)),
+                (None, Errno::NOENT) => Ok(State::Missing),
+                (None, _) => Err(errno).during("inspect", path),
+            };
+        }
+    };
+    Ok(if mounted { State::Mounted } else { State::NotMounted })
+}
+
+/// Mounts a tmpfs that holds no devices or setuid files and, where the kernel can promise it, is never swapped.
+pub fn tmpfs(target: &Path, size: u64, mode: u32) -> Result<(), HostError> {
+    let mount = |more: &str| -> io::Result<()> {
+        let options = CString::new(format!("size={size},mode={mode:o}{more}"))?;
+        Ok(rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, &*options)?)
+    };
+    match mount(",noswap") {
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => mount(""),
+        outcome => outcome,
+    }
+    .during("mount a tmpfs on", target)
+}
+
+pub fn is_tmpfs(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord)
+}
+
+/// Binds `source`, and the mounts beneath it, onto `target`.
+pub fn bind(source: &Path, target: &Path) -> Result<(), HostError> {
+    rustix::mount::mount_bind_recursive(source, target).during("bind", source)
+}
+
+/// Makes a bind follow its source without acting back on it, so that undoing the bind leaves the source's
+/// nested mounts alone. It stays shared with containers.
+pub fn stop_propagation_to_source(target: &Path) -> Result<(), HostError> {
+    [Propagation::DOWNSTREAM, Propagation::SHARED]
+        .into_iter()
+        .try_for_each(|kind| rustix::mount::mount_change(target, kind | Propagation::REC))
+        .during("set the propagation of", target)
+}
+
+/// Makes every mount at or beneath `target` read-only, keeping its other restrictions.
+pub fn make_read_only(target: &Path) -> Result<(), HostError> {
+    for mount in mountinfo::under(target)?.iter().filter(|mount| !mount.has_option("ro")) {
+        let kept =
+            [("nosuid", MountFlags::NOSUID), ("nodev", MountFlags::NODEV), ("noexec", MountFlags::NOEXEC)]
+                .into_iter()
+                .chain([("nosymfollow", MountFlags::NOSYMFOLLOW)])
+                .filter_map(|(name, flag)| mount.has_option(name).then_some(flag))
+                .collect::<MountFlags>();
+        rustix::mount::mount_remount(&mount.point, kept | MountFlags::BIND | MountFlags::RDONLY, "")
+            .during("make read-only", &mount.point)?;
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unmount {
+    /// Fails while the mount is in use.
+    Gently,
+    /// Detaches a mount that is in use. Right for a bind or a tmpfs, which have nothing to flush.
+    Detach,
+    /// Also aborts pending requests, for every user of the filesystem. Only for one that is dead.
+    Force,
+}
+
+/// Unmounts everything at or beneath the path, innermost first.
+pub fn unmount_all(path: &Path, how: Unmount) -> Result<(), HostError> {
+    let unmount = |point: &Path, flags| match rustix::mount::unmount(point, flags | UnmountFlags::NOFOLLOW) {
+        // Propagation has taken it already, or another mount hides it until the next round.
+        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+        outcome => outcome.during("unmount", point),
+    };
+    for _ in 0..16 {
+        let mut mounts = mountinfo::under(path)?;
+        if mounts.is_empty() {
+            return Ok(());
+        }
+        if how == Unmount::Gently {
+            mounts.reverse();
+        } else {
+            // Detaching takes nested mounts along, with no lookup through a filesystem that may be dead.
+            let all = mounts.clone();
+            mounts.retain(|inner| {
+                !all.iter().any(|m| inner.point != m.point && inner.point.starts_with(&m.point))
+            });
+        }
+        for mount in &mounts {
+            match how {
+                Unmount::Gently => unmount(&mount.point, UnmountFlags::empty()),
+                Unmount::Detach => unmount(&mount.point, UnmountFlags::DETACH),
+                Unmount::Force => unmount(&mount.point, UnmountFlags::FORCE)
+                    .or_else(|_| unmount(&mount.point, UnmountFlags::DETACH)),
+            }?;
+        }
+    }
+    Err(Errno::BUSY).during("unmount everything beneath", path)
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub total: u64,
+    pub available: u64,
+    pub used: u64,
+}
+
+/// The usage of bytes, then of inodes.
+pub fn usage(path: &Path) -> Result<(Usage, Usage), HostError> {
+    let fs = rustix::fs::statvfs(path).during("measure", path)?;
+    let of = |total: u64, available: u64, free: u64, unit: u64| Usage {
+        total: total.saturating_mul(unit),
+        available: available.saturating_mul(unit),
+        used: total.saturating_sub(free).saturating_mul(unit),
+    };
+    Ok((of(fs.f_blocks, fs.f_bavail, fs.f_bfree, fs.f_frsize), of(fs.f_files, fs.f_ffree, fs.f_ffree, 1)))
+}
+
+/// Whether programs cannot run from the path, or from its nearest ancestor that exists.
+pub fn is_noexec(path: &Path) -> bool {
+    let fs = path.ancestors().find_map(|ancestor| rustix::fs::statvfs(ancestor).ok());
+    fs.is_some_and(|fs| fs.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC))
+}

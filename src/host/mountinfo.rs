@@ -1,0 +1,138 @@
+//! The mount table. Reading it touches no mounted filesystem, so it cannot hang on a dead one.
+
+use std::{
+    ffi::OsString,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+};
+
+use super::{During, HostError};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    /// The filesystem's `major:minor`.
+    pub device: String,
+    /// The folder of that filesystem which is mounted here.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    /// This mount's own options, such as `ro,nosuid`.
+    pub options: String,
+    pub fs_type: String,
+    pub source: PathBuf,
+    /// The options that all mounts of the filesystem share.
+    pub fs_options: String,
+}
+
+impl Mount {
+    pub fn has_option(&self, option: &str) -> bool {
+        self.options.split(',').any(|own| own == option)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.has_option("ro") || self.fs_options.split(',').any(|option| option == "ro")
+    }
+}
+
+pub fn read() -> Result<Vec<Mount>, HostError> {
+    const PATH: &str = "/proc/self/mountinfo";
+    Ok(parse(&std::fs::read(PATH).during("read", PATH)?))
+}
+
+/// The mounts at or beneath a canonical path, outermost first.
+pub fn under(path: &Path) -> Result<Vec<Mount>, HostError> {
+    let mut mounts = read()?;
+    mounts.retain(|mount| mount.point.starts_with(path));
+    mounts.sort_by_key(|mount| mount.point.components().count());
+    Ok(mounts)
+}
+
+/// The topmost mount at exactly this canonical path.
+pub fn at(path: &Path) -> Result<Option<Mount>, HostError> {
+    Ok(read()?.into_iter().rfind(|mount| mount.point == path))
+}
+
+fn parse(table: &[u8]) -> Vec<Mount> {
+    table.split(|byte| *byte == b'\n').filter_map(parse_line).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
+    let mut fields = line.split(|byte| *byte == b' ').skip(2);
+    let (device, root, point, options) = (fields.next()?, fields.next()?, fields.next()?, fields.next()?);
+    let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
+    Some(Mount {
+        device: text(device),
+        root: unescape(root),
+        point: unescape(point),
+        options: text(options),
+        fs_type: text(fields.next()?),
+        source: unescape(fields.next()?),
+        fs_options: text(fields.next()?),
+    })
+}
+
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        field = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push(((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return OsString::from_vec(bytes).into(),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn optional_fields_and_an_empty_source_are_read() {
+        let mounts = parse(
+            b"36 35 98:0 /a /mnt/my\\040disk rw,noatime shared:1 master:2 - ext4  ro,errors=continue\n",
+        );
+        let [mount] = &mounts[..] else { panic!("{mounts:?}") };
+        assert_eq!((&*mount.point, &*mount.source), (Path::new("/mnt/my disk"), Path::new("")));
+        assert_eq!(
+            (&*mount.fs_type, mount.is_read_only(), mount.has_option("noatime")),
+            ("ext4", true, true)
+        );
+    }
+
+    #[test]
+    fn the_real_table_has_a_root() {
+        assert!(at(Path::new("/")).unwrap().is_some());
+    }
+
+    proptest! {
+        #![proptest_config(crate::support::seeded(1000))]
+        #[test]
+        fn any_path_survives_the_kernels_escaping(name in prop::collection::vec(1_u8.., 0..20)) {
+            let mut line = b"1 2 0:3 / /".to_vec();
+            for byte in &name {
+                match byte {
+                    b' ' | b'\t' | b'\n' | b'\\' => line.extend(format!("\\{byte:03o}").bytes()),
+                    _ => line.push(*byte),
+                }
+            }
+            line.extend(b" rw - tmpfs tmpfs rw\n");
+            let mounts = parse(&line);
+            prop_assert_eq!(&mounts[0].point.as_os_str().as_bytes()[1..], &name[..]);
+        }
+
+        #[test]
+        fn garbage_gives_at_most_a_mount_a_line(table in "[ \\\\0-7a\n-]{0,80}") {
+            prop_assert!(parse(table.as_bytes()).len() <= table.lines().count());
+        }
+    }
+}

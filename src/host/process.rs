@@ -1,0 +1,135 @@
+//! Other processes, as `/proc` shows them.
+
+use std::{collections::HashSet, fs, io, os::fd::OwnedFd, time::Duration};
+
+use rustix::process::{Pid, PidfdFlags, Signal};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub name: String,
+    pub is_zombie: bool,
+    /// Since boot.
+    pub started: Duration,
+}
+
+pub fn all_ids() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub fn all() -> impl Iterator<Item = Process> {
+    all_ids().filter_map(Process::find)
+}
+
+/// The clock of [`Process::started`].
+pub fn since_boot() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+pub fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+/// One of the process's files in `/proc`; empty when the process has gone.
+pub fn read(pid: i32, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+}
+
+/// The value of a line of `/proc/PID/status`.
+pub fn status_field(pid: i32, field: &str) -> Option<String> {
+    read(pid, "status")
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+impl Process {
+    pub fn find(pid: i32) -> Option<Self> {
+        Self::parse(pid, &read(pid, "stat"))
+    }
+
+    fn parse(pid: i32, stat: &str) -> Option<Self> {
+        // The process chooses its own name, which may hold spaces and brackets.
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
+        let fields: Vec<&str> = fields.split_whitespace().collect();
+        Some(Self {
+            pid,
+            parent: fields.get(1)?.parse().ok()?,
+            name: name.to_owned(),
+            is_zombie: *fields.first()? == "Z",
+            // The kernel reports in ticks of 1/100 s on every architecture that Kubernetes runs on.
+            started: Duration::from_millis(fields.get(19)?.parse::<u64>().ok()?.saturating_mul(10)),
+        })
+    }
+
+    /// A handle that can only ever reach this process, or `None` when it has gone.
+    pub fn pin(&self) -> io::Result<Option<Pinned>> {
+        let Some(pid) = Pid::from_raw(self.pid) else { return Ok(None) };
+        let handle = match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
+            Err(rustix::io::Errno::SRCH) => return Ok(None),
+            outcome => outcome?,
+        };
+        Ok(Self::find(self.pid).is_some_and(|now| now.started == self.started).then_some(Pinned(handle)))
+    }
+}
+
+pub struct Pinned(OwnedFd);
+
+impl Pinned {
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        Ok(rustix::process::pidfd_send_signal(&self.0, signal)?)
+    }
+}
+
+/// This process's living descendants. A subreaper's include those that have daemonised.
+pub fn descendants() -> Vec<Process> {
+    let mut others: Vec<Process> = all().collect();
+    let mut family = HashSet::from([std::process::id().cast_signed()]);
+    let mut found = vec![];
+    loop {
+        let children: Vec<Process> =
+            others.extract_if(.., |process| family.contains(&process.parent)).collect();
+        if children.is_empty() {
+            return found;
+        }
+        family.extend(children.iter().map(|child| child.pid));
+        found.extend(children.into_iter().filter(|child| !child.is_zombie));
+    }
+}
+
+/// Kills every descendant once. Returns whether there was any.
+pub fn kill_descendants() -> bool {
+    let descendants = descendants();
+    for process in &descendants {
+        // A process that has gone by now needs no signal.
+        let _ = match process.pin() {
+            Ok(pinned) => pinned.map_or(Ok(()), |pinned| pinned.signal(Signal::KILL)),
+            // Kernels before 5.3 have no pidfd.
+            Err(_) => Pid::from_raw(process.pid)
+                .map_or(Ok(()), |pid| rustix::process::kill_process(pid, Signal::KILL).map_err(Into::into)),
+        };
+    }
+    !descendants.is_empty()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let stat = "7 (x) Z 1 (y) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 1234 0 0";
+        let process = Process::parse(7, stat).unwrap();
+        assert_eq!((&*process.name, process.parent, process.is_zombie), ("x) Z 1 (y", 42, false));
+        assert_eq!(process.started, Duration::from_millis(12_340));
+    }
+
+    #[test]
+    fn a_recycled_id_cannot_be_pinned() {
+        let own = Process::find(std::process::id().cast_signed()).unwrap();
+        assert!(own.pin().unwrap().is_some());
+        let predecessor = Process { started: own.started.saturating_sub(Duration::from_secs(1)), ..own };
+        assert!(predecessor.pin().unwrap().is_none());
+    }
+}

@@ -1,0 +1,159 @@
+//! Running a program on the host under a [`supervisor`](super::supervisor).
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::Command,
+};
+
+use super::{
+    HostError, cgroup,
+    supervisor::{End, Outcome, Request},
+};
+
+/// The hidden subcommand that becomes the supervisor.
+pub const SUPERVISE: &str = "supervise";
+const SYSTEM_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+/// Where calls run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Isolation {
+    SystemdScope,
+    CgroupV1,
+    CgroupV2,
+    /// In the caller's own cgroup, for `flexor check`.
+    None,
+}
+
+#[derive(Debug)]
+pub struct Runner {
+    isolation: Isolation,
+    environment: BTreeMap<String, String>,
+    own_cgroups: Option<String>,
+}
+
+impl Runner {
+    pub fn unisolated(mut environment: BTreeMap<String, String>) -> Self {
+        let given = environment.get("PATH").map_or("", String::as_str);
+        let mut path: Vec<&str> = given.split(':').filter(|folder| folder.starts_with('/')).collect();
+        path.extend(SYSTEM_PATH.iter().filter(|folder| !given.split(':').any(|own| own == **folder)));
+        environment.insert("PATH".to_owned(), path.join(":"));
+        Self { isolation: Isolation::None, environment, own_cgroups: None }
+    }
+
+    /// Uses systemd scopes if the host runs systemd and grants one, else a cgroup of the drivers' own.
+    pub async fn for_host(environment: BTreeMap<String, String>) -> Result<Self, HostError> {
+        let mut runner = Self { own_cgroups: Some(cgroup::own()?), ..Self::unisolated(environment) };
+        if Path::new("/run/systemd/system").is_dir() {
+            runner.isolation = Isolation::SystemdScope;
+            let trial =
+                runner.run(Path::new("systemd-run"), vec!["--version".into()], Duration::from_secs(10), None);
+            match trial.await.end {
+                End::Exited(0) => return Ok(runner),
+                end => tracing::warn!(?end, "systemd gave no scope, so drivers get a cgroup of their own"),
+            }
+        }
+        runner.isolation = if cgroup::is_v2() { Isolation::CgroupV2 } else { Isolation::CgroupV1 };
+        Ok(runner)
+    }
+
+    pub fn isolation(&self) -> Isolation {
+        self.isolation
+    }
+
+    pub fn environment(&self) -> &BTreeMap<String, String> {
+        &self.environment
+    }
+
+    pub fn search_path(&self) -> &str {
+        self.environment.get("PATH").map_or("", String::as_str)
+    }
+
+    /// Whether a call would find this command.
+    pub fn finds(&self, command: &str) -> bool {
+        self.search_path().split(':').any(|folder| {
+            let file = Path::new(folder).join(command).metadata();
+            file.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        })
+    }
+
+    /// Runs the program to its end or its timeout. Dropping the future does not stop it.
+    pub async fn run(
+        &self,
+        program: &Path,
+        arguments: Vec<String>,
+        timeout: Duration,
+        lock: Option<&Path>,
+    ) -> Outcome {
+        let request = Request {
+            program: program.to_owned(),
+            arguments,
+            environment: self.environment.clone(),
+            timeout,
+            lock: lock.map(PathBuf::from),
+            leave_cgroups: self.own_cgroups.clone(),
+        };
+        // The supervisor may wait one timeout for the lock and another for the call.
+        match tokio::time::timeout(2 * timeout + Duration::from_secs(30), self.supervise(&request)).await {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(error)) => Outcome::not_started(&io::Error::other(error.to_string())),
+            Err(_) => Outcome::silent(End::TimedOut),
+        }
+    }
+
+    /// The request travels on stdin, so that no secret reaches the supervisor's argv or systemd.
+    async fn supervise(&self, request: &Request) -> io::Result<Outcome> {
+        let own_binary = format!("/proc/{}/exe", std::process::id());
+        let mut command = match self.isolation {
+            Isolation::SystemdScope => {
+                let mut command = Command::new("systemd-run");
+                command.args([
+                    "--scope",
+                    "--quiet",
+                    "--collect",
+                    "--description=Flexor driver call",
+                    "--",
+                    &own_binary,
+                ]);
+                command
+            }
+            _ => {
+                let mut command = Command::new(own_binary);
+                command.arg0("flexor");
+                command
+            }
+        };
+        command.arg(SUPERVISE).env_clear().env("PATH", self.search_path());
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(io::Error::other("the supervisor has no pipes"));
+        };
+        // Reaps it whenever it ends, which may be long after its answer.
+        tokio::spawn(async move { child.wait().await });
+        // If it has died, its stderr says more than the broken pipe would.
+        let _ = stdin.write_all(&serde_json::to_vec(request)?).await;
+        drop(stdin);
+        let mut answer = String::new();
+        if BufReader::new(stdout).read_line(&mut answer).await? == 0 {
+            stderr.read_to_string(&mut answer).await?;
+            return Err(io::Error::other(format!(
+                "its supervisor ended without an answer: {}",
+                answer.trim()
+            )));
+        }
+        // A parse error would quote the call's output, which nobody has redacted yet.
+        serde_json::from_str(&answer).map_err(|_| io::Error::other("its supervisor's answer was cut short"))
+    }
+}

@@ -1,0 +1,303 @@
+//! The process that stands between the agent and one call of a driver or a disk tool.
+//!
+//! It is a process, outside the agent's cgroup, so that the deadline, the volume's lock and the reading end of
+//! the call's pipes all outlive the agent. It reads a [`Request`] on stdin and writes an [`Outcome`] on stdout.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fs::File,
+    io::{self, Read, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{
+            fs::MetadataExt,
+            process::{CommandExt, ExitStatusExt},
+        },
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Pid, PidfdFlags, WaitOptions},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{During, HostError, cgroup, files, if_present, process};
+
+/// How much of the start, and of the end, of each stream is kept.
+pub const KEPT_BYTES: usize = 256 * 1024;
+const TICK: Duration = Duration::from_millis(20);
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub program: PathBuf,
+    pub arguments: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    pub timeout: Duration,
+    /// Locked while the call runs, so that no other call on the volume overlaps it.
+    pub lock: Option<PathBuf>,
+    /// The agent's cgroups, which the call must leave.
+    pub leave_cgroups: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum End {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut,
+    /// An earlier call held the lock for the whole of the timeout.
+    Overlapped,
+    NotStarted {
+        errno: Option<i32>,
+        message: String,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    pub end: End,
+    pub stdout: String,
+    pub stderr: String,
+    /// A process that the call left behind still has its stdout or stderr.
+    pub pipes_held: bool,
+}
+
+impl Outcome {
+    pub fn silent(end: End) -> Self {
+        Self { end, stdout: String::new(), stderr: String::new(), pipes_held: false }
+    }
+
+    pub fn not_started(error: &io::Error) -> Self {
+        Self::silent(End::NotStarted { errno: error.raw_os_error(), message: error.to_string() })
+    }
+}
+
+pub fn serve() -> io::Result<()> {
+    let mut input = Vec::new();
+    io::stdin().read_to_end(&mut input)?;
+    let request: Request = serde_json::from_slice(&input)?;
+    let (mut call, lock) = match prepare(&request) {
+        Ok(Some(lock)) => match Call::start(&request) {
+            Ok(call) => (call, lock),
+            Err(error) => {
+                drop(lock);
+                return report(&Outcome::not_started(&error));
+            }
+        },
+        Ok(None) => return report(&Outcome::silent(End::Overlapped)),
+        Err(error) => return report(&Outcome::not_started(&error)),
+    };
+    let end = call.wait(request.timeout)?;
+    let survivors = end == End::TimedOut && !kill_tree(Some(Duration::from_secs(2)));
+    // A process stuck in the kernel cannot be killed, and keeps the lock until it is gone.
+    let lock = survivors.then_some(lock);
+    // The agent may have gone, and the daemons need their reader all the same.
+    let _ = report(&call.outcome(end)?);
+    if survivors {
+        kill_tree(None);
+    }
+    drop(lock);
+    call.discard_output()
+}
+
+fn report(outcome: &Outcome) -> io::Result<()> {
+    let mut line = serde_json::to_vec(outcome)?;
+    line.push(b'\n');
+    io::stdout().write_all(&line)
+}
+
+/// Returns `None` when the lock cannot be had in time.
+fn prepare(request: &Request) -> io::Result<Option<CallLock>> {
+    // Out of the agent's session too, so that a terminal's signals do not reach the call.
+    if let Some(agent) = &request.leave_cgroups {
+        cgroup::leave(agent).map_err(io::Error::other)?;
+        rustix::process::setsid()?;
+    }
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    match &request.lock {
+        Some(path) => CallLock::acquire(path, request.timeout),
+        None => Ok(Some(CallLock(None))),
+    }
+}
+
+/// Returns whether every descendant died in time.
+pub fn kill_tree(patience: Option<Duration>) -> bool {
+    let start = Instant::now();
+    while process::kill_descendants() {
+        if patience.is_some_and(|patience| start.elapsed() > patience) {
+            return false;
+        }
+        std::thread::sleep(if patience.is_some() { TICK } else { Duration::from_secs(1) });
+    }
+    true
+}
+
+/// An exclusive lock on a file that exists only while it is held.
+pub struct CallLock(Option<(File, PathBuf)>);
+
+impl CallLock {
+    pub fn is_free_within(path: &Path, patience: Duration) -> Result<bool, HostError> {
+        Ok(Self::acquire(path, patience).during("lock", path)?.is_some())
+    }
+
+    fn acquire(path: &Path, patience: Duration) -> io::Result<Option<Self>> {
+        let start = Instant::now();
+        loop {
+            let file = File::options().append(true).create(true).open(path)?;
+            match file.try_lock() {
+                // The last holder removes the file, which may be the one that was opened here.
+                Ok(())
+                    if if_present(path.metadata())?.map(|stat| stat.ino())
+                        == Some(file.metadata()?.ino()) =>
+                {
+                    return Ok(Some(Self(Some((file, path.to_owned())))));
+                }
+                Ok(()) => {}
+                Err(std::fs::TryLockError::WouldBlock) if start.elapsed() > patience => return Ok(None),
+                Err(std::fs::TryLockError::WouldBlock) => std::thread::sleep(TICK),
+                Err(std::fs::TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+}
+
+impl Drop for CallLock {
+    fn drop(&mut self) {
+        if let Some((_, path)) = &self.0 {
+            // A file that stays behind is harmless: the next call locks and removes it.
+            let _ = files::remove_file(path);
+        }
+    }
+}
+
+struct Call {
+    child: Child,
+    streams: [Stream; 2],
+}
+
+impl Call {
+    fn start(request: &Request) -> io::Result<Self> {
+        let mut command = Command::new(&request.program);
+        command.args(&request.arguments).env_clear().envs(&request.environment).process_group(0);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let start = Instant::now();
+        let mut child = loop {
+            match command.spawn() {
+                // A process that the agent forked while it wrote this file holds it open until its own exec.
+                Err(e) if e.kind() == io::ErrorKind::ExecutableFileBusy && start.elapsed().as_secs() < 2 => {
+                    std::thread::sleep(TICK);
+                }
+                outcome => break outcome?,
+            }
+        };
+        let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
+        Ok(Self {
+            child,
+            streams: pipes.map(|pipe| Stream { pipe: pipe.map(File::from), ..Stream::default() }),
+        })
+    }
+
+    /// Waits for the process itself, whoever else holds its pipes.
+    fn wait(&mut self, timeout: Duration) -> io::Result<End> {
+        let deadline = Instant::now() + timeout;
+        // Without a pidfd, which kernels before 5.3 lack, the exit is seen at the next tick.
+        let exit = rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty()).ok();
+        loop {
+            if let Some(status) = self.child.try_wait()? {
+                return Ok(status
+                    .code()
+                    .map_or_else(|| End::Signalled(status.signal().unwrap_or(0)), End::Exited));
+            }
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                return Ok(End::TimedOut);
+            }
+            self.read_once(exit.as_ref(), if exit.is_some() { left } else { left.min(TICK) })?;
+        }
+    }
+
+    /// Reads from each pipe that is ready within the timeout.
+    fn read_once(&mut self, also: Option<&OwnedFd>, timeout: Duration) -> io::Result<()> {
+        let pipes = self.streams.iter().filter_map(|stream| stream.pipe.as_ref());
+        let mut polled: Vec<PollFd> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
+        polled.extend(also.map(|descriptor| PollFd::new(descriptor, PollFlags::IN)));
+        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
+        rustix::io::retry_on_intr(|| poll(&mut polled, Some(&timeout)))?;
+        let ready: Vec<bool> = polled.iter().map(|entry| !entry.revents().is_empty()).collect();
+        for (stream, ready) in self.streams.iter_mut().filter(|stream| stream.pipe.is_some()).zip(ready) {
+            if ready {
+                stream.read()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn outcome(&mut self, end: End) -> io::Result<Outcome> {
+        // Takes what the pipes still hold, and gives a `tee` behind the driver a moment to pass the reply on.
+        let deadline = Instant::now() + 5 * TICK;
+        while self.pipes_held() {
+            let left = deadline.saturating_duration_since(Instant::now());
+            self.read_once(None, left)?;
+            if left.is_zero() {
+                break;
+            }
+        }
+        let [stdout, stderr] = self.streams.each_mut().map(Stream::take_text);
+        Ok(Outcome { end, stdout, stderr, pipes_held: self.pipes_held() })
+    }
+
+    fn pipes_held(&self) -> bool {
+        self.streams.iter().any(|stream| stream.pipe.is_some())
+    }
+
+    /// Reads until the last daemon lets go of the pipes, so that none blocks or dies of SIGPIPE.
+    fn discard_output(&mut self) -> io::Result<()> {
+        while self.pipes_held() {
+            self.read_once(None, Duration::from_secs(10))?;
+            while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Stream {
+    pipe: Option<File>,
+    head: Vec<u8>,
+    tail: VecDeque<u8>,
+    is_cut: bool,
+    is_taken: bool,
+}
+
+impl Stream {
+    fn read(&mut self) -> io::Result<()> {
+        let mut buffer = [0; 64 * 1024];
+        let Some(pipe) = &mut self.pipe else { return Ok(()) };
+        match pipe.read(&mut buffer)? {
+            0 => self.pipe = None,
+            _ if self.is_taken => {}
+            count => {
+                let (head, tail) = buffer[..count].split_at(count.min(KEPT_BYTES - self.head.len()));
+                self.head.extend(head);
+                self.tail.extend(tail);
+                let excess = self.tail.len().saturating_sub(KEPT_BYTES);
+                self.tail.drain(..excess);
+                self.is_cut |= excess > 0;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_text(&mut self) -> String {
+        self.is_taken = true;
+        let mut bytes = std::mem::take(&mut self.head);
+        if self.is_cut {
+            bytes.extend(b"\n...\n");
+        }
+        bytes.extend(std::mem::take(&mut self.tail));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}

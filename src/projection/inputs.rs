@@ -1,0 +1,161 @@
+//! A volume's sources as they stand, each with its last good files.
+
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+
+use super::{
+    Projector,
+    feed::{Content, Feed, Known},
+    payload::Payload,
+    plan::PlanError,
+    source::{Kind, Source, SourceError},
+};
+use crate::{cluster::pod::Pod, support::sha256_hex};
+
+/// A failure that passes sooner is routine: a restart of the API server, or the node authorizer catching up.
+const FAILURE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Inputs {
+    slots: Vec<Slot>,
+    /// When this pod takes the edits that are waiting.
+    spread_until: Option<Instant>,
+}
+
+struct Slot {
+    source: Source,
+    feed: Option<Feed>,
+    /// The content that `files` or `error` came from.
+    taken: Content,
+    files: Option<Payload>,
+}
+
+pub struct Gathered {
+    /// `None` while some source has never given its files.
+    pub payload: Option<Payload>,
+    /// Each with its source's index.
+    pub errors: Vec<(usize, SourceError)>,
+    /// When there will be more to say without any further change.
+    pub due: Option<Instant>,
+}
+
+impl Inputs {
+    /// `adopted` is what the volume holds already, if it is mounted.
+    pub fn new(
+        projector: &Projector,
+        sources: Vec<Source>,
+        adopted: Option<&Payload>,
+    ) -> Result<Self, PlanError> {
+        let slot = |(index, source): (usize, Source)| {
+            let own =
+                |all: &Payload| all.clone().into_iter().filter(|(_, file)| file.source == index).collect();
+            let files: Option<Payload> = adopted.map(own);
+            let feed = match (&source.object, &source.kind) {
+                (Some(object), _) => Some(projector.objects.subscribe(object)),
+                (_, Kind::Token(spec, item)) => {
+                    let token = files.as_ref().and_then(|files| Some(files.get(&item.path)?.content.clone()));
+                    Some(spec.clone().feed(projector.minter.clone().ok_or(PlanError::NoTokens)?, token))
+                }
+                _ => None,
+            };
+            Ok(Slot { source, feed, taken: Content::Unknown, files })
+        };
+        Ok(Self {
+            slots: sources.into_iter().enumerate().map(slot).collect::<Result<_, PlanError>>()?,
+            spread_until: None,
+        })
+    }
+
+    pub fn is_confidential(&self, source: usize) -> bool {
+        self.slots.get(source).is_none_or(|slot| slot.source.is_confidential())
+    }
+
+    /// What the first source that has given no files is still waiting for.
+    pub fn awaited(&self) -> Option<SourceError> {
+        let slot = self.slots.iter().find(|slot| slot.files.is_none())?;
+        let failure = slot.feed.as_ref().and_then(|feed| feed.known.borrow().failure.clone());
+        let cause = failure.map_or_else(|| "the API server has not answered".to_owned(), |(cause, _)| cause);
+        Some(SourceError::Unreadable { object: slot.source.describe(), cause })
+    }
+
+    /// Merges the sources, later ones winning. Edits are taken at a moment within `spread`.
+    pub fn gather(&mut self, pod: &Pod, spread: Duration) -> Gathered {
+        let latest: Vec<Known> = self.slots.iter_mut().map(Slot::latest).collect();
+        let is_holding = self.hold_edits(&latest, pod, spread);
+        let mut gathered = Gathered { payload: Some(Payload::new()), errors: vec![], due: self.spread_until };
+        for (index, (slot, known)) in self.slots.iter_mut().zip(latest).enumerate() {
+            if !(is_holding && slot.source.is_spread()) {
+                slot.taken = known.content;
+            }
+            match (slot.source.files(index, &slot.taken, pod), known.failure) {
+                (Err(error), _) => gathered.errors.push((index, error)),
+                (Ok(files), failure) => {
+                    slot.files = files.or(slot.files.take());
+                    match failure.map(|(cause, since)| (cause, since + FAILURE_PATIENCE)) {
+                        Some((_, due)) if due > Instant::now() => {
+                            gathered.due = gathered.due.into_iter().chain([due]).min()
+                        }
+                        Some((cause, _)) => gathered
+                            .errors
+                            .push((index, SourceError::Unreadable { object: slot.source.describe(), cause })),
+                        None => {}
+                    }
+                }
+            }
+            gathered.payload = gathered.payload.zip(slot.files.clone()).map(|(mut all, mut own)| {
+                all.append(&mut own);
+                all
+            });
+        }
+        gathered
+    }
+
+    fn hold_edits(&mut self, latest: &[Known], pod: &Pod, spread: Duration) -> bool {
+        let is_edit =
+            |(slot, known): &(&Slot, &Known)| slot.source.is_spread() && slot.taken != known.content;
+        if !spread.is_zero() && self.spread_until.is_none() {
+            let edit = self.slots.iter().zip(latest).find(is_edit);
+            self.spread_until =
+                edit.map(|(_, known)| Instant::now() + spread.mul_f64(share(&pod.id().uid, &known.version)));
+        }
+        self.spread_until.take_if(|moment| *moment <= Instant::now());
+        self.spread_until.is_some()
+    }
+
+    pub async fn changed(&mut self) {
+        let feeds = self.slots.iter_mut().filter_map(|slot| slot.feed.as_mut());
+        // A feed's task runs for as long as the feed exists, so `changed` cannot fail.
+        let changes = feeds.map(|feed| feed.known.changed().map(drop).boxed());
+        futures::future::select_all(changes.chain([std::future::pending().boxed()])).await;
+    }
+}
+
+impl Slot {
+    fn latest(&mut self) -> Known {
+        match &mut self.feed {
+            Some(feed) => feed.known.borrow_and_update().clone(),
+            None => Known { content: Content::Present(Default::default()), ..Known::default() },
+        }
+    }
+}
+
+/// A fraction that is random across pods and edits, and the same for all of one pod's volumes.
+fn share(pod_uid: &str, version: &str) -> f64 {
+    f64::from(u32::from_str_radix(&sha256_hex(format!("{pod_uid}/{version}"))[..8], 16).unwrap_or(0))
+        / f64::from(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pods_are_spread_evenly_and_in_a_new_order_for_each_edit() {
+        let tenths =
+            |version| (0..1000).map(move |pod| (share(&format!("pod-{pod}"), version) * 10.0) as usize);
+        for tenth in 0..10 {
+            assert!((60..140).contains(&tenths("7").filter(|own| *own == tenth).count()));
+        }
+        assert!(tenths("7").zip(tenths("8")).filter(|(a, b)| a == b).count() < 140);
+    }
+}

@@ -1,0 +1,220 @@
+//! The objects that volumes project: one watch for each, however many volumes use it.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{self, ConfigMap, Secret},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta},
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use tokio::sync::watch;
+
+use super::feed::{Entries, Feed, Known, Publisher};
+use crate::{
+    api::Selector,
+    cluster::{
+        call,
+        follow::{self, Change},
+    },
+    support::{Backoff, Task, lock},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Object {
+    Secret {
+        namespace: String,
+        name: String,
+    },
+    ConfigMap {
+        namespace: String,
+        name: String,
+    },
+    /// This node, for its allocatable amounts.
+    Node,
+    TrustBundles(Bundles),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Bundles {
+    Named(String),
+    /// No selector matches nothing.
+    Signed(String, Option<Selector>),
+}
+
+impl fmt::Display for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Secret { name, .. } => write!(f, "the Secret {name:?}"),
+            Self::ConfigMap { name, .. } => write!(f, "the ConfigMap {name:?}"),
+            Self::Node => write!(f, "this node's Node object"),
+            Self::TrustBundles(Bundles::Named(name)) => write!(f, "the ClusterTrustBundle {name:?}"),
+            Self::TrustBundles(Bundles::Signed(signer, _)) => {
+                write!(f, "a ClusterTrustBundle of the signer {signer:?} that labelSelector matches")
+            }
+        }
+    }
+}
+
+type Watches = BTreeMap<Object, (watch::Receiver<Known>, Weak<Task>)>;
+
+pub struct Objects {
+    client: Client,
+    node: String,
+    watches: Arc<Mutex<Watches>>,
+}
+
+/// Takes a watch out of the table as it ends, so that the object's content does not stay in memory.
+struct Unlist(Arc<Mutex<Watches>>, Object);
+
+impl Drop for Unlist {
+    fn drop(&mut self) {
+        let mut watches = lock(&self.0);
+        if watches.get(&self.1).is_some_and(|(_, task)| task.strong_count() == 0) {
+            watches.remove(&self.1);
+        }
+    }
+}
+
+impl Objects {
+    pub fn new(client: Client, node: &str) -> Self {
+        Self { client, node: node.to_owned(), watches: Arc::default() }
+    }
+
+    pub fn subscribe(&self, object: &Object) -> Feed {
+        let mut watches = lock(&self.watches);
+        if let Some((known, task)) =
+            watches.get(object).and_then(|(known, task)| Some((known.clone(), task.upgrade()?)))
+        {
+            return Feed { known, task };
+        }
+        let (client, node, unlist) =
+            (self.client.clone(), self.node.clone(), Unlist(self.watches.clone(), object.clone()));
+        let feed = Feed::spawn(async move |publisher| {
+            let unlist = unlist;
+            // Boxed, so that each watch takes the memory of its own kind alone.
+            match &unlist.1 {
+                Object::Secret { namespace, name } => {
+                    Box::pin(follow_one(Api::namespaced(client, namespace), name, publisher, secret_entries))
+                        .await;
+                }
+                Object::ConfigMap { namespace, name } => {
+                    Box::pin(follow_one(
+                        Api::namespaced(client, namespace),
+                        name,
+                        publisher,
+                        config_map_entries,
+                    ))
+                    .await;
+                }
+                Object::Node => Box::pin(follow_one(Api::all(client), &node, publisher, allocatable)).await,
+                Object::TrustBundles(bundles) => Box::pin(follow_bundles(client, bundles, publisher)).await,
+            }
+        });
+        watches.insert(object.clone(), (feed.known.clone(), Arc::downgrade(&feed.task)));
+        feed
+    }
+}
+
+async fn follow_one<K>(api: Api<K>, name: &str, publisher: Publisher, entries: fn(K) -> Entries)
+where
+    K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
+{
+    let version = |object: &K| object.meta().resource_version.clone().unwrap_or_default();
+    let publish = |object: Option<K>| {
+        let version = object.as_ref().map(version).unwrap_or_default();
+        publisher.set(object.map(entries), version);
+    };
+    follow::follow(api, follow::named(name), |change| match change {
+        Change::Listed(objects) => publish(objects.into_iter().next()),
+        Change::Applied(object) => publish(Some(object)),
+        Change::Deleted(_) => publish(None),
+        Change::Failed(error) => publisher.fail(error),
+    })
+    .await;
+}
+
+fn binary_entries(data: Option<BTreeMap<String, ByteString>>) -> Entries {
+    data.into_iter().flatten().map(|(key, value)| (key, value.0.into())).collect()
+}
+
+fn text_entries(data: impl IntoIterator<Item = (String, String)>) -> Entries {
+    data.into_iter().map(|(key, value)| (key, value.into())).collect()
+}
+
+fn secret_entries(secret: Secret) -> Entries {
+    binary_entries(secret.data)
+}
+
+fn config_map_entries(map: ConfigMap) -> Entries {
+    binary_entries(map.binary_data).into_iter().chain(text_entries(map.data.unwrap_or_default())).collect()
+}
+
+#[derive(Clone, Debug, Default, Deserialize, kube::Resource)]
+#[resource(inherit = v1::Node)]
+#[serde(default)]
+struct Node {
+    metadata: ObjectMeta,
+    status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    allocatable: BTreeMap<String, String>,
+}
+
+fn allocatable(node: Node) -> Entries {
+    text_entries(node.status.allocatable)
+}
+
+async fn follow_bundles(client: Client, bundles: &Bundles, publisher: Publisher) {
+    let (config, selector) = match bundles {
+        Bundles::Named(name) => (follow::named(name), Some(Selector::default())),
+        Bundles::Signed(signer, selector) => {
+            (follow::with_field("spec.signerName", signer), selector.clone())
+        }
+    };
+    let is_selected =
+        |bundle: &&DynamicObject| selector.as_ref().is_some_and(|selector| selector.matches(bundle.labels()));
+    let api = bundle_api(client, &publisher).await;
+    let mut known = None;
+    follow::follow(api, config, |change| {
+        if let Some(error) = follow::mirror(&mut known, change) {
+            return publisher.fail(error);
+        }
+        let selected = || known.iter().flat_map(BTreeMap::values).filter(is_selected);
+        let text = |bundle: &DynamicObject| {
+            bundle.data["spec"]["trustBundle"].as_str().unwrap_or_default().to_owned()
+        };
+        let entries = text_entries(selected().map(|bundle| (bundle.name_any(), text(bundle))));
+        let version = selected().filter_map(DynamicObject::resource_version).collect();
+        publisher.set(Some(entries).filter(|entries| !entries.is_empty()), version);
+    })
+    .await;
+}
+
+/// The newest version of the resource that the API server has.
+async fn bundle_api(client: Client, publisher: &Publisher) -> Api<DynamicObject> {
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+    loop {
+        for (version, is_last) in [("v1", false), ("v1beta1", true)] {
+            let kind = GroupVersionKind::gvk("certificates.k8s.io", version, "ClusterTrustBundle");
+            let api = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
+            match call(api.list_metadata(&ListParams::default().limit(1))).await {
+                Ok(_) => return api,
+                Err(error) if is_last => publisher.fail(error),
+                Err(_) => {}
+            }
+        }
+        backoff.wait().await;
+    }
+}

@@ -1,0 +1,57 @@
+//! Telling a pod's containers that their files have changed.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::attributes::NamedSignal;
+use crate::{
+    api::Problem,
+    cluster::{events::Events, pod::Pod},
+    host::{container, process},
+};
+
+/// How long a container that the pod's status does not show yet may take to appear there.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A signal that is owed. It is noted on the volume before the change, so that a crash cannot lose it.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pending {
+    pub containers: Vec<String>,
+    /// When the files changed, since boot. A process that began later has read the new ones.
+    pub changed: Option<Duration>,
+}
+
+impl Pending {
+    /// Signals those of the containers that run, and keeps the others. Reads all of `/proc`.
+    pub fn deliver(&mut self, (name, signal): NamedSignal, pod: &Pod, volume: &str, events: &Events) {
+        let id = pod.id();
+        let changed = *self.changed.get_or_insert_with(process::since_boot);
+        self.containers.retain(|container| {
+            let runtime_id = pod.status_of(container).and_then(|status| status.container_id.split_once("://"));
+            let found = runtime_id.map_or(Ok(None), |(_, runtime_id)| container::main_process(&id.uid, runtime_id));
+            let sent = match found {
+                Ok(None) => return process::since_boot() < changed + PATIENCE,
+                Ok(Some(main)) if main.process.started > changed => return false,
+                Ok(Some(main)) => {
+                    let is_handled = main.handles(signal);
+                    main.signal(signal).map(|()| is_handled)
+                }
+                Err(error) => Err(error),
+            };
+            let what = format!("{name} to the container {container:?}, since the volume {volume:?} changed");
+            match sent {
+                Ok(true) => events.normal(id.reference(), Problem::new("Signalled", format!("Sent {what}"))),
+                Ok(false) => {
+                    let message = format!(
+                        "Sent {what}, but its main process has no handler for that signal: if a shell starts the \
+                         program, use exec; else choose a signal that it handles"
+                    );
+                    events.warning(id.reference(), Problem::new("SignalNotHandled", message));
+                }
+                Err(error) => events.warning(id.reference(), Problem::new("SignalFailed", format!("Cannot send {what}: {error}"))),
+            }
+            false
+        });
+    }
+}

@@ -1,0 +1,198 @@
+//! Putting a payload on a volume's tmpfs, and reading it back after a restart.
+
+mod atomic;
+mod in_place;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use rustix::fs::XattrFlags;
+
+use super::{
+    attributes::Update,
+    path::FilePath,
+    payload::{File, Payload},
+    plan::Plan,
+};
+use crate::host::{During, HostError, files, mount, namespaces::KeptFolder};
+
+/// On each file, the index of its source: after a restart a failing source can then keep exactly its own files.
+/// Containers cannot see `trusted` attributes, and they go with the tmpfs.
+const SOURCE_ATTRIBUTE: &str = "trusted.flexor.source";
+const NOTE_ATTRIBUTE: &str = "trusted.flexor.note";
+const FOLDER_MODE: u32 = 0o755;
+
+pub struct Writer {
+    target: PathBuf,
+    style: Style,
+    mount_points: BTreeSet<FilePath>,
+    written: Payload,
+    /// False until a write has run to its end, since the one before may have been cut short.
+    is_whole: bool,
+}
+
+enum Style {
+    Atomic(atomic::Generations),
+    InPlace,
+}
+
+impl Writer {
+    pub fn new(target: &Path, update: Update, plan: &Plan, size_cap: u64) -> Self {
+        let style = match update {
+            Update::Atomic => Style::Atomic(atomic::Generations::new(size_cap, plan.has_sub_path)),
+            Update::InPlace => Style::InPlace,
+        };
+        Self {
+            target: target.to_owned(),
+            style,
+            mount_points: plan.mount_points.clone(),
+            written: Payload::new(),
+            is_whole: false,
+        }
+    }
+
+    /// Everything goes through this descriptor, so that nothing reaches the disk beneath a lost mount.
+    fn root(&self) -> Result<KeptFolder, HostError> {
+        let root = KeptFolder::open(&self.target)?;
+        if !mount::is_tmpfs(&root.path()) {
+            return Err(io::Error::other("its tmpfs has been unmounted")).during("write to", &self.target);
+        }
+        Ok(root)
+    }
+
+    /// Gives a new volume its group and its mount points.
+    pub fn prepare(&self, plan: &Plan) -> Result<(), HostError> {
+        let root = self.root()?;
+        if let Some(group) = plan.group {
+            // Everything made beneath it inherits the group, and folders inherit the bit.
+            std::os::unix::fs::chown(root.path(), None, Some(group))
+                .during("set the group of", &self.target)?;
+            let mode = Permissions::from_mode(plan.root_mode | 0o2000);
+            fs::set_permissions(root.path(), mode).during("set the mode of", &self.target)?;
+        }
+        self.mount_points
+            .iter()
+            .try_for_each(|point| files::create_folders(&root.path().join(point), FOLDER_MODE))
+    }
+
+    /// Takes over what an earlier process wrote.
+    pub fn adopt(&mut self) -> Result<(), HostError> {
+        let root = self.root()?;
+        let folder = match &mut self.style {
+            Style::Atomic(generations) => generations.adopt(&root.path())?,
+            Style::InPlace => Some(root.path()),
+        };
+        folder.map_or(Ok(()), |folder| read_back(&folder, "", &mut self.written))
+    }
+
+    pub fn written(&self) -> &Payload {
+        &self.written
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    pub fn is_up_to_date(&self, payload: &Payload) -> bool {
+        self.is_whole && self.written == *payload
+    }
+
+    /// After an error the volume holds what it held, or the whole of the new payload.
+    pub fn write(&mut self, payload: Payload) -> Result<(), HostError> {
+        let root = self.root()?;
+        self.is_whole = false;
+        let outcome = match &mut self.style {
+            Style::Atomic(generations) => generations.write(&root.path(), &mut self.written, payload),
+            Style::InPlace => in_place::write(&root.path(), &mut self.written, payload, &self.mount_points),
+        };
+        self.is_whole = outcome.is_ok();
+        let readable = |path: PathBuf| self.target.join(path.strip_prefix(root.path()).unwrap_or(&path));
+        outcome.map_err(|error| HostError { path: readable(error.path), ..error })
+    }
+
+    /// Removes the old generations that are due. Returns when to call again.
+    pub fn sweep(&mut self) -> Option<Instant> {
+        match &self.style {
+            Style::Atomic(generations) if generations.next_sweep()? <= Instant::now() => {}
+            Style::Atomic(generations) => return generations.next_sweep(),
+            Style::InPlace => return None,
+        }
+        let root = self.root().ok()?;
+        let Style::Atomic(generations) = &mut self.style else { return None };
+        generations.sweep(&root.path());
+        generations.next_sweep()
+    }
+
+    /// Whether a write has to wait for the next sweep.
+    pub fn is_crowded(&self) -> bool {
+        matches!(&self.style, Style::Atomic(generations) if generations.is_crowded())
+    }
+
+    /// A few bytes that are kept with the volume, out of the pod's sight.
+    pub fn note(&self) -> Option<Vec<u8>> {
+        let mut note = vec![0; 16 * 1024];
+        let length = rustix::fs::getxattr(self.root().ok()?.path(), NOTE_ATTRIBUTE, &mut note[..]).ok()?;
+        note.truncate(length);
+        Some(note)
+    }
+
+    pub fn set_note(&self, note: &[u8]) -> Result<(), HostError> {
+        rustix::fs::setxattr(self.root()?.path(), NOTE_ATTRIBUTE, note, XattrFlags::empty())
+            .during("put a note on", &self.target)
+    }
+}
+
+fn create_file(path: &Path, file: &File) -> Result<(), HostError> {
+    let create = || {
+        let mut handle = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        handle.write_all(&file.content)?;
+        describe(&handle, file)
+    };
+    create().during("write", path)
+}
+
+fn describe(handle: &fs::File, file: &File) -> io::Result<()> {
+    // Without the attribute the file counts as the first source's, which matters only if that one fails.
+    let _ = rustix::fs::fsetxattr(
+        handle,
+        SOURCE_ATTRIBUTE,
+        file.source.to_string().as_bytes(),
+        XattrFlags::empty(),
+    );
+    fchown(handle, Some(file.owner), None)?;
+    handle.set_permissions(Permissions::from_mode(file.mode))
+}
+
+fn read_back(folder: &Path, prefix: &str, payload: &mut Payload) -> Result<(), HostError> {
+    for entry in files::list(folder)? {
+        let Ok(path) = FilePath::new(&format!("{prefix}{}", files::name_of(&entry))) else { continue };
+        let metadata = entry.symlink_metadata().during("inspect", &entry)?;
+        if metadata.is_dir() {
+            read_back(&entry, &format!("{}/", path.as_str()), payload)?;
+        } else if metadata.is_file() {
+            let mut index = [0; 20];
+            let length = rustix::fs::lgetxattr(&entry, SOURCE_ATTRIBUTE, &mut index[..]).unwrap_or(0);
+            let source = String::from_utf8_lossy(&index[..length]).parse().unwrap_or(0);
+            let content = fs::read(&entry).during("read", &entry)?.into();
+            payload.insert(
+                path,
+                File {
+                    content,
+                    mode: metadata.mode() & 0o777,
+                    owner: metadata.uid(),
+                    source,
+                    is_adopted: true,
+                },
+            );
+        }
+    }
+    Ok(())
+}

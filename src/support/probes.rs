@@ -1,0 +1,43 @@
+//! The HTTP endpoints that the kubelet probes.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{Arc, OnceLock},
+};
+
+use axum::{Router, extract::State, http::StatusCode, routing::get};
+use tokio::net::TcpListener;
+
+type Readiness = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct Probes(Arc<OnceLock<Readiness>>);
+
+impl Probes {
+    /// `/healthz` shows that the runtime turns, and depends on no volume and no API server.
+    pub async fn serve(address: SocketAddr) -> io::Result<Self> {
+        let probes = Self::default();
+        let routes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness));
+        let listener = match TcpListener::bind(address).await {
+            // A kernel without IPv6.
+            Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+            }
+            bound => bound,
+        }?;
+        tokio::spawn(axum::serve(listener, routes.with_state(probes.clone())).into_future());
+        Ok(probes)
+    }
+
+    pub fn ready_when(&self, check: impl Fn() -> Result<(), String> + Send + Sync + 'static) {
+        self.0.get_or_init(|| Box::new(check));
+    }
+}
+
+async fn readiness(State(probes): State<Probes>) -> (StatusCode, String) {
+    match probes.0.get().map_or_else(|| Err("starting".to_owned()), |check| check()) {
+        Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+        Err(cause) => (StatusCode::SERVICE_UNAVAILABLE, cause + "\n"),
+    }
+}

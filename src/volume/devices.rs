@@ -1,0 +1,187 @@
+//! An attached volume's device: made ready for its first pod on the node, and released after its last.
+
+use std::path::{Path, PathBuf};
+
+use super::{
+    VolumeError, Volumes,
+    record::{Device, DeviceProgress, FlexVolume, Kind, Mounter, Publication},
+    request::Publish,
+};
+use crate::{
+    flex::{FlexError, device::DeviceMount, driver::Caller},
+    host::{files, mount, mountinfo, process},
+};
+
+impl Volumes {
+    pub(super) async fn prepare_device(
+        &self,
+        caller: &Caller,
+        request: &Publish,
+        publication: &Publication,
+        volume: &FlexVolume,
+    ) -> Result<Device, VolumeError> {
+        let folder = self.device_folder(publication, volume);
+        let earlier: Option<Device> = self.records.get(&folder);
+        self.records.claim(&folder);
+        let is_shared = self.users_of(&folder).iter().any(|user| user.target != publication.target);
+        let mut device = match earlier {
+            Some(other) if other.volume_id != request.volume_id && is_shared => {
+                return Err(VolumeError::NameTaken(other.volume_id));
+            }
+            Some(ready) if ready.volume_id == request.volume_id && is_ready(&ready)? => ready,
+            earlier => {
+                let is_formatting = earlier
+                    .is_some_and(|old| old.volume_id == request.volume_id && old.progress.is_formatting);
+                let mut device = Device {
+                    volume_id: request.volume_id.clone(),
+                    folder,
+                    driver: volume.driver.clone(),
+                    spec: volume.spec.clone(),
+                    is_block: volume.is_block,
+                    is_inline: volume.is_inline,
+                    progress: DeviceProgress { is_formatting, ..DeviceProgress::default() },
+                };
+                self.make_device(caller, request, &mut device, is_shared).await?;
+                device
+            }
+        };
+        if !request.filesystem_options().is_empty() && device.progress.mounted_by != Some(Mounter::Flexor) {
+            return Err(FlexError::MountOptionsRefused.into());
+        }
+        // The first pod only read, and this one writes.
+        if device.spec.read_only
+            && !volume.spec.read_only
+            && mountinfo::at(&device.folder)?.is_some_and(|mount| mount.is_read_only())
+        {
+            if device.progress.mounted_by != Some(Mounter::Flexor) {
+                return Err(FlexError::DeviceReadOnly.into());
+            }
+            caller.disks().remount_writable(&device.folder).await?;
+            device.spec.read_only = false;
+            self.records.save(device.clone()).await?;
+        }
+        Ok(device)
+    }
+
+    async fn make_device(
+        &self,
+        caller: &Caller,
+        request: &Publish,
+        device: &mut Device,
+        is_shared: bool,
+    ) -> Result<(), VolumeError> {
+        let (node, spec, folder) = (&self.around.node, device.spec.clone(), device.folder.clone());
+        let attached = {
+            let _turn = self.locks.take(&attachment_key(device)).await;
+            self.records.save(device.clone()).await?;
+            files::create_folders(&folder, 0o750)
+                .or_else(|error| if is_mount(&folder) { Ok(()) } else { Err(error) })?;
+            match device.is_inline {
+                true => caller.attach(&spec, node).await?,
+                false => caller.confirm_attached(&spec, node, request.attachment.device.clone()).await?,
+            }
+        };
+        device.progress.path = Some(attached.clone());
+        self.records.save(device.clone()).await?;
+        let path = caller.wait_for_attach(&spec, &attached).await?;
+        device.progress.path = Some(path.clone());
+        if !device.is_block {
+            // What an attempt that failed or was cut short has mounted cannot be trusted.
+            if !is_shared {
+                caller.unmount_device(&folder).await?;
+            }
+            device.progress.mounted_by = match is_mount(&folder)
+                || caller.mount_device(&spec, &folder, &path).await? == DeviceMount::Done
+            {
+                true => is_mount(&folder).then_some(Mounter::Driver),
+                false => self
+                    .format_and_mount(caller, request, device, &path)
+                    .await
+                    .map(|()| Some(Mounter::Flexor))?,
+            };
+        }
+        device.progress.boot_id = Some(process::boot_id());
+        Ok(self.records.save(device.clone()).await?)
+    }
+
+    async fn format_and_mount(
+        &self,
+        caller: &Caller,
+        request: &Publish,
+        device: &mut Device,
+        path: &str,
+    ) -> Result<(), VolumeError> {
+        let plan = caller.plan_filesystem(&device.spec, path, device.progress.is_formatting).await?;
+        if plan.needs_format {
+            device.progress.is_formatting = true;
+            self.records.save(device.clone()).await?;
+            caller.disks().format(path, &plan.fs_type).await?;
+        }
+        // Before the mount: from then on the device holds data, however it may look.
+        if std::mem::take(&mut device.progress.is_formatting) {
+            self.records.save(device.clone()).await?;
+        }
+        Ok(caller
+            .mount_filesystem(
+                &device.spec,
+                &device.folder,
+                path,
+                &plan.fs_type,
+                &request.filesystem_options(),
+            )
+            .await?)
+    }
+
+    /// The caller holds the volume's lock, and has seen to it that no pod uses the device.
+    pub(super) async fn release_device(&self, device: Device) -> Result<(), VolumeError> {
+        self.wait_for_calls(&device.volume_id).await?;
+        let caller = self.caller(&device.driver, &device.volume_id, None).await?;
+        match device.is_block {
+            true => caller.release_block(&device.folder).await?,
+            false => caller.unmount_device(&device.folder).await?,
+        }
+        let _turn = self.locks.take(&attachment_key(&device)).await;
+        let namesakes = self.records.find::<Device>(|other| {
+            other.folder != device.folder && attachment_key(other) == attachment_key(&device)
+        });
+        if device.is_inline && namesakes.is_empty() {
+            match caller.detach(&device.spec, &self.around.node).await {
+                // Drivers refuse to detach what they never attached, and would hold the pod for ever.
+                Err(error) if device.progress.path.is_none() => {
+                    tracing::warn!(%error, "a failed attach was not undone")
+                }
+                outcome => outcome?,
+            }
+        }
+        self.remove_folder(&device.folder, None)?;
+        Ok(self.records.remove(&device).await?)
+    }
+
+    pub(super) fn device_folder(&self, publication: &Publication, volume: &FlexVolume) -> PathBuf {
+        self.around.layout.device_folder(
+            &volume.driver.name,
+            &publication.name,
+            volume.is_inline.then_some(&publication.pod.uid),
+        )
+    }
+
+    pub(super) fn users_of(&self, device_folder: &Path) -> Vec<Publication> {
+        self.records.find(|user: &Publication| matches!(&user.kind, Kind::Flex(volume) if self.device_folder(user, volume) == device_folder))
+    }
+}
+
+fn is_mount(folder: &Path) -> bool {
+    mount::state(folder).is_ok_and(mount::State::is_mount)
+}
+
+fn is_ready(device: &Device) -> Result<bool, VolumeError> {
+    let DeviceProgress { boot_id, mounted_by, .. } = &device.progress;
+    Ok(*boot_id == Some(process::boot_id())
+        && (mounted_by.is_none() || mount::state(&device.folder)?.is_mount()))
+}
+
+/// `detach` is told only a name, so to a driver all of a node's volumes of one name are one attachment. It
+/// is detached with the last of them.
+fn attachment_key(device: &Device) -> String {
+    format!("\0{}\0{}", device.driver.name, device.spec.name)
+}

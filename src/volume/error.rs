@@ -1,0 +1,69 @@
+use std::path::PathBuf;
+
+use super::{catalogue::CatalogueError, layout::PathError, request::RequestError};
+use crate::{
+    flex::{FlexError, driver::CallError, options::OptionsError},
+    host::{HostError, disk::DiskError},
+    projection::ProjectionError,
+};
+
+/// The kubelet copies this text into the pod's events. It holds no secret value.
+#[derive(Debug, thiserror::Error)]
+pub enum VolumeError {
+    #[error(transparent)]
+    Path(#[from] PathError),
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error(transparent)]
+    Options(#[from] OptionsError),
+    #[error(transparent)]
+    Catalogue(#[from] CatalogueError),
+    #[error(transparent)]
+    Flex(#[from] FlexError),
+    #[error(transparent)]
+    Projection(#[from] ProjectionError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error("the target is already published, for another volume or with other settings: unpublish it first")]
+    Incompatible,
+    #[error("the volume {0:?} is not published at that path")]
+    NotFound(String),
+    #[error("the volume is still mounted at {}: wait for its pod to end", .0.display())]
+    InUse(PathBuf),
+    #[error(
+        "another volume, with the handle {0:?}, still has this PersistentVolume's name on the node: wait for its pods to end"
+    )]
+    NameTaken(String),
+    #[error(
+        "the work on this volume is not finished yet, and goes on: a call of its driver is slow or hangs"
+    )]
+    StillRunning,
+    /// The volume stays as it was, so the kubelet must still unpublish it.
+    #[error(transparent)]
+    Kept(Box<VolumeError>),
+    #[error("{cause}. Undoing the attempt failed too: {undo}")]
+    NotUndone { cause: Box<VolumeError>, undo: Box<VolumeError> },
+}
+
+impl From<CallError> for VolumeError {
+    fn from(error: CallError) -> Self {
+        Self::Flex(error.into())
+    }
+}
+
+impl From<DiskError> for VolumeError {
+    fn from(error: DiskError) -> Self {
+        Self::Flex(error.into())
+    }
+}
+
+macro_rules! shareable {
+    ($($cause:ty),*) => {$(
+        impl From<$cause> for std::sync::Arc<VolumeError> {
+            fn from(cause: $cause) -> Self {
+                Self::new(cause.into())
+            }
+        }
+    )*};
+}
+shareable!(PathError, RequestError);

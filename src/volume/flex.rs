@@ -1,0 +1,257 @@
+//! Publishing a flex volume: the driver mounts it in Flexor's folder, and that is bound onto the target.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{
+    VolumeError, Volumes,
+    layout::Target,
+    record::{DriverUse, FlexVolume, Kind, Phase, Publication},
+    request::Publish,
+};
+use crate::{
+    api::Problem,
+    cluster::pod::PodId,
+    flex::{
+        FlexError,
+        driver::Caller,
+        options::{self, VolumeSpec},
+        redact::Redactor,
+    },
+    host::{
+        files, mount, mountinfo, off_thread, off_thread_within,
+        ownership::{self, FsGroup},
+        supervisor::CallLock,
+    },
+    support::{fail_point, lock},
+};
+
+const POD_PATIENCE: Duration = Duration::from_secs(5);
+const CALL_PATIENCE: Duration = Duration::from_secs(100);
+
+impl Volumes {
+    pub(super) async fn publish_flex(
+        &self,
+        request: &Publish,
+        target: &Target,
+        earlier: Option<Publication>,
+    ) -> Result<(), VolumeError> {
+        let (driver, options) = options::parse_attributes(request.attributes.clone())?;
+        let spec = VolumeSpec {
+            name: target.name.clone(),
+            fs_type: request.fs_type.clone(),
+            read_only: request.forbids_writes(),
+            options,
+        };
+        let in_use = match earlier {
+            Some(Publication { phase: Phase::Ready, kind: Kind::Flex(volume), .. }) => Some(volume),
+            Some(Publication { phase: Phase::Ready, .. }) => return Err(VolumeError::Incompatible),
+            Some(unfinished) => self
+                .remove(unfinished)
+                .await
+                .map(|()| None)
+                .map_err(|error| VolumeError::Kept(Box::new(error)))?,
+            None => None,
+        };
+        if let Some(volume) = &in_use
+            && mount::state(&target.path)?.is_mount()
+        {
+            // Before any policy: a restarted kubelet publishes everything again, and running pods must not suffer.
+            let is_same =
+                volume.driver.name == driver && (volume.spec == spec || volume.driver.pinned.is_none());
+            return if is_same { Ok(()) } else { Err(VolumeError::Incompatible) };
+        }
+        if request.is_inline {
+            self.around.drivers.admit_inline(&driver, &request.context.pod.namespace, &spec.options).await?;
+        }
+        let drivers = &self.around.drivers;
+        let pinned = Some(if in_use.is_some() {
+            drivers.pin(&driver).await?
+        } else {
+            drivers.pin_for_new(&driver).await?
+        });
+        let driver = DriverUse { name: driver, pinned, saw_secrets: !request.context.secrets.0.is_empty() };
+        let volume = FlexVolume { driver, spec, is_inline: request.is_inline, is_block: request.is_block };
+        let publication = Publication {
+            volume_id: request.volume_id.clone(),
+            target: target.path.clone(),
+            pod: PodId { uid: target.pod_uid.clone(), ..request.context.pod.clone() },
+            name: target.name.clone(),
+            phase: if in_use.is_some() { Phase::Ready } else { Phase::Making },
+            kind: Kind::Flex(Box::new(volume.clone())),
+        };
+        self.records.save(publication.clone()).await?;
+        self.learn_secrets(request, &target.path);
+        let outcome = self.make_flex(request, &publication, &volume).await;
+        self.settle(publication, outcome).await
+    }
+
+    async fn make_flex(
+        &self,
+        request: &Publish,
+        publication: &Publication,
+        volume: &FlexVolume,
+    ) -> Result<(), VolumeError> {
+        let caller = self.caller(&volume.driver, &publication.volume_id, Some(&publication.target)).await?;
+        let device = match caller.driver.capabilities.attach {
+            true => Some(self.prepare_device(&caller, request, publication, volume).await?),
+            false if volume.is_block => return Err(FlexError::NoBlockDevice.into()),
+            false if !request.filesystem_options().is_empty() => {
+                return Err(FlexError::MountOptionsRefused.into());
+            }
+            false => None,
+        };
+        if let Some(device) = device.as_ref().filter(|_| volume.is_block) {
+            let path = Path::new(device.progress.path.as_deref().unwrap_or_default());
+            return Ok(caller
+                .publish_block(path, &device.folder, &publication.target, volume.spec.read_only)
+                .await?);
+        }
+        let folder = self.pod_folder(publication, volume);
+        if mountinfo::under(&folder)?.is_empty() {
+            caller
+                .mount(&volume.spec, &request.context, &folder, device.as_ref().map(|device| &*device.folder))
+                .await?;
+        }
+        if let Some(gid) =
+            request.context.fs_group.filter(|_| caller.driver.capabilities.fs_group && !volume.spec.read_only)
+        {
+            self.apply_fs_group(publication, folder.clone(), gid).await?;
+        }
+        let read_only = volume.spec.read_only;
+        let bind = move |target: &Path| {
+            files::create_folders(target, 0o750)?;
+            mount::bind(&folder, target)?;
+            fail_point("bound");
+            let restrict = || {
+                mount::stop_propagation_to_source(target)
+                    .and_then(|()| if read_only { mount::make_read_only(target) } else { Ok(()) })
+            };
+            restrict().inspect_err(|_| drop(mount::unmount_all(target, mount::Unmount::Detach)))
+        };
+        Ok(off_thread_within(caller.driver.timeout, &publication.target, bind).await?)
+    }
+
+    async fn apply_fs_group(
+        &self,
+        publication: &Publication,
+        folder: PathBuf,
+        gid: u32,
+    ) -> Result<(), VolumeError> {
+        // The request does not carry the policy. Without the pod, the default is slower but never wrong.
+        let pod = self.around.pods.get(&publication.pod, POD_PATIENCE).await;
+        let policy =
+            pod.ok().and_then(|pod| pod.borrow().spec.security_context.fs_group_change_policy.clone());
+        let group = FsGroup { gid, only_on_root_mismatch: policy.as_deref() == Some("OnRootMismatch") };
+        // No deadline: it takes as long as the volume has files.
+        let failures = off_thread(move || ownership::apply(&folder, group)).await?;
+        if failures > 0 {
+            tracing::warn!(
+                pod = publication.pod.name,
+                volume = publication.name,
+                failures,
+                "fsGroup was not applied to every file"
+            );
+        }
+        Ok(())
+    }
+
+    /// The target has been cleared. `was` is the phase that the publication had reached.
+    pub(super) async fn remove_flex(
+        &self,
+        publication: &Publication,
+        volume: &FlexVolume,
+        was: Phase,
+    ) -> Result<(), VolumeError> {
+        let folder = self.pod_folder(publication, volume);
+        self.wait_for_calls(&publication.volume_id).await?;
+        // Like the kubelet, a mount that failed and left nothing gets no unmount.
+        if files::is_occupied(&folder)?
+            || (was != Phase::Making && mount::state(&folder)? != mount::State::Missing)
+        {
+            self.caller(&volume.driver, &publication.volume_id, Some(&publication.target))
+                .await?
+                .unmount(&folder)
+                .await?;
+        }
+        self.remove_folder(&folder, Some(publication))?;
+        if volume.is_inline
+            && let Some(device) = self.records.get(&self.device_folder(publication, volume))
+        {
+            self.release_device(device).await?;
+        }
+        let mut redactors = lock(&self.redactors);
+        redactors.remove(&*publication.target.to_string_lossy());
+        if volume.is_inline || volume.driver.pinned.as_ref().is_some_and(|pinned| !pinned.capabilities.attach)
+        {
+            redactors.remove(&publication.volume_id);
+        }
+        Ok(())
+    }
+
+    /// Removes a folder that a driver was given. Files that it left there may be data, and so they stay.
+    pub(super) fn remove_folder(&self, folder: &Path, user: Option<&Publication>) -> Result<(), VolumeError> {
+        match files::remove_entry(folder) {
+            Err(error) if error.kind() == std::io::ErrorKind::DirectoryNotEmpty => {
+                let kept = self.around.layout.state.join("leftovers").join(format!(
+                    "{}-{:08x}",
+                    files::name_of(folder),
+                    fastrand::u32(..)
+                ));
+                files::move_to(folder, &kept)?;
+                let message = format!(
+                    "The driver left files in the volume's folder. They are kept on the node in {}: remove them if they are of no value",
+                    kept.display()
+                );
+                match user.filter(|user| !user.pod.name.is_empty()) {
+                    Some(user) => {
+                        self.around.events.warning(user.pod.reference(), Problem::new("FilesLeft", message))
+                    }
+                    None => tracing::warn!("{message}"),
+                }
+            }
+            outcome => outcome?,
+        }
+        files::remove_empty_parents(folder, &self.around.layout.state);
+        Ok(())
+    }
+
+    pub(super) fn pod_folder(&self, publication: &Publication, volume: &FlexVolume) -> PathBuf {
+        self.around.layout.pod_folder(&publication.pod.uid, &volume.driver.name, &publication.name)
+    }
+
+    fn learn_secrets(&self, request: &Publish, target: &Path) {
+        if !request.context.secrets.0.is_empty() {
+            let mut redactors = lock(&self.redactors);
+            let redactor = redactors.entry(request.volume_id.clone()).or_default();
+            redactor.learn(&request.context.secrets);
+            let redactor = redactor.clone();
+            redactors.insert(target.to_string_lossy().into_owned(), redactor);
+        }
+    }
+
+    /// A caller for one pod's mount, or with no `target` for the volume as a whole.
+    pub(super) async fn caller(
+        &self,
+        driver: &DriverUse,
+        volume_id: &str,
+        target: Option<&Path>,
+    ) -> Result<Caller, VolumeError> {
+        let known =
+            lock(&self.redactors).get(&*target.map_or(volume_id.into(), Path::to_string_lossy)).cloned();
+        let redactor =
+            known.unwrap_or_else(|| if driver.saw_secrets { Redactor::blind() } else { Redactor::default() });
+        Ok(self.around.drivers.caller(driver, self.around.layout.call_lock(volume_id), redactor).await?)
+    }
+
+    /// A call outlives the agent that began it, and may mount something yet.
+    pub(super) async fn wait_for_calls(&self, volume_id: &str) -> Result<(), VolumeError> {
+        let path = self.around.layout.call_lock(volume_id);
+        if path.exists() && !off_thread(move || CallLock::is_free_within(&path, CALL_PATIENCE)).await? {
+            return Err(VolumeError::StillRunning);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Work that outlives the request which began it, and the locks that order it.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use tokio::sync::{OwnedMutexGuard, watch};
+
+use super::{Shared, VolumeError};
+use crate::support::lock;
+
+/// Just short of the kubelet's two minutes, so that the pod's event says more than "deadline exceeded".
+const ANSWER_WITHIN: Duration = Duration::from_secs(115);
+/// Longer than the kubelet's longest backoff.
+const UNHEARD_ERROR_LIFE: Duration = Duration::from_secs(180);
+
+type Outcome<T> = watch::Receiver<Option<Shared<T>>>;
+
+/// A retry joins the same work if that still runs, or gets its error if nobody has heard it. Otherwise a call
+/// that outlasts the kubelet's patience would begin again and again, and its error would never be seen.
+pub struct Jobs<T>(Arc<Mutex<HashMap<String, Outcome<T>>>>);
+
+impl<T> Default for Jobs<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static> Jobs<T> {
+    pub async fn run(
+        &self,
+        key: String,
+        work: impl Future<Output = Result<T, VolumeError>> + Send + 'static,
+    ) -> Shared<T> {
+        let mut outcome =
+            lock(&self.0).entry(key.clone()).or_insert_with(|| self.spawn(key.clone(), work)).clone();
+        let heard = tokio::time::timeout(ANSWER_WITHIN, outcome.wait_for(Option::is_some)).await;
+        let Some(heard) = heard.ok().and_then(|heard| heard.ok()?.clone()) else {
+            return Err(Arc::new(VolumeError::StillRunning));
+        };
+        forget(&self.0, &key, &outcome);
+        heard
+    }
+
+    fn spawn(
+        &self,
+        key: String,
+        work: impl Future<Output = Result<T, VolumeError>> + Send + 'static,
+    ) -> Outcome<T> {
+        let ((sender, outcome), jobs, work) = (watch::channel(None), self.0.clone(), Box::pin(work));
+        tokio::spawn(async move {
+            let result = work.await.map_err(Arc::new);
+            // A success says nothing about later: the volume may have been removed by then.
+            if result.is_ok() {
+                forget(&jobs, &key, &sender.subscribe());
+            }
+            sender.send_replace(Some(result));
+            if tokio::time::timeout(UNHEARD_ERROR_LIFE, sender.closed()).await.is_err() {
+                forget(&jobs, &key, &sender.subscribe());
+            }
+        });
+        outcome
+    }
+}
+
+fn forget<T>(jobs: &Mutex<HashMap<String, Outcome<T>>>, key: &str, outcome: &Outcome<T>) {
+    let mut jobs = lock(jobs);
+    if jobs.get(key).is_some_and(|listed| listed.same_channel(outcome)) {
+        jobs.remove(key);
+    }
+}
+
+/// One lock for each key that is in use.
+#[derive(Default)]
+pub struct Locks(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Locks {
+    pub async fn take(&self, key: &str) -> OwnedMutexGuard<()> {
+        let shared = {
+            let mut locks = lock(&self.0);
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let shared = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(key.to_owned(), Arc::downgrade(&shared));
+            shared
+        };
+        shared.lock_owned().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_failure_reaches_the_next_retry_and_only_that_one() {
+        let jobs = Jobs::<u8>::default();
+        let slow = async {
+            tokio::time::sleep(ANSWER_WITHIN * 2 + Duration::from_secs(1)).await;
+            Err(VolumeError::Incompatible)
+        };
+        assert!(matches!(*jobs.run("a".into(), slow).await.unwrap_err(), VolumeError::StillRunning));
+        assert!(matches!(
+            *jobs.run("a".into(), async { Ok(1) }).await.unwrap_err(),
+            VolumeError::StillRunning
+        ));
+        assert_eq!(jobs.run("b".into(), async { Ok(2) }).await.unwrap(), 2);
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        assert!(matches!(
+            *jobs.run("a".into(), async { Ok(3) }).await.unwrap_err(),
+            VolumeError::Incompatible
+        ));
+        assert_eq!(jobs.run("a".into(), async { Ok(4) }).await.unwrap(), 4);
+    }
+}

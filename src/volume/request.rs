@@ -1,0 +1,98 @@
+//! What the kubelet asks for, in the project's own terms.
+
+use std::collections::BTreeMap;
+
+use super::layout::Target;
+use crate::{
+    api::{AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER},
+    flex::options::MountContext,
+};
+
+/// One of the two CSI drivers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Plugin {
+    Flex,
+    Live,
+}
+
+impl Plugin {
+    pub const ALL: [Self; 2] = [Self::Flex, Self::Live];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Flex => FLEX_CSI_DRIVER,
+            Self::Live => LIVE_CSI_DRIVER,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Publish {
+    pub volume_id: String,
+    pub target: String,
+    pub is_inline: bool,
+    /// The author's own, without what the kubelet adds.
+    pub attributes: BTreeMap<String, String>,
+    pub is_block: bool,
+    pub fs_type: String,
+    pub mount_options: Vec<String>,
+    /// The pod, or the access mode, allows no writes.
+    pub read_only: bool,
+    pub attachment: AttachmentMetadata,
+    pub context: MountContext,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error("a live volume must be read-only: set readOnly: true beside its csi.driver")]
+    NotReadOnly,
+    #[error(
+        "{LIVE_CSI_DRIVER} serves inline volumes only: declare the volume in the pod, not in a PersistentVolume"
+    )]
+    NotInline,
+    #[error(
+        "a live volume takes no nodePublishSecretRef: remove it, and name the Secret in the sourceVolume"
+    )]
+    SecretRef,
+    #[error(
+        "an inline volume cannot be a block device: remove fsType: block, or use a PersistentVolume with volumeMode: Block"
+    )]
+    InlineBlock,
+    #[error("the request's pod, or its kind of volume, does not match its target path")]
+    Mismatch,
+    #[error(
+        "the kubelet did not say which pod this is for: the CSIDriver needs podInfoOnMount: true, as in Flexor's manifests"
+    )]
+    NoPod,
+}
+
+impl Publish {
+    pub(super) fn check(&self, plugin: Plugin, target: &Target) -> Result<(), RequestError> {
+        let pod = &self.context.pod;
+        Err(match plugin {
+            _ if self.is_inline && self.is_block => RequestError::InlineBlock,
+            // Older kubelets name no pod for a block volume.
+            _ if pod.uid.is_empty() && !self.is_block => RequestError::NoPod,
+            _ if self.is_block != target.is_block || !(pod.uid.is_empty() || pod.uid == target.pod_uid) => {
+                RequestError::Mismatch
+            }
+            Plugin::Live if !self.is_inline => RequestError::NotInline,
+            Plugin::Live if !self.read_only => RequestError::NotReadOnly,
+            Plugin::Live if !self.context.secrets.0.is_empty() => RequestError::SecretRef,
+            _ => return Ok(()),
+        })
+    }
+
+    pub(super) fn forbids_writes(&self) -> bool {
+        self.read_only || self.attachment.read_only || self.options().any(|option| option == "ro")
+    }
+
+    /// The mount options other than `ro` and `rw`, which Flexor honours whoever mounts.
+    pub(super) fn filesystem_options(&self) -> Vec<String> {
+        self.options().filter(|option| !matches!(*option, "ro" | "rw" | "")).map(str::to_owned).collect()
+    }
+
+    fn options(&self) -> impl Iterator<Item = &str> {
+        self.mount_options.iter().flat_map(|options| options.split(',')).map(str::trim)
+    }
+}
