@@ -1,5 +1,6 @@
 //! gRPC to and from the project's own types. Nothing outside this folder sees protobuf.
 
+mod authority;
 mod identity;
 mod node;
 mod registration;

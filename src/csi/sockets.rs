@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures::TryStreamExt;
 use tokio::{
     net::UnixListener,
     sync::{mpsc, watch},
@@ -16,6 +17,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{service::Routes, transport::Server};
 
 use super::{
+    authority,
     identity::Identity,
     node::Node,
     proto::{
@@ -99,10 +101,11 @@ impl Socket {
         let listener = UnixListener::bind(&path).during("listen on", &path)?;
         std::fs::set_permissions(&path, Permissions::from_mode(0o600)).during("protect", &path)?;
         let inode = path.metadata().during("inspect", &path)?.ino();
+        let connections = UnixListenerStream::new(listener).map_ok(authority::corrected);
         let server = Task::spawn(async move {
             if let Err(error) = Server::builder()
                 .add_routes(routes)
-                .serve_with_incoming(UnixListenerStream::new(listener))
+                .serve_with_incoming(connections)
                 .await
             {
                 tracing::error!(%error, "a gRPC server has failed");
