@@ -21,7 +21,8 @@ const PRIORITY: u8 = 0x20;
 pub fn corrected(mut socket: UnixStream) -> DuplexStream {
     let (server, mut own) = tokio::io::duplex(MAX_FRAME);
     tokio::spawn(async move {
-        let ((from_client, mut to_client), (mut from_server, to_server)) = (socket.split(), tokio::io::split(&mut own));
+        let ((from_client, mut to_client), (mut from_server, to_server)) =
+            (socket.split(), tokio::io::split(&mut own));
         // Either side's end, clean or not, is the end of the connection.
         tokio::select! {
             _ = forward(BufReader::new(from_client), to_server) => {}
@@ -54,7 +55,8 @@ impl Frame {
 
     /// The header block of a HEADERS frame, without padding and priority.
     fn fragment(&self) -> Option<&[u8]> {
-        let (padding, rest) = if self.flags & PADDED == 0 { (&0, &self.payload[..]) } else { self.payload.split_first()? };
+        let (padding, rest) =
+            if self.flags & PADDED == 0 { (&0, &self.payload[..]) } else { self.payload.split_first()? };
         rest.get(if self.flags & PRIORITY == 0 { 0 } else { 5 }..rest.len().checked_sub((*padding).into())?)
     }
 }
@@ -71,7 +73,8 @@ async fn forward(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite
     loop {
         let mut frame = Frame::read(&mut client).await?;
         if frame.kind == HEADERS {
-            let (mut block, mut flags) = (frame.fragment().ok_or(io::ErrorKind::InvalidData)?.to_vec(), frame.flags);
+            let (mut block, mut flags) =
+                (frame.fragment().ok_or(io::ErrorKind::InvalidData)?.to_vec(), frame.flags);
             while flags & END_HEADERS == 0 {
                 let continuation = Frame::read(&mut client).await?;
                 block.extend(continuation.payload);
@@ -79,7 +82,9 @@ async fn forward(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite
                 flags = continuation.flags;
             }
             let headers = decoder.decode(&block).map_err(|_| io::ErrorKind::InvalidData)?;
-            let headers = headers.iter().map(|(name, value)| (&name[..], if name == b":authority" { b"localhost" } else { &value[..] }));
+            let headers = headers.iter().map(|(name, value)| {
+                (&name[..], if name == b":authority" { b"localhost" } else { &value[..] })
+            });
             (frame.payload, frame.flags) = (encoder.encode(headers), frame.flags & END_STREAM | END_HEADERS);
         }
         server.write_all(&frame.bytes()).await?;
@@ -92,19 +97,30 @@ mod tests {
 
     #[tokio::test]
     async fn only_the_authority_changes_however_the_headers_are_framed() {
-        let block = Encoder::new().encode([(&b":authority"[..], &b"/var/lib/kubelet/a.sock"[..]), (b":path", b"/GetInfo")]);
+        let block = Encoder::new()
+            .encode([(&b":authority"[..], &b"/var/lib/kubelet/a.sock"[..]), (b":path", b"/GetInfo")]);
         let frames = [
-            Frame { kind: HEADERS, flags: PADDED | PRIORITY, stream: 1, payload: [&[2, 0, 0, 0, 0, 9], &block[..7], &[0, 0]].concat() },
+            Frame {
+                kind: HEADERS,
+                flags: PADDED | PRIORITY,
+                stream: 1,
+                payload: [&[2, 0, 0, 0, 0, 9], &block[..7], &[0, 0]].concat(),
+            },
             Frame { kind: 0x9, flags: END_HEADERS, stream: 1, payload: block[7..].to_vec() },
             Frame { kind: 0x0, flags: END_STREAM, stream: 1, payload: b"body".to_vec() },
         ];
-        let (input, mut output) = ([vec![0; PREFACE_LENGTH], frames.iter().flat_map(Frame::bytes).collect()].concat(), vec![]);
+        let (input, mut output) =
+            ([vec![0; PREFACE_LENGTH], frames.iter().flat_map(Frame::bytes).collect()].concat(), vec![]);
         assert_eq!(forward(&input[..], &mut output).await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
 
         let mut rest = &output[PREFACE_LENGTH..];
         let headers = Frame::read(&mut rest).await.unwrap();
-        let expected = [(":authority", "localhost"), (":path", "/GetInfo")].map(|(name, value)| (name.into(), value.into()));
-        assert_eq!((Decoder::new().decode(&headers.payload).unwrap(), headers.flags), (expected.to_vec(), END_HEADERS));
+        let expected = [(":authority", "localhost"), (":path", "/GetInfo")]
+            .map(|(name, value)| (name.into(), value.into()));
+        assert_eq!(
+            (Decoder::new().decode(&headers.payload).unwrap(), headers.flags),
+            (expected.to_vec(), END_HEADERS)
+        );
         assert_eq!(rest, frames[2].bytes());
     }
 }

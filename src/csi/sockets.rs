@@ -103,11 +103,7 @@ impl Socket {
         let inode = path.metadata().during("inspect", &path)?.ino();
         let connections = UnixListenerStream::new(listener).map_ok(authority::corrected);
         let server = Task::spawn(async move {
-            if let Err(error) = Server::builder()
-                .add_routes(routes)
-                .serve_with_incoming(connections)
-                .await
-            {
+            if let Err(error) = Server::builder().add_routes(routes).serve_with_incoming(connections).await {
                 tracing::error!(%error, "a gRPC server has failed");
             }
         });

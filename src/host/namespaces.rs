@@ -48,8 +48,12 @@ pub fn enter_host(host: i32) -> Result<(), HostError> {
     signals.thread_block().during("block the signals of", "the agent")?;
     // SAFETY: the process has one thread, so the child inherits no lock that another thread holds.
     #[allow(unsafe_code)]
-    if let ForkResult::Parent { child } = unsafe { fork() }.during("fork", "the agent")? {
-        std::process::exit(forward_signals(child, &signals).during("wait for", "the agent")?);
+    while let ForkResult::Parent { child } = unsafe { fork() }.during("fork", "the agent")? {
+        let code = forward_signals(child, &signals).during("wait for", "the agent")?;
+        // Tests kill the agent many times, and the kubelet's backoff would take minutes over each.
+        if !(cfg!(feature = "fail-points") && code == 128 + Signal::SIGKILL as i32) {
+            std::process::exit(code);
+        }
     }
     signals.thread_unblock().during("unblock the signals of", "the agent")?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).during("follow the parent of", "the agent")?;

@@ -111,7 +111,10 @@ impl Source {
                 for (key, item) in listed {
                     match entries.get(key) {
                         None if !optional => {
-                            return Err(SourceError::KeyMissing { object: self.describe(), key: key.clone() });
+                            return Err(SourceError::KeyMissing {
+                                object: self.describe(),
+                                key: key.clone(),
+                            });
                         }
                         value => files.extend(value.map(|value| file(item, value.clone()))),
                     }

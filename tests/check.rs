@@ -1,0 +1,113 @@
+//! The commands that need no cluster: `flexor check` and `flexor crds`.
+#![allow(clippy::unwrap_used, reason = "a failed step is a failed test")]
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::{Command, Output},
+};
+
+use serde_json::Value;
+
+const BIND: &str = include_str!("drivers/bind.sh");
+
+fn flexor(arguments: &[&str], temporary: &Path) -> (Option<i32>, String) {
+    let Output { status, stdout, stderr } =
+        Command::new(env!("CARGO_BIN_EXE_flexor")).args(arguments).env("TMPDIR", temporary).output().unwrap();
+    (status.code(), String::from_utf8([stdout, stderr].concat()).unwrap())
+}
+
+/// Checks a driver, and sees that the check leaves nothing behind. Returns the exit code and the output.
+fn check(branches: &str, rest: &str, flags: &[&str]) -> (Option<i32>, String) {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (driver, temporary) = (folder.path().join("acme~share/share"), folder.path().join("tmp"));
+    [driver.parent().unwrap(), &temporary].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let common = include_str!("drivers/common.sh").replace("@SHARED@", folder.path().to_str().unwrap());
+    fs::write(&driver, format!("{common}case $1 in\n{branches}\nesac\n{rest}")).unwrap();
+    fs::set_permissions(&driver, fs::Permissions::from_mode(0o755)).unwrap();
+    let outcome = flexor(&[&["check", driver.to_str().unwrap()], flags].concat(), &temporary);
+    assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0, "{outcome:?}");
+    assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(folder.path().to_str().unwrap()));
+    outcome
+}
+
+fn calls(report: &str) -> String {
+    let report: Value = serde_json::from_str(report).unwrap();
+    report["calls"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|call| call["call"].as_str().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+#[test]
+fn a_good_driver_passes_and_its_secrets_are_not_shown() {
+    let knows = r#"mount) [ "$(option "$3" a)/$(option "$3" kubernetes.io/secret/key | base64 -d)" = b=c/hunter2 ] || fail wrong ;;"#;
+    let (code, output) = check(knows, BIND, &["--option", "a=b=c", "--secret", "key=hunter2"]);
+    assert_eq!(code, Some(0), "{output}");
+    for part in [
+        "/volumes/acme~share/flexor-check {",
+        "secret/key\":\"[redacted]",
+        "Success, exit code 0, ",
+        " ms",
+        "acme/share passes.",
+    ] {
+        assert!(output.contains(part), "{part}: {output}");
+    }
+    assert!(!output.contains("hunter2") && !output.contains("aHVudGVyMg"));
+}
+
+#[test]
+fn an_attaching_driver_goes_through_every_fallback() {
+    let (code, report) = check("", include_str!("drivers/disk.sh"), &["-o", "size=8M", "--output", "json"]);
+    let expected =
+        "init getvolumename attach isattached waitforattach mountdevice mount unmount unmountdevice detach";
+    assert_eq!((code, calls(&report).as_str()), (Some(0), expected), "{report}");
+}
+
+#[test]
+fn each_fault_and_each_trip_of_the_kubelet_is_named() {
+    for (branches, kind, finding) in [
+        ("mount) echo warning >&2 ;;", "kubelet", "invalid character"),
+        ("mount) sleep 999 & ;;", "kubelet", "would wait for ever"),
+        ("unmount) ok ;;", "kubelet", "left a mount"),
+        ("mount) ok ;;", "fault", "nothing is mounted"),
+        ("mount) sleep 999 ;;", "fault", "was killed"),
+        ("mount) fail 'no route' ;;", "fault", "no route"),
+        ("unmount) fail busy ;;", "fault", "busy"),
+        ("init) echo '{\"status\":\"success\"}'; exit ;;", "fault", "spelled so"),
+    ] {
+        let (code, report) = check(branches, BIND, &["--output", "json", "--timeout-seconds", "5"]);
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let is_expected =
+            |found: &Value| found["kind"] == kind && found["message"].as_str().unwrap().contains(finding);
+        assert!(report["findings"].as_array().unwrap().iter().any(is_expected), "{branches}: {report:#}");
+        assert_eq!((code, &report["passed"]), (Some(1), &Value::Bool(false)));
+    }
+}
+
+#[test]
+fn bad_arguments_are_explained() {
+    for (flags, remedy) in [
+        (["-o", "kubernetes.io/x=1"], "is reserved"),
+        (["-o", "bare"], "KEY=VALUE"),
+        (["--secret", "hunter2"], "KEY=VALUE"),
+    ] {
+        let (code, output) = check("", BIND, &flags);
+        assert!(code == Some(2) && output.contains(remedy) && !output.contains("hunter2"), "{output}");
+    }
+    assert!(
+        flexor(&["check", "/no/such/driver"], Path::new("/"))
+            .1
+            .contains("cannot read the driver /no/such/driver")
+    );
+}
+
+#[test]
+fn the_shipped_definitions_are_the_generated_ones() {
+    let shipped = [include_str!("../crds/flexdrivers.yaml"), include_str!("../crds/flexnodes.yaml")].concat();
+    assert!(flexor(&["crds"], Path::new("/")) == (Some(0), shipped), "run `just crds`");
+}

@@ -1,0 +1,254 @@
+//! Attached volumes, with real filesystems on loop devices.
+
+use crate::harness::{drivers::*, *};
+
+/// Asks for more, and syncs the pod until the claim has it.
+pub fn grow(case: &Case, pod: &Pod, claim: &str, size: &str) {
+    case.patch(
+        "PersistentVolumeClaim",
+        claim,
+        json!({"spec": {"resources": {"requests": {"storage": size}}}}),
+    );
+    becomes(|| case.get("PersistentVolume", claim)["spec"]["capacity"]["storage"].take(), size);
+    let synced = || {
+        case.patch(
+            "Pod",
+            &pod.name,
+            json!({"metadata": {"annotations": {"sync": fastrand::u32(..).to_string()}}}),
+        );
+        case.get("PersistentVolumeClaim", claim)["status"].take()
+    };
+    until(synced, |status| status["capacity"]["storage"] == size && status["conditions"].is_null());
+}
+
+/// Waits until the volume is attached nowhere, and nothing of it is left on the nodes.
+#[track_caller]
+pub fn released(driver: &Driver, volume: &str) {
+    becomes(|| driver.read(&format!("{volume}.img.node")), "");
+    becomes(|| NODES.map(|node| node.traces(volume)).concat(), Vec::<String>::new());
+    becomes(
+        || NODE1.run(&format!("losetup --associated {}", driver.home(&format!("{volume}.img")).display())),
+        "",
+    );
+    assert!(!driver.home("attached-twice").exists());
+}
+
+fn formats_grows_and_moves(fs_type: &str) {
+    let case = Case::new(fs_type);
+    let driver = case.install("disk", "", DISK);
+    let claim =
+        case.claim("pv", &driver, "320Mi", json!({"csi": {"fsType": fs_type}, "mountOptions": ["noatime"]}));
+    let first = case.run("first", NODE1, &[claimed("data", &claim)]);
+    let mount = first.exec("echo moved >/data/file; grep ' /data ' /proc/mounts");
+    [fs_type, "noatime"].iter().for_each(|part| assert_has(&mount, part));
+
+    grow(&case, &first, &claim, "640Mi");
+    let mebibytes: u32 = first.exec("df -m /data | awk 'END { print $2 }'").parse().unwrap();
+    assert!(mebibytes > 500, "{mebibytes}");
+
+    let second = case.launch("second", NODE2, &[claimed("data", &claim)], json!({}));
+    second.event("Multi-Attach");
+    first.delete();
+    let second = second.running();
+    second.shows("/data/file", "moved");
+    second.delete();
+    released(&driver, &claim);
+}
+
+#[test]
+fn ext4_is_formatted_grows_and_moves() {
+    formats_grows_and_moves("ext4");
+}
+
+#[test]
+fn xfs_is_formatted_grows_and_moves() {
+    formats_grows_and_moves("xfs");
+}
+
+#[test]
+fn btrfs_is_formatted_grows_and_moves() {
+    formats_grows_and_moves("btrfs");
+}
+
+#[test]
+fn only_a_blank_writable_device_is_formatted() {
+    let case = Case::new("blank");
+    let driver = case.install("disk", "", DISK);
+    let disks = [
+        ("other", "mkfs.ext2 -q $image", false, "a filesystem of type ext2, not ext4"),
+        ("table", "echo 'label: gpt' | sfdisk -q $image", false, "a gpt partition table"),
+        ("raw", "echo precious | dd of=$image conv=notrunc status=none", false, "data of no known kind"),
+        ("blank", ":", true, "a read-only volume is never formatted"),
+        (
+            "damaged",
+            "mkfs.ext4 -q $image; debugfs -w -R 'clri <2>' $image; debugfs -w -R 'ssv state 2' $image",
+            false,
+            "run fsck on it by hand",
+        ),
+    ];
+    let sum = |name: &str| NODE1.run(&format!("cksum <{}", driver.home(&format!("{name}.img")).display()));
+    let pods = disks.map(|(name, prepare, read_only, refusal)| {
+        NODE1.run(&format!(
+            "image={}; truncate -s 8M $image; {prepare}",
+            driver.home(&format!("{name}.img")).display()
+        ));
+        let volume =
+            merged(driver.inline(name, json!({})), json!({"csi": {"fsType": "ext4", "readOnly": read_only}}));
+        (sum(name), case.launch(name, NODE1, &[volume], json!({})), refusal)
+    });
+    pods.iter().for_each(|(_, pod, refusal)| drop(pod.event(refusal)));
+    api::delete("Pod", &case.name, "");
+    for (before, pod, _) in pods {
+        let name = pod.name.clone();
+        pod.delete();
+        becomes(|| driver.read(&format!("{name}.img.node")), "");
+        assert!(name == "damaged" || sum(&name) == before, "{name} was written to");
+    }
+}
+
+#[test]
+fn two_inline_volumes_of_one_name_have_their_own_device_folders() {
+    let case = Case::new("namesakes");
+    let branches = r#"attach|waitforattach|detach) ok ;; mountdevice) try mount -t tmpfs own "$2"; ok ;;"#;
+    let driver = case.install("disk", branches, DISK);
+    let pods = ["a", "b"].map(|name| case.run(name, NODE1, &[driver.inline("data", json!({}))]));
+    pods.iter().for_each(|pod| drop(pod.exec(&format!("touch /data/{}", pod.name))));
+    for (detaches, pod) in pods.into_iter().enumerate() {
+        assert_eq!(pod.exec("ls /data"), pod.name);
+        pod.delete();
+        assert_eq!(driver.calls_of("detach").len(), detaches);
+    }
+}
+
+#[test]
+fn pods_on_one_node_share_a_device_and_each_has_its_own_access() {
+    let case = Case::new("sharing");
+    let driver = case.install("disk", "", DISK);
+    let claim = case.claim("pv", &driver, "16Mi", json!({}));
+    NODE1.run(&format!("mkfs.ext4 -q {} 16M", driver.home(&format!("{claim}.img")).display()));
+    let reader = case.run(
+        "reader",
+        NODE2,
+        &[merged(claimed("data", &claim), json!({"persistentVolumeClaim": {"readOnly": true}}))],
+    );
+    let writer = case.run("writer", NODE2, &[claimed("data", &claim)]);
+    writer.exec("echo shared >/data/file");
+    writer.delete();
+    reader.shows("/data/file", "shared");
+    assert_has(&reader.try_exec("touch /data/new").unwrap_err(), "Read-only");
+    assert_eq!(driver.calls_of("mountdevice").len(), 1);
+    reader.delete();
+    released(&driver, &claim);
+}
+
+#[test]
+fn a_block_volume_is_the_device_itself() {
+    let case = Case::new("block");
+    let file_as_device =
+        r#"waitforattach) ok "\"device\":\"$home/$(option "$3" kubernetes.io/pvOrVolumeName).img\"" ;;"#;
+    for (name, branches) in [("device", ""), ("file", file_as_device)] {
+        let driver = case.install(name, branches, DISK);
+        let claim = case.claim(name, &driver, "8Mi", json!({"volumeMode": "Block"}));
+        let run = |pod_name: &str, read_only| {
+            let container = merged(
+                case.container(&[]),
+                json!({"volumeDevices": [{"name": "disk", "devicePath": "/dev/disk"}]}),
+            );
+            let volume =
+                merged(claimed("disk", &claim), json!({"persistentVolumeClaim": {"readOnly": read_only}}));
+            case.launch(
+                &format!("{name}-{pod_name}"),
+                NODE1,
+                &[volume],
+                json!({"spec": {"containers": [container]}}),
+            )
+            .running()
+        };
+        let writer = run("writer", false);
+        writer.exec("echo raw | dd of=/dev/disk conv=fsync");
+        grow(&case, &writer, &claim, "16Mi");
+        assert_eq!(writer.exec("wc -c </dev/disk"), (16 << 20).to_string());
+        let reader = run("reader", true);
+        assert_eq!(reader.exec("head -c 3 /dev/disk"), "raw");
+        assert!(reader.try_exec("echo spoilt | dd of=/dev/disk conv=fsync").is_err());
+        api::delete("Pod", &case.name, "");
+        [writer, reader].into_iter().for_each(Pod::delete);
+        released(&driver, &claim);
+        assert!(driver.calls_of("mountdevice").is_empty());
+    }
+}
+
+#[test]
+fn a_persistent_volume_that_cannot_work_says_why() {
+    let case = Case::new("pv-faults");
+    let (plain, refusing) = (
+        case.install("share", "", BIND),
+        case.install("refusing", "attach) fail 'quota exceeded' ;; expandvolume) fail 'too big' ;;", DISK),
+    );
+    let self_mounting = case.install("own", r#"mountdevice) try mount -t tmpfs own "$2"; ok ;;"#, DISK);
+    let faults = [
+        ("options", &plain, json!({"mountOptions": ["noatime"]}), "mountOptions cannot be applied"),
+        ("own", &self_mounting, json!({"mountOptions": ["noatime"]}), "mountOptions cannot be applied"),
+        (
+            "unknown",
+            &plain,
+            json!({"csi": {"volumeAttributes": {"flexor.dev/driver": "no/such"}}}),
+            "unknown driver no/such",
+        ),
+        ("reserved", &plain, json!({"csi": {"volumeAttributes": {"kubernetes.io/x": ""}}}), "is reserved"),
+        ("refused", &refusing, json!({}), "quota exceeded"),
+    ];
+    let pods = faults.map(|(name, driver, more, cause)| {
+        (
+            case.launch(name, NODE1, &[claimed("data", &case.claim(name, driver, "8Mi", more))], json!({})),
+            cause,
+        )
+    });
+    pods.iter().for_each(|(pod, cause)| drop(pod.event(cause)));
+    let claim = format!("{}-refused", case.name);
+    case.patch(
+        "PersistentVolumeClaim",
+        &claim,
+        json!({"spec": {"resources": {"requests": {"storage": "1Ti"}}}}),
+    );
+    assert_has(&case.event(&claim, "VolumeResizeFailed"), "too big");
+    api::delete("Pod", &case.name, "");
+    pods.into_iter().for_each(|(pod, _)| pod.delete());
+    let attachments = || {
+        api::list("VolumeAttachment", "", "")
+            .iter()
+            .filter(|own| own["spec"].to_string().contains(&case.name))
+            .count()
+    };
+    becomes(attachments, 0);
+}
+
+#[test]
+fn a_share_is_read_only_when_its_persistent_volume_says_so() {
+    let case = Case::new("pv-share");
+    let driver = case.install(
+        "share",
+        r#"init) ok '"capabilities":{"attach":false,"requiresFSResize":false}' ;; expandvolume) ok ;;"#,
+        BIND,
+    );
+    let ways = [
+        json!({"csi": {"readOnly": true}}),
+        json!({"accessModes": ["ReadOnlyMany"]}),
+        json!({"mountOptions": ["ro"]}),
+        json!({}),
+    ];
+    let claims: Vec<String> = ways
+        .into_iter()
+        .enumerate()
+        .map(|(n, way)| case.claim(&format!("v{n}"), &driver, "1Gi", way))
+        .collect();
+    let pod = case.run(
+        "user",
+        NODE2,
+        &claims.iter().enumerate().map(|(n, claim)| claimed(&format!("v{n}"), claim)).collect::<Vec<_>>(),
+    );
+    assert_eq!(pod.exec("for volume in /v?; do touch $volume/file 2>/dev/null && echo $volume; done"), "/v3");
+    grow(&case, &pod, &claims[3], "2Gi");
+    assert!(["attach", "expandfs"].iter().all(|call| driver.calls_of(call).is_empty()));
+    pod.delete();
+}

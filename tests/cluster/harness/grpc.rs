@@ -1,0 +1,59 @@
+//! A node's CSI sockets, called as a kubelet would call them.
+
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tonic::body::Body;
+use tower::util::BoxService;
+
+use super::{Node, api::RUNTIME};
+
+#[allow(clippy::all, dead_code, reason = "generated")]
+pub mod proto {
+    tonic::include_proto!("csi.v1");
+}
+
+type Channel = BoxService<http::Request<Body>, http::Response<hyper::body::Incoming>, hyper::Error>;
+
+async fn connect(node: Node, driver: &str) -> std::io::Result<Channel> {
+    let socket = tokio::net::UnixStream::connect(
+        node.path(&format!("{}/plugins/{driver}/csi.sock", node.kubelet_root)),
+    )
+    .await?;
+    let handshake = hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(socket));
+    let (mut sender, connection) = handshake.await.map_err(std::io::Error::other)?;
+    tokio::spawn(connection);
+    Ok(BoxService::new(tower::service_fn(move |request| sender.send_request(request))))
+}
+
+type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
+
+/// Each call has a connection of its own, as the kubelet's do.
+pub fn node<T>(
+    node: Node,
+    driver: &str,
+    call: impl AsyncFnOnce(&mut proto::node_client::NodeClient<Channel>) -> Answer<T>,
+) -> Result<T, tonic::Status> {
+    RUNTIME.block_on(async {
+        let mut client = proto::node_client::NodeClient::with_origin(
+            connect(node, driver).await?,
+            "http://localhost".parse().unwrap(),
+        );
+        call(&mut client).await.map(tonic::Response::into_inner)
+    })
+}
+
+pub fn identity<T>(
+    node: Node,
+    driver: &str,
+    call: impl AsyncFnOnce(&mut proto::identity_client::IdentityClient<Channel>) -> Answer<T>,
+) -> T {
+    RUNTIME.block_on(async {
+        let channel = connect(node, driver).await.unwrap();
+        call(&mut proto::identity_client::IdentityClient::with_origin(
+            channel,
+            "http://localhost".parse().unwrap(),
+        ))
+        .await
+        .unwrap()
+        .into_inner()
+    })
+}

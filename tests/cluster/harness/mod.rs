@@ -1,0 +1,105 @@
+//! What the tests share: the API server, the nodes, and a namespace for each test.
+
+pub mod api;
+mod case;
+pub mod drivers;
+pub mod grpc;
+pub mod node;
+mod pods;
+
+use std::{
+    fmt::Debug,
+    path::PathBuf,
+    process::{Command, Output},
+    time::{Duration, Instant},
+};
+
+pub use serde_json::{Value, json};
+
+pub use self::{
+    case::Case,
+    node::{NODE1, NODE2, NODES, Node},
+    pods::{Pod, live, volume},
+};
+
+/// Generous, since it is only ever waited out by a failure.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn repository() -> PathBuf {
+    env!("CARGO_MANIFEST_DIR").into()
+}
+
+pub fn lab_folder() -> PathBuf {
+    std::env::var_os("LAB_DIR").map_or("/var/tmp/flexor-lab".into(), PathBuf::from)
+}
+
+/// Polls until `look` gives what `is_right` accepts, and returns that.
+#[track_caller]
+pub fn until<T: Debug>(mut look: impl FnMut() -> T, is_right: impl Fn(&T) -> bool) -> T {
+    let began = Instant::now();
+    loop {
+        let seen = look();
+        if is_right(&seen) {
+            return seen;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting; last seen: {seen:#?}");
+        std::thread::sleep(
+            (began.elapsed() / 5).clamp(Duration::from_millis(20), Duration::from_millis(500)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn becomes<T: Debug + PartialEq<E>, E>(look: impl FnMut() -> T, expected: E) {
+    until(look, |seen| *seen == expected);
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+pub fn items(value: &Value) -> Vec<Value> {
+    value.as_array().cloned().unwrap_or_default()
+}
+
+/// `base` with `more` merged into it. Null removes a field.
+pub fn merged(mut base: Value, more: Value) -> Value {
+    let Value::Object(fields) = more else { return more };
+    if !base.is_object() {
+        base = json!({});
+    }
+    for (key, value) in fields {
+        match value {
+            Value::Null => drop(base.as_object_mut().unwrap().remove(&key)),
+            value => base[&key] = merged(base[&key].take(), value),
+        }
+    }
+    base
+}
+
+/// The command's trimmed output, or all that it said if it failed.
+pub fn try_lab(arguments: &[&str]) -> Result<String, String> {
+    let Output { status, stdout, stderr } =
+        Command::new(repository().join("lab/lab")).args(arguments).output().unwrap();
+    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    if status.success() {
+        Ok(stdout.trim_end().to_owned())
+    } else {
+        Err(format!("{status}: {stdout}{stderr}"))
+    }
+}
+
+#[track_caller]
+pub fn lab(arguments: &[&str]) -> String {
+    try_lab(arguments).unwrap_or_else(|error| panic!("lab {arguments:?}: {error}"))
+}
+
+#[track_caller]
+pub fn kubectl(arguments: &str) -> String {
+    lab(&[&["kubectl"], &arguments.split(' ').collect::<Vec<_>>()[..]].concat())
+}

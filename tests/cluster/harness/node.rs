@@ -1,0 +1,127 @@
+use std::{fs, path::PathBuf};
+
+use super::{Value, api, becomes, lab, lab_folder, text, try_lab, until};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Node {
+    pub name: &'static str,
+    pub kubelet_root: &'static str,
+    pub plugin_folder: &'static str,
+}
+
+/// As kubeadm lays it out, with no systemd.
+pub const NODE1: Node = Node {
+    name: "node1",
+    kubelet_root: "/var/lib/kubelet",
+    plugin_folder: "/usr/libexec/kubernetes/kubelet-plugins/volume/exec",
+};
+/// Booted with systemd, and with no path where it usually is.
+pub const NODE2: Node =
+    Node { name: "node2", kubelet_root: "/var/lib/k8s/kubelet", plugin_folder: "/var/lib/k8s/flex" };
+pub const NODES: [Node; 2] = [NODE1, NODE2];
+
+impl Node {
+    pub fn try_run(&self, script: &str) -> Result<String, String> {
+        try_lab(&["on", self.name, "sh", "-ec", script])
+    }
+
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        self.try_run(script).unwrap_or_else(|error| panic!("{script}: {error}"))
+    }
+
+    fn proc(&self) -> PathBuf {
+        let identity = fs::read_to_string(lab_folder().join(self.name).join("init.pid")).unwrap();
+        PathBuf::from("/proc").join(identity.split(' ').next().unwrap())
+    }
+
+    /// Where this process finds one of the node's paths, with the node's mounts.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.proc().join("root").join(path.trim_start_matches('/'))
+    }
+
+    pub fn read(&self, path: &str) -> Option<String> {
+        fs::read_to_string(self.path(path)).ok()
+    }
+
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
+        let mut names: Vec<String> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// The lines of the mount table that hold this text.
+    pub fn mounts(&self, part: &str) -> Vec<String> {
+        fs::read_to_string(self.proc().join("mountinfo"))
+            .unwrap()
+            .lines()
+            .filter(|line| line.contains(part))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// The files in Flexor's folder of records that hold this text.
+    pub fn records(&self, part: &str) -> Vec<String> {
+        let folders = ["volumes", "devices", "serving"].map(|folder| format!("/var/lib/flexor/{folder}"));
+        let files = folders
+            .iter()
+            .flat_map(|folder| self.list(folder).into_iter().map(move |name| format!("{folder}/{name}")));
+        files
+            .filter(|file| file.contains(part) || self.read(file).is_some_and(|record| record.contains(part)))
+            .collect()
+    }
+
+    /// The mounts, records and folders of Flexor's that name a pod's UID or a PersistentVolume.
+    pub fn traces(&self, name: &str) -> Vec<String> {
+        let folders = ["pods", "inline"].map(|folder| format!("/var/lib/flexor/{folder}/{name}"));
+        [
+            self.mounts(name),
+            self.records(name),
+            folders.into_iter().filter(|folder| self.path(folder).exists()).collect(),
+        ]
+        .concat()
+    }
+
+    pub fn agent(&self) -> Value {
+        let query = format!(
+            "labelSelector=app.kubernetes.io/name=flexor-agent&fieldSelector=spec.nodeName={}",
+            self.name
+        );
+        api::list("Pod", "flexor-system", &query).pop().unwrap_or_default()
+    }
+
+    pub fn agent_logs(&self) -> String {
+        lab(&["kubectl", "logs", "-n", "flexor-system", &text(&self.agent()["metadata"]["name"])])
+    }
+
+    /// The process that has entered the node, as the node numbers it.
+    pub fn agent_pid(&self) -> Option<String> {
+        self.try_run("pgrep --newest --full '^/flexor agent'").ok()
+    }
+
+    /// Deletes the agent's pod, and waits for the next.
+    #[track_caller]
+    pub fn replace_agent(&self) {
+        let old = self.agent()["metadata"].clone();
+        api::delete("Pod", "flexor-system", &text(&old["name"]));
+        until(
+            || self.agent(),
+            |new| new["metadata"]["uid"] != old["uid"] && api::condition(new, "Ready")["status"] == "True",
+        );
+    }
+
+    /// Sends SIGKILL to the agent, which the test image starts again at once.
+    #[track_caller]
+    pub fn crash_agent(&self) {
+        let old = self.agent_pid().unwrap();
+        self.run(&format!("kill -KILL {old}"));
+        until(|| self.agent_pid(), |new| new.as_ref().is_some_and(|new| *new != old));
+        self.wait_for_agent();
+    }
+
+    #[track_caller]
+    pub fn wait_for_agent(&self) {
+        becomes(|| self.try_run("curl --silent --noproxy '*' 127.0.0.1:9847/readyz"), Ok("ok".to_owned()));
+    }
+}

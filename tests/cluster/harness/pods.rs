@@ -1,0 +1,115 @@
+use super::{Case, Node, Value, api, becomes, json, merged, text, try_lab, until};
+
+pub struct Pod<'a> {
+    case: &'a Case,
+    pub name: String,
+    pub uid: String,
+    pub node: Node,
+}
+
+pub fn volume(name: &str, kind: &str, source: Value) -> Value {
+    json!({"name": name, kind: source})
+}
+
+/// A live volume, and its source: a volume of this kind.
+pub fn live(name: &str, kind: &str, source: Value, attributes: Value) -> [Value; 2] {
+    let source_name = format!("{name}-source");
+    let attributes = merged(json!({"sourceVolume": source_name}), attributes);
+    let csi = json!({"driver": "projected.flexor.dev", "readOnly": true, "volumeAttributes": attributes});
+    [volume(&source_name, kind, source), volume(name, "csi", csi)]
+}
+
+impl Case {
+    /// A container that mounts each volume but the sources, at `/<name>`.
+    pub fn container(&self, volumes: &[Value]) -> Value {
+        let mounted =
+            volumes.iter().map(|volume| text(&volume["name"])).filter(|name| !name.ends_with("-source"));
+        json!({
+            "name": "main",
+            "image": "lab.local/busybox:1",
+            "command": ["sh", "-c", "trap exit TERM; sleep 9999 & wait"],
+            "volumeMounts": mounted.map(|name| json!({"name": name, "mountPath": format!("/{name}")})).collect::<Vec<_>>(),
+        })
+    }
+
+    /// Creates a pod, and does not wait for it. `more` is merged into the Pod.
+    #[track_caller]
+    pub fn launch(&self, name: &str, node: Node, volumes: &[Value], more: Value) -> Pod<'_> {
+        let spec = json!({
+            "nodeName": node.name,
+            "automountServiceAccountToken": false,
+            "dnsPolicy": "Default",
+            // A sandbox with a network of its own takes much longer to make and to remove.
+            "hostNetwork": true,
+            "terminationGracePeriodSeconds": 2,
+            "containers": [self.container(volumes)],
+            "volumes": volumes,
+        });
+        let created = self.create("Pod", name, merged(json!({"spec": spec}), more));
+        Pod { case: self, name: name.to_owned(), uid: text(&created["metadata"]["uid"]), node }
+    }
+
+    #[track_caller]
+    pub fn run(&self, name: &str, node: Node, volumes: &[Value]) -> Pod<'_> {
+        self.launch(name, node, volumes, json!({})).running()
+    }
+}
+
+impl Pod<'_> {
+    pub fn get(&self) -> Value {
+        self.case.get("Pod", &self.name)
+    }
+
+    #[track_caller]
+    pub fn running(self) -> Self {
+        until(
+            || (api::condition(&self.get(), "Ready")["status"].clone(), self.events()),
+            |(ready, _)| ready == "True",
+        );
+        self
+    }
+
+    pub fn try_exec(&self, script: &str) -> Result<String, String> {
+        try_lab(&["kubectl", "exec", "--quiet", "-n", &self.case.name, &self.name, "--", "sh", "-c", script])
+    }
+
+    #[track_caller]
+    pub fn exec(&self, script: &str) -> String {
+        self.try_exec(script).unwrap()
+    }
+
+    #[track_caller]
+    pub fn shows(&self, file: &str, content: &str) {
+        becomes(|| self.try_exec(&format!("cat {file}")), Ok(content.to_owned()));
+    }
+
+    pub fn logs(&self, container: &str) -> String {
+        let path = api::path("Pod", &self.case.name, &format!("{}/log?container={container}", self.name));
+        api::send(http::Method::GET, &path, &Value::Null).unwrap_or_default()
+    }
+
+    pub fn events(&self) -> Vec<String> {
+        self.case.events(&self.name)
+    }
+
+    pub fn count_events(&self, reason: &str) -> usize {
+        self.events().iter().filter(|event| event.starts_with(reason)).count()
+    }
+
+    #[track_caller]
+    pub fn event(&self, part: &str) -> String {
+        self.case.event(&self.name, part)
+    }
+
+    /// A CSI volume's target, as the node names it.
+    pub fn target(&self, volume: &str) -> String {
+        format!("{}/pods/{}/volumes/kubernetes.io~csi/{volume}/mount", self.node.kubelet_root, self.uid)
+    }
+
+    /// Deletes it, and sees that it leaves no mount, folder or record on its node.
+    #[track_caller]
+    pub fn delete(self) {
+        self.case.delete("Pod", &self.name);
+        becomes(|| self.node.traces(&self.uid), Vec::<String>::new());
+    }
+}

@@ -1,0 +1,179 @@
+//! What live volumes do beyond the kubelet's: owners, templates, in-place updates, signals and spread.
+
+use crate::{harness::*, live::app_and_db};
+
+/// A self-signed certificate for this name, and its key.
+pub fn certificate(name: &str) -> (String, String) {
+    let both = lab(&[
+        "run",
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "ed25519",
+        "-nodes",
+        "-keyout",
+        "-",
+        "-subj",
+        &format!("/CN={name}"),
+    ]);
+    let (key, certificate) = both.split_at(both.find("-----BEGIN CERTIFICATE").unwrap());
+    (format!("{certificate}\n"), key.to_owned())
+}
+
+/// A container that prints a line for each SIGHUP.
+pub fn listener(case: &Case, name: &str, volumes: &[Value]) -> Value {
+    let listen = "trap 'echo HUP' HUP; trap exit TERM; echo up; sleep 9999 & while :; do wait; done";
+    merged(case.container(volumes), json!({"name": name, "command": ["sh", "-c", listen]}))
+}
+
+#[test]
+fn default_user_gives_a_private_key_its_owner() {
+    let case = Case::new("owner");
+    case.secret("key", json!({"id": "private"}));
+    let volumes = live(
+        "ssh",
+        "secret",
+        json!({"secretName": "key", "defaultMode": 0o400}),
+        json!({"defaultUser": "1000"}),
+    );
+    let pod = case
+        .launch(
+            "user",
+            NODE1,
+            &volumes,
+            json!({"spec": {"securityContext": {"runAsUser": 1000, "fsGroup": 2000}}}),
+        )
+        .running();
+    case.edit("Secret", "key", json!({"id": "rotated"}));
+    pod.shows("/ssh/id", "rotated");
+    assert_eq!(pod.exec("stat -Lc '%a %u' /ssh/id"), "400 1000");
+}
+
+#[test]
+fn templates_follow_their_inputs_and_a_broken_one_keeps_its_output() {
+    let case = Case::new("render");
+    let volumes = app_and_db(&case, json!({"render": ".tmpl"}));
+    case.edit(
+        "ConfigMap",
+        "app",
+        json!({"app.conf.tmpl": "{{ .Other }} pw={{ file \"password\" | trim | json }}"}),
+    );
+    let pod = case.run("user", NODE1, &volumes);
+    assert_eq!(
+        pod.exec("cd /config; echo *; cat app.conf"),
+        "app.conf color password\n{{ .Other }} pw=\"first\""
+    );
+    case.edit("Secret", "db", json!({"password": "{{ file \"color\" }}\n"}));
+    let rendered = r#"{{ .Other }} pw="{{ file \"color\" }}""#;
+    pod.shows("/config/app.conf", rendered);
+
+    case.edit("ConfigMap", "app", json!({"color": "green", "app.conf.tmpl": "{{ file \"password\" }}\n{{ file \"password\" | rot13 }}"}));
+    assert_has(&pod.event("TemplateBroken"), "\"app.conf.tmpl\", line 2: a filter is unknown");
+    pod.shows("/config/color /config/app.conf", &format!("green{rendered}"));
+}
+
+#[test]
+fn an_in_place_update_reaches_a_sub_path_mount() {
+    let case = Case::new("in-place");
+    let volumes = app_and_db(&case, json!({"update": "in-place"}));
+    let mounts = json!([{"name": "config", "mountPath": "/config"}, {"name": "config", "mountPath": "/etc/color", "subPath": "color"}]);
+    let container = merged(case.container(&[]), json!({"volumeMounts": mounts}));
+    let pod = case.launch("user", NODE2, &volumes, json!({"spec": {"containers": [container]}})).running();
+    for color in ["a much longer value", "x"] {
+        case.edit("ConfigMap", "app", json!({"color": color, "added": color}));
+        pod.shows("/etc/color /config/added", &color.repeat(2));
+    }
+    assert_eq!(
+        (pod.exec("ls -A /config").as_str(), pod.count_events("SubPathNotLive")),
+        ("added\ncolor\npassword", 0)
+    );
+}
+
+#[test]
+fn nginx_picks_up_a_rotated_certificate() {
+    let case = Case::new("nginx");
+    let pair = |name| {
+        let (certificate, key) = certificate(name);
+        json!({"tls.crt": certificate, "tls.key": key})
+    };
+    case.secret("tls", pair("first"));
+    let server = "server { listen 8443 ssl; ssl_protocols TLSv1.3; ssl_certificate /tls/tls.crt; ssl_certificate_key /tls/tls.key; }";
+    let start = format!(
+        "echo 'events {{}} http {{ {server} }}' >/tmp/conf; exec nginx -c /tmp/conf -g 'daemon off;'"
+    );
+    let volumes = live("tls", "secret", json!({"secretName": "tls"}), json!({"signal": "SIGHUP"}));
+    let container = merged(
+        case.container(&volumes),
+        json!({"image": "lab.local/nginx:1", "command": ["sh", "-c", start]}),
+    );
+    let pod = case
+        .launch("web", NODE2, &volumes, json!({"spec": {"hostNetwork": false, "containers": [container]}}))
+        .running();
+    let address = text(&pod.get()["status"]["podIP"]);
+    let served = || {
+        NODE2.try_run(&format!(
+            "openssl s_client -connect {address}:8443 </dev/null 2>/dev/null | sed -n 's/^subject=CN *= *//p'"
+        ))
+    };
+    becomes(served, Ok("first".to_owned()));
+    case.edit("Secret", "tls", pair("second"));
+    becomes(served, Ok("second".to_owned()));
+    assert_has(&pod.event("Signalled"), "Sent SIGHUP to the container \"main\"");
+}
+
+#[test]
+fn only_the_right_containers_are_signalled_and_once() {
+    let case = Case::new("signal");
+    let volumes = app_and_db(&case, json!({"signal": "HUP"}));
+    let deaf = merged(case.container(&volumes), json!({"name": "deaf"}));
+    let containers = [
+        listener(&case, "a", &volumes),
+        listener(&case, "b", &volumes),
+        listener(&case, "unrelated", &[]),
+        deaf,
+    ];
+    let all = case.launch("all", NODE1, &volumes, json!({"spec": {"containers": containers}}));
+    // With the host's process namespace, PID 1 is the node's own.
+    let volumes = live(
+        "config",
+        "configMap",
+        json!({"name": "app"}),
+        json!({"signal": "HUP", "signalContainer": "chosen"}),
+    );
+    let containers = [listener(&case, "a", &volumes), listener(&case, "chosen", &[])];
+    let one =
+        case.launch("one", NODE2, &volumes, json!({"spec": {"hostPID": true, "containers": containers}}));
+    let (all, one) = (all.running(), one.running());
+    let heard = || {
+        [all.logs("a"), all.logs("b"), all.logs("unrelated"), one.logs("a"), one.logs("chosen")]
+            .map(|log| log.lines().count())
+    };
+    becomes(heard, [1; 5]);
+
+    case.patch("ConfigMap", "app", json!({"metadata": {"labels": {"only": "metadata"}}}));
+    case.edit("ConfigMap", "app", json!({"color": "green"}));
+    assert_has(&all.event("SignalNotHandled"), "\"deaf\"");
+    becomes(heard, [2, 2, 1, 1, 2]);
+    case.edit("ConfigMap", "app", json!({"color": "blue"}));
+    becomes(
+        || (heard(), all.count_events("Signalled"), one.count_events("Signalled")),
+        ([3, 3, 1, 1, 3], 4, 2),
+    );
+}
+
+#[test]
+fn spread_seconds_gives_each_pod_its_own_moment() {
+    let case = Case::new("spread");
+    let volumes = app_and_db(&case, json!({"spreadSeconds": "6"}));
+    let slow = live("config", "configMap", json!({"name": "app"}), json!({"spreadSeconds": "86400"}));
+    let pods = [&volumes, &volumes, &slow, &slow, &slow]
+        .into_iter()
+        .enumerate()
+        .map(|(n, volumes)| case.launch(&format!("p{n}"), NODES[n % 2], volumes, json!({})));
+    let pods: Vec<Pod> = pods.collect::<Vec<_>>().into_iter().map(Pod::running).collect();
+    case.edit("ConfigMap", "app", json!({"color": "green"}));
+    pods[..2].iter().for_each(|pod| pod.shows("/config/color", "green"));
+    // All three would have to draw the first minutes of a day.
+    assert!(pods[2..].iter().any(|pod| pod.exec("cat /config/color") == "red"));
+}

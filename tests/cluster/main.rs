@@ -1,0 +1,15 @@
+//! Flexor on a real cluster. `scripts/test` starts one, installs Flexor in it, and runs these inside it.
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step is a failed test")]
+
+mod csi;
+mod disks;
+mod disruptive;
+mod flex;
+mod flex_parity;
+mod harness;
+mod install;
+mod live;
+mod live_attributes;
+mod live_parity;
+mod rollout;
+mod runner;

@@ -1,0 +1,183 @@
+//! New revisions across the nodes, and removal.
+
+use crate::harness::{drivers::*, *};
+
+fn version(number: u32) -> Value {
+    json!({"source": {"script": script(&format!("unmount) echo {number} >>\"$home/unmounted-by\" ;;"), BIND)}})
+}
+
+fn declare(case: &Case, more: Value) -> Driver<'_> {
+    case.declare("share", "", merged(version(1), more)).ready()
+}
+
+/// The version in each node's plugin folder.
+fn installed(driver: &Driver) -> [Option<u32>; 2] {
+    NODES.map(|node| {
+        (1..9).find(|number| {
+            node.read(&driver.file_on(node)) == Some(text(&version(*number)["source"]["script"]))
+        })
+    })
+}
+
+fn is_labelled(driver: &Driver, node: Node) -> bool {
+    api::get("Node", "", node.name)["metadata"]["labels"][format!("ready.flexor.dev/{}", driver.resource)]
+        == "true"
+}
+
+fn remains(driver: &Driver, node: Node) -> String {
+    node.run(&format!("find /var/lib/flexor/drivers /var/lib/flexor/installed /var/lib/flexor/serving {} -name '*{}*' 2>/dev/null || :", node.plugin_folder, driver.folder()))
+}
+
+#[test]
+fn a_failed_probe_halts_the_rollout_and_the_earlier_spec_rolls_back() {
+    let case = Case::new("halt");
+    let driver = declare(&case, json!({}));
+    let stable = driver.reports("Probed")["stableRevision"].take();
+    driver.edit(json!({"source": {"script": script("init) touch \"$home/tried-on-$(hostname)\"; fail broken ;;", "")}}));
+    let status = driver.reports("InitFailed");
+    assert_eq!(
+        (&status["stableRevision"], &status["updatedNodes"], &status["failures"][0]["node"]),
+        (&stable, &json!(0), &json!("node1"))
+    );
+    for kind in ["Degraded", "Stalled"] {
+        assert_has(&text(&api::condition(&driver.get(), kind)["message"]), "On node1: ");
+    }
+    case.run("still-served", NODE1, &[driver.inline("a", json!({})), driver.native("b", json!({}))]);
+    assert_eq!(
+        (installed(&driver), is_labelled(&driver, NODE1), driver.home("tried-on-node2").exists()),
+        ([Some(1); 2], true, false)
+    );
+
+    driver.edit(version(1));
+    assert_eq!(driver.reports("Probed")["revision"], stable);
+    becomes(
+        || {
+            api::list(
+                "ControllerRevision",
+                "flexor-system",
+                &format!("labelSelector=flexor.dev/flexdriver={}", driver.resource),
+            )
+            .len()
+        },
+        1,
+    );
+}
+
+#[test]
+fn canaries_pauses_and_min_ready_seconds_hold_the_other_nodes() {
+    let case = Case::new("canary");
+    let driver = declare(&case, json!({}));
+    driver.edit(merged(version(2), json!({"rollout": {"paused": true}})));
+    driver.reports("RolloutPaused");
+    assert_eq!(installed(&driver), [Some(1); 2]);
+
+    driver.edit(json!({"rollout": {"paused": false, "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node2"}}}}));
+    let status = driver.reports("Canary");
+    assert_ne!(status["revision"], status["stableRevision"]);
+    assert_eq!(
+        (installed(&driver), &status["conditions"][0]["status"]),
+        ([Some(1), Some(2)], &json!("True"))
+    );
+
+    driver.edit(json!({"rollout": {"nodeSelector": null, "minReadySeconds": 3600}}));
+    assert_has(&driver.message("RollingOut"), "node1");
+    assert_eq!(
+        (installed(&driver), &api::condition(&driver.get(), "Reconciling")["status"]),
+        ([Some(1), Some(2)], &json!("True"))
+    );
+    driver.edit(json!({"rollout": {"minReadySeconds": 2}}));
+    until(|| driver.reports("Probed"), |status| status["stableRevision"] == status["revision"]);
+    assert_eq!(installed(&driver), [Some(2); 2]);
+}
+
+#[test]
+fn a_volume_is_unmounted_by_the_revision_that_mounted_it() {
+    let case = Case::new("pinned");
+    let driver = declare(&case, json!({}));
+    let pod = case.run("user", NODE1, &[driver.inline("data", json!({}))]);
+    for number in 2..=5 {
+        driver.edit(version(number));
+        driver.reports("Probed");
+    }
+    let stored = || NODE1.run(&format!("ls -d /var/lib/flexor/drivers/*/{} | wc -l", driver.folder()));
+    assert_eq!(stored(), "4");
+    pod.delete();
+    assert_eq!(driver.read("unmounted-by"), "1");
+    becomes(stored, "3");
+}
+
+#[test]
+fn periodic_probes_move_the_label_and_a_pod_waits_for_it() {
+    let case = Case::new("probes");
+    let tool = format!("/usr/local/bin/{}", case.name);
+    let on_node2 = json!({"requires": [case.name], "probePeriodSeconds": 1, "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node2"}}});
+    NODE2.run(&format!("cp /bin/true {tool}"));
+    let driver = declare(&case, on_node2);
+    NODE2.run(&format!("rm {tool}"));
+    driver.reports("RequiredCommandMissing");
+    assert!(!is_labelled(&driver, NODE2));
+
+    let term = json!({"matchExpressions": [{"key": format!("ready.flexor.dev/{}", driver.resource), "operator": "Exists"}]});
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    let pod = case.launch(
+        "user",
+        NODE2,
+        &[driver.inline("data", json!({}))],
+        json!({"spec": {"nodeName": null, "affinity": affinity}}),
+    );
+    pod.event("FailedScheduling");
+    NODE2.run(&format!("cp /bin/true {tool}"));
+    assert_eq!(pod.running().count_events("FailedMount"), 0);
+}
+
+#[test]
+fn deletion_waits_for_every_volume_and_then_leaves_nothing() {
+    let case = Case::new("removal");
+    let driver = declare(&case, json!({}));
+    let (native, inline) = (
+        case.run("native", NODE1, &[driver.native("v", json!({}))]),
+        case.run("inline", NODE2, &[driver.inline("v", json!({}))]),
+    );
+    api::delete("FlexDriver", "", &driver.resource);
+    until(
+        || driver.message("InUse"),
+        |message| message.contains("node1, node2") && message.contains(&format!("{}/native", case.name)),
+    );
+    case.launch("late", NODE2, &[driver.inline("v", json!({}))], json!({})).event("takes no new volumes");
+    assert!(!is_labelled(&driver, NODE1));
+    native.delete();
+    until(
+        || driver.message("InUse"),
+        |message| message.contains("for node2.") && message.contains("/inline"),
+    );
+    inline.delete();
+    becomes(|| driver.get(), Value::Null);
+    assert_eq!(NODES.map(|node| remains(&driver, node)), ["", ""]);
+}
+
+#[test]
+fn retain_leaves_the_plain_driver_and_waits_for_no_native_volume() {
+    let case = Case::new("retain");
+    let driver = declare(&case, json!({"deletionPolicy": "Retain"}));
+    let pod = case.run("native", NODE1, &[driver.native("v", json!({}))]);
+    case.delete("FlexDriver", &driver.resource);
+    assert_eq!(installed(&driver), [Some(1); 2]);
+    pod.delete();
+    for node in NODES {
+        node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder()));
+        assert_eq!(remains(&driver, node), "");
+    }
+}
+
+#[test]
+fn a_node_that_is_no_longer_selected_keeps_the_driver_until_it_has_detached() {
+    let case = Case::new("unselected");
+    let driver = case.install("disk", "", DISK);
+    let claim = case.claim("pv", &driver, "8Mi", json!({}));
+    let pod = case.run("user", NODE1, &[claimed("data", &claim)]);
+    driver.edit(json!({"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node2"}}}));
+    assert_eq!((&driver.reports("Probed")["nodes"], is_labelled(&driver, NODE1)), (&json!("1/1"), false));
+    pod.delete();
+    crate::disks::released(&driver, &claim);
+    becomes(|| remains(&driver, NODE1), "");
+}
