@@ -87,7 +87,11 @@ create_node() { # NODE KIND
   link_programs "$1"
   write_runtime_config "$1"
   write_kubelet_config
-  [[ $KIND != systemd ]] || install_units
+  if [[ $KIND == systemd ]]; then
+    install_units
+    mkdir -p "$DISK${KUBELET_ROOT%/*}/real root"
+    ln -s 'real root' "$DISK$KUBELET_ROOT"
+  fi
   add_token "system:node:$1" system:nodes
   set_credential "$1" certificate
 }

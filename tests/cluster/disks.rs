@@ -1,9 +1,17 @@
 //! Attached volumes, with real filesystems on loop devices.
 
+use std::io::Write;
+
 use crate::harness::{drivers::*, *};
 
 /// Asks for more, and syncs the pod until the claim has it.
 pub fn grow(case: &Case, pod: &Pod, claim: &str, size: &str) {
+    grow_until(case, pod, claim, size, |status| {
+        status["capacity"]["storage"] == size && status["conditions"].is_null()
+    });
+}
+
+fn grow_until(case: &Case, pod: &Pod, claim: &str, size: &str, is_right: impl Fn(&Value) -> bool) {
     case.patch(
         "PersistentVolumeClaim",
         claim,
@@ -18,7 +26,7 @@ pub fn grow(case: &Case, pod: &Pod, claim: &str, size: &str) {
         );
         case.get("PersistentVolumeClaim", claim)["status"].take()
     };
-    until(synced, |status| status["capacity"]["storage"] == size && status["conditions"].is_null());
+    until(synced, is_right);
 }
 
 /// Waits until the volume is attached nowhere, and nothing of it is left on the nodes.
@@ -33,6 +41,13 @@ pub fn released(driver: &Driver, volume: &str) {
     assert!(!driver.home("attached-twice").exists());
 }
 
+fn may_grow_ext4() -> bool {
+    const CAP_SYS_RESOURCE: u64 = 1 << 24;
+    u64::from_str_radix(&NODE2.run("awk '/^CapEff/ { print $2 }' /proc/self/status"), 16).unwrap()
+        & CAP_SYS_RESOURCE
+        != 0
+}
+
 fn formats_grows_and_moves(fs_type: &str) {
     let case = Case::new(fs_type);
     let driver = case.install("disk", "", DISK);
@@ -42,15 +57,27 @@ fn formats_grows_and_moves(fs_type: &str) {
     let mount = first.exec("echo moved >/data/file; grep ' /data ' /proc/mounts");
     [fs_type, "noatime"].iter().for_each(|part| assert_has(&mount, part));
 
-    grow(&case, &first, &claim, "640Mi");
-    let mebibytes: u32 = first.exec("df -m /data | awk 'END { print $2 }'").parse().unwrap();
-    assert!(mebibytes > 500, "{mebibytes}");
-
     let second = case.launch("second", NODE2, &[claimed("data", &claim)], json!({}));
     second.event("Multi-Attach");
     first.delete();
     let second = second.running();
     second.shows("/data/file", "moved");
+
+    if fs_type != "ext4" || may_grow_ext4() {
+        grow(&case, &second, &claim, "640Mi");
+        let mebibytes: u32 = second.exec("df -m /data | awk 'END { print $2 }'").parse().unwrap();
+        assert!(mebibytes > 500, "{mebibytes}");
+    } else {
+        // Past the harness's capture, so that it is seen.
+        writeln!(
+            std::io::stderr(),
+            "NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE, which this machine withholds"
+        )
+        .unwrap();
+        grow_until(&case, &second, &claim, "640Mi", |status| {
+            status.to_string().contains("resize2fs: Permission denied")
+        });
+    }
     second.delete();
     released(&driver, &claim);
 }

@@ -106,7 +106,7 @@ fn an_attaching_driver_gets_the_same_calls_for_a_persistent_volume_that_grows() 
     let case = Case::new("persistent");
     let driver = attaching(&case);
     let as_native = json!({"csi": null, "flexVolume": {"driver": driver.name, "options": {"size": "1G"}}});
-    let [native, through_csi] = [as_native, json!({})].map(|more| {
+    let [native, mut through_csi] = [as_native, json!({})].map(|more| {
         let claim = case.claim("pv", &driver, "1Gi", more);
         let calls = life(&case, &driver, claimed("data", &claim), "detach", |pod| {
             crate::disks::grow(&case, pod, &claim, "2Gi")
@@ -115,9 +115,11 @@ fn an_attaching_driver_gets_the_same_calls_for_a_persistent_volume_that_grows() 
         case.delete("PersistentVolume", &claim);
         calls
     });
-    assert_eq!(through_csi, native);
     assert_eq!(
-        names(&native),
+        names(&through_csi),
         "attach waitforattach mountdevice mount expandvolume expandfs unmount unmountdevice detach"
     );
+    // kube-controller-manager does not look for flex drivers when it expands.
+    assert!(through_csi.remove(4).ends_with("-pv 2147483648 1073741824"));
+    assert_eq!(through_csi, native);
 }

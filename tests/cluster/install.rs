@@ -284,19 +284,50 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
     let token = kubectl(&format!(
         "create token flexor-agent -n flexor-system --bound-object-kind Pod --bound-object-name {pod}"
     ));
-    let as_agent = |arguments: &str| {
-        let command = format!(
-            "kubectl --kubeconfig /dev/null --server https://10.96.0.1 --certificate-authority {}/pki/ca.crt --token {token} {arguments}",
-            lab_folder().display()
+    let as_agent = |method: &str, path: &str, body: Value| {
+        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
+        let (headers, authority) = (
+            [format!("Authorization: Bearer {token}"), format!("Content-Type: application/{kind}")],
+            lab_folder().join("pki/ca.crt"),
         );
-        try_lab(&command.split(' ').collect::<Vec<_>>())
+        let url = format!("https://10.96.0.1{path}?dryRun=All");
+        try_lab(&[
+            "run",
+            "curl",
+            "--fail-with-body",
+            "-sX",
+            method,
+            "-H",
+            &headers[0],
+            "-H",
+            &headers[1],
+            "--cacert",
+            authority.to_str().unwrap(),
+            "-d",
+            &body.to_string(),
+            &url,
+        ])
     };
-    let write = |node| {
-        as_agent(&format!(
-            r#"patch flexnode {node} --dry-run=server --subresource status --type merge -p {{"status":{{"agentVersion":"x"}}}}"#
-        ))
+    let report = |node| {
+        as_agent(
+            "PATCH",
+            &api::path("FlexNode", "", &format!("{node}/status")),
+            json!({"status": {"agentVersion": "x"}}),
+        )
     };
-    write("node1").unwrap();
-    assert_has(&write("node2").unwrap_err(), "only its own node's");
-    assert_has(&as_agent(r#"patch flexnode node1 --type merge -p {"spec":{}}"#).unwrap_err(), "forbidden");
+    let event = |node| {
+        as_agent(
+            "POST",
+            &api::path("Event", "default", ""),
+            json!({"metadata": {"name": "x"}, "source": {"host": node}}),
+        )
+    };
+    [report("node1"), event("node1")].into_iter().for_each(|own| drop(own.unwrap()));
+    [report("node2"), event("node2")]
+        .into_iter()
+        .for_each(|other| assert_has(&other.unwrap_err(), "only its own node's"));
+    assert_has(
+        &as_agent("PATCH", &api::path("FlexNode", "", "node1"), json!({"spec": {}})).unwrap_err(),
+        "cannot patch",
+    );
 }

@@ -153,7 +153,7 @@ fn readers_and_starting_containers_survive_a_storm_of_edits() {
     case.config_map("app", json!({"a": "0", "b": "0"}));
     let volumes = live("config", "configMap", json!({"name": "app"}), json!({}));
     let read = r#"trap exit TERM; while :; do read a </config/a; [ -n "$a" ] || echo missing; done 2>&1"#;
-    let reader = case.launch("reader", NODE1, &volumes, json!({"spec": {"containers": [merged(case.container(&volumes), json!({"command": ["nice", "sh", "-c", read]}))]}})).running();
+    let reader = case.launch("reader", NODE1, &volumes, json!({"spec": {"containers": [merged(case.container(&volumes), json!({"command": ["sh", "-c", read], "resources": {"limits": {"cpu": "300m"}}}))]}})).running();
     let by_sub_path = |n| {
         merged(
             case.container(&[]),

@@ -92,7 +92,8 @@ impl Generator {
                 json!({"name": "absent", "optional": true}),
                 json!({"signerName": signer, "labelSelector": {}}),
                 json!({"signerName": signer, "labelSelector": {"matchLabels": {"name": "second"}}}),
-                json!({"signerName": signer, "optional": true}),
+                // Of another signer, since the kubelet's cache takes no selector and an empty one for the same.
+                json!({"signerName": format!("{signer}-other"), "optional": true}),
             ]))}),
         }
     }
@@ -133,7 +134,12 @@ fn create_sources(case: &Case, signer: &str) {
     case.secret("bare", json!({}));
     case.config_map("bare", json!({}));
     let [a, b, c] = ["a", "b", "c"].map(|name| certificate(name).0);
-    for (name, bundle) in [("first", format!("# a comment\n{a}{b}")), ("second", format!("{b}\n{c}"))] {
+    let other = format!("{signer}-other");
+    for (signer, name, bundle) in [
+        (signer, "first", format!("# a comment\n{a}{b}")),
+        (signer, "second", format!("{b}\n{c}")),
+        (&other, "first", a),
+    ] {
         let body = json!({"metadata": {"labels": {"name": name}}, "spec": {"signerName": signer, "trustBundle": bundle}});
         case.create("ClusterTrustBundle", &format!("{}:{name}", signer.replace('/', ":")), body);
     }

@@ -1,1 +1,48 @@
-//! x
+//! Tests that disturb the nodes or Flexor itself, and so run one at a time.
+
+mod api_faults;
+mod dead_mounts;
+mod fail_points;
+mod installs;
+mod node_faults;
+mod records;
+mod restarts;
+mod soak;
+
+use crate::harness::{drivers::*, *};
+
+/// A real FUSE daemon, and another that never stops writing to the pipes that it inherited.
+const FUSE: &str = r#"
+    mount) bindfs -f "$home/data" "$2" &
+           (while mountpoint -q "$2" || [ ! -e "$home/seen-$$" ]; do
+                head -c 100000 /dev/zero >&2 || exit; mountpoint -q "$2" && touch "$home/seen-$$"; date +%s%N >"$home/beat-$(hostname)"; sleep 0.2
+            done) &
+           ok ;;
+    unmount) try umount "$2"; ok ;;"#;
+
+fn fuse_driver(case: &Case) -> Driver<'_> {
+    case.install("fuse", FUSE, BIND)
+}
+
+/// Undoes a change to a node however the test ends.
+struct Undo(Node, String);
+
+impl Undo {
+    fn after(node: Node, change: &str, undo: &str) -> Self {
+        node.run(change);
+        Self(node, undo.to_owned())
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        assert!(self.0.try_run(&self.1).is_ok() || std::thread::panicking(), "cannot run {}", self.1);
+    }
+}
+
+/// Does something that the agent is not there to see.
+fn while_agent_is_away(node: Node, meanwhile: impl FnOnce()) {
+    node.run(&format!("kill -STOP {}", node.agent_pid().unwrap()));
+    meanwhile();
+    node.crash_agent();
+}

@@ -9,7 +9,7 @@ use tokio::runtime::Runtime;
 use super::{items, text};
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
-static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| {
+pub static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| {
     let config = kube::config::Kubeconfig::read_from(super::lab_folder().join("admin.conf"));
     let config = config.expect("these tests need the test cluster: run scripts/test");
     RUNTIME.block_on(async { kube::Client::try_from(config).unwrap() })

@@ -2,6 +2,7 @@
 
 pub mod api;
 mod case;
+pub mod detour;
 pub mod drivers;
 pub mod grpc;
 pub mod node;
@@ -23,7 +24,7 @@ pub use self::{
 };
 
 /// Generous, since it is only ever waited out by a failure.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(70);
 
 pub fn repository() -> PathBuf {
     env!("CARGO_MANIFEST_DIR").into()

@@ -53,6 +53,8 @@ impl Node {
 
     /// The lines of the mount table that hold this text.
     pub fn mounts(&self, part: &str) -> Vec<String> {
+        // The table shows the kubelet's root with its symlink resolved.
+        let part = part.trim_start_matches(self.kubelet_root);
         fs::read_to_string(self.proc().join("mountinfo"))
             .unwrap()
             .lines()
@@ -63,7 +65,7 @@ impl Node {
 
     /// The files in Flexor's folder of records that hold this text.
     pub fn records(&self, part: &str) -> Vec<String> {
-        let folders = ["volumes", "devices", "serving"].map(|folder| format!("/var/lib/flexor/{folder}"));
+        let folders = ["volumes", "devices"].map(|folder| format!("/var/lib/flexor/{folder}"));
         let files = folders
             .iter()
             .flat_map(|folder| self.list(folder).into_iter().map(move |name| format!("{folder}/{name}")));

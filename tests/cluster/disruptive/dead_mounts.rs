@@ -1,0 +1,40 @@
+use super::*;
+use crate::live::app_and_db;
+
+#[test]
+fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
+    let case = Case::alone("dead");
+    let driver = case.install("fuse", r#"mount) try bindfs "$home/data" "$2"; ok ;; unmount) ls "$2" >/dev/null 2>&1 || fail "cannot flush" ;;"#, BIND);
+    driver.edit(json!({"timeoutSeconds": 3}));
+    driver.reports("Probed");
+    let fuse = [driver.inline("fuse", json!({}))];
+    let [killed, stopped] =
+        ["killed", "stopped"].map(|name| case.launch(name, NODE1, &fuse, json!({}))).map(Pod::running);
+    killed.exec("echo precious >/fuse/marker");
+    let daemon = |pod: &Pod| NODE1.run(&format!("pgrep -f '^bindfs.*{}'", pod.uid));
+    let sleeper = daemon(&stopped);
+    let _wake = Undo::after(
+        NODE1,
+        &format!("kill -KILL {}; kill -STOP {sleeper}", daemon(&killed)),
+        &format!("kill -CONT {sleeper}"),
+    );
+
+    assert_has(&killed.event("VolumeBroken"), "not connected");
+    api::delete("Pod", &case.name, "killed");
+    // Nothing that the agent does as it starts may look into the stalled mount.
+    NODE1.crash_agent();
+    let healthy = case.run("healthy", NODE1, &[&app_and_db(&case, json!({}))[..], &fuse].concat());
+    assert_has(&stopped.event("VolumeBroken"), "does not answer");
+    case.edit("ConfigMap", "app", json!({"color": "green"}));
+    healthy.shows("/config/color /fuse/marker", "greenprecious");
+    assert_eq!(
+        (
+            NODE1.run("curl -s --noproxy '*' 127.0.0.1:9847/healthz").as_str(),
+            healthy.count_events("VolumeBroken")
+        ),
+        ("ok", 0)
+    );
+    api::delete("Pod", &case.name, "");
+    [killed, stopped, healthy].into_iter().for_each(Pod::delete);
+    assert_eq!(driver.read("data/marker"), "precious");
+}

@@ -1,0 +1,129 @@
+//! The variants of the install, and its removal.
+
+use std::fs;
+
+use super::*;
+use crate::live::app_and_db;
+
+fn rolled_out() {
+    for workload in ["daemonset/flexor-agent", "deployment/flexor-controller"] {
+        kubectl(&format!("rollout status -n flexor-system --timeout 2m {workload}"));
+    }
+}
+
+/// Applies the manifests with a component and more agent arguments, and the plain ones again when dropped.
+struct Variant(String);
+
+impl Variant {
+    fn apply(component: &str, arguments: &[&str]) -> Self {
+        let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base")).unwrap();
+        let patch = json!([
+            {"op": "add", "path": "/spec/template/spec/containers/0/args", "value": ([&["agent"], arguments].concat())},
+            {"op": "add", "path": "/spec/updateStrategy/rollingUpdate/maxUnavailable", "value": 2},
+        ]);
+        let patches = json!([{"target": {"kind": "DaemonSet"}, "patch": patch.to_string()}]);
+        let kustomization = json!({"resources": ["base"], "components": [format!("base/components/{component}")], "patches": patches});
+        fs::write(overlay.path().join("kustomization.yaml"), kustomization.to_string()).unwrap();
+        let applied = kubectl(&format!("apply -k {}", overlay.path().display()));
+        rolled_out();
+        Self(applied)
+    }
+}
+
+impl Drop for Variant {
+    fn drop(&mut self) {
+        kubectl("delete clusterrole,clusterrolebinding flexor-agent-reader --ignore-not-found");
+        reinstall();
+    }
+}
+
+fn reinstall() {
+    kubectl(&format!("apply -k {}/manifests", repository().display()));
+    rolled_out();
+}
+
+fn registered() -> String {
+    kubectl("get csinode node1 -o jsonpath={.spec.drivers[*].name}")
+}
+
+#[test]
+fn the_service_account_identity_reads_everything_but_mints_no_token() {
+    let case = Case::alone("account");
+    let _variant = Variant::apply(
+        "service-account-identity",
+        &["--kubelet-kubeconfig=/no/such/file", "--live-volume-size=1Mi"],
+    );
+    assert_eq!(case.get("FlexNode", "node1")["status"]["kubelet"]["kubeconfig"], "/no/such/file");
+    let needy = case.launch(
+        "needy",
+        NODE1,
+        &live("v", "projected", json!({"sources": [{"serviceAccountToken": {"path": "token"}}]}), json!({})),
+        json!({}),
+    );
+    let pod = case.run("user", NODE1, &app_and_db(&case, json!({})));
+    case.edit("Secret", "db", json!({"password": "second"}));
+    pod.shows("/config/password", "second");
+    assert_has(&NODE1.mounts(&pod.target("config")).concat(), "size=4096k");
+    needy.event("mints none, since that right would equal cluster-admin");
+    pod.delete();
+}
+
+#[test]
+fn a_live_only_install_runs_no_driver() {
+    let case = Case::alone("live-only");
+    let variant = Variant::apply("live-only", &[]);
+    let driver = case.declare("share", &script("", BIND), json!({}));
+    until(|| case.get("FlexNode", "node1")["spec"].to_string(), |grants| grants.contains(&driver.resource));
+    case.run("user", NODE1, &app_and_db(&case, json!({}))).delete();
+    assert_eq!(
+        (registered().as_str(), driver.calls().len(), variant.0.contains("/flex.flexor.dev")),
+        ("projected.flexor.dev", 0, false)
+    );
+}
+
+#[test]
+fn a_flex_only_install_serves_no_live_volume() {
+    let case = Case::alone("flex-only");
+    let variant = Variant::apply("flex-only", &[]);
+    case.run("user", NODE1, &[case.install("share", "", BIND).inline("data", json!({}))]).delete();
+    assert_eq!(
+        (registered().as_str(), variant.0.contains("/projected.flexor.dev")),
+        ("flex.flexor.dev", false)
+    );
+}
+
+/// Follows `docs/install.md`.
+#[test]
+fn an_uninstall_in_the_wrong_order_is_recovered_from_and_the_right_one_leaves_nothing() {
+    let case = Case::alone("uninstall");
+    let (share, disk) = (case.install("share", "", BIND), case.install("disk", "", DISK));
+    let claim = case.claim("pv", &disk, "8Mi", json!({}));
+    let flex = [share.inline("share", json!({})), share.native("native", json!({})), claimed("disk", &claim)];
+    let pod = case.run("user", NODE1, &[&app_and_db(&case, json!({}))[..], &flex].concat());
+    let delete = format!("delete -k {}/manifests --ignore-not-found", repository().display());
+
+    kubectl(&format!("{delete} --wait=false"));
+    becomes(|| api::get("Namespace", "", "flexor-system"), Value::Null);
+    assert_eq!(pod.exec("echo kept | tee /share/a /native/b >/disk/c; cat /config/color"), "red");
+    reinstall();
+    case.edit("ConfigMap", "app", json!({"color": "green"}));
+    pod.shows("/config/color", "green");
+    pod.delete();
+    crate::disks::released(&disk, &claim);
+    becomes(|| kubectl("get crd flexdrivers.flexor.dev --ignore-not-found"), "");
+    reinstall();
+
+    let again = case.install("again", "", BIND);
+    kubectl("delete flexdrivers --all");
+    kubectl(&delete);
+    for node in NODES {
+        assert_eq!(
+            node.run("cd /var/lib/flexor; find . ! -type d ! -path './leftovers/*'"),
+            "./kubelet.json"
+        );
+        assert_eq!((node.mounts("flexor/pods"), node.read(&again.file_on(node))), (vec![], None));
+        assert!(!case.get("Node", node.name)["metadata"].to_string().contains("\"ready.flexor.dev"));
+    }
+    reinstall();
+}

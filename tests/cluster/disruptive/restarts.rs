@@ -1,0 +1,263 @@
+//! Restarts of the agent, the kubelet and the controller, and changes of the node's credentials.
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+
+use super::*;
+use crate::{
+    live::{app_and_db, claims},
+    live_attributes::listener,
+};
+
+#[test]
+fn pods_and_their_daemons_outlive_the_agents_pod() {
+    let case = Case::alone("outlive");
+    let driver = fuse_driver(&case);
+    let volumes = [&app_and_db(&case, json!({}))[..], &[driver.inline("fuse", json!({}))]].concat();
+    let pods = NODES.map(|node| case.launch(node.name, node, &volumes, json!({}))).map(Pod::running);
+    let state =
+        || pods.each_ref().map(|pod| (pod.node.mounts(&pod.uid), pod.exec("readlink /config/..data")));
+    let identity = || NODE1.run(&format!("stat -c '%i %z' {}", driver.file_on(NODE1)));
+    let before = (state(), identity());
+
+    std::thread::scope(|scope| NODES.iter().for_each(|node| drop(scope.spawn(|| node.replace_agent()))));
+    driver.reports("Probed");
+    assert_eq!((state(), identity()), before);
+    case.edit("Secret", "db", json!({"password": "second"}));
+    for pod in pods {
+        pod.shows("/config/password", "second");
+        assert_eq!(pod.exec("echo served >/fuse/file; cat /fuse/file"), "served");
+        let beat = || driver.read(&format!("beat-{}", pod.node.name));
+        let last = until(beat, |beat| !beat.is_empty());
+        until(beat, |beat| *beat > last);
+        let node = pod.node;
+        pod.delete();
+        becomes(|| node.try_run("pgrep -f 'bindfs -[f]|supervis[e]'").ok(), None);
+    }
+}
+
+#[test]
+fn an_adopted_volume_catches_up_and_a_missing_source_keeps_its_own_files() {
+    let case = Case::alone("adopt");
+    let volumes = app_and_db(&case, json!({}));
+    case.edit("ConfigMap", "app", json!({"password": "shadowed", "revoked": "x"}));
+    let pod = case.run("user", NODE1, &volumes);
+    while_agent_is_away(NODE1, || {
+        case.delete("Secret", "db");
+        case.edit("ConfigMap", "app", json!({"color": "green", "revoked": null}));
+        NODE1.run(&format!(
+            "cd {}; mkdir ..2020_01_01_00_00_00.1; ln -s ..2020_01_01_00_00_00.1 ..data_tmp",
+            pod.target("config")
+        ));
+    });
+    becomes(|| pod.exec("cd /config; ls -A | wc -l; cat *"), "4\ngreenfirst");
+}
+
+#[test]
+fn a_token_is_kept_across_a_restart_and_renewed_when_due_while_the_pod_terminates() {
+    let case = Case::alone("renew");
+    let token = |path| json!({"serviceAccountToken": {"path": path, "expirationSeconds": 600}});
+    let volumes =
+        live("identity", "projected", json!({"sources": [token("aged"), token("fresh")]}), json!({}));
+    let stubborn = merged(case.container(&volumes), json!({"command": ["sleep", "9999"]}));
+    let pod = case
+        .launch(
+            "user",
+            NODE1,
+            &volumes,
+            json!({"spec": {"terminationGracePeriodSeconds": 600, "containers": [stubborn]}}),
+        )
+        .running();
+    api::delete("Pod", &case.name, "user");
+    let fresh = pod.exec("cat /identity/fresh");
+    // No token lives less than ten minutes, so one is made to look 479 seconds old.
+    let issued = claims(&fresh)["iat"].as_i64().unwrap() - 479;
+    let aged = format!(
+        "h.{}.s",
+        BASE64_URL_SAFE_NO_PAD.encode(json!({"iat": issued, "exp": issued + 600}).to_string())
+    );
+    while_agent_is_away(NODE1, || {
+        drop(NODE1.run(&format!("printf {aged} >{}/aged", pod.target("identity"))))
+    });
+    let renewed = until(|| pod.exec("cat /identity/aged"), |token| *token != aged);
+    assert_eq!(
+        (text(&claims(&renewed)["kubernetes.io"]["pod"]["uid"]), pod.exec("cat /identity/fresh")),
+        (pod.uid.clone(), fresh)
+    );
+    api::delete("Pod", &case.name, "user?gracePeriodSeconds=1");
+    pod.delete();
+}
+
+#[test]
+fn a_pending_signal_survives_a_crash() {
+    let case = Case::alone("pending");
+    let volumes = app_and_db(&case, json!({"signal": "SIGHUP"}));
+    let pod = case
+        .launch("user", NODE1, &volumes, json!({"spec": {"containers": [listener(&case, "main", &volumes)]}}))
+        .running();
+    becomes(|| pod.logs("main"), "up\n");
+    for (step, name) in ["staged", "swapped"].into_iter().enumerate() {
+        let trap = fail_points::Trap::set(step);
+        case.edit("ConfigMap", "app", json!({"color": name}));
+        becomes(|| pod.logs("main").matches("HUP").count(), step + 1);
+        assert_eq!((trap.sprung().as_deref(), pod.exec("cat /config/color").as_str()), (Some(name), name));
+    }
+    NODE1.crash_agent();
+    case.edit("ConfigMap", "app", json!({"color": "last"}));
+    becomes(|| (pod.logs("main").matches("HUP").count(), pod.count_events("Signalled")), (3, 3));
+}
+
+#[test]
+fn output_is_withheld_once_the_secrets_are_no_longer_known() {
+    let case = Case::alone("forgot");
+    case.secret("key", json!({"password": "hunter2-canary"}));
+    let remembers = r#"mount) option "$3" kubernetes.io/secret/password | base64 -d >"$home/kept" ;; unmount) [ ! -e "$home/kept" ] || fail "$(cat "$home/kept")" ;;"#;
+    let driver = case.install("share", remembers, BIND);
+    let pod = case.run(
+        "user",
+        NODE1,
+        &[merged(
+            driver.inline("data", json!({})),
+            json!({"csi": {"nodePublishSecretRef": {"name": "key"}}}),
+        )],
+    );
+    NODE1.crash_agent();
+    api::delete("Pod", &case.name, "user");
+    assert_has(&pod.event("FailedUnmount"), "withheld");
+    std::fs::remove_file(driver.home("kept")).unwrap();
+    pod.delete();
+    assert!(!NODE1.agent_logs().contains("hunter2"));
+}
+
+#[test]
+fn a_call_that_outlives_the_agent_is_not_overlapped() {
+    let case = Case::alone("overlap");
+    let slow = r#"mount) mkdir "$home/running" || touch "$home/overlapped"; until [ -e "$home/go" ]; do sleep 0.1; done; rmdir "$home/running" ;;"#;
+    let driver = case.install("slow", slow, BIND);
+    let pod = case.launch("user", NODE1, &[driver.inline("data", json!({}))], json!({}));
+    becomes(|| driver.home("running").exists(), true);
+    NODE1.crash_agent();
+    // The retry has taken the record up, and waits.
+    becomes(
+        || {
+            NODE1
+                .records(&pod.uid)
+                .iter()
+                .any(|file| NODE1.read(file).unwrap_or_default().contains("Removing"))
+        },
+        true,
+    );
+    std::fs::write(driver.home("go"), "").unwrap();
+    let pod = pod.running();
+    assert_eq!((NODE1.mounts(&pod.target("data")).len(), driver.home("overlapped").exists()), (1, false));
+    pod.delete();
+}
+
+#[test]
+fn a_kubelet_restart_leaves_every_volume_alone() {
+    let case = Case::alone("kubelet");
+    let (share, disk) = (case.install("share", "", BIND), case.install("disk", "", DISK));
+    let config = app_and_db(&case, json!({}));
+    let pods = NODES.map(|node| {
+        let others = [
+            share.inline("share", json!({})),
+            claimed("disk", &case.claim(node.name, &disk, "8Mi", json!({}))),
+        ];
+        case.launch(node.name, node, &[&config[..], &others].concat(), json!({}))
+    });
+    let pods = pods.map(Pod::running);
+    let state =
+        || (pods.each_ref().map(|pod| pod.node.mounts(&pod.uid)), share.calls().len(), disk.calls().len());
+    let before = state();
+    // What running pods have must not depend on today's policy.
+    share.edit(json!({"inlineVolumes": null}));
+    for pod in &pods {
+        let note = || {
+            pod.node
+                .path(&pod.target("share"))
+                .with_file_name("vol_data.json")
+                .metadata()
+                .and_then(|file| file.modified())
+                .ok()
+        };
+        let written = note();
+        lab(&["restart-kubelet", pod.node.name]);
+        until(note, |now| now.is_some() && *now != written);
+        case.run(&format!("after-{}", pod.name), pod.node, &config);
+    }
+    assert_eq!(state(), before);
+    assert!(
+        pods.iter().flat_map(Pod::events).all(|event| !event.contains("rpc error")),
+        "{:?}",
+        pods.each_ref().map(Pod::events)
+    );
+    api::delete("Pod", &case.name, "");
+    pods.into_iter().for_each(Pod::delete);
+    NODES.iter().for_each(|node| crate::disks::released(&disk, &format!("{}-{}", case.name, node.name)));
+}
+
+#[test]
+fn removed_sockets_are_made_again() {
+    let case = Case::alone("sockets");
+    let driver = case.install("share", "", BIND);
+    NODE1.run(
+        "cd /var/lib/kubelet; rm -r plugins_registry/projected.flexor.dev-reg.sock plugins/flex.flexor.dev",
+    );
+    becomes(
+        || {
+            NODE1.list("/var/lib/kubelet/plugins_registry").len()
+                + NODE1.list("/var/lib/kubelet/plugins/flex.flexor.dev").len()
+        },
+        3,
+    );
+    case.run(
+        "user",
+        NODE1,
+        &[&app_and_db(&case, json!({}))[..], &[driver.inline("data", json!({}))]].concat(),
+    );
+}
+
+#[test]
+fn the_agent_follows_certificate_rotation_and_an_exec_plugin() {
+    let case = Case::alone("rotation");
+    let serves = |name: &str| {
+        case.secret(name, json!({"key": name}));
+        case.run(name, NODE1, &live("db", "secret", json!({"secretName": name}), json!({})))
+            .shows("/db/key", name);
+    };
+    lab(&["credential", "node1", "certificate", "4"]);
+    NODE1.run("cp /var/lib/kubelet/pki/kubelet-client-current.pem /run/short.pem");
+    NODE1.crash_agent();
+    lab(&["credential", "node1", "certificate"]);
+    becomes(|| NODE1.try_run("openssl x509 -checkend 0 -in /run/short.pem").is_err(), true);
+    serves("rotated");
+
+    lab(&["credential", "node1", "exec", "1"]);
+    let runs = || NODE1.read("/run/exec-plugin.calls").unwrap_or_default().lines().count();
+    serves("plugin");
+    let first = runs();
+    serves("refreshed");
+    assert!(first > 0 && runs() > first);
+    lab(&["credential", "node1", "certificate"]);
+}
+
+#[test]
+fn the_standby_takes_over_from_a_killed_controller() {
+    let case = Case::alone("leader");
+    let leader = || text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
+    let (disk, old) = (case.install("disk", "", DISK), leader());
+    let node = NODES
+        .into_iter()
+        .find(|node| api::get("Pod", "flexor-system", &old)["spec"]["nodeName"] == node.name)
+        .unwrap();
+    let pid = node.run(&format!("for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={old} /proc/$pid/environ || echo $pid; done"));
+    // Stopped, it can neither renew the Lease nor give it up.
+    node.run(&format!("kill -STOP {pid}"));
+    let claim = case.claim("pv", &disk, "8Mi", json!({}));
+    let pod = case.run("user", NODE1, &[claimed("data", &claim)]);
+    assert_ne!(leader(), old);
+    node.run(&format!("kill -KILL {pid}"));
+    api::delete("Pod", "flexor-system", &old);
+    pod.delete();
+    crate::disks::released(&disk, &claim);
+    assert_eq!(disk.calls_of("attach").len(), 1);
+}

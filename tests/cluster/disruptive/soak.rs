@@ -1,0 +1,245 @@
+//! A seeded mix of churn, edits, upgrades and faults, after which nothing may be wrong or left over.
+//! `SOAK_SECONDS` and `SOAK_SEED` set its length and its seed.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use fastrand::Rng;
+
+use super::*;
+
+const PODS_AT_ONCE: usize = 12;
+const FLEX_VOLUMES: [&str; 3] = ["share", "fuse", "disk"];
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name)
+        .map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
+struct Soak<'a> {
+    case: &'a Case,
+    drivers: [Driver<'a>; 3],
+    rng: Rng,
+    canary: String,
+    edits: u64,
+    starting: VecDeque<Pod<'a>>,
+    running: Vec<Pod<'a>>,
+    /// The name and the UID of each pod that has run and been deleted.
+    ended: Vec<(String, String)>,
+    done: BTreeMap<&'static str, u64>,
+}
+
+impl Soak<'_> {
+    fn count(&mut self, what: &'static str) {
+        *self.done.entry(what).or_default() += 1;
+    }
+
+    fn launch(&mut self) {
+        let name = format!("p{}", self.starting.len() + self.running.len() + self.ended.len());
+        let sources = json!({"sources": [{"configMap": {"name": "app"}}, {"secret": {"name": "db"}}]});
+        let secret = json!({"csi": {"nodePublishSecretRef": {"name": "db"}}});
+        let mut volumes = [
+            live("atomic", "projected", sources.clone(), json!({})),
+            live("in-place", "projected", sources, json!({"update": "in-place"})),
+        ]
+        .concat();
+        let flex = self.drivers.iter().zip(FLEX_VOLUMES);
+        volumes.extend(flex.map(|(driver, kind)| {
+            merged(driver.inline(&format!("{kind}-{name}"), json!({"size": "4M"})), secret.clone())
+        }));
+        self.starting.push_back(self.case.launch(&name, NODES[self.rng.usize(..2)], &volumes, json!({})));
+    }
+
+    fn file(pod: &Pod, volume: &str, file: &str) -> std::path::PathBuf {
+        pod.node.path(&format!("{}/{file}", pod.target(volume)))
+    }
+
+    /// Waits for the oldest new pod, and leaves a marker in each of its flex volumes.
+    fn admit(&mut self) {
+        let pod = self.starting.pop_front().unwrap().running();
+        FLEX_VOLUMES.iter().for_each(|kind| {
+            std::fs::write(Self::file(&pod, &format!("{kind}-{}", pod.name), &pod.name), &pod.uid).unwrap()
+        });
+        self.running.push(pod);
+    }
+
+    fn retire(&mut self) {
+        let pod = self.running.swap_remove(self.rng.usize(..self.running.len()));
+        for volume in ["atomic", "in-place"] {
+            let read = |file| std::fs::read_to_string(Self::file(&pod, volume, file)).unwrap();
+            becomes(|| (read("edit"), read("password")), (self.edits.to_string(), self.canary.clone()));
+        }
+        api::delete("Pod", &self.case.name, &pod.name);
+        self.ended.push((pod.name, pod.uid));
+    }
+
+    fn disturb(&mut self) {
+        let node = NODES[self.rng.usize(..2)];
+        match self.rng.u32(..100) {
+            0..40 => {
+                // After a random pause, so that it lands within the work that was just begun.
+                let kill = format!(
+                    "sleep 0.{:02}; pkill -KILL --newest --full '^/flexor agent'",
+                    self.rng.u32(..40)
+                );
+                becomes(|| node.try_run(&kill).is_ok(), true);
+                node.wait_for_agent();
+                self.count("agent kills");
+            }
+            40..46 => {
+                let index = self.rng.usize(..3);
+                self.drivers[index].edit(json!({"source": {"script": driver_script(index, self.edits)}}));
+                self.count("driver upgrades");
+            }
+            46 => {
+                lab(&["restart-kubelet", node.name]);
+                self.count("kubelet restarts");
+            }
+            47 => {
+                node.run(&format!("rm -f {}/plugins_registry/flex.flexor.dev-reg.sock", node.kubelet_root));
+                self.count("sockets removed");
+            }
+            48 => {
+                api::delete(
+                    "Pod",
+                    "flexor-system",
+                    &text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]),
+                );
+                self.count("leaders deleted");
+            }
+            49 | 50 if !self.running.is_empty() => {
+                let pod = self.running.pop().unwrap();
+                pod.node.run(&format!("pkill -KILL -f '^bindfs.*{}'", pod.uid));
+                self.running.push(pod);
+                self.count("FUSE daemons killed");
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Each tells what it was given, as careless drivers do. They keep no log of their calls, which would hold the canary.
+fn driver_script(index: usize, version: u64) -> String {
+    let leak = r#"mount) echo "$3 $(option "$3" kubernetes.io/secret/password | base64 -d)" >&2"#;
+    let branches = [
+        format!("{leak} ;;"),
+        format!(r#"{leak}; try bindfs "$home/data" "$2"; ok ;;"#),
+        format!("{leak} ;;"),
+    ];
+    script(&format!("# {version}\n{}", branches[index]), [BIND, BIND, DISK][index])
+        .replace(r#">>"$home/calls""#, ">/dev/null")
+}
+
+/// What the agent holds: its descriptors, apart from connections, and the processes of calls.
+fn holdings(node: Node) -> (String, bool) {
+    let count = format!("ls -l /proc/{}/fd | grep -vc socket:", node.agent_pid().unwrap());
+    (node.run(&count), node.try_run("pgrep -f '^bindf[s]|supervis[e]'").is_ok())
+}
+
+#[test]
+fn a_soak_leaves_everything_right_and_nothing_over() {
+    let case = Case::alone("soak");
+    let (seconds, seed) = (setting("SOAK_SECONDS", 30), setting("SOAK_SEED", 1));
+    let canary = format!("canary-{:x}", fastrand::u128(..));
+    case.config_map("app", json!({"edit": "0"}));
+    case.secret("db", json!({"password": canary}));
+    let drivers =
+        [0, 1, 2].map(|index| case.declare(FLEX_VOLUMES[index], &driver_script(index, 0), json!({})).ready());
+    let at_rest = NODES.map(|node| until(|| holdings(node), |(_, has_calls)| !has_calls));
+    let mut soak = Soak {
+        case: &case,
+        drivers,
+        rng: Rng::with_seed(seed),
+        canary,
+        edits: 0,
+        starting: VecDeque::new(),
+        running: vec![],
+        ended: vec![],
+        done: BTreeMap::new(),
+    };
+
+    let end = Instant::now() + Duration::from_secs(seconds);
+    while Instant::now() < end {
+        soak.launch();
+        soak.edits += 1;
+        case.edit("ConfigMap", "app", json!({"edit": soak.edits.to_string()}));
+        soak.disturb();
+        if soak.starting.len() > PODS_AT_ONCE * 2 / 3 {
+            soak.admit();
+        }
+        if soak.starting.len() + soak.running.len() > PODS_AT_ONCE {
+            soak.retire();
+        }
+    }
+    while !soak.starting.is_empty() {
+        soak.admit();
+    }
+    while !soak.running.is_empty() {
+        soak.retire();
+    }
+
+    becomes(|| api::list("Pod", &case.name, "").len(), 0);
+    let [share, fuse, disk] = &soak.drivers;
+    for (name, uid) in &soak.ended {
+        let on_disk = lab(&[
+            "run",
+            "debugfs",
+            "-R",
+            &format!("cat {name}"),
+            disk.home(&format!("disk-{name}.img")).to_str().unwrap(),
+        ]);
+        assert_eq!(
+            [share.read(&format!("data/{name}")), fuse.read(&format!("data/{name}")), on_disk],
+            [uid.as_str(); 3]
+        );
+    }
+    assert!(!NODE1.run("losetup --list").contains(&case.name));
+    let mut written =
+        [api::list("Event", &case.name, ""), api::list("FlexNode", "", ""), api::list("FlexDriver", "", "")]
+            .concat()
+            .iter()
+            .map(Value::to_string)
+            .collect::<String>();
+    let forms = [soak.canary.clone(), BASE64_STANDARD_NO_PAD.encode(&soak.canary)];
+    for (node, at_rest) in NODES.into_iter().zip(at_rest) {
+        becomes(
+            || (node.mounts("/var/lib/flexor/"), node.mounts("kubernetes.io~csi"), node.records("")),
+            (vec![], vec![], vec![]),
+        );
+        becomes(
+            || {
+                ["pods", "inline", "locks"]
+                    .map(|folder| node.list(&format!("/var/lib/flexor/{folder}")).len())
+            },
+            [0; 3],
+        );
+        becomes(|| holdings(node), at_rest);
+        written += &node.run("journalctl --no-pager 2>&1 || :");
+        let folders = format!(
+            "/var/lib/flexor /var/log {}/ {}/{}/*.log",
+            node.kubelet_root,
+            lab_folder().display(),
+            node.name
+        );
+        assert_eq!(
+            node.run(&format!(
+                "grep -rlF -D skip -e {} -e {} {folders} 2>/dev/null || :",
+                forms[0], forms[1]
+            )),
+            ""
+        );
+    }
+    assert!(forms.iter().all(|form| !written.contains(form)));
+    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + 2);
+    writeln!(
+        std::io::stderr(),
+        "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {:?}",
+        soak.edits,
+        soak.done
+    )
+    .unwrap();
+}
