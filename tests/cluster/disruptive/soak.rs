@@ -1,5 +1,5 @@
 //! A seeded mix of churn, edits, upgrades and faults, after which nothing may be wrong or left over.
-//! `SOAK_SECONDS` and `SOAK_SEED` set its length and its seed.
+//! `FLEXOR_SOAK_SECONDS` and `FLEXOR_SOAK_SEED` set its length and its seed.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -143,7 +143,7 @@ fn holdings(node: Node) -> (String, bool) {
 #[test]
 fn a_soak_leaves_everything_right_and_nothing_over() {
     let case = Case::alone("soak");
-    let (seconds, seed) = (setting("SOAK_SECONDS", 30), setting("SOAK_SEED", 1));
+    let (seconds, seed) = (setting("FLEXOR_SOAK_SECONDS", 30), setting("FLEXOR_SOAK_SEED", 1));
     let canary = format!("canary-{:x}", fastrand::u128(..));
     case.config_map("app", json!({"edit": "0"}));
     case.secret("db", json!({"password": canary}));

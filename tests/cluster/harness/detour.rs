@@ -69,7 +69,7 @@ impl Detour {
         let (original, address) = (NODE1.read(KUBECONFIG).unwrap(), listener.local_addr().unwrap());
         fs::write(
             NODE1.path(KUBECONFIG),
-            original.replace(&format!("https://{API}"), &format!("{scheme}://{address}")),
+            original.replace(&format!("https://{API}:443"), &format!("{scheme}://{address}")),
         )
         .unwrap();
         let (fault, receiver) = watch::channel(Fault::None);
@@ -99,8 +99,11 @@ impl Drop for Detour {
     }
 }
 
+fn refusal(code: u16) -> serde_json::Value {
+    json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "message": format!("refused with {code}")})
+}
+
 async fn forward(State(mut fault): State<watch::Receiver<Fault>>, request: Request) -> Response {
-    let refusal = |code| json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "message": format!("refused with {code}")});
     let current = *fault.borrow_and_update();
     match current {
         Fault::Status(code) => {

@@ -1,0 +1,36 @@
+# List the recipes
+default:
+    @just --list
+
+# Start a local cluster, install Flexor and show it at work
+demo:
+    scripts/demo
+
+# Run every test, or those whose names hold one of the arguments
+test *names:
+    scripts/test {{names}}
+
+# Check formatting, clippy's lints and the shell scripts
+lint:
+    scripts/lint
+
+# Write target/flexor-image.tar
+image:
+    scripts/tools buildah static-libc
+    scripts/image
+
+# Regenerate crds/
+crds:
+    cargo run --quiet -- crds --write-to crds
+
+# Mix churn, edits, upgrades and faults, then check that nothing is wrong or left over
+soak seconds="900" seed="1":
+    FLEXOR_SOAK_SECONDS={{seconds}} FLEXOR_SOAK_SEED={{seed}} scripts/test soak
+
+# Feed mutated input to each parser for this long
+fuzz seconds="60":
+    FLEXOR_FUZZ_SECONDS={{seconds}} cargo test --lib survives_mutation -- --nocapture
+
+# Take the local cluster down
+down:
+    lab/lab down
