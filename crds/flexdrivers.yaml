@@ -70,6 +70,156 @@ spec:
                   rule: "!self.matches('(?i)^([^/]*[.])?(kubernetes|k8s)[.]io(/|$)')"
                 - message: "driver cannot be changed: create another FlexDriver for the new name"
                   rule: self == oldSelf
+              files:
+                description: >-
+                  More files to put beside the driver, all executable. Where Flexor runs the
+                  driver, they are first on its PATH.
+                items:
+                  description: A file that is put beside the driver.
+                  properties:
+                    name:
+                      description: The file's name, such as jq.
+                      maxLength: 100
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write a plain file name, with no slash and no leading dot or dash
+                        rule: self.matches('^[A-Za-z0-9_][-A-Za-z0-9_.+]*$')
+                    source:
+                      description: Where it comes from. Set exactly one field.
+                      properties:
+                        configMap:
+                          description: >-
+                            A key of a ConfigMap in Flexor's namespace, text or binary. An edit to it is a
+                            new revision.
+                          nullable: true
+                          properties:
+                            key:
+                              description: "The key that holds the executable. Absent: the only key, else the one named as the driver's file."
+                              nullable: true
+                              type: string
+                            name:
+                              description: The ConfigMap's name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            sha256:
+                              description: The SHA-256 of the executable, in hex. Other content is refused.
+                              maxLength: 128
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write the 64 hex digits that sha256sum prints, with no prefix
+                                rule: self.matches('^[0-9a-fA-F]{64}$')
+                          required:
+                          - name
+                          type: object
+                        http:
+                          description: Downloads, of which each node takes the one for its architecture.
+                          items:
+                            description: One download.
+                            properties:
+                              arch:
+                                description: "The nodes' architecture, such as amd64 or arm64. Absent: any for which no other download is listed."
+                                nullable: true
+                                type: string
+                              path:
+                                description: The file to take, when the download is a .tar.gz.
+                                nullable: true
+                                type: string
+                              sha256:
+                                description: The SHA-256 of the download, in hex. Other content is refused.
+                                maxLength: 128
+                                type: string
+                                x-kubernetes-validations:
+                                - message: write the 64 hex digits that sha256sum prints, with no prefix
+                                  rule: self.matches('^[0-9a-fA-F]{64}$')
+                              url:
+                                description: An http or https URL.
+                                maxLength: 2048
+                                type: string
+                                x-kubernetes-validations:
+                                - message: write a URL that begins with https:// or http://
+                                  rule: self.startsWith('https://') || self.startsWith('http://')
+                            required:
+                            - sha256
+                            - url
+                            type: object
+                          maxItems: 8
+                          minItems: 1
+                          nullable: true
+                          type: array
+                        image:
+                          description: A file of an OCI image.
+                          nullable: true
+                          properties:
+                            caBundle:
+                              description: More certificate authorities to trust, as PEM.
+                              nullable: true
+                              type: string
+                            mirrors:
+                              description: "Registries to try first, in order: a host, or a URL, either with an optional path that comes before the repository."
+                              items:
+                                type: string
+                              maxItems: 8
+                              type: array
+                            path:
+                              description: The file's path in the image.
+                              maxLength: 4096
+                              minLength: 1
+                              type: string
+                            plainHTTP:
+                              description: >-
+                                Whether the registry in reference speaks HTTP without TLS. For a mirror, write
+                                http:// instead.
+                              type: boolean
+                            pullSecret:
+                              description: >-
+                                A kubernetes.io/dockerconfigjson Secret in Flexor's namespace. A Role must let
+                                the ServiceAccounts flexor-agent and flexor-controller get it.
+                              maxLength: 253
+                              nullable: true
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              type: string
+                            reference:
+                              description: >-
+                                The image. A tag is resolved once, and stays at that digest for as long as the
+                                spec has it.
+                              maxLength: 1024
+                              minLength: 1
+                              type: string
+                          required:
+                          - path
+                          - reference
+                          type: object
+                        preinstalled:
+                          description: >-
+                            Something else puts the driver in the kubelet's plugin folder. Flexor probes
+                            and serves it, follows its changes, and never touches it. Write {}.
+                          nullable: true
+                          type: object
+                        script:
+                          description: "The executable as text, beginning with its #! line."
+                          nullable: true
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "the script is empty: write the driver here, beginning with a line such as #!/bin/sh"
+                            rule: size(self) > 0
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of script, configMap, http, image and preinstalled
+                        rule: "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)].filter(set, set).size() == 1"
+                  required:
+                  - name
+                  - source
+                  type: object
+                  x-kubernetes-validations:
+                  - message: "a file cannot be preinstalled: list a command that the node has under requires"
+                    rule: "!has(self.source.preinstalled)"
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               inlineVolumes:
                 description: "Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the pod author's options."
                 nullable: true
@@ -292,6 +442,90 @@ spec:
                     required:
                     - name
                     type: object
+                  http:
+                    description: Downloads, of which each node takes the one for its architecture.
+                    items:
+                      description: One download.
+                      properties:
+                        arch:
+                          description: "The nodes' architecture, such as amd64 or arm64. Absent: any for which no other download is listed."
+                          nullable: true
+                          type: string
+                        path:
+                          description: The file to take, when the download is a .tar.gz.
+                          nullable: true
+                          type: string
+                        sha256:
+                          description: The SHA-256 of the download, in hex. Other content is refused.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write the 64 hex digits that sha256sum prints, with no prefix
+                            rule: self.matches('^[0-9a-fA-F]{64}$')
+                        url:
+                          description: An http or https URL.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a URL that begins with https:// or http://
+                            rule: self.startsWith('https://') || self.startsWith('http://')
+                      required:
+                      - sha256
+                      - url
+                      type: object
+                    maxItems: 8
+                    minItems: 1
+                    nullable: true
+                    type: array
+                  image:
+                    description: A file of an OCI image.
+                    nullable: true
+                    properties:
+                      caBundle:
+                        description: More certificate authorities to trust, as PEM.
+                        nullable: true
+                        type: string
+                      mirrors:
+                        description: "Registries to try first, in order: a host, or a URL, either with an optional path that comes before the repository."
+                        items:
+                          type: string
+                        maxItems: 8
+                        type: array
+                      path:
+                        description: The file's path in the image.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                      plainHTTP:
+                        description: >-
+                          Whether the registry in reference speaks HTTP without TLS. For a mirror, write
+                          http:// instead.
+                        type: boolean
+                      pullSecret:
+                        description: >-
+                          A kubernetes.io/dockerconfigjson Secret in Flexor's namespace. A Role must let
+                          the ServiceAccounts flexor-agent and flexor-controller get it.
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                      reference:
+                        description: >-
+                          The image. A tag is resolved once, and stays at that digest for as long as the
+                          spec has it.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    required:
+                    - path
+                    - reference
+                    type: object
+                  preinstalled:
+                    description: >-
+                      Something else puts the driver in the kubelet's plugin folder. Flexor probes
+                      and serves it, follows its changes, and never touches it. Write {}.
+                    nullable: true
+                    type: object
                   script:
                     description: "The executable as text, beginning with its #! line."
                     nullable: true
@@ -301,8 +535,8 @@ spec:
                       rule: size(self) > 0
                 type: object
                 x-kubernetes-validations:
-                - message: set exactly one of source.script and source.configMap
-                  rule: "[has(self.script), has(self.configMap)].filter(set, set).size() == 1"
+                - message: set exactly one of script, configMap, http, image and preinstalled
+                  rule: "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)].filter(set, set).size() == 1"
               timeoutSeconds:
                 default: 90
                 description: >-
@@ -322,6 +556,9 @@ spec:
             - driver
             - source
             type: object
+            x-kubernetes-validations:
+            - message: "a file cannot have the driver's own name: rename it"
+              rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
           status:
             description: Where the driver works, and why it does not elsewhere.
             nullable: true

@@ -6,6 +6,7 @@ mod cli;
 mod cluster;
 mod controller;
 mod csi;
+mod fetch;
 mod flex;
 mod host;
 mod projection;

@@ -42,7 +42,8 @@ impl Assignment {
                 let before = assignment.drivers.as_ref().map(generations);
                 follow::mirror(&mut assignment.drivers, change);
                 assignment.drivers.iter_mut().flat_map(BTreeMap::values_mut).for_each(|driver| {
-                    (driver.spec.source, driver.status, driver.metadata.annotations) = Default::default();
+                    (driver.spec.source, driver.spec.files, driver.status, driver.metadata.annotations) =
+                        Default::default();
                 });
                 assignment.drivers.as_ref().map(generations) != before
             });

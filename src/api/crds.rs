@@ -10,6 +10,10 @@ pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
         "rule": "size(self.metadata.name) <= 63",
         "message": "metadata.name must be at most 63 characters, since it becomes part of a label: shorten it",
     }]);
+    driver["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["x-kubernetes-validations"] = json!([{
+        "rule": "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))",
+        "message": "a file cannot have the driver's own name: rename it",
+    }]);
     let mut definitions = vec![driver, serde_json::to_value(FlexNode::crd())?];
     for definition in &mut definitions {
         unwrap_descriptions(definition);

@@ -4,7 +4,7 @@ use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{FlexDriverStatus, Rollout, Selector, Source};
+use super::{ExtraFile, FlexDriverStatus, Rollout, Selector, Source};
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 90;
 /// Holds a deleted FlexDriver until the nodes have given it up.
@@ -51,6 +51,10 @@ pub struct FlexDriverSpec {
     pub driver: String,
     /// Where the driver's executable comes from. Set exactly one field.
     pub source: Source,
+    /// More files to put beside the driver, all executable. Where Flexor runs the driver, they are first on its PATH.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub files: Vec<ExtraFile>,
     /// Commands that the driver needs on the node, by name or absolute path. A node that lacks one does not
     /// install the driver, and names the command in status.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -120,6 +124,11 @@ pub fn owner_of<'a>(drivers: impl IntoIterator<Item = &'a FlexDriver>, name: &st
 }
 
 impl FlexDriverSpec {
+    /// The driver's source, then each file's.
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        [&self.source].into_iter().chain(self.files.iter().map(|file| &file.source))
+    }
+
     pub fn timeout(&self) -> Duration {
         Duration::from_secs(self.timeout_seconds.into())
     }

@@ -1,7 +1,9 @@
+use std::collections::BTreeMap;
+
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use super::{DriverName, KubeletPlugin};
+use super::{DriverName, HttpSource, ImageSource, KubeletPlugin};
 use crate::support::sha256_hex;
 
 /// The label that ties a ControllerRevision to its FlexDriver.
@@ -14,13 +16,39 @@ pub const REVISION_OWNER_LABEL: &str = "flexor.dev/flexdriver";
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
     pub driver: DriverName,
-    pub executable: ByteString,
+    pub executable: Origin,
+    /// By name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, Origin>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires: Vec<String>,
     pub kubelet_plugin: KubeletPlugin,
 }
 
+/// A file's content, or where nodes get it. Whatever it names is pinned by a hash.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Origin {
+    Http(Vec<HttpSource>),
+    Image(ImageSource),
+    Preinstalled {},
+    #[serde(untagged)]
+    Inline(ByteString),
+}
+
 impl Revision {
+    /// Each file by name, the driver last.
+    pub fn parts(&self) -> impl Iterator<Item = (&str, &Origin)> {
+        self.files
+            .iter()
+            .map(|(name, origin)| (name.as_str(), origin))
+            .chain([(self.driver.file(), &self.executable)])
+    }
+
+    pub fn is_preinstalled(&self) -> bool {
+        self.executable == Origin::Preinstalled {}
+    }
+
     pub fn to_json(&self) -> Vec<u8> {
         // Strings and lists of strings always serialise.
         serde_json::to_vec(self).unwrap_or_default()
@@ -45,11 +73,13 @@ mod tests {
     fn the_hashed_form_is_stable() {
         let revision = Revision {
             driver: "example/share".parse().unwrap(),
-            executable: ByteString(b"#!/bin/sh\n".to_vec()),
+            executable: Origin::Inline(ByteString(b"#!/bin/sh\n".to_vec())),
+            files: BTreeMap::new(),
             requires: vec![],
             kubelet_plugin: KubeletPlugin::Direct,
         };
         let json = r#"{"driver":"example/share","executable":"IyEvYmluL3NoCg==","kubeletPlugin":"Direct"}"#;
         assert_eq!(revision.id(), sha256_hex(json)[..16]);
+        assert_eq!(serde_json::from_str::<Revision>(json).unwrap(), revision);
     }
 }

@@ -161,4 +161,9 @@ impl Mirrored for VolumeAttachment {
 impl Mirrored for ConfigMap {}
 impl Mirrored for FlexDriver {}
 impl Mirrored for FlexNode {}
-impl Mirrored for StoredRevision {}
+/// Its annotation holds the digests of its images.
+impl Mirrored for StoredRevision {
+    fn trim(&mut self) -> bool {
+        true
+    }
+}

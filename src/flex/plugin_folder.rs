@@ -23,7 +23,8 @@ const MODE: u32 = 0o755;
 #[derive(Clone, Debug)]
 pub struct PluginFolder {
     pub path: PathBuf,
-    /// Holds an empty file, named as the driver's folder, for each driver file that Flexor installed.
+    /// Holds an empty file for each that Flexor installed: `vendor~name` for a driver, and `vendor~name+file` for
+    /// one beside it.
     pub claims: PathBuf,
     /// The kubelet's `pods` folder.
     pub pods: PathBuf,
@@ -71,9 +72,26 @@ impl PluginFolder {
             .collect())
     }
 
-    /// Makes the driver's file hold this content. Returns whether it had to be written.
-    pub fn publish(&self, driver: &DriverName, content: &[u8]) -> Result<bool, PluginError> {
-        let (executable, claim) = (self.executable(driver), self.claims.join(driver.folder()));
+    fn claim(&self, driver: &DriverName, name: &str) -> PathBuf {
+        self.claims.join(if name == driver.file() {
+            driver.folder()
+        } else {
+            format!("{}+{name}", driver.folder())
+        })
+    }
+
+    /// The names of the files that Flexor installed in the driver's folder.
+    pub fn own_files(&self, driver: &DriverName) -> Result<Vec<String>, HostError> {
+        let name = |claim: String| match claim.strip_prefix(&driver.folder())? {
+            "" => Some(driver.file().to_owned()),
+            rest => rest.strip_prefix('+').map(str::to_owned),
+        };
+        Ok(files::list(&self.claims)?.iter().filter_map(|claim| name(files::name_of(claim))).collect())
+    }
+
+    /// Makes the driver's file, or one beside it, hold this content. Returns whether it had to be written.
+    pub fn publish(&self, driver: &DriverName, name: &str, content: &[u8]) -> Result<bool, PluginError> {
+        let (executable, claim) = (self.folder(driver).join(name), self.claim(driver, name));
         if mount::is_noexec(&executable) {
             return Err(PluginError::NoExec(self.path.clone()));
         }
@@ -122,25 +140,29 @@ impl PluginFolder {
         Ok(pods.chain(devices.iter().map(|_| None)).collect())
     }
 
-    /// Removes the file if Flexor installed it, unless the kubelet still needs it to unmount a native volume.
-    /// Returns whether nothing of Flexor's is left.
+    /// Removes what Flexor installed, unless the kubelet still needs it to unmount a native volume. Returns
+    /// whether nothing of Flexor's is left.
     pub fn withdraw(&self, driver: &DriverName) -> Result<bool, HostError> {
-        if !self.claims.join(driver.folder()).exists() {
-            return Ok(true);
-        }
-        if !self.native_users(driver)?.is_empty() {
+        let own = self.own_files(driver)?;
+        if !own.is_empty() && !self.native_users(driver)?.is_empty() {
             return Ok(false);
         }
-        files::remove_file(&self.path.join(format!(".{}.new", driver.folder())))?;
-        files::remove_file(&self.executable(driver))?;
-        fail_point("driver removed");
-        files::remove_empty_parents(&self.executable(driver), &self.path);
-        self.disown(driver).map(|()| true)
+        own.iter().try_for_each(|name| self.remove(driver, name)).map(|()| true)
     }
 
-    /// Leaves the file where it is, as though someone else had installed it.
+    /// Removes one of [`Self::own_files`].
+    pub fn remove(&self, driver: &DriverName, name: &str) -> Result<(), HostError> {
+        let file = self.folder(driver).join(name);
+        files::remove_file(&self.path.join(format!(".{}.new", driver.folder())))?;
+        files::remove_file(&file)?;
+        fail_point("driver removed");
+        files::remove_empty_parents(&file, &self.path);
+        files::remove_file(&self.claim(driver, name))
+    }
+
+    /// Leaves the files where they are, as though someone else had installed them.
     pub fn disown(&self, driver: &DriverName) -> Result<(), HostError> {
-        files::remove_file(&self.claims.join(driver.folder()))
+        self.own_files(driver)?.iter().try_for_each(|name| files::remove_file(&self.claim(driver, name)))
     }
 }
 
@@ -177,10 +199,10 @@ mod tests {
     #[test]
     fn only_a_change_is_written_and_always_to_a_new_inode() {
         let (_root, folder, driver) = folder();
-        assert!(folder.publish(&driver, b"one").unwrap());
+        assert!(folder.publish(&driver, "share", b"one").unwrap());
         let running = fs::File::open(folder.executable(&driver)).unwrap();
-        assert!(!folder.publish(&driver, b"one").unwrap());
-        assert!(folder.publish(&driver, b"two").unwrap());
+        assert!(!folder.publish(&driver, "share", b"one").unwrap());
+        assert!(folder.publish(&driver, "share", b"two").unwrap());
         assert_eq!(running.metadata().unwrap().nlink(), 0);
         assert_eq!(std::io::read_to_string(running).unwrap(), "one");
         assert_eq!(files::list(&folder.path).unwrap(), [folder.folder(&driver)]);
@@ -190,8 +212,8 @@ mod tests {
     fn a_foreign_file_is_never_claimed() {
         let (_root, folder, driver) = folder();
         files::replace(&folder.executable(&driver), b"theirs", MODE).unwrap();
-        assert!(!folder.publish(&driver, b"theirs").unwrap());
-        assert!(matches!(folder.publish(&driver, b"ours"), Err(PluginError::Conflict(_))));
+        assert!(!folder.publish(&driver, "share", b"theirs").unwrap());
+        assert!(matches!(folder.publish(&driver, "share", b"ours"), Err(PluginError::Conflict(_))));
         assert_eq!(
             (folder.claimed().unwrap(), fs::read(folder.executable(&driver)).unwrap()),
             (vec![], b"theirs".to_vec())
@@ -201,7 +223,7 @@ mod tests {
     #[test]
     fn a_driver_stays_while_a_native_volume_needs_it_and_siblings_stay_after() {
         let (_root, folder, driver) = folder();
-        folder.publish(&driver, b"ours").unwrap();
+        folder.publish(&driver, "share", b"ours").unwrap();
         fs::write(folder.folder(&driver).join("config"), "theirs").unwrap();
         let volume = folder.pods.join("uid/volumes/example~share/data");
         fs::create_dir_all(&volume).unwrap();

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::driver::{CallError, Caller, Fault};
 use crate::{
     api::Capabilities,
-    host::{mount, runner::Runner},
+    host::{architecture, mount, runner::Runner},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -77,9 +77,9 @@ pub async fn probe(caller: &Caller, content: &[u8], requires: &[String]) -> Resu
         Err(error) => Err(match (&error.fault, elf_machine(content)) {
             // Only now, since a node may run 32-bit or emulated binaries.
             (Fault::NotStarted { errno: Some(libc::ENOEXEC), .. }, Some(machine))
-                if machine_name(machine) != node_name() =>
+                if machine_name(machine) != architecture() =>
             {
-                ProbeError::WrongArchitecture { built_for: machine_name(machine), node: node_name() }
+                ProbeError::WrongArchitecture { built_for: machine_name(machine), node: architecture() }
             }
             (Fault::NotStarted { errno: Some(libc::ENOENT), .. }, Some(_)) => ProbeError::LoaderMissing,
             // Only now, since a working script may carry a CRLF payload.
@@ -100,7 +100,7 @@ fn inspect(content: &[u8], runner: &Runner) -> Result<(), ProbeError> {
         [0xcf, 0xfa, 0xed, 0xfe, ..] | [b'M', b'Z', ..] => {
             return Err(ProbeError::WrongArchitecture {
                 built_for: "macOS or Windows".to_owned(),
-                node: node_name(),
+                node: architecture(),
             });
         }
         [b'#', b'!', rest @ ..] => rest.split(|byte| *byte == b'\n').next().unwrap_or_default(),
@@ -140,15 +140,6 @@ fn machine_name(machine: u16) -> String {
         .iter()
         .find(|(id, _)| *id == machine)
         .map_or(format!("ELF machine {machine}"), |(_, name)| (*name).to_owned())
-}
-
-fn node_name() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        "powerpc64" => "ppc64le",
-        other => other,
-    }
 }
 
 #[cfg(test)]

@@ -2,20 +2,26 @@
 //!
 //! ```text
 //! <id>/revision.json           the snapshot, from which the executable is repaired without the API server
-//! <id>/<vendor>~<name>/<name>  the executable, at a path of the kubelet's shape
+//! <id>/<vendor>~<name>/<name>  the executable, at a path of the kubelet's shape, and the files beside it
+//! <id>/.commands/              links to those files, for PATH: a driver named git must not find itself there
+//! <id>/.sums/                  the SHA-256 of each file that was fetched
 //! ```
 
 use std::{
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use crate::{
-    api::{DriverName, Revision},
-    host::{During, HostError, files},
-    support::fail_point,
+    api::{DriverName, Origin, Revision},
+    host::{During, HostError, files, runner::Runner},
+    support::{fail_point, sha256_hex},
 };
+
+const COMMANDS: &str = ".commands";
+const SUMS: &str = ".sums";
 
 #[derive(Clone, Debug)]
 pub struct Store(pub PathBuf);
@@ -32,21 +38,68 @@ impl Store {
         (revision.id() == id).then_some(revision)
     }
 
-    /// Writes whatever of the revision is missing or altered.
-    pub fn ensure(&self, revision: &Revision) -> Result<(), HostError> {
-        let id = revision.id();
+    /// Writes whatever of the revision is missing or altered, apart from files that have to be fetched.
+    /// `preinstalled` is where a driver that someone else installs is.
+    pub fn ensure(&self, revision: &Revision, preinstalled: &Path) -> Result<(), HostError> {
+        let (id, driver) = (revision.id(), &revision.driver);
+        let (root, folder) = (self.0.join(&id), self.0.join(&id).join(driver.folder()));
         // First, since it is what says whose a half-written revision is.
-        files::create_folders(&self.0.join(&id).join(revision.driver.folder()), 0o755)?;
-        for (path, content, mode) in [
-            (self.0.join(&id).join("revision.json"), &revision.to_json(), 0o600),
-            (self.executable(&id, &revision.driver), &revision.executable.0, 0o755),
-        ] {
-            if !holds(&path, content, mode) {
-                files::replace(&path, content, mode)?;
-                fail_point("stored");
+        files::create_folders(&folder, 0o755)?;
+        write(&root.join("revision.json"), &revision.to_json(), 0o600)?;
+        for (name, origin) in revision.parts() {
+            match origin {
+                Origin::Inline(content) => write(&folder.join(name), &content.0, 0o755)?,
+                Origin::Preinstalled {} => link(preinstalled, &folder.join(name))?,
+                Origin::Http(_) | Origin::Image(_) => {}
             }
         }
-        Ok(())
+        revision.files.keys().try_for_each(|name| link(&folder.join(name), &root.join(COMMANDS).join(name)))
+    }
+
+    pub fn put_fetched(
+        &self,
+        id: &str,
+        driver: &DriverName,
+        name: &str,
+        content: &[u8],
+    ) -> Result<(), HostError> {
+        write(&self.0.join(id).join(driver.folder()).join(name), content, 0o755)?;
+        write(&self.0.join(id).join(SUMS).join(name), sha256_hex(content).as_bytes(), 0o600)
+    }
+
+    /// One of the revision's files. `None` when it has not been fetched, or has been altered since.
+    pub fn content(&self, revision: &Revision, name: &str) -> Option<Vec<u8>> {
+        let root = self.0.join(revision.id());
+        let file = root.join(revision.driver.folder()).join(name);
+        match revision.parts().find(|(own, _)| *own == name)?.1 {
+            Origin::Inline(content) => Some(content.0.clone()),
+            Origin::Preinstalled {} => fs::read(file).ok(),
+            Origin::Http(_) | Origin::Image(_) => {
+                let sum =
+                    fs::read_to_string(root.join(SUMS).join(name)).ok().filter(|_| has_mode(&file, 0o755))?;
+                fs::read(file).ok().filter(|content| sha256_hex(content) == sum)
+            }
+        }
+    }
+
+    /// The content of the same origin in another revision, which spares fetching it again.
+    pub fn fetched_before(&self, origin: &Origin) -> Option<Vec<u8>> {
+        let mut revisions = self.revisions().ok()?.into_iter().filter_map(|(id, _)| self.load(&id));
+        revisions
+            .find_map(|revision| self.content(&revision, revision.parts().find(|(_, own)| *own == origin)?.0))
+    }
+
+    /// What to run for a revision, and the runner that finds its files. `None` when it is not in the store.
+    pub fn program(
+        &self,
+        id: &str,
+        driver: &DriverName,
+        runner: &Arc<Runner>,
+    ) -> Option<(PathBuf, Arc<Runner>)> {
+        let (executable, commands) = (self.executable(id, driver), self.0.join(id).join(COMMANDS));
+        let runner =
+            if commands.exists() { Arc::new(runner.with_first_on_path(&commands)) } else { runner.clone() };
+        executable.symlink_metadata().ok().map(|_| (fs::read_link(&executable).unwrap_or(executable), runner))
     }
 
     /// Drivers look for config and helpers beside themselves, and administrators put those in the plugin
@@ -54,7 +107,9 @@ impl Store {
     pub fn link_siblings(&self, id: &str, driver: &DriverName, from: &Path) -> Result<(), HostError> {
         let folder = self.0.join(id).join(driver.folder());
         for link in files::list(&folder)? {
-            if fs::read_link(&link).is_ok_and(|target| target.parent() == Some(from) && !target.exists()) {
+            let is_stale =
+                fs::read_link(&link).is_ok_and(|target| target.parent() == Some(from) && !target.exists());
+            if is_stale && !link.ends_with(driver.file()) {
                 files::remove_file(&link)?;
             }
         }
@@ -86,9 +141,28 @@ impl Store {
     }
 }
 
+fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> {
+    if !holds(path, content, mode) {
+        files::replace(path, content, mode)?;
+        fail_point("stored");
+    }
+    Ok(())
+}
+
+fn link(target: &Path, path: &Path) -> Result<(), HostError> {
+    if fs::read_link(path).is_ok_and(|found| found == target) {
+        return Ok(());
+    }
+    files::create_folders(path.parent().unwrap_or(path), 0o755)?;
+    files::remove_file(path)?;
+    std::os::unix::fs::symlink(target, path).during("link", path)
+}
+
+fn has_mode(path: &Path, mode: u32) -> bool {
+    path.symlink_metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o7777 == mode)
+}
+
 /// Whether a regular file with exactly this content and mode is at the path.
 pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
-    path.symlink_metadata().is_ok_and(|file| {
-        file.is_file() && file.permissions().mode() & 0o7777 == mode && file.len() == content.len() as u64
-    }) && fs::read(path).is_ok_and(|found| found == content)
+    has_mode(path, mode) && fs::read(path).is_ok_and(|found| found == content)
 }

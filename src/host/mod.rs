@@ -76,3 +76,17 @@ pub async fn off_thread_within<T: Send + 'static>(
         .await
         .during("get an answer from", path)?
 }
+
+/// This machine's architecture, as Kubernetes names it.
+pub fn architecture() -> &'static str {
+    kubernetes_name(std::env::consts::ARCH)
+}
+
+pub fn kubernetes_name(architecture: &str) -> &str {
+    match architecture {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        "powerpc64" => "ppc64le",
+        other => other,
+    }
+}

@@ -34,7 +34,7 @@ pub enum Isolation {
     None,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Runner {
     isolation: Isolation,
     environment: BTreeMap<String, String>,
@@ -64,6 +64,12 @@ impl Runner {
         }
         runner.isolation = if cgroup::is_v2() { Isolation::CgroupV2 } else { Isolation::CgroupV1 };
         Ok(runner)
+    }
+
+    pub fn with_first_on_path(&self, folder: &Path) -> Self {
+        let mut runner = self.clone();
+        runner.environment.insert("PATH".to_owned(), format!("{}:{}", folder.display(), self.search_path()));
+        runner
     }
 
     pub fn isolation(&self) -> Isolation {

@@ -70,6 +70,10 @@ impl Inputs {
         self.slots.get(source).is_none_or(|slot| slot.source.is_confidential())
     }
 
+    pub fn are_heard(&self) -> bool {
+        self.slots.iter().all(|slot| slot.taken != Content::Unknown)
+    }
+
     /// What the first source that has given no files is still waiting for.
     pub fn awaited(&self) -> Option<SourceError> {
         let slot = self.slots.iter().find(|slot| slot.files.is_none())?;

@@ -52,6 +52,8 @@ pub struct LiveVolume {
     /// The payload of the first write.
     first: Option<Payload>,
     pending: Pending,
+    /// The signal was owed before a restart, perhaps for a change that has yet to be written.
+    is_pending_early: bool,
     reported: BTreeSet<String>,
     write_backoff: Backoff,
 }
@@ -125,6 +127,7 @@ impl LiveVolume {
             id: current.id(),
             name: name.to_owned(),
             target: target.to_owned(),
+            is_pending_early: is_mounted,
             first: None,
             reported: BTreeSet::new(),
             write_backoff: Backoff::new(Duration::from_millis(250), Duration::from_secs(10)),
@@ -214,7 +217,8 @@ impl LiveVolume {
             },
             None => {}
         }
-        if self.writer.is_whole() {
+        self.is_pending_early &= !self.inputs.are_heard();
+        if self.writer.is_whole() && !self.is_pending_early {
             self.signal();
         }
         self.report(problems, "keeps its last good files");
@@ -260,6 +264,7 @@ impl LiveVolume {
             self.attributes.signal.map(|_| self.writer.written().clone()).filter(|before| *before != payload);
         if before.is_some() {
             self.pending = Pending { containers: self.plan.signalled.clone(), changed: None };
+            self.is_pending_early = false;
             self.note_pending();
         }
         let outcome = match payload::size(&payload) > SMALL_PAYLOAD {

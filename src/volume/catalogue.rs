@@ -155,12 +155,16 @@ impl Drivers {
         lock: PathBuf,
         redactor: Redactor,
     ) -> Result<Caller, CatalogueError> {
-        let is_whole = |pinned: &&Pinned| {
-            self.store.load(&pinned.revision).is_some_and(|kept| self.store.ensure(&kept).is_ok())
+        let stored = |pinned: Pinned| {
+            Some((self.store.program(&pinned.revision, &driver.name, &self.runner)?, pinned))
         };
-        let pinned = match driver.pinned.as_ref().filter(is_whole) {
-            Some(pinned) => pinned.clone(),
-            None => self.pin(&driver.name).await?,
+        let lost = || CatalogueError::NotReady {
+            driver: driver.name.clone(),
+            cause: "its file is being put back".to_owned(),
+        };
+        let ((executable, runner), pinned) = match driver.pinned.clone().and_then(stored) {
+            Some(found) => found,
+            None => stored(self.pin(&driver.name).await?).ok_or_else(lost)?,
         };
         // A timeout that was raised to let a stuck unmount finish must apply to it.
         let timeout = self
@@ -170,11 +174,11 @@ impl Drivers {
             .and_then(|all| Some(all.get(&driver.name)?.spec.timeout_seconds));
         let driver = Driver {
             name: driver.name.clone(),
-            executable: self.store.executable(&pinned.revision, &driver.name),
+            executable,
             capabilities: pinned.capabilities,
             timeout: Duration::from_secs(timeout.unwrap_or(pinned.timeout_seconds).into()),
             verify_mount: pinned.verify_mount,
-            runner: self.runner.clone(),
+            runner,
             observer: None,
         };
         Ok(Caller { driver, lock, redactor })

@@ -2,6 +2,7 @@
 
 mod installation;
 mod removal;
+mod repair;
 mod stage;
 mod worker;
 

@@ -14,7 +14,7 @@ impl Installer {
     /// Returns what it is waiting for, if anything.
     pub(super) fn remove(&self, driver: &DriverName, retain: bool) -> Result<Option<Problem>, HostError> {
         let mut users = self.volumes.users_of_driver(driver);
-        if !retain && self.plugin_folder.claimed()?.contains(driver) {
+        if !retain && !self.plugin_folder.own_files(driver)?.is_empty() {
             users.extend(self.plugin_folder.native_users(driver)?);
         }
         if !users.is_empty() {

@@ -1,19 +1,21 @@
 //! Bringing a revision into the store and probing it there, where the kubelet cannot see it.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use k8s_openapi::api::apps::v1::ControllerRevision;
 use kube::Api;
+use tokio::task::block_in_place;
 
 use super::Installer;
 use crate::{
-    api::{Capabilities, DriverName, Problem, Revision, revision_object_name},
+    api::{Capabilities, DriverName, Origin, Problem, Revision, revision_object_name},
     cluster::{ApiError, call},
+    fetch::{self, FetchError, Login, Registry, Web},
     flex::{
         driver::{Caller, Driver},
         preflight::{self, ProbeError},
     },
-    host::{HostError, off_thread},
+    host::HostError,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +27,10 @@ enum StageError {
              so that the controller makes it again"
     )]
     Altered(String),
+    #[error("the driver is declared preinstalled, but {} cannot be read: run its installer on this node", .0.display())]
+    NotInstalled(PathBuf),
+    #[error(transparent)]
+    Fetch(#[from] FetchError),
     #[error(transparent)]
     Host(#[from] HostError),
     #[error(transparent)]
@@ -44,16 +50,21 @@ impl Installer {
                 Some(stored) => stored,
                 None => self.download(&resource, &id).await?,
             };
-            let (store, siblings, id) = (self.store.clone(), self.plugin_folder.folder(&driver), id.clone());
-            let revision = off_thread(move || {
-                store.ensure(&revision)?;
-                store.link_siblings(&id, &revision.driver, &siblings).map(|()| revision)
-            });
-            Ok(self.probe(&revision.await?, timeout).await?)
+            block_in_place(|| self.store.ensure(&revision, &self.plugin_folder.executable(&driver)))?;
+            for (name, origin) in revision.parts() {
+                if block_in_place(|| self.store.content(&revision, name)).is_none() {
+                    let content = self.fetch(origin, &driver).await?;
+                    block_in_place(|| self.store.put_fetched(&id, &driver, name, &content))?;
+                }
+            }
+            self.store.link_siblings(&id, &driver, &self.plugin_folder.folder(&driver))?;
+            Ok(self.probe(&revision, timeout).await?)
         };
         staged.await.map_err(|error: StageError| {
             let reason = match &error {
                 StageError::Unreadable { .. } | StageError::Altered(_) => "RevisionUnreadable",
+                StageError::NotInstalled(_) => "NotInstalled",
+                StageError::Fetch(error) => error.reason(),
                 StageError::Host(_) => "InstallFailed",
                 StageError::Probe(error) => error.reason(),
             };
@@ -71,15 +82,38 @@ impl Installer {
         revision.filter(|revision| revision.id() == id).ok_or(StageError::Altered(name))
     }
 
+    async fn fetch(&self, origin: &Origin, driver: &DriverName) -> Result<Vec<u8>, StageError> {
+        let (environment, scratch) = (self.runner.environment(), &self.store.0);
+        Ok(match (origin, block_in_place(|| self.store.fetched_before(origin))) {
+            (Origin::Inline(_) | Origin::Preinstalled {}, _) => {
+                return Err(StageError::NotInstalled(self.plugin_folder.executable(driver)));
+            }
+            (_, Some(content)) => content,
+            (Origin::Http(sources), None) => {
+                fetch::over_http(&Web::new(environment, None)?, sources, scratch).await?
+            }
+            (Origin::Image(source), None) => {
+                let login = Login::read(&self.client, &self.namespace, source).await?;
+                Registry::new(source, login, environment)?.file(&source.path, scratch).await?
+            }
+        })
+    }
+
     async fn probe(&self, revision: &Revision, timeout: Duration) -> Result<Capabilities, ProbeError> {
         let id = revision.id();
+        let (executable, runner) = self
+            .store
+            .program(&id, &revision.driver, &self.runner)
+            .unwrap_or_else(|| (Default::default(), self.runner.clone()));
+        let content =
+            block_in_place(|| self.store.content(revision, revision.driver.file())).unwrap_or_default();
         let driver = Driver {
             name: revision.driver.clone(),
-            executable: self.store.executable(&id, &revision.driver),
+            executable,
             capabilities: Capabilities::default(),
             timeout,
             verify_mount: true,
-            runner: self.runner.clone(),
+            runner,
             observer: None,
         };
         let caller = Caller {
@@ -87,6 +121,6 @@ impl Installer {
             lock: self.volumes.layout().call_lock(&format!("init {id}")),
             redactor: Default::default(),
         };
-        preflight::probe(&caller, &revision.executable.0, &revision.requires).await
+        preflight::probe(&caller, &content, &revision.requires).await
     }
 }

@@ -8,11 +8,9 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use tokio::sync::watch;
 
-use super::{Installer, Order, Progress, Wish, installation::Installation};
+use super::{Installer, Order, Progress, Wish, installation::Installation, repair::Repair};
 use crate::{
-    api::{Capabilities, DriverName, DriverReport, KubeletPlugin, Problem},
-    flex::plugin_folder::PluginError,
-    host::files::Fingerprint,
+    api::{Capabilities, DriverName, DriverReport, Problem},
     support::{Backoff, sleep_until},
     volume::catalogue::Availability,
 };
@@ -28,8 +26,8 @@ pub struct Worker {
     installation: Option<Installation>,
     /// The probes of the granted revision.
     trial: Option<Trial>,
-    /// The serving revision's files when they were last found right, or what is wrong with them.
-    repair: Option<Result<[Fingerprint; 3], Problem>>,
+    /// The state of the serving revision's files.
+    repair: Option<Repair>,
     needs_pruning: bool,
 }
 
@@ -80,11 +78,15 @@ impl Worker {
                 Some(None)
             }
             Wish::Run(order) => {
-                self.pursue(order.clone());
                 self.mend();
+                self.pursue(order.clone());
                 self.prune(&order.revision);
                 let verdict = self.trial.as_ref().and_then(|trial| trial.verdict.clone());
-                let files = self.repair.clone().map_or(Ok(()), |repair| repair.map(drop));
+                let files = if let Some(Repair::Failed(problem)) = &self.repair {
+                    Err(problem.clone())
+                } else {
+                    Ok(())
+                };
                 Some(verdict.map(|verdict| self.report(order.resource, order.revision, verdict.and(files))))
             }
             Wish::Remove { retain } => {
@@ -191,42 +193,21 @@ impl Worker {
         Ok(())
     }
 
-    /// Puts the serving revision's files right. At rest it costs three `stat` calls.
+    /// Puts the serving revision's files right. At rest it costs a `stat` for each.
     fn mend(&mut self) {
         let Some(Installation { revision: id, .. }) = &self.installation else { return };
-        let (Installer { store, plugin_folder, .. }, driver) = (&*self.installer, &self.driver);
-        let paths =
-            [store.executable(id, driver), plugin_folder.executable(driver), plugin_folder.folder(driver)];
-        // Taken before the files are read, so that a change in between is seen next time.
-        let fingerprints = paths.each_ref().map(|path| Fingerprint::of(path));
-        if self.repair == Some(Ok(fingerprints.clone())) {
+        if matches!(&self.repair, Some(Repair::Whole { files, .. }) if files.is_unchanged()) {
             return;
         }
-        let Some(revision) = store.load(id) else {
-            self.repair = Some(Err(Problem::new(
-                "InstallFailed",
-                "the stored revision is damaged, and is being fetched again",
-            )));
-            self.trial.take_if(|trial| trial.verdict == Some(Ok(())));
-            return;
-        };
-        let mend = || -> Result<bool, PluginError> {
-            store.ensure(&revision)?;
-            store.link_siblings(id, driver, &plugin_folder.folder(driver))?;
-            match revision.kubelet_plugin {
-                KubeletPlugin::None => Ok(plugin_folder.withdraw(driver)?),
-                KubeletPlugin::Direct => {
-                    if plugin_folder.publish(driver, &revision.executable.0)? {
-                        tracing::info!(%driver, revision = id, "wrote the driver to the kubelet's plugin folder");
-                    }
-                    Ok(true)
-                }
-            }
-        };
-        self.repair = mend()
-            .map(|is_done| is_done.then_some(fingerprints))
-            .map_err(|error| Problem::new(error.reason(), error))
-            .transpose();
+        let repair = self.installer.repair(&self.driver, id);
+        let has_changed = matches!(
+            (&self.repair, &repair),
+            (Some(Repair::Whole { .. }), Repair::Whole { is_foreign: true, .. })
+        );
+        let is_lost = matches!(repair, Repair::Lost) && !matches!(self.repair, Some(Repair::Lost));
+        // A new trial fetches what is missing and probes at once, and its first verdict counts.
+        self.trial.take_if(|trial| trial.order.revision == *id && (has_changed || is_lost));
+        self.repair = Some(repair);
     }
 
     fn prune(&mut self, granted: &String) {

@@ -5,6 +5,7 @@ mod plan;
 mod revisions;
 mod rollout;
 mod status;
+mod tags;
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +13,7 @@ use std::{
 };
 
 use k8s_openapi::jiff::Timestamp;
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 
 use self::{
@@ -49,7 +50,7 @@ struct Memory {
 
 impl<'a> Fleet<'a> {
     pub fn new(client: Client, settings: &'a Settings, world: &'a World, events: Events) -> Self {
-        let revisions = revisions::Revisions::new(Api::namespaced(client, &settings.namespace));
+        let revisions = revisions::Revisions::new(client, &settings.namespace);
         Self { world, settings, events, revisions, memories: BTreeMap::new() }
     }
 
@@ -57,6 +58,7 @@ impl<'a> Fleet<'a> {
     async fn plan(
         &mut self,
         driver: &FlexDriver,
+        attached: &[storage::Attached],
         sites: &mut [Site<'_>],
         now: &Snapshot,
         pass: &mut Pass,
@@ -70,7 +72,7 @@ impl<'a> Fleet<'a> {
         let is_held = driver.finalizers().iter().any(|own| own == REMOVAL_FINALIZER);
         if driver.metadata.deletion_timestamp.is_some() {
             // Another FlexDriver of that name takes the driver over, volumes and all.
-            let wait = if owner == name { plan::withdraw(driver, sites) } else { None };
+            let wait = if owner == name { plan::withdraw(driver, attached, sites) } else { None };
             if wait.is_none() && is_held {
                 pass.note(
                     "a finalizer",
@@ -105,6 +107,7 @@ impl<'a> Fleet<'a> {
         Some(plan::spread(
             driver,
             revisions,
+            attached,
             sites,
             &mut self.memories.entry(name.clone()).or_default().ready_since,
             pass,
@@ -156,7 +159,7 @@ impl<'a> Fleet<'a> {
 
 impl Reconciler for Fleet<'_> {
     async fn reconcile(&mut self, now: &Snapshot, pass: &mut Pass) {
-        let mut attached = storage::attached_by_node(now);
+        let attached = storage::attached_by_driver(now);
         let nodes = now.nodes.iter().filter(|(_, node)| node.can_run_agent());
         let mut sites: Vec<Site> = nodes
             .map(|(name, node)| Site {
@@ -164,13 +167,15 @@ impl Reconciler for Fleet<'_> {
                 node,
                 flex_node: nodes::flex_node_of(node, now),
                 is_reachable: now.reachable.contains(name),
-                attached: attached.remove(name).unwrap_or_default(),
                 plan: Default::default(),
             })
             .collect();
         let mut statuses = vec![];
         for driver in now.drivers.values() {
-            statuses.extend(self.plan(driver, &mut sites, now, pass).await.map(|status| (driver, status)));
+            let attached = attached.get(&driver.spec.driver).map_or(&[][..], Vec::as_slice);
+            statuses.extend(
+                self.plan(driver, attached, &mut sites, now, pass).await.map(|status| (driver, status)),
+            );
         }
         let (world, taint) = (self.world, &self.settings.startup_taint);
         pass.write_all(

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     api::{DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, Problem},
-    controller::{Pass, objects::Node},
+    controller::{Pass, objects::Node, storage::Attached},
 };
 
 /// How long after it joined a node may lack the driver without making it not Ready.
@@ -27,8 +27,6 @@ pub struct Site<'a> {
     pub node: &'a Node,
     pub flex_node: Option<&'a FlexNode>,
     pub is_reachable: bool,
-    /// The driver and the name of each PersistentVolume that is attached to it.
-    pub attached: Vec<(String, String)>,
     pub plan: NodePlan,
 }
 
@@ -41,13 +39,21 @@ impl<'a> Site<'a> {
         self.flex_node?.report(resource)
     }
 
-    fn attached_by(&self, driver: &FlexDriver) -> Option<&str> {
-        self.attached.iter().find(|(name, _)| *name == driver.spec.driver).map(|(_, volume)| volume.as_str())
-    }
-
-    /// A node that is to lose the driver keeps it while it has yet to detach a volume.
-    fn keep_for_detach(&mut self, driver: &FlexDriver, resource: &str) {
-        self.plan.grants.extend(self.grant(resource).filter(|_| self.attached_by(driver).is_some()).cloned());
+    /// Leaves it the driver, which it is to lose, for a detach that has yet to be made.
+    fn keep(&mut self, driver: &FlexDriver, attached: &[Attached]) {
+        let name = driver.name_any();
+        // Its FlexNode may have been deleted, and the grant with it.
+        let known = driver
+            .status
+            .as_ref()
+            .and_then(|status| status.stable_revision.clone().or(status.revision.clone()));
+        let known = known.filter(|_| attached.iter().any(|own| own.node == self.name));
+        let revision = self.grant(&name).map(|grant| grant.revision.clone()).or(known);
+        self.plan.grants.extend(revision.map(|revision| Grant {
+            name,
+            driver: driver.spec.driver.clone(),
+            revision,
+        }));
     }
 }
 
@@ -64,6 +70,7 @@ pub struct Revisions<'a> {
 pub fn spread(
     driver: &FlexDriver,
     revisions: Revisions,
+    attached: &[Attached],
     sites: &mut [Site],
     ready_since: &mut ReadySince,
     pass: &mut Pass,
@@ -75,7 +82,10 @@ pub fn spread(
     };
     let (mut selected, others): (Vec<&mut Site>, Vec<_>) =
         sites.iter_mut().partition(|site| is_selected(site));
-    others.into_iter().for_each(|site| site.keep_for_detach(driver, &resource));
+    others
+        .into_iter()
+        .filter(|site| attached.iter().any(|own| own.node == site.name))
+        .for_each(|site| site.keep(driver, attached));
 
     let seen_ready = std::mem::take(ready_since);
     let mut member = |site: &Site<'_>| {
@@ -161,25 +171,27 @@ pub fn spread(
 }
 
 /// Takes a deleted driver from every site. Returns what its removal still waits for.
-pub fn withdraw(driver: &FlexDriver, sites: &mut [Site]) -> Option<Problem> {
-    let resource = driver.name_any();
-    let mut waits: Vec<(&str, String)> = vec![];
-    for site in sites {
-        site.keep_for_detach(driver, &resource);
-        let report = site.report(&resource).filter(|_| site.is_reachable);
-        // An attachment holds it wherever it is, since another node may have to detach it.
-        let cause = match (site.attached_by(driver), report) {
-            (_, Some(DriverReport { observed_revision, message: Some(cause), .. }))
-                if observed_revision.is_empty() =>
-            {
-                cause.clone()
-            }
-            (Some(volume), _) => format!("the PersistentVolume {volume} is attached"),
-            (None, Some(_)) => "it is being removed".to_owned(),
-            (None, None) => continue,
-        };
-        waits.push((site.name, cause));
+pub fn withdraw(driver: &FlexDriver, attached: &[Attached], sites: &mut [Site]) -> Option<Problem> {
+    let mut waits: Vec<(&str, String)> = attached
+        .iter()
+        .map(|own| (&*own.node, format!("the PersistentVolume {} is attached", own.volume)))
+        .collect();
+    // Every node keeps it meanwhile, since any may have to detach for one that is gone.
+    if !waits.is_empty() {
+        sites.iter_mut().for_each(|site| site.keep(driver, attached));
+    } else {
+        let cause =
+            |report: &DriverReport| report.message.clone().filter(|_| report.observed_revision.is_empty());
+        let holders = sites
+            .iter()
+            .filter(|site| site.is_reachable)
+            .filter_map(|site| Some((site.name, cause(site.report(&driver.name_any())?))));
+        waits.extend(
+            holders.map(|(node, cause)| (node, cause.unwrap_or_else(|| "it is being removed".to_owned()))),
+        );
     }
+    waits.sort();
+    waits.dedup_by_key(|(node, _)| *node);
     let ((first, cause), names) = (waits.first()?, waits.iter().map(|(node, _)| *node).collect::<Vec<_>>());
     Some(Problem::new("InUse", format!("Deletion waits for {}. On {first}, {cause}", name_some(&names))))
 }

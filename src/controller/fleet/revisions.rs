@@ -8,14 +8,15 @@ use k8s_openapi::{
     apimachinery::pkg::runtime::RawExtension,
 };
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{ObjectMeta, PostParams},
 };
 
+use super::tags::{DIGESTS_ANNOTATION, Digests, Tags};
 use crate::{
     api::{
-        ConfigMapSource, DriverName, FlexDriver, InvalidDriverName, Problem, REVISION_OWNER_LABEL, Revision,
-        Source, revision_object_name,
+        ConfigMapSource, DriverName, FlexDriver, InvalidDriverName, Origin, Problem, REVISION_OWNER_LABEL,
+        Revision, Source, revision_object_name,
     },
     cluster::{ApiError, call},
     controller::{Pass, mirror::Objects, world::Snapshot},
@@ -55,13 +56,18 @@ impl From<SourceError> for Problem {
 
 pub struct Revisions {
     api: Api<ControllerRevision>,
+    tags: Tags,
     /// By the FlexDriver's name: the versions of its inputs, and their revision. It spares hashing in each pass.
     known: BTreeMap<String, (Vec<String>, String)>,
 }
 
 impl Revisions {
-    pub fn new(api: Api<ControllerRevision>) -> Self {
-        Self { api, known: BTreeMap::new() }
+    pub fn new(client: Client, namespace: &str) -> Self {
+        Self {
+            api: Api::namespaced(client.clone(), namespace),
+            tags: Tags::new(client, namespace),
+            known: BTreeMap::new(),
+        }
     }
 
     /// The id of the revision that the spec asks for, once nodes can fetch it.
@@ -74,9 +80,8 @@ impl Revisions {
         let name = driver.name_any();
         let maps = driver
             .spec
-            .source
-            .config_map
-            .iter()
+            .sources()
+            .filter_map(|source| source.config_map.as_ref())
             .map(|source| now.config_maps.get(&source.name).and_then(|map| map.resource_version()));
         let versions = [driver.uid(), driver.metadata.generation.map(|generation| generation.to_string())];
         let inputs: Vec<String> = versions.into_iter().chain(maps).map(Option::unwrap_or_default).collect();
@@ -84,10 +89,11 @@ impl Revisions {
         if let Some((_, id)) = self.known.get(&name).filter(|(known, id)| *known == inputs && is_stored(id)) {
             return Ok(id.clone());
         }
-        let revision = resolve(driver, &now.config_maps)?;
+        let digests = self.tags.digests(driver, now, pass).await?;
+        let revision = resolve(driver, &now.config_maps, &digests)?;
         let id = revision.id();
         if !is_stored(&id) {
-            self.store(driver, &revision)
+            self.store(driver, &revision, &digests)
                 .await
                 .map_err(SourceError::Unstored)
                 .inspect_err(|_| pass.has_failed = true)?;
@@ -96,11 +102,19 @@ impl Revisions {
         Ok(id)
     }
 
-    async fn store(&self, driver: &FlexDriver, revision: &Revision) -> Result<(), ApiError> {
+    async fn store(
+        &self,
+        driver: &FlexDriver,
+        revision: &Revision,
+        digests: &Digests,
+    ) -> Result<(), ApiError> {
         let object = ControllerRevision {
             metadata: ObjectMeta {
                 name: Some(revision_object_name(&driver.name_any(), &revision.id())),
                 labels: Some([(REVISION_OWNER_LABEL.to_owned(), driver.name_any())].into()),
+                annotations: (!digests.is_empty()).then(|| {
+                    [(DIGESTS_ANNOTATION.to_owned(), serde_json::json!(digests).to_string())].into()
+                }),
                 owner_references: Some(driver.owner_ref(&()).into_iter().collect()),
                 ..ObjectMeta::default()
             },
@@ -116,6 +130,7 @@ impl Revisions {
     /// Deletes the revisions that no status and no grant names.
     pub async fn prune(&mut self, now: &Snapshot, pass: &mut Pass) {
         self.known.retain(|name, _| now.drivers.contains_key(name));
+        self.tags.forget_gone(now);
         let mut named: BTreeSet<(&str, &str)> =
             self.known.iter().map(|(name, (_, id))| (&**name, &**id)).collect();
         for (name, status) in
@@ -142,18 +157,34 @@ impl Revisions {
     }
 }
 
-fn resolve(driver: &FlexDriver, maps: &Objects<ConfigMap>) -> Result<Revision, SourceError> {
-    let name: DriverName = driver.spec.driver.parse()?;
-    let executable = match &driver.spec.source {
-        Source { script: Some(script), .. } => script.clone().into_bytes(),
-        Source { config_map: Some(source), .. } => from_config_map(source, name.file(), maps)?,
-        _ => return Err(SourceError::Unknown),
+fn resolve(
+    driver: &FlexDriver,
+    maps: &Objects<ConfigMap>,
+    digests: &Digests,
+) -> Result<Revision, SourceError> {
+    let origin = |source: &Source, file: &str| {
+        Ok(match source.clone() {
+            Source { script: Some(script), .. } => Origin::Inline(ByteString(script.into_bytes())),
+            Source { config_map: Some(source), .. } => {
+                Origin::Inline(ByteString(from_config_map(&source, file, maps)?))
+            }
+            Source { http: Some(downloads), .. } => Origin::Http(downloads),
+            Source { image: Some(mut image), .. } => {
+                image.reference.extend(digests.get(&image.reference).map(|digest| format!("@{digest}")));
+                Origin::Image(image)
+            }
+            Source { preinstalled: Some(_), .. } => Origin::Preinstalled {},
+            _ => return Err(SourceError::Unknown),
+        })
     };
+    let (spec, name): (_, DriverName) = (&driver.spec, driver.spec.driver.parse()?);
+    let files = spec.files.iter().map(|file| Ok((file.name.clone(), origin(&file.source, &file.name)?)));
     Ok(Revision {
+        executable: origin(&spec.source, name.file())?,
+        files: files.collect::<Result<_, SourceError>>()?,
         driver: name,
-        executable: ByteString(executable),
-        requires: driver.spec.requires.clone(),
-        kubelet_plugin: driver.spec.kubelet_plugin,
+        requires: spec.requires.clone(),
+        kubelet_plugin: spec.kubelet_plugin,
     })
 }
 

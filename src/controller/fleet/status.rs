@@ -2,6 +2,7 @@
 
 use k8s_openapi::jiff::Timestamp;
 
+use super::tags::RESOLVING;
 use crate::api::{
     Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure, Problem,
 };
@@ -105,7 +106,7 @@ impl Summary<'_> {
         let held =
             self.nodes.iter().filter(|node| node.is_reachable && Some(node.granted) != self.newest).count();
         if let Some(blocker) = self.blocker.clone() {
-            if self.driver.metadata.deletion_timestamp.is_some() {
+            if self.driver.metadata.deletion_timestamp.is_some() || blocker.reason == RESOLVING {
                 State::Working(blocker)
             } else {
                 State::Failed(blocker)
@@ -176,7 +177,15 @@ impl Summary<'_> {
         let is_native = self.driver.spec.kubelet_plugin != KubeletPlugin::None;
         let attach = "The driver has the attach capability, so a native flexVolume of it waits, with no event, unless \
                       kube-controller-manager has the driver too. Use it through flex.flexor.dev, which attaches on the nodes";
-        (attaches && is_native).then(|| attach.to_owned()).into_iter().collect()
+        let files = "When the kubelet itself calls the driver, Flexor cannot put its files on PATH: have the driver add its \
+                     own folder to PATH, or use it through flex.flexor.dev";
+        let has_files =
+            !self.driver.spec.files.is_empty() && self.driver.spec.kubelet_plugin == KubeletPlugin::Direct;
+        [(attaches && is_native, attach), (has_files, files)]
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, text)| text.to_owned())
+            .collect()
     }
 }
 

@@ -96,11 +96,19 @@ fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
     })
 }
 
-/// By node: the driver and the name of each volume that is attached to it, or may be.
-pub fn attached_by_node(now: &Snapshot) -> BTreeMap<String, Vec<(String, String)>> {
+/// A PersistentVolume that is attached to a node, or may be.
+pub struct Attached {
+    pub node: String,
+    pub volume: String,
+}
+
+pub fn attached_by_driver(now: &Snapshot) -> BTreeMap<String, Vec<Attached>> {
     let mut attached: BTreeMap<String, Vec<_>> = BTreeMap::new();
     for (attachment, volume) in now.attachments.values().filter_map(|own| Some((own, attach::begun(own)?))) {
-        attached.entry(attachment.spec.node_name.clone()).or_default().push((volume.driver, volume.name));
+        attached
+            .entry(volume.driver)
+            .or_default()
+            .push(Attached { node: attachment.spec.node_name.clone(), volume: volume.name });
     }
     attached
 }

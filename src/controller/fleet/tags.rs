@@ -1,0 +1,121 @@
+//! Image tags, each resolved to one digest for a whole revision.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use kube::{Client, ResourceExt};
+use tokio::task::JoinHandle;
+
+use crate::{
+    api::{FlexDriver, ImageSource, Problem, REVISION_OWNER_LABEL},
+    controller::{Pass, world::Snapshot},
+    fetch::{FetchError, Login, Reference, Registry},
+    support::Backoff,
+};
+
+/// On a ControllerRevision. A restart, another edit or a rollback then finds the same digest, and needs no registry.
+pub const DIGESTS_ANNOTATION: &str = "flexor.dev/digests";
+pub const RESOLVING: &str = "ResolvingTag";
+const POLL: Duration = Duration::from_millis(100);
+
+/// By reference, for those that name no digest themselves.
+pub type Digests = BTreeMap<String, String>;
+
+pub struct Tags {
+    client: Client,
+    namespace: String,
+    /// By the FlexDriver's name, for one generation of it.
+    lookups: BTreeMap<String, Lookup>,
+}
+
+/// In the background, since a registry may take its time and other drivers must not wait.
+struct Lookup {
+    generation: (Option<String>, Option<i64>),
+    running: Option<JoinHandle<Result<Digests, FetchError>>>,
+    outcome: Result<Digests, Problem>,
+    next: Instant,
+    backoff: Backoff,
+}
+
+impl Tags {
+    pub fn new(client: Client, namespace: &str) -> Self {
+        Self { client, namespace: namespace.to_owned(), lookups: BTreeMap::new() }
+    }
+
+    pub fn forget_gone(&mut self, now: &Snapshot) {
+        self.lookups.retain(|name, _| now.drivers.contains_key(name));
+    }
+
+    pub async fn digests(
+        &mut self,
+        driver: &FlexDriver,
+        now: &Snapshot,
+        pass: &mut Pass,
+    ) -> Result<Digests, Problem> {
+        let problem = |error: FetchError| Problem::new(error.reason(), error);
+        let (stored, mut digests, mut unknown) = (stored_digests(driver, now), Digests::new(), vec![]);
+        for image in driver.spec.sources().filter_map(|source| source.image.as_ref()) {
+            match (Reference::parse(&image.reference).map_err(problem)?.digest, stored.get(&image.reference))
+            {
+                (Some(_), _) => {}
+                (None, Some(digest)) => _ = digests.insert(image.reference.clone(), digest.clone()),
+                (None, None) => unknown.push(image.clone()),
+            }
+        }
+        let (name, generation) = (driver.name_any(), (driver.uid(), driver.metadata.generation));
+        self.lookups.retain(|own, lookup| *own != name || lookup.generation == generation);
+        let Some(first) = unknown.first() else { return Ok(digests) };
+        let lookup = self.lookups.entry(name).or_insert_with(|| Lookup {
+            generation,
+            running: None,
+            outcome: Err(Problem::new(RESOLVING, format!("Asking the registry for {}", first.reference))),
+            next: Instant::now(),
+            backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(60)),
+        });
+        if let Some(finished) = lookup.running.take_if(|running| running.is_finished())
+            && let Ok(outcome) = finished.await
+        {
+            (lookup.outcome, lookup.next) =
+                (outcome.map_err(problem), Instant::now() + lookup.backoff.next_delay());
+        }
+        if lookup.outcome.is_err() {
+            if lookup.running.is_none() && lookup.next <= Instant::now() {
+                lookup.running =
+                    Some(tokio::spawn(resolve(self.client.clone(), self.namespace.clone(), unknown)));
+            }
+            pass.again_at(if lookup.running.is_some() { Instant::now() + POLL } else { lookup.next });
+        }
+        lookup.outcome.clone().map(|resolved| digests.into_iter().chain(resolved).collect())
+    }
+}
+
+fn stored_digests(driver: &FlexDriver, now: &Snapshot) -> Digests {
+    let is_own =
+        |labels: &BTreeMap<String, String>| labels.get(REVISION_OWNER_LABEL) == driver.metadata.name.as_ref();
+    let own = now.revisions.values().filter(|revision| {
+        is_own(revision.labels())
+            && revision
+                .owner_references()
+                .iter()
+                .all(|owner| Some(&owner.uid) == driver.metadata.uid.as_ref())
+    });
+    own.filter_map(|revision| {
+        serde_json::from_str::<Digests>(revision.annotations().get(DIGESTS_ANNOTATION)?).ok()
+    })
+    .flatten()
+    .collect()
+}
+
+async fn resolve(client: Client, namespace: String, images: Vec<ImageSource>) -> Result<Digests, FetchError> {
+    let mut digests = Digests::new();
+    for image in images {
+        if !digests.contains_key(&image.reference) {
+            let registry =
+                Registry::new(&image, Login::read(&client, &namespace, &image).await?, &BTreeMap::new())?;
+            digests.insert(image.reference, registry.resolve().await?);
+        }
+    }
+    Ok(digests)
+}

@@ -1,0 +1,263 @@
+//! One file out of a tar archive, or out of a stack of image layers. Nothing is ever unpacked to disk.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    fs::File,
+    io::{self, BufRead, BufReader, Read, Seek},
+};
+
+use tar::{Archive, EntryType};
+
+use super::{FILE_CAP, FetchError};
+
+const GZIP: &[u8] = b"\x1f\x8b";
+const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+const MAX_LINKS: usize = 40;
+/// Bounds the memory of an archive's index.
+const MAX_INDEX_BYTES: usize = 64 << 20;
+
+#[derive(Clone)]
+enum Entry {
+    /// With its place among the archive's entries.
+    File(usize),
+    Folder,
+    /// A hard link is read as a symlink from the root.
+    Link(String),
+    Other,
+}
+
+pub struct Layer {
+    file: File,
+    entries: BTreeMap<String, Entry>,
+    /// What this layer deletes from those beneath it, and the folders that it empties.
+    whiteouts: BTreeSet<String>,
+    opaque: BTreeSet<String>,
+    /// The first entry whose name or target leaves the archive's root.
+    escape: Option<String>,
+}
+
+fn expanded(mut file: &File) -> io::Result<Box<dyn Read + '_>> {
+    file.rewind()?;
+    let mut reader = BufReader::new(file);
+    Ok(match reader.fill_buf()? {
+        start if start.starts_with(GZIP) => Box::new(flate2::bufread::MultiGzDecoder::new(reader)),
+        start if start.starts_with(ZSTD) => Box::new(zstd::Decoder::with_buffer(reader)?),
+        _ => Box::new(reader),
+    })
+}
+
+fn names(path: &str) -> impl DoubleEndedIterator<Item = &str> {
+    path.split('/').filter(|name| !matches!(*name, "" | "."))
+}
+
+fn leaves_root(path: &str) -> bool {
+    path.starts_with('/')
+        || names(path)
+            .try_fold(
+                0_usize,
+                |depth, name| if name == ".." { depth.checked_sub(1) } else { Some(depth + 1) },
+            )
+            .is_none()
+}
+
+impl Layer {
+    pub fn index(file: File, cap: u64) -> Result<Self, FetchError> {
+        let mut layer = Self {
+            file,
+            entries: BTreeMap::new(),
+            whiteouts: BTreeSet::new(),
+            opaque: BTreeSet::new(),
+            escape: None,
+        };
+        let source = layer.file.try_clone().map_err(FetchError::Unpack)?;
+        let mut archive = Archive::new(expanded(&source).map_err(FetchError::Unpack)?.take(cap));
+        let (mut index_bytes, mut is_too_large) = (0, false);
+        let scanned = archive.entries().and_then(|entries| {
+            for (place, entry) in entries.enumerate() {
+                let entry = entry?;
+                let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+                let (path, target) =
+                    (text(&entry.path_bytes()), text(&entry.link_name_bytes().unwrap_or_default()));
+                // Each folder of the path may become an entry of its own.
+                index_bytes +=
+                    (path.len() + 64) * names(&path).count().min(path.len() / 64 + 1) + target.len();
+                is_too_large = index_bytes > MAX_INDEX_BYTES || entry.size() > cap || path.len() > 4096;
+                if is_too_large {
+                    break;
+                }
+                layer.add(&path, entry.header().entry_type(), place, target);
+            }
+            Ok(())
+        });
+        if is_too_large || archive.into_inner().limit() == 0 {
+            return Err(FetchError::TooLarge { what: "the expanded archive".to_owned(), cap });
+        }
+        scanned.map(|()| layer).map_err(FetchError::Unpack)
+    }
+
+    fn add(&mut self, given: &str, kind: EntryType, place: usize, target: String) {
+        let path = names(given).collect::<Vec<_>>().join("/");
+        let (folder, name) = path.rsplit_once('/').unwrap_or(("", &path));
+        let from_root = if kind.is_symlink() && !target.starts_with('/') {
+            format!("./{folder}/{target}")
+        } else {
+            target.clone()
+        };
+        if leaves_root(given) || leaves_root(&from_root) {
+            self.escape.get_or_insert_with(|| given.to_owned());
+        }
+        for (end, _) in path.match_indices('/') {
+            self.entries.entry(path[..end].to_owned()).or_insert(Entry::Folder);
+        }
+        match (name.strip_prefix(".wh."), kind) {
+            (Some(".wh..opq"), _) => _ = self.opaque.insert(folder.to_owned()),
+            (Some(hidden), _) => {
+                _ = self.whiteouts.insert(format!("{folder}/{hidden}").trim_start_matches('/').to_owned())
+            }
+            (None, EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse) => {
+                _ = self.entries.insert(path, Entry::File(place))
+            }
+            (None, EntryType::Directory) => _ = self.entries.insert(path, Entry::Folder),
+            (None, EntryType::Symlink) => _ = self.entries.insert(path, Entry::Link(target)),
+            (None, EntryType::Link) => _ = self.entries.insert(path, Entry::Link(format!("/{target}"))),
+            (None, _) => _ = self.entries.insert(path, Entry::Other),
+        }
+    }
+
+    /// Whether what the layers beneath have at this path is gone.
+    fn hides(&self, path: &str) -> bool {
+        let mut folders = [""].into_iter().chain(path.match_indices('/').map(|(end, _)| &path[..end]));
+        let is_replaced = |folder: &str| {
+            !folder.is_empty()
+                && self.entries.get(folder).is_some_and(|entry| !matches!(entry, Entry::Folder))
+        };
+        self.whiteouts.contains(path)
+            || folders.any(|folder| {
+                self.opaque.contains(folder) || self.whiteouts.contains(folder) || is_replaced(folder)
+            })
+    }
+
+    fn read(&self, place: usize) -> Result<Vec<u8>, FetchError> {
+        let mut archive = Archive::new(expanded(&self.file).map_err(FetchError::Unpack)?);
+        let entry = archive
+            .entries()
+            .and_then(|mut entries| entries.nth(place).unwrap_or(Err(io::ErrorKind::UnexpectedEof.into())));
+        read_capped(entry.map_err(FetchError::Unpack)?)
+    }
+}
+
+fn read_capped(source: impl Read) -> Result<Vec<u8>, FetchError> {
+    let mut content = vec![];
+    match source.take(FILE_CAP + 1).read_to_end(&mut content).map_err(FetchError::Unpack)? as u64 {
+        size if size > FILE_CAP => Err(FetchError::TooLarge { what: "the file".to_owned(), cap: FILE_CAP }),
+        _ => Ok(content),
+    }
+}
+
+/// The file at `path`, as a container would see it. `layers` begins with the topmost. `None` when the answer
+/// depends on layers beneath those given.
+pub fn find(layers: &[Layer], path: &str) -> Result<Option<Vec<u8>>, FetchError> {
+    let missing = || FetchError::PathMissing(path.to_owned());
+    let (mut ahead, mut behind): (VecDeque<String>, Vec<String>) =
+        (names(path).map(str::to_owned).collect(), vec![]);
+    let mut links = 0;
+    while let Some(name) = ahead.pop_front() {
+        if name == ".." {
+            behind.pop();
+            continue;
+        }
+        let here = behind.iter().chain([&name]).map(String::as_str).collect::<Vec<_>>().join("/");
+        let Some(layer) = layers.iter().find(|layer| layer.entries.contains_key(&here) || layer.hides(&here))
+        else {
+            return Ok(None);
+        };
+        match layer.entries.get(&here) {
+            Some(Entry::Folder) => behind.push(name),
+            Some(Entry::File(place)) if ahead.is_empty() => return layer.read(*place).map(Some),
+            Some(Entry::Link(target)) if links < MAX_LINKS => {
+                links += 1;
+                if target.starts_with('/') {
+                    behind.clear();
+                }
+                names(target).rev().for_each(|name| ahead.push_front(name.to_owned()));
+            }
+            _ => return Err(missing()),
+        }
+    }
+    Err(missing())
+}
+
+pub fn file_of_archive(download: File, path: &str) -> Result<Vec<u8>, FetchError> {
+    let mut archive = Layer::index(download, FILE_CAP)?;
+    match archive.escape.take() {
+        Some(entry) => Err(FetchError::Escapes(entry)),
+        None => find(&[archive], path)?.ok_or_else(|| FetchError::PathMissing(path.to_owned())),
+    }
+}
+
+pub fn whole(download: File) -> Result<Vec<u8>, FetchError> {
+    Some(read_capped(download)?)
+        .filter(|content| !content.starts_with(GZIP) && !content.starts_with(ZSTD))
+        .ok_or(FetchError::NeedsPath)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each word is `path=content`, `path->symlink` or `path=>hard link`.
+    fn archive(entries: &str) -> File {
+        let mut builder = tar::Builder::new(tempfile::tempfile().unwrap());
+        for word in entries.split(' ') {
+            let kinds = [("->", EntryType::Symlink), ("=>", EntryType::Link), ("=", EntryType::Regular)];
+            let ((path, rest), kind) =
+                kinds.into_iter().find_map(|(mark, kind)| Some((word.split_once(mark)?, kind))).unwrap();
+            let (mut header, content) = (tar::Header::new_old(), if kind.is_file() { rest } else { "" });
+            header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+            header.set_link_name_literal(if kind.is_file() { "" } else { rest }).unwrap();
+            header.set_entry_type(kind);
+            header.set_size(content.len() as u64);
+            header.set_cksum();
+            builder.append(&header, content.as_bytes()).unwrap();
+        }
+        builder.into_inner().unwrap()
+    }
+
+    fn text(found: Result<Option<Vec<u8>>, FetchError>) -> String {
+        found.map_or_else(
+            |error| error.reason().to_owned(),
+            |content| content.map_or("deeper".into(), |content| String::from_utf8(content).unwrap()),
+        )
+    }
+
+    #[test]
+    fn a_file_is_found_as_a_container_would_see_it() {
+        for (layers, expected) in [
+            (&["bin/d=top", "bin/d=low"][..], "top"),
+            (&["bin/other=x", "./bin/d=low"], "low"),
+            (&["bin/other=x"], "deeper"),
+            (&["bin/.wh.d=", "bin/d=low"], "PathMissing"),
+            (&[".wh.bin=", "bin/d=low"], "PathMissing"),
+            (&["bin/.wh..wh..opq=", "bin/d=low"], "PathMissing"),
+            (&["bin/.wh..wh..opq= bin/d=top", "bin/d=low"], "top"),
+            (&["bin/other=x", "bin=file", "bin/d=low"], "PathMissing"),
+            (&["usr/bin/d->../../../opt/real", "bin->/usr/bin opt/real=linked"], "linked"),
+            (&["first=hard bin/d=>first"], "hard"),
+            (&["bin/d->d"], "PathMissing"),
+            (&["bin/d/inner=x"], "PathMissing"),
+        ] {
+            let stack: Vec<Layer> =
+                layers.iter().map(|layer| Layer::index(archive(layer), FILE_CAP).unwrap()).collect();
+            assert_eq!(text(find(&stack, "/bin/d")), expected, "{layers:?}");
+        }
+    }
+
+    #[test]
+    fn an_archive_that_reaches_outside_or_expands_too_far_is_refused() {
+        for entries in ["d=x ../evil=x", "d=x /etc/evil=x", "d->/bin/sh", "d=x a/l->../../etc", "d=>../x"] {
+            assert_eq!(text(file_of_archive(archive(entries), "d").map(Some)), "ArchiveUnsafe", "{entries}");
+        }
+        assert_eq!(text(file_of_archive(archive("v1/real=x v1/d->../v1/real"), "./v1/d").map(Some)), "x");
+        assert!(matches!(Layer::index(archive("a=1 b=2 c=3"), 2048), Err(FetchError::TooLarge { .. })));
+    }
+}

@@ -1,0 +1,137 @@
+//! HTTP with the host's proxies and certificate authorities, and downloads that are capped and checked.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{Seek, Write},
+    path::Path,
+    time::Duration,
+};
+
+use reqwest::{NoProxy, Proxy, RequestBuilder, Response, StatusCode, Url};
+use rustls::{ClientConfig, RootCertStore};
+use sha2::{Digest, Sha256};
+
+use super::FetchError;
+use crate::{host::During, support::describe};
+
+pub struct Web(reqwest::Client);
+
+impl Web {
+    /// The process's own proxy settings come before those in `environment`.
+    pub fn new(environment: &BTreeMap<String, String>, ca_bundle: Option<&str>) -> Result<Self, FetchError> {
+        let variable = |name: &str| {
+            let names = [name.to_owned(), name.to_lowercase()];
+            let own = names.iter().filter_map(|name| std::env::var(name).ok());
+            own.chain(names.iter().filter_map(|name| environment.get(name).cloned()))
+                .find(|value| !value.is_empty())
+        };
+        let mut builder = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls(ca_bundle)?);
+        for (name, proxy) in [("HTTPS_PROXY", Proxy::https as fn(String) -> _), ("HTTP_PROXY", Proxy::http)] {
+            // The parser's error would quote the address, which may hold a password.
+            if let Some(proxy) = variable(name)
+                .map(proxy)
+                .transpose()
+                .map_err(|_| FetchError::Invalid(format!("{name} is not a URL")))?
+            {
+                builder = builder.proxy(
+                    proxy.no_proxy(variable("NO_PROXY").and_then(|hosts| NoProxy::from_string(&hosts))),
+                );
+            }
+        }
+        let builder = builder
+            .connect_timeout(Duration::from_secs(15))
+            .read_timeout(Duration::from_secs(60))
+            .timeout(Duration::from_secs(3600));
+        let client = builder.user_agent(concat!("flexor/", env!("CARGO_PKG_VERSION"))).build();
+        client
+            .map(Self)
+            .map_err(|error| FetchError::Invalid(format!("cannot set up TLS: {}", describe(&error))))
+    }
+
+    pub(super) fn get(&self, url: &str) -> RequestBuilder {
+        self.0.get(url)
+    }
+
+    pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response, FetchError> {
+        request.send().await.map_err(unreachable)
+    }
+}
+
+#[allow(deprecated, reason = "it takes the provider that kube uses too, ring")]
+fn tls(ca_bundle: Option<&str>) -> Result<ClientConfig, FetchError> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    // The controller's image has no files but the binary.
+    if roots.is_empty() {
+        roots.add_parsable_certificates(webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().cloned());
+    }
+    if let Some(bundle) = ca_bundle {
+        let blocks =
+            pem::parse_many(bundle).unwrap_or_default().into_iter().map(|block| block.into_contents().into());
+        if roots.add_parsable_certificates(blocks).0 == 0 {
+            return Err(FetchError::Invalid("caBundle holds no certificate: write it as PEM".to_owned()));
+        }
+    }
+    Ok(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
+}
+
+/// Without its user and its query, either of which may be a credential.
+fn shown(url: &Url) -> String {
+    format!("{}{}", url.origin().ascii_serialization(), url.path())
+}
+
+fn unreachable(error: reqwest::Error) -> FetchError {
+    FetchError::Unreachable {
+        url: error.url().map_or_else(|| "the source".to_owned(), shown),
+        cause: describe(&error.without_url()),
+    }
+}
+
+pub fn accepted(response: Response) -> Result<Response, FetchError> {
+    let url = shown(response.url());
+    Err(match response.status() {
+        StatusCode::OK => return Ok(response),
+        StatusCode::NOT_FOUND => FetchError::NotFound { url },
+        status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+            FetchError::Refused { url, status: status.as_u16() }
+        }
+        status => FetchError::Unreachable { url, cause: format!("the server answered {status}") },
+    })
+}
+
+/// Passes the body on, and checks it against a SHA-256 in hex if there is one.
+pub async fn receive(
+    mut response: Response,
+    sha256: Option<&str>,
+    cap: u64,
+    mut sink: impl FnMut(&[u8]) -> Result<(), FetchError>,
+) -> Result<(), FetchError> {
+    let (url, mut hash, mut size) = (shown(response.url()), Sha256::new(), 0);
+    let mut announced = response.content_length().unwrap_or(0);
+    while announced <= cap {
+        let Some(chunk) = response.chunk().await.map_err(unreachable)? else {
+            let found = hex::encode(hash.finalize());
+            return match sha256 {
+                Some(expected) if !expected.eq_ignore_ascii_case(&found) => {
+                    Err(FetchError::Checksum { url, found, expected: expected.to_owned() })
+                }
+                _ => Ok(()),
+            };
+        };
+        size += chunk.len() as u64;
+        announced = announced.max(size);
+        hash.update(&chunk);
+        sink(&chunk)?;
+    }
+    Err(FetchError::TooLarge { what: url, cap })
+}
+
+/// Saves to a file with no name, which a crash cannot leave behind.
+pub async fn save(response: Response, sha256: &str, cap: u64, folder: &Path) -> Result<File, FetchError> {
+    let mut file = tempfile::tempfile_in(folder).during("create a file in", folder)?;
+    receive(response, Some(sha256), cap, |chunk| Ok(file.write_all(chunk).during("write to", folder)?))
+        .await?;
+    file.rewind().during("read from", folder)?;
+    Ok(file)
+}
