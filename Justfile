@@ -27,6 +27,10 @@ crds:
 soak seconds="900" seed="1":
     FLEXOR_SOAK_SECONDS={{seconds}} FLEXOR_SOAK_SEED={{seed}} scripts/test soak
 
+# Measure the controller with 100 and 1,000 simulated nodes
+bench:
+    scripts/bench
+
 # Feed mutated input to each parser for this long
 fuzz seconds="60":
     FLEXOR_FUZZ_SECONDS={{seconds}} cargo test --lib survives_mutation -- --nocapture

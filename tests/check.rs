@@ -62,10 +62,15 @@ fn a_good_driver_passes_and_its_secrets_are_not_shown() {
 
 #[test]
 fn an_attaching_driver_goes_through_every_fallback() {
-    let (code, report) = check("", include_str!("drivers/disk.sh"), &["-o", "size=8M", "--output", "json"]);
-    let expected =
-        "init getvolumename attach isattached waitforattach mountdevice mount unmount unmountdevice detach";
+    let (code, report) = check(
+        "",
+        include_str!("drivers/disk.sh"),
+        &["-o", "size=320M", "--fs-type", "xfs", "--grow", "320Mi:1Gi", "--output", "json"],
+    );
+    let expected = "init getvolumename attach isattached waitforattach mountdevice mount expandvolume expandfs unmount unmountdevice detach";
     assert_eq!((code, calls(&report).as_str()), (Some(0), expected), "{report}");
+    let grown: u64 = report.split("now has ").nth(1).unwrap().split('"').next().unwrap().parse().unwrap();
+    assert!(grown > 900 << 20, "{report}");
 }
 
 #[test]

@@ -38,8 +38,12 @@ pub struct Settings {
     pub plugins: Vec<Plugin>,
 }
 
-/// Starts every part of the agent. They run until the process ends, which disturbs no volume.
-pub async fn start(settings: Settings, probes: Probes) -> Result<(), HostError> {
+/// Runs until `stop`. Its tasks end with the process, which disturbs no volume.
+pub async fn run(
+    settings: Settings,
+    probes: Probes,
+    stop: impl Future<Output = ()>,
+) -> Result<(), HostError> {
     let Settings { node, namespace, plugins, .. } = settings;
     files::create_folders(&settings.state_dir, 0o750)?;
     let state = settings.state_dir.canonicalize().during("resolve", &settings.state_dir)?;
@@ -86,6 +90,10 @@ pub async fn start(settings: Settings, probes: Probes) -> Result<(), HostError> 
         events,
         reader,
     })?;
+    Plugin::ALL
+        .into_iter()
+        .filter(|plugin| !plugins.contains(plugin))
+        .for_each(|other| csi::deregister(&kubelet.root, other));
     let registrations: Vec<_> =
         plugins.iter().map(|plugin| (*plugin, csi::serve(*plugin, volumes.clone(), node.clone()))).collect();
     let registered = registrations.clone();
@@ -116,6 +124,10 @@ pub async fn start(settings: Settings, probes: Probes) -> Result<(), HostError> 
                 .run(assignment, offers),
         );
     }
-    tokio::spawn(reporter.run());
+    tokio::select! {
+        () = reporter.run() => {}
+        () = stop => {}
+    }
+    plugins.into_iter().for_each(|plugin| csi::deregister(&kubelet.root, plugin));
     Ok(())
 }

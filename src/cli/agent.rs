@@ -117,8 +117,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         let probes = Probes::serve(address)
             .await
             .with_context(|| format!("cannot listen on {address}: choose another --http-address"))?;
-        agent::start(settings, probes).await?;
-        stop.await;
+        agent::run(settings, probes, stop).await?;
         Ok(ExitCode::SUCCESS)
     });
     // Every step is safe to cut short, and a thread may be stuck on a dead mount.

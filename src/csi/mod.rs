@@ -7,7 +7,7 @@ mod registration;
 mod sockets;
 mod status;
 
-pub use sockets::{Registered, serve};
+pub use sockets::{Registered, deregister, serve};
 
 #[allow(clippy::all, dead_code, reason = "generated")]
 mod proto {

@@ -56,6 +56,21 @@ pub fn serve(plugin: Plugin, volumes: Arc<Volumes>, node: String) -> watch::Rece
     receiver
 }
 
+fn paths(kubelet_root: &Path, plugin: Plugin) -> [PathBuf; 2] {
+    let name = plugin.name();
+    [format!("plugins/{name}/csi.sock"), format!("plugins_registry/{name}-reg.sock")]
+        .map(|path| kubelet_root.join(path))
+}
+
+/// Makes the kubelet forget the driver. Mounted volumes are not affected.
+pub fn deregister(kubelet_root: &Path, plugin: Plugin) {
+    let sockets = paths(kubelet_root, plugin);
+    if let Err(error) = sockets.iter().try_for_each(|socket| files::remove_file(socket)) {
+        tracing::warn!(%error, "a socket stays behind");
+    }
+    files::remove_empty_parents(&sockets[0], &kubelet_root.join("plugins"));
+}
+
 /// Returns why it had to stop.
 async fn serve_once(
     kubelet_root: &Path,
@@ -63,17 +78,14 @@ async fn serve_once(
     state: &watch::Sender<Registered>,
 ) -> Result<String, HostError> {
     let plugin = service.plugin;
-    let endpoint = kubelet_root.join("plugins").join(plugin.name()).join("csi.sock");
+    let [endpoint, registration_path] = paths(kubelet_root, plugin);
     let csi = Socket::listen(
         endpoint.clone(),
         Routes::new(IdentityServer::new(Identity(plugin))).add_service(NodeServer::new(service)),
     )?;
     let (verdicts, mut heard) = mpsc::unbounded_channel();
     let registration = Routes::new(RegistrationServer::new(Registration { plugin, endpoint, verdicts }));
-    let registration = Socket::listen(
-        kubelet_root.join("plugins_registry").join(format!("{}-reg.sock", plugin.name())),
-        registration,
-    )?;
+    let registration = Socket::listen(registration_path, registration)?;
     loop {
         match tokio::time::timeout(CHECK_PERIOD, heard.recv()).await {
             Ok(Some(Ok(()))) => {

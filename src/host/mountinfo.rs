@@ -114,6 +114,16 @@ mod tests {
         assert!(at(Path::new("/")).unwrap().is_some());
     }
 
+    #[test]
+    fn the_parser_survives_mutation() {
+        let line =
+            b"36 35 98:0 /a//deleted /my\\040disk\\134 rw,nosuid shared:1 master:2 - fuse.x /dev/a rw,a=b\n";
+        crate::support::mutation::survives("mountinfo", &[line], |bytes| {
+            // A damaged line costs only itself.
+            assert_eq!(parse(&[bytes, b"\n", line].concat()).last(), parse(line).last());
+        });
+    }
+
     proptest! {
         #![proptest_config(crate::support::seeded(1000))]
         #[test]

@@ -1,5 +1,7 @@
 //! Small tools that every layer uses.
 
+#[cfg(test)]
+pub mod mutation;
 pub mod probes;
 pub mod versioned;
 

@@ -183,3 +183,68 @@ impl Records {
         all.filter(|(used, _)| used.name == *driver).map(|(used, pod)| (used.clone(), pod.cloned())).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::{flex::store::Store, support::mutation};
+
+    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-v1");
+
+    fn fixtures<R: Record>() -> Vec<Vec<u8>> {
+        files::list(&Path::new(FIXTURE).join(R::FOLDER))
+            .unwrap()
+            .iter()
+            .map(|file| std::fs::read(file).unwrap())
+            .collect()
+    }
+
+    fn assert_whole<R: Record>(records: &Records) {
+        let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
+        let loaded: Vec<Value> = records
+            .find::<R>(|_| true)
+            .iter()
+            .map(|record| json(&versioned::encode(record).unwrap()))
+            .collect();
+        assert!(fixtures::<R>().iter().all(|fixture| loaded.contains(&json(fixture))), "{loaded:#?}");
+    }
+
+    /// Never change the fixture: nodes have such files.
+    #[test]
+    fn version_1_opens_whole() {
+        let copy = tempfile::tempdir().unwrap();
+        assert!(
+            std::process::Command::new("cp")
+                .args(["-rT", FIXTURE])
+                .arg(copy.path())
+                .status()
+                .unwrap()
+                .success()
+        );
+        let records =
+            Records::load(&Layout { state: copy.path().into(), kubelet_root: PathBuf::new() }).unwrap();
+        assert_whole::<Publication>(&records);
+        assert_whole::<Device>(&records);
+        let (used, _) = records.uses_of(&"example/disk".parse().unwrap()).remove(0);
+        assert_eq!(
+            Store(copy.path().join("drivers")).load(&used.pinned.unwrap().revision).unwrap().parts().count(),
+            3
+        );
+    }
+
+    #[test]
+    fn the_decoder_survives_mutation() {
+        fn round_trip<R: Record + PartialEq>(bytes: &[u8]) {
+            if let Ok(record) = versioned::decode::<R>(bytes) {
+                assert!(versioned::decode::<R>(&versioned::encode(&record).unwrap()).unwrap() == record);
+            }
+        }
+        let samples = [fixtures::<Publication>(), fixtures::<Device>()].concat();
+        mutation::survives("records", &samples.iter().map(Vec::as_slice).collect::<Vec<_>>(), |bytes| {
+            round_trip::<Publication>(bytes);
+            round_trip::<Device>(bytes);
+        });
+    }
+}

@@ -1,7 +1,5 @@
 //! Attached volumes, with real filesystems on loop devices.
 
-use std::io::Write;
-
 use crate::harness::{drivers::*, *};
 
 /// Asks for more, and syncs the pod until the claim has it.
@@ -68,12 +66,7 @@ fn formats_grows_and_moves(fs_type: &str) {
         let mebibytes: u32 = second.exec("df -m /data | awk 'END { print $2 }'").parse().unwrap();
         assert!(mebibytes > 500, "{mebibytes}");
     } else {
-        // Past the harness's capture, so that it is seen.
-        writeln!(
-            std::io::stderr(),
-            "NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE, which this machine withholds"
-        )
-        .unwrap();
+        announce("NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE, which this machine withholds");
         grow_until(&case, &second, &claim, "640Mi", |status| {
             status.to_string().contains("resize2fs: Permission denied")
         });

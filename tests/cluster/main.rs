@@ -13,3 +13,4 @@ mod live_attributes;
 mod live_parity;
 mod rollout;
 mod runner;
+mod sources;

@@ -84,3 +84,14 @@ impl Installer {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_opens_whole() {
+        let fixture = include_bytes!("../../../tests/fixtures/state-v1/serving/example~disk.json");
+        assert_eq!(versioned::encode(&versioned::decode::<Installation>(fixture).unwrap()).unwrap(), fixture);
+    }
+}

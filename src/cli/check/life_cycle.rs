@@ -1,7 +1,7 @@
 //! The calls of one volume's life, and what is checked between them.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -31,6 +31,8 @@ pub struct Rehearsal {
     pub caller: Caller,
     pub volume: VolumeSpec,
     pub context: MountContext,
+    /// From and to, in bytes.
+    pub grow: Option<(i64, i64)>,
     pub layout: Layout,
     pub report: Arc<Mutex<Report>>,
 }
@@ -59,15 +61,15 @@ impl Rehearsal {
         }
         let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let Some(device) = self.passes(self.caller.attach(&self.volume, &node).await) else { return };
-        if self.passes(self.mount_device(&node, device).await).is_some() {
-            self.mount_and_unmount(Some(&self.device_folder())).await;
+        if let Some(device) = self.passes(self.mount_device(&node, device).await) {
+            self.mount_and_unmount(Some(&device)).await;
         }
         if self.passes(self.caller.unmount_device(&self.device_folder()).await).is_some() {
             self.passes(self.caller.detach(&self.volume, &node).await);
         }
     }
 
-    async fn mount_device(&self, node: &str, device: String) -> Result<(), FlexError> {
+    async fn mount_device(&self, node: &str, device: String) -> Result<String, FlexError> {
         let (caller, volume, folder) = (&self.caller, &self.volume, self.device_folder());
         let device =
             caller.wait_for_attach(volume, &caller.confirm_attached(volume, node, device).await?).await?;
@@ -79,13 +81,24 @@ impl Rehearsal {
             }
             caller.mount_filesystem(volume, &folder, &device, &plan.fs_type, &[]).await?;
         }
+        Ok(device)
+    }
+
+    async fn expand(&self, device: &str, (old, new): (i64, i64)) -> Result<(), FlexError> {
+        let size = || mount::usage(&self.folder()).map(|(bytes, _)| bytes.total);
+        let before = size()?;
+        self.caller.expand_volume(&self.volume, &self.device_folder(), new, old).await?;
+        if self.caller.driver.capabilities.requires_fs_resize {
+            self.caller.expand_filesystem(&self.volume, device, &self.folder(), new, old).await?;
+        }
+        lock(&self.report).note(format!("the filesystem had {before} bytes, and now has {}", size()?));
         Ok(())
     }
 
-    async fn mount_and_unmount(&self, device_folder: Option<&Path>) {
-        let folder = self.folder();
+    async fn mount_and_unmount(&self, device: Option<&str>) {
+        let (folder, device_folder) = (self.folder(), device.map(|_| self.device_folder()));
         let is_mounted = self
-            .passes(self.caller.mount(&self.volume, &self.context, &folder, device_folder).await)
+            .passes(self.caller.mount(&self.volume, &self.context, &folder, device_folder.as_deref()).await)
             .is_some();
         let is_occupied = || files::is_occupied(&folder).unwrap_or(true);
         if !is_mounted && !is_occupied() {
@@ -99,6 +112,9 @@ impl Rehearsal {
             lock(&self.report).note(
                 "the mount is writable though \"ro\" was asked for. Flexor enforces it on the pod's mount",
             );
+        }
+        if let Some(sizes) = self.grow.filter(|_| is_mounted) {
+            self.passes(self.expand(device.unwrap_or_default(), sizes).await);
         }
         // Called directly, since Flexor's own unmount would hide what the driver leaves.
         let arguments = ["unmount", &folder.to_string_lossy()];

@@ -16,7 +16,7 @@ use anyhow::Context;
 use self::{life_cycle::Rehearsal, report::Report};
 use super::termination;
 use crate::{
-    api::{Capabilities, DEFAULT_TIMEOUT_SECONDS, DriverName},
+    api::{Amount, Capabilities, DEFAULT_TIMEOUT_SECONDS, DriverName},
     cluster::pod::PodId,
     flex::{
         driver::{Caller, Driver},
@@ -56,6 +56,9 @@ pub struct Arguments {
     /// Accept a mount call that mounts nothing, as verifyMount: false does
     #[arg(long)]
     no_verify_mount: bool,
+    /// Also grow the mounted volume from one size to another, such as 1Gi:2Gi
+    #[arg(long, value_name = "OLD:NEW", value_parser = sizes)]
+    grow: Option<(i64, i64)>,
     /// How long each call may run
     #[arg(long, visible_alias = "timeout", default_value_t = DEFAULT_TIMEOUT_SECONDS, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     timeout_seconds: u32,
@@ -72,6 +75,12 @@ enum Output {
 fn pair(text: &str) -> Result<(String, String), &'static str> {
     let split = text.split_once('=').filter(|(key, _)| !key.is_empty());
     split.map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write KEY=VALUE")
+}
+
+fn sizes(text: &str) -> Result<(i64, i64), &'static str> {
+    let bytes = |size: &str| size.parse().ok().map(Amount::units);
+    let sizes = text.split_once(':').and_then(|(old, new)| bytes(old).zip(bytes(new)));
+    sizes.filter(|(old, new)| old < new).ok_or("write the present size and a larger one, such as 1Gi:2Gi")
 }
 
 impl Arguments {
@@ -156,6 +165,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             fs_group: arguments.fs_group,
             secrets,
         },
+        grow: arguments.grow,
         layout,
         report: report.clone(),
     };

@@ -1,7 +1,7 @@
 //! Image tags, each resolved to one digest for a whole revision.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     time::{Duration, Instant},
 };
 
@@ -111,10 +111,10 @@ fn stored_digests(driver: &FlexDriver, now: &Snapshot) -> Digests {
 async fn resolve(client: Client, namespace: String, images: Vec<ImageSource>) -> Result<Digests, FetchError> {
     let mut digests = Digests::new();
     for image in images {
-        if !digests.contains_key(&image.reference) {
+        if let Entry::Vacant(unknown) = digests.entry(image.reference.clone()) {
             let registry =
                 Registry::new(&image, Login::read(&client, &namespace, &image).await?, &BTreeMap::new())?;
-            digests.insert(image.reference, registry.resolve().await?);
+            unknown.insert(registry.resolve().await?);
         }
     }
     Ok(digests)

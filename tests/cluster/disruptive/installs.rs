@@ -11,15 +11,16 @@ fn rolled_out() {
     }
 }
 
-/// Applies the manifests with a component and more agent arguments, and the plain ones again when dropped.
+/// Applies the manifests with a component and more settings for the agent, and the plain ones again when dropped.
 struct Variant(String);
 
 impl Variant {
-    fn apply(component: &str, arguments: &[&str]) -> Self {
+    fn apply(component: &str, arguments: &[&str], proxy: &str) -> Self {
         let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base")).unwrap();
         let patch = json!([
             {"op": "add", "path": "/spec/template/spec/containers/0/args", "value": ([&["agent"], arguments].concat())},
+            {"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": {"name": "HTTP_PROXY", "value": proxy}},
             {"op": "add", "path": "/spec/updateStrategy/rollingUpdate/maxUnavailable", "value": 2},
         ]);
         let patches = json!([{"target": {"kind": "DaemonSet"}, "patch": patch.to_string()}]);
@@ -53,6 +54,7 @@ fn the_service_account_identity_reads_everything_but_mints_no_token() {
     let _variant = Variant::apply(
         "service-account-identity",
         &["--kubelet-kubeconfig=/no/such/file", "--live-volume-size=1Mi"],
+        "",
     );
     assert_eq!(case.get("FlexNode", "node1")["status"]["kubelet"]["kubeconfig"], "/no/such/file");
     let needy = case.launch(
@@ -72,7 +74,7 @@ fn the_service_account_identity_reads_everything_but_mints_no_token() {
 #[test]
 fn a_live_only_install_runs_no_driver() {
     let case = Case::alone("live-only");
-    let variant = Variant::apply("live-only", &[]);
+    let variant = Variant::apply("live-only", &[], "");
     let driver = case.declare("share", &script("", BIND), json!({}));
     until(|| case.get("FlexNode", "node1")["spec"].to_string(), |grants| grants.contains(&driver.resource));
     case.run("user", NODE1, &app_and_db(&case, json!({}))).delete();
@@ -83,14 +85,49 @@ fn a_live_only_install_runs_no_driver() {
 }
 
 #[test]
-fn a_flex_only_install_serves_no_live_volume() {
+fn a_flex_only_install_behind_a_proxy_serves_no_live_volume() {
     let case = Case::alone("flex-only");
-    let variant = Variant::apply("flex-only", &[]);
-    case.run("user", NODE1, &[case.install("share", "", BIND).inline("data", json!({}))]).delete();
+    let proxy = servers::Web::start();
+    let variant = Variant::apply("flex-only", &[], &format!("http://{}", proxy.address));
+    let download = merged(
+        proxy.offer("driver", script("", BIND).as_bytes()),
+        json!({"url": format!("http://{}:1/driver", servers::ADDRESS)}),
+    );
+    let driver = case.declare("share", "", json!({"source": {"script": null, "http": [download]}})).ready();
+    case.run("user", NODE1, &[driver.inline("data", json!({}))]).delete();
     assert_eq!(
         (registered().as_str(), variant.0.contains("/projected.flexor.dev")),
         ("flex.flexor.dev", false)
     );
+}
+
+#[test]
+fn the_example_policy_demands_pinned_sources() {
+    let case = Case::alone("pinning");
+    let policy = format!("-f {}/docs/examples/pinned-sources.yaml", repository().display());
+    kubectl(&format!("apply {policy}"));
+    let verdict = |source: &Value, as_file: bool| {
+        let mut spec = json!({"driver": "example/pinned", "source": {"script": "#!/bin/sh"}});
+        if as_file {
+            spec["files"] = json!([{"name": "tool", "source": source}])
+        } else {
+            spec["source"] = source.clone()
+        }
+        let driver = json!({"apiVersion": "flexor.dev/v1alpha1", "kind": "FlexDriver", "metadata": {"name": case.name}, "spec": spec});
+        api::send(http::Method::POST, &api::path("FlexDriver", "", "?dryRun=All"), &driver).is_ok()
+    };
+    let sum = servers::sha256(b"");
+    for (source, is_pinned) in [
+        (json!({"image": {"reference": "a/b:1", "path": "/c"}}), false),
+        (json!({"image": {"reference": format!("a/b@sha256:{sum}"), "path": "/c"}}), true),
+        (json!({"configMap": {"name": "a"}}), false),
+        (json!({"configMap": {"name": "a", "sha256": sum}}), true),
+        (json!({"preinstalled": {}}), false),
+    ] {
+        becomes(|| [false, true].map(|as_file| verdict(&source, as_file)), [is_pinned; 2]);
+    }
+    kubectl(&format!("delete {policy}"));
+    becomes(|| verdict(&json!({"preinstalled": {}}), false), true);
 }
 
 /// Follows `docs/install.md`.
@@ -123,6 +160,7 @@ fn an_uninstall_in_the_wrong_order_is_recovered_from_and_the_right_one_leaves_no
             "./kubelet.json"
         );
         assert_eq!((node.mounts("flexor/pods"), node.read(&again.file_on(node))), (vec![], None));
+        assert_eq!(node.list(&format!("{}/plugins_registry", node.kubelet_root)), Vec::<String>::new());
         assert!(!case.get("Node", node.name)["metadata"].to_string().contains("\"ready.flexor.dev"));
     }
     reinstall();

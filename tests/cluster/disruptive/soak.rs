@@ -3,7 +3,6 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    io::Write,
     time::{Duration, Instant},
 };
 
@@ -235,11 +234,8 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     }
     assert!(forms.iter().all(|form| !written.contains(form)));
     let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + 2);
-    writeln!(
-        std::io::stderr(),
+    announce(&format!(
         "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {:?}",
-        soak.edits,
-        soak.done
-    )
-    .unwrap();
+        soak.edits, soak.done
+    ));
 }

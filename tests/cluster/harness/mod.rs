@@ -7,6 +7,7 @@ pub mod drivers;
 pub mod grpc;
 pub mod node;
 mod pods;
+pub mod servers;
 
 use std::{
     fmt::Debug,
@@ -58,6 +59,11 @@ pub fn becomes<T: Debug + PartialEq<E>, E>(look: impl FnMut() -> T, expected: E)
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
+
+/// Prints past the test runner's capture, so that it is seen though the test passes.
+pub fn announce(line: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("\n{line}\n").as_bytes()).unwrap();
 }
 
 pub fn text(value: &Value) -> String {

@@ -1,0 +1,165 @@
+//! The real controller and API server, with simulated nodes: what a rollout costs as the fleet grows.
+//! `just bench` runs it in a cluster of its own.
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step ends the benchmark")]
+
+#[allow(dead_code, unused_imports, reason = "shared with the tests")]
+#[path = "../tests/cluster/harness/mod.rs"]
+mod harness;
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, TryStreamExt};
+use harness::{drivers::Driver, *};
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
+    runtime::{WatchStreamExt, watcher},
+};
+
+const DRIVERS: usize = 10;
+const REST: Duration = Duration::from_secs(20);
+
+/// What each simulated node's agent does: it reports each grant as installed, in one write.
+async fn simulate_agents() {
+    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("flexor.dev", "v1alpha1", "FlexNode"));
+    let nodes = Api::<DynamicObject>::all_with(api::CLIENT.clone(), &kind);
+    let mut answered = HashMap::new();
+    let changes =
+        watcher(nodes.clone(), watcher::Config::default()).default_backoff().applied_objects().into_stream();
+    let mut is_news = |node: &DynamicObject| {
+        node.name_any().starts_with("sim")
+            && answered.insert(node.uid(), node.metadata.generation) != Some(node.metadata.generation)
+    };
+    let report = async |node: DynamicObject| {
+        let capabilities = json!({"attach": false, "selinuxRelabel": true, "fsGroup": true, "requiresFSResize": true, "supportsMetrics": false});
+        let ready = |grant: Value| {
+            merged(
+                json!({"observedRevision": grant["revision"], "ready": true, "capabilities": capabilities}),
+                grant,
+            )
+        };
+        let drivers: Vec<Value> = items(&node.data["spec"]["drivers"]).into_iter().map(ready).collect();
+        let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers});
+        nodes
+            .patch_status(&node.name_any(), &Default::default(), &Patch::Merge(json!({"status": status})))
+            .await
+            .unwrap();
+    };
+    changes
+        .filter_map(|node| std::future::ready(node.ok().filter(&mut is_news)))
+        .for_each_concurrent(16, report)
+        .await;
+}
+
+/// A Ready Node with a Ready agent's Pod, of about a real one's size.
+fn add_node(number: usize, agent: &Value) {
+    let name = format!("sim{number:04}");
+    let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+    let images: Vec<Value> = (0..50)
+        .map(|n| json!({"names": [format!("registry.example/image-{n}@sha256:{n:064}")], "sizeBytes": 1}))
+        .collect();
+    let node = json!({"kind": "Node", "metadata": {"name": name, "labels": {"simulated": "true"}}, "status": {"images": images}});
+    api::create("", merged(node, ready.clone())).unwrap();
+    let pod = json!({"kind": "Pod", "metadata": {"name": name, "labels": agent["metadata"]["labels"]}, "spec": merged(agent["spec"].clone(), json!({"nodeName": name}))});
+    api::create("flexor-system", pod).unwrap();
+    api::patch("Pod", "flexor-system", &format!("{name}/status"), ready).unwrap();
+}
+
+/// The API server's own count of writes to what Flexor writes, apart from Leases.
+fn writes() -> u64 {
+    let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
+    let has = |line: &str, label: &str, values: &[&str]| {
+        values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
+    };
+    let is_counted = |line: &&str| {
+        let is_own = has(line, "resource", &["flexnodes", "flexdrivers", "controllerrevisions", "events"])
+            || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
+        line.starts_with("apiserver_request_total{")
+            && is_own
+            && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
+    };
+    metrics
+        .lines()
+        .filter(is_counted)
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
+        .sum()
+}
+
+/// The leader's peak resident memory in MiB, and its processor time in seconds.
+fn leader_usage() -> (f64, f64) {
+    let leader = text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
+    let script = format!(
+        "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={leader} /proc/$pid/environ || \
+         echo $(awk '/VmHWM/ {{ print $2 / 1024 }}' /proc/$pid/status) $(awk '{{ print ($14 + $15) / 100 }}' /proc/$pid/stat); done"
+    );
+    let found = NODES.map(|node| node.run(&script)).concat();
+    found.split_once(' ').map(|(memory, time)| (memory.parse().unwrap(), time.parse().unwrap())).unwrap()
+}
+
+fn settle(drivers: &[Driver], nodes: usize) {
+    for driver in drivers {
+        let is_done = |driver: &Value| {
+            let status = &driver["status"];
+            status["observedGeneration"] == driver["metadata"]["generation"]
+                && status["updatedNodes"] == nodes
+                && status["stableRevision"] == status["revision"]
+        };
+        while !is_done(&driver.get()) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+fn main() {
+    let case = Case::alone("bench");
+    // It would take nodes that have no kubelet for dead.
+    let manager = lab(&[
+        "run",
+        "pgrep",
+        "--full",
+        &format!("^kube-controller-manager --kubeconfig={}/", lab_folder().display()),
+    ]);
+    lab(&["run", "kill", "-STOP", &manager]);
+    std::thread::spawn(|| api::RUNTIME.block_on(simulate_agents()));
+    let selector = json!({"nodeSelector": {"matchLabels": {"simulated": "true"}}});
+    let drivers: Vec<Driver> =
+        (0..DRIVERS).map(|n| case.declare(&format!("d{n}"), "#!/bin/sh\n", selector.clone())).collect();
+    let (agent, mut present) = (NODE1.agent(), 0);
+
+    println!(
+        "| Nodes | One rollout | API writes per node | Controller CPU | Writes in {} s at rest | Controller's peak RSS |",
+        REST.as_secs()
+    );
+    println!("|---|---|---|---|---|---|");
+    for nodes in [100, 1000] {
+        std::thread::scope(|scope| {
+            for lane in 0..4 {
+                let agent = &agent;
+                scope.spawn(move || {
+                    (present..nodes).skip(lane).step_by(4).for_each(|number| add_node(number, agent))
+                });
+            }
+        });
+        present = nodes;
+        settle(&drivers, nodes);
+        let (before, (_, cpu), began) = (writes(), leader_usage(), Instant::now());
+        drivers[0].edit(json!({"source": {"script": format!("#!/bin/sh\n# {nodes}\n")}}));
+        settle(&drivers, nodes);
+        let took = began.elapsed();
+        // The last revision's deletion follows a moment later.
+        std::thread::sleep(Duration::from_secs(2));
+        let (after, (_, cpu_after)) = (writes(), leader_usage());
+        std::thread::sleep(REST);
+        let per_node = (after - before) as f64 / nodes as f64;
+        println!(
+            "| {nodes} | {:.1} s | {per_node:.2} | {:.2} s | {} | {:.0} MiB |",
+            took.as_secs_f64(),
+            cpu_after - cpu,
+            writes() - after,
+            leader_usage().0
+        );
+    }
+}
