@@ -674,7 +674,9 @@ spec:
                 nullable: true
                 type: string
               stableRevision:
-                description: The last revision that was ready on every reachable selected node.
+                description: >-
+                  The last revision that was ready on every reachable selected node, or else the
+                  first that was ready on any.
                 nullable: true
                 type: string
               unreachableNodes:

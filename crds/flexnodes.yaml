@@ -89,6 +89,9 @@ spec:
                     id:
                       description: Identifies the operation in status.
                       type: string
+                    neverAttached:
+                      description: For Detach, that no attach has succeeded, so that the driver may refuse.
+                      type: boolean
                     newBytes:
                       description: For Expand, the size to grow to.
                       format: int64

@@ -13,7 +13,7 @@ pub struct FlexDriverStatus {
     /// The newest revision: a hash of the executable and of the fields that are installed with it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
-    /// The last revision that was ready on every reachable selected node.
+    /// The last revision that was ready on every reachable selected node, or else the first that was ready on any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stable_revision: Option<String>,
     /// What the driver's init call reported, with the kubelet's defaults filled in.

@@ -18,6 +18,9 @@ pub struct Operation {
     /// The node to attach to or detach from. It is another node when that one is out of service.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub node: String,
+    /// For Detach, that no attach has succeeded, so that the driver may refuse.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub never_attached: bool,
     /// For Expand, the size to grow to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub new_bytes: Option<i64>,

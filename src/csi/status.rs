@@ -52,7 +52,9 @@ fn flex_code(error: &FlexError) -> Code {
             Code::Internal
         }
         NoBlockDevice | MountOptionsRefused | InvalidFsType(_) => Code::InvalidArgument,
-        BlankAndReadOnly { .. } | WrongContent { .. } | DeviceReadOnly => Code::FailedPrecondition,
+        BlankAndReadOnly { .. } | WrongContent { .. } | DeviceReadOnly | DeviceDead => {
+            Code::FailedPrecondition
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{
-    driver::{CallError, Caller},
+    driver::{CallError, Caller, Fault},
     options::VolumeSpec,
 };
 
@@ -39,13 +39,19 @@ impl Caller {
         }
     }
 
-    pub async fn detach(&self, volume: &VolumeSpec, node: &str) -> Result<(), CallError> {
+    /// Some drivers fail when there is nothing to detach. `was_attached` is false when no attach has succeeded.
+    pub async fn detach(&self, volume: &VolumeSpec, node: &str, was_attached: bool) -> Result<(), CallError> {
         let Err(error) = self.call(&["detach", &volume.name, node]).await else { return Ok(()) };
-        // Some drivers fail when there is nothing left to detach.
-        match self.call(&["isattached", &volume.json(), node]).await {
-            Ok(Some(answer)) if answer.reply.attached == Some(false) => Ok(()),
-            _ => Err(error),
+        let is_attached = match self.call(&["isattached", &volume.json(), node]).await {
+            _ if matches!(error.fault, Fault::TimedOut { .. } | Fault::Overlapped) => true,
+            Ok(Some(answer)) => answer.reply.attached == Some(true),
+            _ => was_attached,
+        };
+        if is_attached {
+            return Err(error);
         }
+        tracing::warn!(%error, "a detach failed, and nothing is attached");
+        Ok(())
     }
 
     pub async fn expand_volume(

@@ -1,6 +1,6 @@
 //! An attached volume's device, and its one mount on the node.
 
-use std::path::Path;
+use std::{os::unix::fs::FileTypeExt, path::Path};
 
 use super::{FlexError, driver::Caller, options::VolumeSpec};
 use crate::host::{disk::Content, files, mount, mountinfo};
@@ -94,9 +94,15 @@ impl Caller {
             &new.to_string(),
             &old.to_string(),
         ];
-        if self.call(&arguments).await?.is_none()
-            && mountinfo::at(mounted)?.is_some_and(|mount| mount.source.starts_with("/dev"))
-        {
+        // Not a FUSE or network filesystem, and not the node's own under a bound folder.
+        let is_own_disk = |mount: mountinfo::Mount| {
+            let is_disk = mount.source.metadata().is_ok_and(|source| source.file_type().is_block_device());
+            is_disk
+                && !device.is_empty()
+                && (mount.root == Path::new("/")
+                    || mount.source.canonicalize().ok() == Path::new(device).canonicalize().ok())
+        };
+        if self.call(&arguments).await?.is_none() && mountinfo::at(mounted)?.is_some_and(is_own_disk) {
             self.disks().grow(mounted).await?;
         }
         Ok(())

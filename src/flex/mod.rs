@@ -52,4 +52,8 @@ pub enum FlexError {
         "the driver has mounted the device read-only for another pod on this node: wait for that pod to end"
     )]
     DeviceReadOnly,
+    #[error(
+        "the volume's mount on this node has died under the pods that use it: delete those, and it is made anew"
+    )]
+    DeviceDead,
 }

@@ -62,17 +62,25 @@ impl Caller {
 
     /// Makes the call, then sees to it that nothing is mounted at or beneath the folder.
     pub(super) async fn release(&self, call: &str, folder: &Path) -> Result<(), FlexError> {
+        let was_mounted = !mountinfo::under(folder)?.is_empty();
         let outcome = self.call(&[call, &folder.to_string_lossy()]).await;
         if mountinfo::under(folder)?.is_empty() {
             return match outcome {
-                Err(error) if is_unfinished(&error) => Err(error.into()),
+                // It may have had more to do after unmounting, so it gets another try.
+                Err(error) if was_mounted || is_unfinished(&error) => Err(error.into()),
                 // A folder driver that failed has yet to clear its files away.
                 Err(error) if !self.driver.verify_mount && files::is_occupied(folder)? => Err(error.into()),
                 // Many drivers fail when there is nothing to unmount, which is the state that was asked for.
-                _ => Ok(()),
+                Err(error) => {
+                    tracing::warn!(%error, "a call failed, and nothing is mounted");
+                    Ok(())
+                }
+                Ok(_) => Ok(()),
             };
         }
         let how = match (is_dead(folder).await, outcome) {
+            // Force would abort the filesystem for its other users too, who may yet see it recover.
+            (true, _) if is_mounted_elsewhere(folder)? => Unmount::Detach,
             (true, _) => Unmount::Force,
             // The driver may have had data to flush, so its word stands while the filesystem works.
             (false, Err(error)) => return Err(error.into()),
@@ -81,6 +89,12 @@ impl Caller {
         Ok(off_thread_within(self.driver.timeout, folder, move |folder| mount::unmount_all(folder, how))
             .await?)
     }
+}
+
+fn is_mounted_elsewhere(folder: &Path) -> Result<bool, HostError> {
+    let (own, others): (Vec<_>, Vec<_>) =
+        mountinfo::read()?.into_iter().partition(|mount| mount.point.starts_with(folder));
+    Ok(others.iter().any(|other| own.iter().any(|mount| mount.device == other.device)))
 }
 
 /// Whether the driver has not had its say.

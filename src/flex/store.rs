@@ -5,6 +5,7 @@
 //! <id>/<vendor>~<name>/<name>  the executable, at a path of the kubelet's shape, and the files beside it
 //! <id>/.commands/              links to those files, for PATH: a driver named git must not find itself there
 //! <id>/.sums/                  the SHA-256 of each file that was fetched
+//! .written/<vendor>~<name>/    what the driver has written beside itself, linked into each revision
 //! ```
 
 use std::{
@@ -22,6 +23,7 @@ use crate::{
 
 const COMMANDS: &str = ".commands";
 const SUMS: &str = ".sums";
+const WRITTEN: &str = ".written";
 
 #[derive(Clone, Debug)]
 pub struct Store(pub PathBuf);
@@ -122,10 +124,37 @@ impl Store {
         Ok(())
     }
 
+    /// Where the files are that a driver has written beside itself, for all its revisions to see.
+    pub fn written_by(&self, driver: &DriverName) -> PathBuf {
+        self.0.join(WRITTEN).join(driver.folder())
+    }
+
+    /// Moves what the driver has written beside any of its revisions to [`Self::written_by`], and links it back.
+    pub fn gather_written(&self, driver: &DriverName) -> Result<(), HostError> {
+        let own = self
+            .revisions()?
+            .into_iter()
+            .filter(|(_, owner)| owner == driver)
+            .filter_map(|(id, _)| self.load(&id));
+        for revision in own {
+            for entry in files::list(&self.0.join(revision.id()).join(driver.folder()))? {
+                let name = files::name_of(&entry);
+                let is_flexors =
+                    revision.parts().any(|(part, _)| name == part || name == format!(".{part}.new"));
+                let kept = self.written_by(driver).join(&name);
+                if !is_flexors && !entry.is_symlink() && !kept.is_dir() {
+                    files::move_to(&entry, &kept)?;
+                    link(&kept, &entry)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Each stored revision's id and driver.
     pub fn revisions(&self) -> Result<Vec<(String, DriverName)>, HostError> {
         let mut found = vec![];
-        for revision in files::list(&self.0)? {
+        for revision in files::list(&self.0)?.into_iter().filter(|folder| !folder.ends_with(WRITTEN)) {
             let folders =
                 files::list(&revision).unwrap_or_default().into_iter().filter(|entry| entry.is_dir());
             found.extend(folders.filter_map(|folder| {

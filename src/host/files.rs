@@ -48,7 +48,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> 
     let staged = folder.join(format!(".{}.new", name_of(path)));
     create_folders(folder, 0o750)?;
     write_new(&staged, content, mode)?;
-    fs::rename(&staged, path).during("replace", path)?;
+    fs::rename(&staged, path).inspect_err(|_| drop(fs::remove_file(&staged))).during("replace", path)?;
     File::open(folder).and_then(|folder| folder.sync_all()).during("flush", folder)
 }
 

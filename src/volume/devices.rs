@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use super::{
     VolumeError, Volumes,
-    record::{Device, DeviceProgress, FlexVolume, Kind, Mounter, Publication},
+    record::{Device, DeviceProgress, FlexVolume, Kind, Mounter, Publication, Reattachment},
     request::Publish,
 };
 use crate::{
-    flex::{FlexError, device::DeviceMount, driver::Caller},
+    flex::{FlexError, device::DeviceMount, driver::Caller, mount::is_dead, options::VolumeSpec},
     host::{files, mount, mountinfo, process},
 };
 
@@ -24,11 +24,19 @@ impl Volumes {
         let earlier: Option<Device> = self.records.get(&folder);
         self.records.claim(&folder);
         let is_shared = self.users_of(&folder).iter().any(|user| user.target != publication.target);
+        // With no other user, a mount that has died, or that a reader made, can simply be made anew.
+        let is_dead = is_dead(&folder).await;
+        if is_dead && is_shared {
+            return Err(FlexError::DeviceDead.into());
+        }
+        let is_unfit = !is_shared
+            && (is_dead
+                || (!volume.spec.read_only && earlier.as_ref().is_some_and(|old| old.spec.read_only)));
         let mut device = match earlier {
             Some(other) if other.volume_id != request.volume_id && is_shared => {
                 return Err(VolumeError::NameTaken(other.volume_id));
             }
-            Some(ready) if ready.volume_id == request.volume_id && is_ready(&ready)? => ready,
+            Some(ready) if ready.volume_id == request.volume_id && !is_unfit && is_ready(&ready)? => ready,
             earlier => {
                 let is_formatting = earlier
                     .is_some_and(|old| old.volume_id == request.volume_id && old.progress.is_formatting);
@@ -78,7 +86,7 @@ impl Volumes {
                 .or_else(|error| if is_mount(&folder) { Ok(()) } else { Err(error) })?;
             match device.is_inline {
                 true => caller.attach(&spec, node).await?,
-                false => caller.confirm_attached(&spec, node, request.attachment.device.clone()).await?,
+                false => self.attached_device(caller, request, &spec).await?,
             }
         };
         device.progress.path = Some(attached.clone());
@@ -102,6 +110,23 @@ impl Volumes {
         }
         device.progress.boot_id = Some(process::boot_id());
         Ok(self.records.save(device.clone()).await?)
+    }
+
+    async fn attached_device(
+        &self,
+        caller: &Caller,
+        request: &Publish,
+        spec: &VolumeSpec,
+    ) -> Result<String, VolumeError> {
+        let (volume_id, boot_id) = (request.volume_id.clone(), process::boot_id());
+        let since =
+            self.records.get(volume_id.as_ref()).filter(|since: &Reattachment| since.boot_id == boot_id);
+        let known = since.map_or_else(|| request.attachment.device.clone(), |since| since.device);
+        let device = caller.confirm_attached(spec, &self.around.node, known.clone()).await?;
+        if device != known {
+            self.records.save(Reattachment { volume_id, device: device.clone(), boot_id }).await?;
+        }
+        Ok(device)
     }
 
     async fn format_and_mount(
@@ -145,13 +170,7 @@ impl Volumes {
             other.folder != device.folder && attachment_key(other) == attachment_key(&device)
         });
         if device.is_inline && namesakes.is_empty() {
-            match caller.detach(&device.spec, &self.around.node).await {
-                // Drivers refuse to detach what they never attached, and would hold the pod for ever.
-                Err(error) if device.progress.path.is_none() => {
-                    tracing::warn!(%error, "a failed attach was not undone")
-                }
-                outcome => outcome?,
-            }
+            caller.detach(&device.spec, &self.around.node, device.progress.path.is_some()).await?;
         }
         self.remove_folder(&device.folder, None)?;
         Ok(self.records.remove(&device).await?)

@@ -17,6 +17,7 @@ use crate::{
     flex::{
         FlexError,
         driver::Caller,
+        mount::is_dead,
         options::{self, VolumeSpec},
         redact::Redactor,
     },
@@ -29,6 +30,7 @@ use crate::{
 };
 
 const POD_PATIENCE: Duration = Duration::from_secs(5);
+const WALK_CHECK_PERIOD: Duration = Duration::from_secs(5);
 const CALL_PATIENCE: Duration = Duration::from_secs(100);
 
 impl Volumes {
@@ -110,10 +112,23 @@ impl Volumes {
                 .await?);
         }
         let folder = self.pod_folder(publication, volume);
+        let was_in_use = publication.phase == Phase::Ready;
+        if was_in_use && is_dead(&folder).await {
+            caller.unmount(&folder).await?;
+        }
         if mountinfo::under(&folder)?.is_empty() {
-            caller
+            // A folder driver's files outlive a reboot, and it may refuse to make them again.
+            let is_filled =
+                was_in_use && !caller.driver.verify_mount && files::is_occupied(&folder)? && folder.exists();
+            match caller
                 .mount(&volume.spec, &request.context, &folder, device.as_ref().map(|device| &*device.folder))
-                .await?;
+                .await
+            {
+                Err(error) if is_filled && folder.exists() => {
+                    tracing::warn!(%error, "a volume keeps the files that it had")
+                }
+                outcome => outcome?,
+            }
         }
         if let Some(gid) =
             request.context.fs_group.filter(|_| caller.driver.capabilities.fs_group && !volume.spec.read_only)
@@ -145,8 +160,18 @@ impl Volumes {
         let policy =
             pod.ok().and_then(|pod| pod.borrow().spec.security_context.fs_group_change_policy.clone());
         let group = FsGroup { gid, only_on_root_mismatch: policy.as_deref() == Some("OnRootMismatch") };
-        // No deadline: it takes as long as the volume has files.
-        let failures = off_thread(move || ownership::apply(&folder, group)).await?;
+        // No deadline, since it takes as long as the volume has files; but a dead mount must not hold the lock.
+        let walked = folder.clone();
+        let dies = async {
+            tokio::time::sleep(WALK_CHECK_PERIOD).await;
+            while !is_dead(&folder).await {
+                tokio::time::sleep(WALK_CHECK_PERIOD).await;
+            }
+        };
+        let failures = tokio::select! {
+            failures = off_thread(move || ownership::apply(&walked, group)) => failures?,
+            () = dies => return Err(FlexError::BrokenMount { folder, cause: std::io::ErrorKind::TimedOut.into() }.into()),
+        };
         if failures > 0 {
             tracing::warn!(
                 pod = publication.pod.name,
@@ -195,11 +220,7 @@ impl Volumes {
     pub(super) fn remove_folder(&self, folder: &Path, user: Option<&Publication>) -> Result<(), VolumeError> {
         match files::remove_entry(folder) {
             Err(error) if error.kind() == std::io::ErrorKind::DirectoryNotEmpty => {
-                let kept = self.around.layout.state.join("leftovers").join(format!(
-                    "{}-{:08x}",
-                    files::name_of(folder),
-                    fastrand::u32(..)
-                ));
+                let kept = self.around.layout.leftovers_of(folder);
                 files::move_to(folder, &kept)?;
                 let message = format!(
                     "The driver left files in the volume's folder. They are kept on the node in {}: remove them if they are of no value",

@@ -52,6 +52,11 @@ impl Layout {
         self.locks().join(&sha256_hex(key)[..32])
     }
 
+    /// A new place for a folder of files that a driver left, and that may be of value.
+    pub fn leftovers_of(&self, folder: &Path) -> PathBuf {
+        self.state.join("leftovers").join(format!("{}-{:08x}", files::name_of(folder), fastrand::u32(..)))
+    }
+
     pub fn pod_folders(&self) -> PathBuf {
         self.state.join("pods")
     }

@@ -7,7 +7,7 @@ use kube::Api;
 
 use super::{
     Shared, VolumeError, Volumes,
-    record::{Device, DriverUse, FlexVolume, Kind, Phase, Publication},
+    record::{Device, DriverUse, FlexVolume, Kind, Phase, Publication, Reattachment},
 };
 use crate::{
     api::{Action, Amount, Operation},
@@ -38,17 +38,22 @@ impl Volumes {
             read_only: volume.read_only,
             options: volume.options.clone(),
         };
+        let is_own = *node == self.around.node;
+        if let Some(outdated) = self.records.get::<Reattachment>(volume.handle.as_ref()).filter(|_| is_own) {
+            self.records.remove(&outdated).await?;
+        }
         match operation.action {
             Action::Attach if caller.driver.capabilities.attach => {
                 return Ok(caller.attach(&spec, node).await?);
             }
             Action::Attach => {}
-            Action::Detach if *node == self.around.node => {
-                self.release_devices_of(&volume.handle).await?;
-                caller.detach(&spec, node).await?;
+            Action::Detach => {
+                if is_own {
+                    self.release_devices_of(&volume.handle).await?;
+                }
+                caller.detach(&spec, node, !operation.never_attached).await?;
                 lock(&self.redactors).remove(&volume.handle);
             }
-            Action::Detach => caller.detach(&spec, node).await?,
             Action::Expand => {
                 let folder = self.around.layout.device_folder(&driver.name, &spec.name, None);
                 caller

@@ -101,3 +101,13 @@ pub struct Pinned {
     pub timeout_seconds: u32,
     pub verify_mount: bool,
 }
+
+/// A PersistentVolume that had to be attached again, and got another device than its VolumeAttachment names.
+/// The old name may be another disk's by now.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reattachment {
+    pub volume_id: String,
+    pub device: String,
+    pub boot_id: String,
+}

@@ -11,7 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     layout::Layout,
-    record::{Device, DriverUse, Kind, Publication},
+    record::{Device, DriverUse, Kind, Publication, Reattachment},
 };
 use crate::{
     api::DriverName,
@@ -33,6 +33,7 @@ pub struct Records {
 pub struct Tables {
     publications: BTreeMap<PathBuf, Publication>,
     devices: BTreeMap<PathBuf, Device>,
+    reattachments: BTreeMap<PathBuf, Reattachment>,
     /// The keys of records from before this process, which the kubelet has not asked about since.
     inherited: BTreeSet<PathBuf>,
 }
@@ -67,12 +68,25 @@ impl Record for Device {
     }
 }
 
+impl Record for Reattachment {
+    const FOLDER: &str = "reattached";
+
+    fn key(&self) -> &Path {
+        self.volume_id.as_ref()
+    }
+
+    fn table(tables: &mut Tables) -> &mut BTreeMap<PathBuf, Self> {
+        &mut tables.reattachments
+    }
+}
+
 impl Records {
     pub fn load(layout: &Layout) -> Result<Self, HostError> {
         let mut records =
             Self { state: layout.state.clone(), tables: Mutex::default(), newer: BTreeSet::new() };
         records.load_all::<Publication>()?;
         records.load_all::<Device>()?;
+        records.load_all::<Reattachment>()?;
         Ok(records)
     }
 
@@ -227,6 +241,7 @@ mod tests {
             Records::load(&Layout { state: copy.path().into(), kubelet_root: PathBuf::new() }).unwrap();
         assert_whole::<Publication>(&records);
         assert_whole::<Device>(&records);
+        assert_whole::<Reattachment>(&records);
         let (used, _) = records.uses_of(&"example/disk".parse().unwrap()).remove(0);
         assert_eq!(
             Store(copy.path().join("drivers")).load(&used.pinned.unwrap().revision).unwrap().parts().count(),

@@ -9,9 +9,12 @@ use std::{
 
 use super::{
     VolumeError, Volumes,
-    record::{Device, Publication},
+    record::{Device, Publication, Reattachment},
 };
-use crate::{host::container, support::lock};
+use crate::{
+    host::{container, process},
+    support::lock,
+};
 
 const PERIOD: Duration = Duration::from_secs(60);
 /// While volumes from before this process are still undecided.
@@ -19,6 +22,12 @@ const EAGER_PERIOD: Duration = Duration::from_secs(5);
 
 impl Volumes {
     pub(super) async fn clean_up_orphans(self: Arc<Self>) {
+        for outdated in self.records.find(|found: &Reattachment| found.boot_id != process::boot_id()) {
+            self.records
+                .remove(&outdated)
+                .await
+                .unwrap_or_else(|error| tracing::warn!(%error, "an outdated record stays"));
+        }
         let mut pods = self.around.pods.clone();
         while !matches!(pods.health(), Some(Ok(()))) {
             pods.changed().await;

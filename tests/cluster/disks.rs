@@ -203,7 +203,11 @@ fn a_persistent_volume_that_cannot_work_says_why() {
     let case = Case::new("pv-faults");
     let (plain, refusing) = (
         case.install("share", "", BIND),
-        case.install("refusing", "attach) fail 'quota exceeded' ;; expandvolume) fail 'too big' ;;", DISK),
+        case.install(
+            "refusing",
+            "attach) fail 'quota exceeded' ;; isattached) unsupported ;; expandvolume) fail 'too big' ;;",
+            DISK,
+        ),
     );
     let self_mounting = case.install("own", r#"mountdevice) try mount -t tmpfs own "$2"; ok ;;"#, DISK);
     let faults = [
@@ -271,4 +275,44 @@ fn a_share_is_read_only_when_its_persistent_volume_says_so() {
     grow(&case, &pod, &claims[3], "2Gi");
     assert!(["attach", "expandfs"].iter().all(|call| driver.calls_of(call).is_empty()));
     pod.delete();
+}
+
+#[test]
+fn a_device_that_was_attached_again_is_known_by_its_new_name() {
+    let case = Case::new("renamed");
+    let branches = r#"attach) echo >>"$home/attaches"; ok "\"device\":\"/dev/disk$(wc -l <"$home/attaches")\"" ;;
+                      isattached) if [ "$(wc -l <"$home/attaches")" = 1 ]; then ok '"attached":false'; else ok '"attached":true'; fi ;;
+                      mountdevice) [ -e "$home/failed-once" ] || { touch "$home/failed-once"; fail busy; }; try mount -t tmpfs own "$2"; ok ;;
+                      detach) ok ;;"#;
+    let driver = case.install("disk", branches, DISK);
+    case.run("user", NODE1, &[claimed("data", &case.claim("pv", &driver, "8Mi", json!({})))]).delete();
+    assert_eq!(
+        driver.calls_of("mountdevice").iter().map(|call| &call[3]).collect::<Vec<_>>(),
+        ["/dev/disk2"; 2]
+    );
+}
+
+#[test]
+fn a_device_mount_that_a_reader_made_or_that_died_is_made_anew_for_the_next_pod() {
+    let case = Case::new("remade");
+    let branches = r#"attach|waitforattach|detach) ok ;; isattached) unsupported ;;
+                      mountdevice) try bindfs -o "$(option "$4" kubernetes.io/readwrite)" "$home/data" "$2"; ok ;;"#;
+    let driver = case.install("disk", branches, DISK);
+    let claim = case.claim("pv", &driver, "8Mi", json!({}));
+    let reader = case.run(
+        "reader",
+        NODE1,
+        &[merged(claimed("data", &claim), json!({"persistentVolumeClaim": {"readOnly": true}}))],
+    );
+    let writer = case.launch("writer", NODE1, &[claimed("data", &claim)], json!({}));
+    writer.event("wait for that pod to end");
+    reader.delete();
+    let writer = writer.running();
+    writer.exec("echo kept >/data/file");
+
+    NODE1.run(&format!("pkill -KILL -f '^bindfs.*{claim}'"));
+    let next = case.launch("next", NODE1, &[claimed("data", &claim)], json!({}));
+    next.event("has died under");
+    writer.delete();
+    next.running().shows("/data/file", "kept");
 }

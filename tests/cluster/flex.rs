@@ -198,3 +198,11 @@ fn a_driver_finds_what_an_administrator_put_beside_it() {
     case.run("user", NODE1, &[driver.inline("data", json!({}))]).shows("/data/share", "beside");
     NODE1.run(&format!("rm $(dirname {})/config", driver.file_on(NODE1)));
 }
+
+#[test]
+fn an_unmount_that_fails_after_unmounting_gets_another_try() {
+    let case = Case::new("upload");
+    let driver = case.install("share", r#"unmount) if mountpoint -q "$2"; then umount "$2"; fail 'cannot upload'; fi; touch "$home/uploaded"; ok ;;"#, BIND);
+    case.run("user", NODE1, &[driver.inline("data", json!({}))]).delete();
+    assert!(driver.home("uploaded").exists());
+}

@@ -181,3 +181,17 @@ fn a_node_that_is_no_longer_selected_keeps_the_driver_until_it_has_detached() {
     crate::disks::released(&driver, &claim);
     becomes(|| remains(&driver, NODE1), "");
 }
+
+#[test]
+fn what_a_driver_wrote_beside_itself_reaches_its_next_revision_and_is_never_deleted() {
+    let case = Case::new("written");
+    let counting = |version| script(&format!("init) echo {version} >>\"$(dirname \"$0\")/state\" ;;"), BIND);
+    let driver = case.declare("share", &counting(1), json!({"kubeletPlugin": "None"})).ready();
+    for version in 2..=4 {
+        driver.edit(json!({"source": {"script": counting(version)}}));
+        driver.reports("Probed");
+    }
+    case.delete("FlexDriver", &driver.resource);
+    let kept = format!("/var/lib/flexor/leftovers/{}-*", driver.folder());
+    assert_eq!(NODES.map(|node| node.run(&format!("cat {kept}/state; rm -r {kept}"))), ["1\n2\n3\n4"; 2]);
+}

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Installer;
 use crate::{
     api::{DriverName, Problem},
-    host::HostError,
+    host::{HostError, files},
 };
 
 const NAMED_USERS: usize = 5;
@@ -26,6 +26,12 @@ impl Installer {
             return Ok(Some(Problem::new("InUse", "a native volume has just begun to use it")));
         }
         self.prune(driver, BTreeSet::new())?;
+        let written = self.store.written_by(driver);
+        if written.exists() {
+            let kept = self.volumes.layout().leftovers_of(&written);
+            files::move_to(&written, &kept)?;
+            tracing::warn!(%driver, ?kept, "the files that a driver wrote beside itself are kept");
+        }
         self.record(driver, None).map(|()| None)
     }
 
@@ -43,6 +49,7 @@ impl Installer {
 
     /// Removes the driver's revisions but these. Returns whether volumes still hold back any other.
     pub(super) fn prune(&self, driver: &DriverName, keep: BTreeSet<&String>) -> Result<bool, HostError> {
+        self.store.gather_written(driver)?;
         let in_use = self.volumes.revisions_in_use(driver);
         let mut is_held = false;
         for (id, _) in

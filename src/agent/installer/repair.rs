@@ -10,10 +10,10 @@ use crate::{
 };
 
 pub enum Repair {
-    /// `is_foreign`: someone else installs the driver, so a change to it is a new version.
+    /// `foreign` is of a driver that someone else installs, a change to which is a new version.
     Whole {
         files: Watched,
-        is_foreign: bool,
+        foreign: Option<Fingerprint>,
     },
     /// An earlier revision's files stay in the plugin folder while native volumes need them.
     Waiting,
@@ -40,7 +40,8 @@ impl Installer {
         let files = Watched(
             paths.chain([published.clone()]).map(|path| (path.clone(), Fingerprint::of(&path))).collect(),
         );
-        let whole = Repair::Whole { files, is_foreign: revision.is_preinstalled() };
+        let whole =
+            Repair::Whole { files, foreign: revision.is_preinstalled().then(|| Fingerprint::of(&stored)) };
         self.put_right(&revision, whole)
             .unwrap_or_else(|error| Repair::Failed(Problem::new(error.reason(), error)))
     }

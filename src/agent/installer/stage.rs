@@ -57,7 +57,10 @@ impl Installer {
                     block_in_place(|| self.store.put_fetched(&id, &driver, name, &content))?;
                 }
             }
-            self.store.link_siblings(&id, &driver, &self.plugin_folder.folder(&driver))?;
+            self.store.gather_written(&driver)?;
+            for siblings in [self.store.written_by(&driver), self.plugin_folder.folder(&driver)] {
+                self.store.link_siblings(&id, &driver, &siblings)?;
+            }
             Ok(self.probe(&revision, timeout).await?)
         };
         staged.await.map_err(|error: StageError| {

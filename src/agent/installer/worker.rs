@@ -19,6 +19,8 @@ const REPAIR_PERIOD: Duration = Duration::from_secs(2);
 /// A serving revision is not ready after this many failed probes in a row, which come at most so far apart.
 const FAILURE_THRESHOLD: u32 = 3;
 const RECHECK: Duration = Duration::from_secs(10);
+/// How far the watch of FlexDrivers may be behind that of the FlexNode.
+const WATCH_SKEW: Duration = Duration::from_secs(10);
 
 pub struct Worker {
     installer: Arc<Installer>,
@@ -29,6 +31,7 @@ pub struct Worker {
     /// The state of the serving revision's files.
     repair: Option<Repair>,
     needs_pruning: bool,
+    hold_until: Option<Instant>,
 }
 
 struct Trial {
@@ -43,7 +46,15 @@ struct Trial {
 impl Worker {
     pub fn new(installer: Arc<Installer>, driver: DriverName) -> Self {
         let installation = installer.installation(&driver);
-        let worker = Self { installer, driver, installation, trial: None, repair: None, needs_pruning: true };
+        let worker = Self {
+            installer,
+            driver,
+            installation,
+            trial: None,
+            repair: None,
+            needs_pruning: true,
+            hold_until: None,
+        };
         worker.publish(Some(None));
         worker
     }
@@ -51,13 +62,14 @@ impl Worker {
     pub async fn run(mut self, mut wishes: watch::Receiver<Wish>) {
         loop {
             let wish = wishes.borrow_and_update().clone();
+            let is_granted = matches!(wish, Wish::Run(_));
             // The files are on the node's own disk, but large ones take a while.
             let report = tokio::task::block_in_place(|| self.step(wish));
             self.publish(report);
             let due = self
                 .trial
                 .as_ref()
-                .and_then(|trial| trial.next)
+                .and_then(|trial| trial.next.filter(|_| is_granted))
                 .into_iter()
                 .chain([Instant::now() + REPAIR_PERIOD])
                 .min();
@@ -90,7 +102,15 @@ impl Worker {
                 Some(verdict.map(|verdict| self.report(order.resource, order.revision, verdict.and(files))))
             }
             Wish::Remove { retain } => {
-                self.trial = None;
+                // A grant's end may be seen before the deletion that caused it, which decides what is retained.
+                if self.trial.take().is_some()
+                    && self.installation.as_ref().is_some_and(|installed| installed.retain)
+                {
+                    self.hold_until = Some(Instant::now() + WATCH_SKEW);
+                }
+                if retain == Some(false) && self.hold_until.is_some_and(|moment| moment > Instant::now()) {
+                    return Some(None);
+                }
                 let retain =
                     retain.unwrap_or(self.installation.as_ref().is_some_and(|installed| installed.retain));
                 let Some(problem) = self
@@ -200,10 +220,12 @@ impl Worker {
             return;
         }
         let repair = self.installer.repair(&self.driver, id);
-        let has_changed = matches!(
-            (&self.repair, &repair),
-            (Some(Repair::Whole { .. }), Repair::Whole { is_foreign: true, .. })
-        );
+        let has_changed = match (&self.repair, &repair) {
+            (Some(Repair::Whole { foreign: before, .. }), Repair::Whole { foreign: now, .. }) => {
+                before != now
+            }
+            _ => false,
+        };
         let is_lost = matches!(repair, Repair::Lost) && !matches!(self.repair, Some(Repair::Lost));
         // A new trial fetches what is missing and probes at once, and its first verdict counts.
         self.trial.take_if(|trial| trial.order.revision == *id && (has_changed || is_lost));

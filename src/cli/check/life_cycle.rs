@@ -65,7 +65,7 @@ impl Rehearsal {
             self.mount_and_unmount(Some(&device)).await;
         }
         if self.passes(self.caller.unmount_device(&self.device_folder()).await).is_some() {
-            self.passes(self.caller.detach(&self.volume, &node).await);
+            self.passes(self.caller.detach(&self.volume, &node, true).await);
         }
     }
 

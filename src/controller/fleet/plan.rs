@@ -182,9 +182,14 @@ pub fn withdraw(driver: &FlexDriver, attached: &[Attached], sites: &mut [Site]) 
     } else {
         let cause =
             |report: &DriverReport| report.message.clone().filter(|_| report.observed_revision.is_empty());
+        // A node that has said it is in use still counts while its agent restarts.
         let holders = sites
             .iter()
-            .filter(|site| site.is_reachable)
+            .filter(|site| {
+                site.is_reachable
+                    || (site.node.is_ready()
+                        && site.report(&driver.name_any()).is_some_and(|own| cause(own).is_some()))
+            })
             .filter_map(|site| Some((site.name, cause(site.report(&driver.name_any())?))));
         waits.extend(
             holders.map(|(node, cause)| (node, cause.unwrap_or_else(|| "it is being removed".to_owned()))),

@@ -56,11 +56,12 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
     grants
 }
 
-/// Whether the newest revision has proven itself on every node that can be asked.
+/// Whether the newest revision has proven itself on every node that can be asked. For a driver's first, one node
+/// is enough: else a single broken node would leave the rest with nothing to hold, or to go back to.
 pub fn is_complete(goal: &Goal, members: &[Member]) -> bool {
-    let mut reachable = members.iter().filter(|member| member.is_reachable).peekable();
-    reachable.peek().is_some()
-        && reachable.all(|member| member.granted == Some(goal.newest) && member.is_available)
+    let reachable = || members.iter().filter(|member| member.is_reachable);
+    let is_proven = |member: &Member| member.granted == Some(goal.newest) && member.is_available;
+    reachable().any(is_proven) && (goal.stable.is_none() || reachable().all(is_proven))
 }
 
 #[cfg(test)]

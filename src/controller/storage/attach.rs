@@ -109,6 +109,8 @@ fn operation(action: Action, attachment: &VolumeAttachment, volume: PersistentVo
     Operation {
         id,
         action,
+        never_attached: action == Action::Detach
+            && !attachment.status.as_ref().is_some_and(|status| status.attached),
         volume,
         node: attachment.spec.node_name.clone(),
         new_bytes: None,

@@ -61,6 +61,7 @@ fn step<'a>(
     let operation = Operation {
         id,
         action: Action::Expand,
+        never_attached: false,
         volume,
         node: String::new(),
         new_bytes: Some(new_bytes),

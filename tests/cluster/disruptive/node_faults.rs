@@ -8,7 +8,10 @@ fn a_node_loses_power_and_returns() {
     let case = Case::alone("power");
     let (share, disk, doomed) =
         (case.install("share", "", BIND), case.install("disk", "", DISK), case.install("doomed", "", BIND));
-    let config = app_and_db(&case, json!({}));
+    // Its files outlive the reboot, and it cannot make them twice.
+    let once = script(r#"mount) try mkdir "$2/unpacked"; ok ;; unmount) rm -r "$2"; ok ;;"#, BIND);
+    let folder = case.declare("folder", &once, json!({"verifyMount": false})).ready();
+    let config = [&app_and_db(&case, json!({}))[..], &[folder.inline("folder", json!({}))]].concat();
     let [own, moving] = ["own", "moving"].map(|name| case.claim(name, &disk, "8Mi", json!({})));
     let volumes = |claim| [&config[..], &[share.inline("share", json!({})), claimed("disk", claim)]].concat();
     let survivor = case.launch(

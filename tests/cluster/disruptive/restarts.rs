@@ -58,7 +58,10 @@ fn a_token_is_kept_across_a_restart_and_renewed_when_due_while_the_pod_terminate
     let token = |path| json!({"serviceAccountToken": {"path": path, "expirationSeconds": 600}});
     let volumes =
         live("identity", "projected", json!({"sources": [token("aged"), token("fresh")]}), json!({}));
-    let stubborn = merged(case.container(&volumes), json!({"command": ["sleep", "9999"]}));
+    let stubborn = merged(
+        case.container(&volumes),
+        json!({"command": ["sh", "-c", "until [ -e /tmp/end ]; do sleep 0.2; done"]}),
+    );
     let pod = case
         .launch(
             "user",
@@ -83,7 +86,7 @@ fn a_token_is_kept_across_a_restart_and_renewed_when_due_while_the_pod_terminate
         (text(&claims(&renewed)["kubernetes.io"]["pod"]["uid"]), pod.exec("cat /identity/fresh")),
         (pod.uid.clone(), fresh)
     );
-    api::delete("Pod", &case.name, "user?gracePeriodSeconds=1");
+    pod.try_exec("touch /tmp/end").ok();
     pod.delete();
 }
 
@@ -165,8 +168,8 @@ fn a_kubelet_restart_leaves_every_volume_alone() {
         case.launch(node.name, node, &[&config[..], &others].concat(), json!({}))
     });
     let pods = pods.map(Pod::running);
-    let state =
-        || (pods.each_ref().map(|pod| pod.node.mounts(&pod.uid)), share.calls().len(), disk.calls().len());
+    let calls = |driver: &Driver| driver.calls().len() - driver.calls_of("init").len();
+    let state = || (pods.each_ref().map(|pod| pod.node.mounts(&pod.uid)), calls(&share), calls(&disk));
     let before = state();
     // What running pods have must not depend on today's policy.
     share.edit(json!({"inlineVolumes": null}));

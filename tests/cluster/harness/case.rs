@@ -22,7 +22,23 @@ impl Case {
     }
 
     pub fn alone(name: &str) -> Self {
-        Self::begin(name, Box::new(CLUSTER.write().unwrap_or_else(PoisonError::into_inner)))
+        let turn = CLUSTER.write().unwrap_or_else(PoisonError::into_inner);
+        // What earlier tests deleted must have gone.
+        for path in [
+            "/api/v1/pods".to_owned(),
+            api::path("FlexDriver", "", ""),
+            api::path("VolumeAttachment", "", ""),
+        ] {
+            becomes(
+                || {
+                    api::send(http::Method::GET, &path, &Value::Null)
+                        .unwrap()
+                        .contains("\"deletionTimestamp\":\"")
+                },
+                false,
+            );
+        }
+        Self::begin(name, Box::new(turn))
     }
 
     fn begin(name: &str, turn: Box<dyn Any>) -> Self {
