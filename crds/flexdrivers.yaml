@@ -70,6 +70,13 @@ spec:
                   rule: "!self.matches('(?i)^([^/]*[.])?(kubernetes|k8s)[.]io(/|$)')"
                 - message: "driver cannot be changed: create another FlexDriver for the new name"
                   rule: self == oldSelf
+              existingFile:
+                default: Refuse
+                description: "What to do when another installer's file is in the plugin folder. Refuse: report it. Replace: once the driver has passed its probe, back that file up and rename over it."
+                enum:
+                - Refuse
+                - Replace
+                type: string
               files:
                 description: >-
                   More files to put beside the driver, all executable. Where Flexor runs the
@@ -221,7 +228,7 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               inlineVolumes:
-                description: "Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the pod author's options."
+                description: "Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the pod author's options. Under Supervised it holds for native inline volumes too, when it is set."
                 nullable: true
                 properties:
                   allowedOptions:
@@ -277,9 +284,10 @@ spec:
                   rule: has(self.namespaceSelector)
               kubeletPlugin:
                 default: Direct
-                description: "What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it with any options. None: nothing, so that it is reached through CSI alone."
+                description: "What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone."
                 enum:
                 - Direct
+                - Supervised
                 - None
                 type: string
               nodeSelector:
@@ -559,6 +567,8 @@ spec:
             x-kubernetes-validations:
             - message: "a file cannot have the driver's own name: rename it"
               rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
+            - message: "a preinstalled driver cannot be Supervised, since its file is never touched: give it a source, with existingFile: Replace"
+              rule: "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised'"
           status:
             description: Where the driver works, and why it does not elsewhere.
             nullable: true

@@ -13,7 +13,7 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes], verbs: [list, watch]}
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
 # For inlineVolumes.namespaceSelector.
-- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -36,7 +36,8 @@ run_control_plane() {
     --service-account-issuer=https://kubernetes.default.svc \
     --service-account-key-file="$PKI/service-accounts.key" \
     --service-account-signing-key-file="$PKI/service-accounts.key" \
-    --feature-gates="$FEATURE_GATES" \
+    --feature-gates="$FEATURE_GATES,MutatingAdmissionPolicy=true" \
+    --runtime-config=admissionregistration.k8s.io/v1beta1=true \
     --runtime-config=certificates.k8s.io/v1beta1=true,certificates.k8s.io/v1alpha1/podcertificaterequests=true \
     "${extra_flags[@]}"
   wait_for 90 api_is_ready
@@ -44,7 +45,7 @@ run_control_plane() {
   control_daemon kube-controller-manager "${client_flags[@]}" --feature-gates="$FEATURE_GATES" \
     --root-ca-file="$PKI/ca.crt" --service-account-private-key-file="$PKI/service-accounts.key" \
     --node-monitor-period=2s --node-monitor-grace-period="$((20 * TIMEOUT_SCALE))s" \
-    --flex-volume-plugin-dir="$LAB/control/flex"
+    --pvclaimbinder-sync-period=1s --flex-volume-plugin-dir="$LAB/control/flex"
   control_daemon kube-scheduler "${client_flags[@]}"
   wait
 }

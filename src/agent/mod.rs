@@ -14,14 +14,14 @@ use crate::{
     api::KubeletPaths,
     cluster::{Credentials, events::Events, pods::Pods},
     csi,
-    flex::{plugin_folder::PluginFolder, store::Store},
+    flex::{plugin_folder::PluginFolder, shim::NodeFacts, store::Store},
     host::{
         During, HostError, files,
         kubelet::{self, Hints},
         runner::Runner,
     },
     projection::Projector,
-    support::probes::Probes,
+    support::{metrics, probes::Probes},
     volume::{Surroundings, Volumes, catalogue::Drivers, layout::Layout, request::Plugin},
 };
 
@@ -34,6 +34,7 @@ pub struct Settings {
     pub service_account: PathBuf,
     /// Whether pods and their content are read as the node, rather than with the ServiceAccount.
     pub reads_as_node: bool,
+    pub host_pid: i32,
     pub live_volume_size: u64,
     pub plugins: Vec<Plugin>,
 }
@@ -62,6 +63,12 @@ pub async fn run(
     );
 
     let runner = Arc::new(Runner::for_host(kubelet.environment).await?);
+    let facts = NodeFacts {
+        state: state.clone(),
+        host_pid: settings.host_pid,
+        isolation: runner.isolation(),
+        kubeconfig: kubelet.kubeconfig.clone(),
+    };
     let client = Credentials::ServiceAccount(settings.service_account).client();
     let reader = match settings.reads_as_node {
         true => {
@@ -116,11 +123,17 @@ pub async fn run(
         let plugin_folder = PluginFolder {
             path: kubelet.plugin_dir,
             claims: state.join("installed"),
+            backups: state.join("backups"),
             pods: kubelet.root.join("pods"),
         };
+        tokio::spawn(async move {
+            metrics::receive_from_shims(&state)
+                .await
+                .unwrap_or_else(|error| tracing::warn!(%error, "shims' calls are not counted"));
+        });
         tokio::spawn(operations::run(assignment.clone(), volumes.clone(), results));
         tokio::spawn(
-            Installer { client, namespace, store, plugin_folder, runner, volumes, pods, reports }
+            Installer { client, namespace, store, plugin_folder, runner, volumes, pods, facts, reports }
                 .run(assignment, offers),
         );
     }

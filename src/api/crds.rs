@@ -13,6 +13,10 @@ pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
     driver["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["x-kubernetes-validations"] = json!([{
         "rule": "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))",
         "message": "a file cannot have the driver's own name: rename it",
+    }, {
+        "rule": "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised'",
+        "message": "a preinstalled driver cannot be Supervised, since its file is never touched: give it a source, with \
+                    existingFile: Replace",
     }]);
     let mut definitions = vec![driver, serde_json::to_value(FlexNode::crd())?];
     for definition in &mut definitions {

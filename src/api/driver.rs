@@ -82,9 +82,14 @@ pub struct FlexDriverSpec {
     #[schemars(range(max = 86400))]
     pub probe_period_seconds: u32,
     /// What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it
-    /// with any options. None: nothing, so that it is reached through CSI alone.
+    /// with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies
+    /// inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone.
     #[serde(default)]
     pub kubelet_plugin: KubeletPlugin,
+    /// What to do when another installer's file is in the plugin folder. Refuse: report it. Replace: once the
+    /// driver has passed its probe, back that file up and rename over it.
+    #[serde(default)]
+    pub existing_file: ExistingFile,
     /// How long each call that Flexor makes may run before its processes are killed. waitforattach gets ten
     /// minutes.
     #[serde(default = "default_timeout_seconds")]
@@ -95,7 +100,7 @@ pub struct FlexDriverSpec {
     #[serde(default = "default_verify_mount")]
     pub verify_mount: bool,
     /// Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the
-    /// pod author's options.
+    /// pod author's options. Under Supervised it holds for native inline volumes too, when it is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inline_volumes: Option<InlineVolumes>,
 }
@@ -145,7 +150,15 @@ pub enum DeletionPolicy {
 pub enum KubeletPlugin {
     #[default]
     Direct,
+    Supervised,
     None,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ExistingFile {
+    #[default]
+    Refuse,
+    Replace,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

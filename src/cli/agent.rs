@@ -104,6 +104,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         },
         service_account: credentials.path(),
         reads_as_node: arguments.identity == Identity::Node,
+        host_pid: arguments.host_pid,
         live_volume_size: arguments.live_volume_size,
         plugins: match arguments.serve {
             Serve::All => Plugin::ALL.into(),

@@ -4,6 +4,7 @@ mod agent;
 mod check;
 mod controller;
 mod crds;
+mod shim;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,15 @@ enum Command {
 
 /// Runs the `flexor` command with this process's arguments.
 pub fn run() -> ExitCode {
+    let arguments: Vec<String> =
+        std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()).collect();
+    if let [own, rest @ ..] = &arguments[..]
+        && own.contains('/')
+        && rest != [SUPERVISE]
+        && let Some(config) = crate::flex::shim::Config::beside(own.as_ref())
+    {
+        return shim::run(config, rest);
+    }
     let outcome = match Cli::parse().command {
         Command::Agent(arguments) => agent::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),

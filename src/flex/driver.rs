@@ -17,7 +17,10 @@ use crate::{
         runner::Runner,
         supervisor::{End, Outcome},
     },
-    support::fail_point,
+    support::{
+        fail_point,
+        metrics::{self, CallLabels},
+    },
 };
 
 const WAIT_FOR_ATTACH_TIMEOUT: Duration = Duration::from_secs(600);
@@ -115,11 +118,18 @@ impl Caller {
         if let Some(observer) = observer {
             observer(arguments, &outcome, began.elapsed());
         }
-        interpret(&outcome, timeout, &self.redactor).map_err(|fault| CallError {
-            driver: name.clone(),
-            call: call.to_owned(),
-            fault,
-        })
+        let verdict = interpret(&outcome, timeout, &self.redactor);
+        let outcome = match &verdict {
+            Ok(Some(_)) => "success",
+            Ok(None) => "not_supported",
+            Err(Fault::TimedOut { .. }) => "timeout",
+            Err(_) => "failure",
+        };
+        metrics::driver_call(
+            CallLabels { driver: name.to_string(), call: call.to_owned(), outcome: outcome.to_owned() },
+            began.elapsed(),
+        );
+        verdict.map_err(|fault| CallError { driver: name.clone(), call: call.to_owned(), fault })
     }
 }
 

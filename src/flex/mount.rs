@@ -62,8 +62,13 @@ impl Caller {
 
     /// Makes the call, then sees to it that nothing is mounted at or beneath the folder.
     pub(super) async fn release(&self, call: &str, folder: &Path) -> Result<(), FlexError> {
+        self.release_as(call, folder, &folder.to_string_lossy()).await
+    }
+
+    /// `given` is the driver's name for the folder, which may lead through a symlink.
+    pub async fn release_as(&self, call: &str, folder: &Path, given: &str) -> Result<(), FlexError> {
         let was_mounted = !mountinfo::under(folder)?.is_empty();
-        let outcome = self.call(&[call, &folder.to_string_lossy()]).await;
+        let outcome = self.call(&[call, given]).await;
         if mountinfo::under(folder)?.is_empty() {
             return match outcome {
                 // It may have had more to do after unmounting, so it gets another try.
@@ -115,7 +120,7 @@ pub async fn is_dead(folder: &Path) -> bool {
     }
 }
 
-async fn verify(folder: &Path, output: String, timeout: Duration) -> Result<(), FlexError> {
+pub async fn verify(folder: &Path, output: String, timeout: Duration) -> Result<(), FlexError> {
     let began = Instant::now();
     loop {
         match off_thread_within(timeout, folder, mount::probe).await? {

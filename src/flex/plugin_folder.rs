@@ -13,9 +13,9 @@ use rustix::{
 
 use super::store::holds;
 use crate::{
-    api::DriverName,
-    host::{During, HostError, files, mount, mountinfo},
-    support::fail_point,
+    api::{DriverName, ExistingFile},
+    host::{During, HostError, files, if_present, mount, mountinfo},
+    support::{fail_point, sha256_hex},
 };
 
 const MODE: u32 = 0o755;
@@ -23,18 +23,23 @@ const MODE: u32 = 0o755;
 #[derive(Clone, Debug)]
 pub struct PluginFolder {
     pub path: PathBuf,
-    /// Holds an empty file for each that Flexor installed: `vendor~name` for a driver, and `vendor~name+file` for
-    /// one beside it.
+    /// Holds a file for each that Flexor installed: `vendor~name` for a driver, and `vendor~name+file` for
+    /// one beside it. For a file that was taken over, it holds the SHA-256 of what Flexor wrote.
     pub claims: PathBuf,
+    /// Holds the files that were taken over, as they were.
+    pub backups: PathBuf,
     /// The kubelet's `pods` folder.
     pub pods: PathBuf,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum PluginError {
-    #[error("{} exists and Flexor did not install it, so it is left alone: remove it and its installer, or set \
+    #[error("{} exists and Flexor did not install it, so it is left alone: remove its installer and set existingFile: Replace, or set \
              kubeletPlugin: None. CSI volumes use Flexor's own copy", .0.display())]
     Conflict(PathBuf),
+    #[error("{} was taken over, and has been written again, so it is left alone: stop its old installer, then set \
+             existingFile to Refuse and back to Replace. CSI volumes use Flexor's own copy", .0.display())]
+    Overwritten(PathBuf),
     #[error("the kubelet's plugin folder {} is read-only, so native flexVolume pods cannot use the driver. CSI volumes \
              work: set kubeletPlugin: None, or give the kubelet a writable volumePluginDir", .0.display())]
     ReadOnly(PathBuf),
@@ -49,6 +54,7 @@ impl PluginError {
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Conflict(_) => "FileConflict",
+            Self::Overwritten(_) => "FileOverwritten",
             Self::ReadOnly(_) => "PluginFolderReadOnly",
             Self::NoExec(_) => "NoExec",
             Self::Host(_) => "InstallFailed",
@@ -90,31 +96,63 @@ impl PluginFolder {
     }
 
     /// Makes the driver's file, or one beside it, hold this content. Returns whether it had to be written.
-    pub fn publish(&self, driver: &DriverName, name: &str, content: &[u8]) -> Result<bool, PluginError> {
+    /// `policy` is `None` while it is not known.
+    pub fn publish(
+        &self,
+        driver: &DriverName,
+        name: &str,
+        content: &[u8],
+        policy: Option<ExistingFile>,
+    ) -> Result<bool, PluginError> {
         let (executable, claim) = (self.folder(driver).join(name), self.claim(driver, name));
         if mount::is_noexec(&executable) {
             return Err(PluginError::NoExec(self.path.clone()));
         }
-        // Another installer's identical file serves as well, and stays theirs.
-        if holds(&executable, content, MODE) {
+        let (is_ours, may_take) = (claim.exists(), policy == Some(ExistingFile::Replace));
+        // Another installer's identical file serves as well, and stays theirs unless it is to be taken over.
+        if holds(&executable, content, MODE) && (is_ours || !may_take) {
             return Ok(false);
         }
-        let is_ours = claim.exists();
-        if !is_ours && executable.symlink_metadata().is_ok() {
+        if is_overwritten(&claim, &executable) {
+            if policy != Some(ExistingFile::Refuse) {
+                return Err(PluginError::Overwritten(executable));
+            }
+            files::remove_file(&claim)?;
             return Err(PluginError::Conflict(executable));
         }
+        let is_foreign = !is_ours && executable.symlink_metadata().is_ok();
+        if is_foreign && !may_take {
+            return Err(PluginError::Conflict(executable));
+        }
+        let is_taken = is_foreign || !sums_in(&claim).is_empty();
         // The kubelet ignores dot-files. Staging above the driver's folder means that it sees that folder
         // empty only for an instant.
         let staged = self.path.join(format!(".{}.new", driver.folder()));
         let install = || {
             files::create_folders(&self.path, MODE)?;
-            if !is_ours {
-                files::replace(&claim, b"", 0o600)?;
+            let old =
+                if is_taken { if_present(fs::read(&executable)).during("read", &executable)? } else { None };
+            if let Some(old) = old.as_ref().filter(|_| is_foreign) {
+                files::replace(
+                    &self.backups.join(driver.folder()).join(format!("{name}.{}", &sha256_hex(old)[..16])),
+                    old,
+                    0o700,
+                )?;
+            }
+            let own_sum = if is_taken { sha256_hex(content) } else { String::new() };
+            if !is_ours || is_taken {
+                // Either content counts as Flexor's until the rename is known to have happened.
+                files::replace(
+                    &claim,
+                    format!("{own_sum} {}", old.map(sha256_hex).unwrap_or_default()).trim().as_bytes(),
+                    0o600,
+                )?;
             }
             files::write_new(&staged, content, MODE)?;
             fail_point("driver staged");
             files::create_folders(&self.folder(driver), MODE)?;
-            move_into_place(&staged, &executable, content, is_ours)
+            move_into_place(&staged, &executable, content, is_ours || is_foreign)?;
+            if is_taken { files::replace(&claim, own_sum.as_bytes(), 0o600) } else { Ok(()) }
         };
         let Err(error) = install() else { return Ok(true) };
         let _ = files::remove_file(&staged);
@@ -154,7 +192,9 @@ impl PluginFolder {
     pub fn remove(&self, driver: &DriverName, name: &str) -> Result<(), HostError> {
         let file = self.folder(driver).join(name);
         files::remove_file(&self.path.join(format!(".{}.new", driver.folder())))?;
-        files::remove_file(&file)?;
+        if !is_overwritten(&self.claim(driver, name), &file) {
+            files::remove_file(&file)?;
+        }
         fail_point("driver removed");
         files::remove_empty_parents(&file, &self.path);
         files::remove_file(&self.claim(driver, name))
@@ -164,6 +204,16 @@ impl PluginFolder {
     pub fn disown(&self, driver: &DriverName) -> Result<(), HostError> {
         self.own_files(driver)?.iter().try_for_each(|name| files::remove_file(&self.claim(driver, name)))
     }
+}
+
+fn sums_in(claim: &Path) -> String {
+    fs::read_to_string(claim).unwrap_or_default()
+}
+
+/// Whether the installer that a file was taken from has written it again.
+fn is_overwritten(claim: &Path, file: &Path) -> bool {
+    let own = sums_in(claim);
+    !own.is_empty() && fs::read(file).is_ok_and(|found| !own.contains(&sha256_hex(found)))
 }
 
 fn move_into_place(
@@ -192,17 +242,18 @@ mod tests {
 
     fn folder() -> (tempfile::TempDir, PluginFolder, DriverName) {
         let root = tempfile::tempdir_in(env!("OUT_DIR")).unwrap();
-        let [path, claims, pods] = ["exec", "claims", "pods"].map(|name| root.path().join(name));
-        (root, PluginFolder { path, claims, pods }, "example/share".parse().unwrap())
+        let [path, claims, backups, pods] =
+            ["exec", "claims", "backups", "pods"].map(|name| root.path().join(name));
+        (root, PluginFolder { path, claims, backups, pods }, "example/share".parse().unwrap())
     }
 
     #[test]
     fn only_a_change_is_written_and_always_to_a_new_inode() {
         let (_root, folder, driver) = folder();
-        assert!(folder.publish(&driver, "share", b"one").unwrap());
+        assert!(folder.publish(&driver, "share", b"one", None).unwrap());
         let running = fs::File::open(folder.executable(&driver)).unwrap();
-        assert!(!folder.publish(&driver, "share", b"one").unwrap());
-        assert!(folder.publish(&driver, "share", b"two").unwrap());
+        assert!(!folder.publish(&driver, "share", b"one", None).unwrap());
+        assert!(folder.publish(&driver, "share", b"two", None).unwrap());
         assert_eq!(running.metadata().unwrap().nlink(), 0);
         assert_eq!(std::io::read_to_string(running).unwrap(), "one");
         assert_eq!(files::list(&folder.path).unwrap(), [folder.folder(&driver)]);
@@ -212,8 +263,8 @@ mod tests {
     fn a_foreign_file_is_never_claimed() {
         let (_root, folder, driver) = folder();
         files::replace(&folder.executable(&driver), b"theirs", MODE).unwrap();
-        assert!(!folder.publish(&driver, "share", b"theirs").unwrap());
-        assert!(matches!(folder.publish(&driver, "share", b"ours"), Err(PluginError::Conflict(_))));
+        assert!(!folder.publish(&driver, "share", b"theirs", None).unwrap());
+        assert!(matches!(folder.publish(&driver, "share", b"ours", None), Err(PluginError::Conflict(_))));
         assert_eq!(
             (folder.claimed().unwrap(), fs::read(folder.executable(&driver)).unwrap()),
             (vec![], b"theirs".to_vec())
@@ -223,7 +274,7 @@ mod tests {
     #[test]
     fn a_driver_stays_while_a_native_volume_needs_it_and_siblings_stay_after() {
         let (_root, folder, driver) = folder();
-        folder.publish(&driver, "share", b"ours").unwrap();
+        folder.publish(&driver, "share", b"ours", None).unwrap();
         fs::write(folder.folder(&driver).join("config"), "theirs").unwrap();
         let volume = folder.pods.join("uid/volumes/example~share/data");
         fs::create_dir_all(&volume).unwrap();

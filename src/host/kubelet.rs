@@ -160,7 +160,7 @@ fn configured_plugin_dir(file: &Path) -> Option<String> {
     Config::deserialize(config).ok()?.volume_plugin_dir.filter(|folder| !folder.is_empty())
 }
 
-fn environment_of(pid: i32) -> BTreeMap<String, String> {
+pub fn environment_of(pid: i32) -> BTreeMap<String, String> {
     (process::read(pid, "environ").split('\0'))
         .filter(|entry| !UNIT_VARIABLES.iter().any(|prefix| entry.starts_with(prefix)))
         .filter_map(|entry| entry.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())))

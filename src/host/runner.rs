@@ -25,7 +25,7 @@ const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
 /// Where calls run.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Isolation {
     SystemdScope,
     CgroupV1,
@@ -50,9 +50,13 @@ impl Runner {
         Self { isolation: Isolation::None, environment, own_cgroups: None }
     }
 
+    pub fn isolated(environment: BTreeMap<String, String>, isolation: Isolation) -> Result<Self, HostError> {
+        Ok(Self { isolation, own_cgroups: Some(cgroup::own()?), ..Self::unisolated(environment) })
+    }
+
     /// Uses systemd scopes if the host runs systemd and grants one, else a cgroup of the drivers' own.
     pub async fn for_host(environment: BTreeMap<String, String>) -> Result<Self, HostError> {
-        let mut runner = Self { own_cgroups: Some(cgroup::own()?), ..Self::unisolated(environment) };
+        let mut runner = Self::isolated(environment, Isolation::None)?;
         if Path::new("/run/systemd/system").is_dir() {
             runner.isolation = Isolation::SystemdScope;
             let trial =

@@ -1,5 +1,6 @@
 //! Small tools that every layer uses.
 
+pub mod metrics;
 #[cfg(test)]
 pub mod mutation;
 pub mod probes;

@@ -1,4 +1,4 @@
-//! The HTTP endpoints that the kubelet probes.
+//! The HTTP endpoints that the kubelet probes, and that Prometheus scrapes.
 
 use std::{
     io,
@@ -6,8 +6,15 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use axum::{Router, extract::State, http::StatusCode, routing::get};
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
 use tokio::net::TcpListener;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Readiness = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
 
@@ -18,7 +25,10 @@ impl Probes {
     /// `/healthz` shows that the runtime turns, and depends on no volume and no API server.
     pub async fn serve(address: SocketAddr) -> io::Result<Self> {
         let probes = Self::default();
-        let routes = Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness));
+        let routes = Router::new()
+            .route("/healthz", get(async || "ok\n"))
+            .route("/readyz", get(readiness))
+            .route("/metrics", get(async || ([(CONTENT_TYPE, OPEN_METRICS)], super::metrics::exposition())));
         let listener = match TcpListener::bind(address).await {
             // A kernel without IPv6.
             Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {

@@ -1,6 +1,7 @@
 //! Flexor on a real cluster. `scripts/test` starts one, installs Flexor in it, and runs these inside it.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step is a failed test")]
 
+mod admission;
 mod csi;
 mod disks;
 mod disruptive;
@@ -11,6 +12,8 @@ mod install;
 mod live;
 mod live_attributes;
 mod live_parity;
+mod migration;
 mod rollout;
 mod runner;
 mod sources;
+mod supervised;

@@ -1,6 +1,7 @@
 //! Installing the granted drivers, one worker for each, so that none can hold up another.
 
 mod installation;
+mod namespaces;
 mod removal;
 mod repair;
 mod stage;
@@ -15,12 +16,16 @@ use std::{
 use kube::{Client, ResourceExt};
 use tokio::sync::watch;
 
-use self::worker::Worker;
+use self::{repair::Policy, worker::Worker};
 use super::assignment::Assignment;
 use crate::{
-    api::{DEFAULT_TIMEOUT_SECONDS, DeletionPolicy, DriverName, DriverReport, FlexDriver, owner_of},
+    api::{DeletionPolicy, DriverName, DriverReport, FlexDriver, owner_of},
     cluster::pods::Pods,
-    flex::{plugin_folder::PluginFolder, store::Store},
+    flex::{
+        plugin_folder::PluginFolder,
+        shim::{NodeFacts, Rules},
+        store::Store,
+    },
     host::runner::Runner,
     support::Task,
     volume::{
@@ -38,6 +43,7 @@ pub struct Installer {
     pub runner: Arc<Runner>,
     pub volumes: Arc<Volumes>,
     pub pods: Pods,
+    pub facts: NodeFacts,
     pub reports: watch::Sender<Progresses>,
 }
 
@@ -71,6 +77,7 @@ struct Order {
     timeout: Duration,
     probe_period: Duration,
     retain: bool,
+    policy: Box<Policy>,
 }
 
 impl Installer {
@@ -129,17 +136,23 @@ fn wish(assignment: &Assignment, driver: &DriverName) -> Wish {
     match node.spec.drivers.iter().find(|grant| grant.driver == driver.as_str()) {
         Some(grant) => {
             // The two watches are not in step, so the FlexDriver may follow its grant by a moment.
-            let declared = drivers.get(&grant.name);
+            let Some(declared @ FlexDriver { spec, .. }) = drivers.get(&grant.name) else {
+                return Wish::Unknown;
+            };
+            let rules = Rules {
+                resource: grant.name.clone(),
+                timeout_seconds: spec.timeout_seconds,
+                verify_mount: spec.verify_mount,
+                inline_volumes: spec.inline_volumes.clone(),
+                namespaces: None,
+            };
             Wish::Run(Order {
                 resource: grant.name.clone(),
                 revision: grant.revision.clone(),
-                timeout: declared.map_or(Duration::from_secs(DEFAULT_TIMEOUT_SECONDS.into()), |declared| {
-                    declared.spec.timeout()
-                }),
-                probe_period: Duration::from_secs(
-                    declared.map_or(0, |declared| declared.spec.probe_period_seconds.into()),
-                ),
-                retain: declared.is_some_and(retains),
+                timeout: spec.timeout(),
+                probe_period: Duration::from_secs(spec.probe_period_seconds.into()),
+                retain: retains(declared),
+                policy: Box::new(Policy { existing_file: spec.existing_file, rules }),
             })
         }
         None => {

@@ -5,12 +5,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use tokio::sync::watch;
 
-use super::{Installer, Order, Progress, Wish, installation::Installation, repair::Repair};
+use super::{
+    Installer, Order, Progress, Wish,
+    installation::Installation,
+    namespaces::Selected,
+    repair::{Policy, Repair},
+};
 use crate::{
     api::{Capabilities, DriverName, DriverReport, Problem},
+    flex::shim::CONFIG_FILE,
     support::{Backoff, sleep_until},
     volume::catalogue::Availability,
 };
@@ -32,6 +41,8 @@ pub struct Worker {
     repair: Option<Repair>,
     needs_pruning: bool,
     hold_until: Option<Instant>,
+    policy: Option<Policy>,
+    namespaces: Option<Selected>,
 }
 
 struct Trial {
@@ -54,6 +65,8 @@ impl Worker {
             repair: None,
             needs_pruning: true,
             hold_until: None,
+            policy: None,
+            namespaces: None,
         };
         worker.publish(Some(None));
         worker
@@ -76,7 +89,8 @@ impl Worker {
             let running = self.trial.as_mut().and_then(|trial| trial.running.as_mut());
             tokio::select! {
                 Ok(()) = wishes.changed() => {}
-                Some(outcome) = futures::future::OptionFuture::from(running) => self.conclude(outcome),
+                Some(outcome) = OptionFuture::from(running) => self.conclude(outcome),
+                Some(()) = OptionFuture::from(self.namespaces.as_mut().map(Selected::changed)) => {}
                 () = sleep_until(due) => {}
             }
         }
@@ -90,7 +104,10 @@ impl Worker {
                 Some(None)
             }
             Wish::Run(order) => {
+                self.adopt(*order.policy.clone());
                 self.mend();
+                // A shim may have just been written.
+                self.adopt(*order.policy.clone());
                 self.pursue(order.clone());
                 self.prune(&order.revision);
                 let verdict = self.trial.as_ref().and_then(|trial| trial.verdict.clone());
@@ -129,6 +146,19 @@ impl Worker {
                     .unwrap_or_default();
                 Some(Some(self.report(resource, String::new(), Err(problem))))
             }
+        }
+    }
+
+    fn adopt(&mut self, mut policy: Policy) {
+        let is_supervised = || self.installer.plugin_folder.folder(&self.driver).join(CONFIG_FILE).exists();
+        let selector = policy.rules.selector().filter(|_| is_supervised());
+        if self.namespaces.as_ref().map(|watched| &watched.selector) != selector {
+            self.namespaces =
+                selector.map(|selector| Selected::follow(self.installer.client.clone(), selector.clone()));
+        }
+        policy.rules.namespaces = self.namespaces.as_ref().and_then(Selected::names);
+        if self.policy.replace(policy.clone()) != Some(policy) {
+            self.repair.take_if(|repair| matches!(repair, Repair::Whole { foreign: None, .. }));
         }
     }
 
@@ -215,11 +245,11 @@ impl Worker {
 
     /// Puts the serving revision's files right. At rest it costs a `stat` for each.
     fn mend(&mut self) {
-        let Some(Installation { revision: id, .. }) = &self.installation else { return };
+        let Some(installation @ Installation { revision: id, .. }) = &self.installation else { return };
         if matches!(&self.repair, Some(Repair::Whole { files, .. }) if files.is_unchanged()) {
             return;
         }
-        let repair = self.installer.repair(&self.driver, id);
+        let repair = self.installer.repair(&self.driver, installation, self.policy.as_ref());
         let has_changed = match (&self.repair, &repair) {
             (Some(Repair::Whole { foreign: before, .. }), Repair::Whole { foreign: now, .. }) => {
                 before != now

@@ -156,7 +156,7 @@ fn an_uninstall_in_the_wrong_order_is_recovered_from_and_the_right_one_leaves_no
     kubectl(&delete);
     for node in NODES {
         assert_eq!(
-            node.run("cd /var/lib/flexor; find . ! -type d ! -path './leftovers/*'"),
+            node.run("cd /var/lib/flexor; find . -type f ! -path './backups/*' ! -path './leftovers/*'"),
             "./kubelet.json"
         );
         assert_eq!((node.mounts("flexor/pods"), node.read(&again.file_on(node))), (vec![], None));

@@ -264,3 +264,43 @@ fn the_standby_takes_over_from_a_killed_controller() {
     crate::disks::released(&disk, &claim);
     assert_eq!(disk.calls_of("attach").len(), 1);
 }
+
+#[test]
+fn a_shim_serves_a_kubelet_that_lacks_the_tools_and_needs_no_agent() {
+    let case = Case::alone("shim");
+    let policy =
+        json!({"namespaceSelector": {"matchLabels": {"team": case.name}}, "allowedOptions": ["server"]});
+    case.patch("Namespace", &case.name, json!({"metadata": {"labels": {"team": case.name}}}));
+    let needs_jq = r#"mount) option "$3" server >"$home/data/server"; bindfs -f "$home/data" "$2" & ok ;;"#;
+    let driver = case
+        .declare(
+            "fuse",
+            &script(needs_jq, BIND),
+            json!({"kubeletPlugin": "Supervised", "inlineVolumes": policy}),
+        )
+        .ready();
+    until(
+        || NODE1.read(&format!("{}/{}/flexor-shim.json", NODE1.plugin_folder, driver.folder())),
+        |config| config.as_ref().is_some_and(|config| config.contains("\"namespaces\": [")),
+    );
+
+    // Only its root stops propagating, so that mounts under the kubelet's folder still reach the host.
+    let wrapper = r#"cd /usr/local/bin; real=$(readlink -f kubelet); mv kubelet kubelet.real
+        printf '%s\n' '#!/bin/sh' "exec unshare --mount --propagation unchanged sh -c 'mount --make-slave /; mount --bind /dev/null $(command -v jq); exec $real \"\$@\"' - \"\$@\"" >kubelet; chmod +x kubelet"#;
+    let contained = Undo::after(NODE1, wrapper, "mv /usr/local/bin/kubelet.real /usr/local/bin/kubelet");
+    lab(&["restart-kubelet", "node1"]);
+    assert!(NODE1.try_run("nsenter --mount --target $(pgrep -x kubelet) jq --version").is_err());
+
+    let mut pod = None;
+    while_agent_is_away(NODE1, || {
+        let refused =
+            case.launch("refused", NODE1, &[driver.native("data", json!({"program": "sh"}))], json!({}));
+        pod = Some(case.run("user", NODE1, &[driver.native("data", json!({"server": "near"}))]));
+        refused.event("may not set the option");
+    });
+    drop(contained);
+    lab(&["restart-kubelet", "node1"]);
+    let pod = pod.unwrap();
+    pod.shows("/data/server", "near");
+    pod.delete();
+}

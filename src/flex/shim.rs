@@ -1,0 +1,176 @@
+//! What the agent and a shim tell each other, by files, so that neither needs the other to be running.
+//!
+//! Under `kubeletPlugin: Supervised` the kubelet's plugin folder holds a copy of this very binary under the
+//! driver's name: it is static, so it runs in a kubelet's container too.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    api::{Capabilities, DriverName, InlineVolumes, Selector, is_reserved},
+    host::{
+        During, HostError, files,
+        mount::{self, State},
+        runner::Isolation,
+    },
+    support::{sha256_hex, versioned},
+};
+
+/// Beside the shim. Not a dot-file, so that the kubelet calls `init` again when it changes.
+pub const CONFIG_FILE: &str = "flexor-shim.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Config {
+    pub driver: DriverName,
+    pub revision: String,
+    pub capabilities: Capabilities,
+    pub node: NodeFacts,
+    pub rules: Rules,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeFacts {
+    pub state: PathBuf,
+    pub host_pid: i32,
+    pub isolation: Isolation,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// The FlexDriver's fields that apply at once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rules {
+    pub resource: String,
+    pub timeout_seconds: u32,
+    pub verify_mount: bool,
+    pub inline_volumes: Option<InlineVolumes>,
+    /// Those that `inline_volumes` selects, unless it selects all. Absent until they have been listed.
+    pub namespaces: Option<BTreeSet<String>>,
+}
+
+impl Config {
+    pub fn beside(shim: &Path) -> Option<Result<Self, versioned::DecodeError>> {
+        std::fs::read(shim.with_file_name(CONFIG_FILE)).ok().map(|bytes| versioned::decode(&bytes))
+    }
+}
+
+impl Rules {
+    /// The selector that has to be watched.
+    pub fn selector(&self) -> Option<&Selector> {
+        self.inline_volumes.as_ref()?.namespace_selector.as_ref().filter(|selector| !selector.is_empty())
+    }
+
+    /// What an inline volume with these options would offend against. Only `mount` is told the namespace.
+    pub fn objection(&self, options: &BTreeMap<String, String>) -> Option<String> {
+        let (policy, resource) = (self.inline_volumes.as_ref()?, &self.resource);
+        let is_closed = |namespace: &&String| {
+            self.selector().is_some()
+                && !self.namespaces.as_ref().is_some_and(|open| open.contains(*namespace))
+        };
+        if let Some(namespace) = options.get("kubernetes.io/pod.namespace").filter(is_closed) {
+            return Some(format!(
+                "the driver is closed to inline volumes in the namespace {namespace}: have an administrator widen \
+                 inlineVolumes.namespaceSelector on the FlexDriver {resource}"
+            ));
+        }
+        let option = options.keys().find(|key| !is_reserved(key) && !policy.allows_option(key))?;
+        Some(format!(
+            "inline volumes may not set the option {option:?}: remove it, or have an administrator add it to \
+             inlineVolumes.allowedOptions on the FlexDriver {resource}"
+        ))
+    }
+}
+
+/// Which revision mounted one of the kubelet's folders, and so unmounts it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pin {
+    pub folder: PathBuf,
+    pub driver: DriverName,
+    pub revision: String,
+    pub saw_secrets: bool,
+}
+
+impl Pin {
+    fn file(state: &Path, folder: &Path) -> PathBuf {
+        state
+            .join("native")
+            .join(format!("{}.json", &sha256_hex(folder.as_os_str().as_encoded_bytes())[..32]))
+    }
+
+    fn read(file: &Path) -> Option<Self> {
+        versioned::decode(&std::fs::read(file).ok()?).ok()
+    }
+
+    pub fn of(state: &Path, folder: &Path) -> Option<Self> {
+        Self::read(&Self::file(state, folder))
+    }
+
+    pub fn save(&self, state: &Path) -> Result<(), HostError> {
+        let file = Self::file(state, &self.folder);
+        files::replace(&file, &versioned::encode(self).during("encode", &file)?, 0o600)
+    }
+
+    pub fn remove(state: &Path, folder: &Path) -> Result<(), HostError> {
+        files::remove_file(&Self::file(state, folder))
+    }
+
+    /// The driver's revisions that are pinned. Pins whose folders went without a shim's call are removed, or
+    /// with `release` all.
+    pub fn revisions(
+        state: &Path,
+        driver: &DriverName,
+        release: bool,
+    ) -> Result<BTreeSet<String>, HostError> {
+        let mut revisions = BTreeSet::new();
+        for pin in files::list(&state.join("native"))?
+            .iter()
+            .filter_map(|file| Self::read(file))
+            .filter(|pin| pin.driver == *driver)
+        {
+            match release || mount::state(&pin.folder)? == State::Missing {
+                true => Self::remove(state, &pin.folder)?,
+                false => _ = revisions.insert(pin.revision),
+            }
+        }
+        Ok(revisions)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-v1");
+
+    fn config() -> Config {
+        Config::beside(&Path::new(FIXTURE).join("disk")).unwrap().unwrap()
+    }
+
+    #[test]
+    fn version_1_opens_whole() {
+        let state = Path::new(FIXTURE);
+        assert_eq!(versioned::encode(&config()).unwrap(), std::fs::read(state.join(CONFIG_FILE)).unwrap());
+        let file = files::list(&state.join("native")).unwrap().remove(0);
+        let pin = Pin::of(state, &Pin::read(&file).unwrap().folder).unwrap();
+        assert_eq!(versioned::encode(&pin).unwrap(), std::fs::read(file).unwrap());
+    }
+
+    #[test]
+    fn no_namespace_is_open_until_they_have_been_listed() {
+        let from =
+            |namespace: &str| [("kubernetes.io/pod.namespace".to_owned(), namespace.to_owned())].into();
+        let rules = config().rules;
+        assert_eq!(
+            [&from("media"), &from("other")].map(|options| rules.objection(options).is_some()),
+            [false, true]
+        );
+        assert!(Rules { namespaces: None, ..rules }.objection(&from("media")).is_some());
+    }
+}
