@@ -68,24 +68,28 @@ fn add_node(number: usize, agent: &Value) {
     api::patch("Pod", "flexor-system", &format!("{name}/status"), ready).unwrap();
 }
 
-/// The API server's own count of writes to what Flexor writes, apart from Leases.
+/// The API server's own count of writes to what Flexor writes, apart from Leases, and Flexor's events.
 fn writes() -> u64 {
     let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
     let has = |line: &str, label: &str, values: &[&str]| {
         values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
     };
     let is_counted = |line: &&str| {
-        let is_own = has(line, "resource", &["flexnodes", "flexdrivers", "controllerrevisions", "events"])
+        let is_own = has(line, "resource", &["flexnodes", "flexdrivers", "controllerrevisions"])
             || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
         line.starts_with("apiserver_request_total{")
             && is_own
             && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
     };
-    metrics
-        .lines()
-        .filter(is_counted)
-        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
-        .sum()
+    // Kubelets write events too, so Flexor's own are counted by their source.
+    let events = ["flexor-controller", "flexor-agent"]
+        .map(|source| api::list("Event", "default", &format!("fieldSelector=source={source}")).len() as u64);
+    events.iter().sum::<u64>()
+        + metrics
+            .lines()
+            .filter(is_counted)
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
+            .sum::<u64>()
 }
 
 /// The leader's peak resident memory in MiB, and its processor time in seconds.

@@ -127,6 +127,10 @@ spec:
                         name:
                           description: The PersistentVolume's name.
                           type: string
+                        namespace:
+                          description: Its claim's namespace.
+                          nullable: true
+                          type: string
                         options:
                           additionalProperties:
                             type: string

@@ -41,6 +41,9 @@ pub enum Action {
 pub struct PersistentVolumeRef {
     /// The PersistentVolume's name.
     pub name: String,
+    /// Its claim's namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
     /// Its volumeHandle.
     pub handle: String,
     /// The FlexVolume driver's name.

@@ -111,6 +111,7 @@ pub struct Volume {
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeSpec {
     pub csi: Option<Box<CSIPersistentVolumeSource>>,
+    pub claim_ref: Option<Box<v1::ObjectReference>>,
     pub access_modes: Vec<String>,
     pub capacity: BTreeMap<String, String>,
     pub mount_options: Vec<String>,

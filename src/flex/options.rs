@@ -18,6 +18,9 @@ pub const READ_WRITE: &str = "kubernetes.io/readwrite";
 pub struct VolumeSpec {
     /// The PersistentVolume's name, or the inline volume's.
     pub name: String,
+    /// The pod's, or the claim's. The kubelet tells only `mount`, too late to keep tenants' disks apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
     pub fs_type: String,
     pub read_only: bool,
     pub options: BTreeMap<String, String>,
@@ -98,6 +101,9 @@ impl VolumeSpec {
 
     fn entries(&self) -> BTreeMap<String, String> {
         let mut entries = self.options.clone();
+        entries.extend(
+            self.namespace.clone().map(|namespace| ("kubernetes.io/pod.namespace".to_owned(), namespace)),
+        );
         entries.insert("kubernetes.io/fsType".to_owned(), self.fs_type.clone());
         entries.insert(READ_WRITE.to_owned(), if self.read_only { "ro" } else { "rw" }.to_owned());
         entries.insert("kubernetes.io/pvOrVolumeName".to_owned(), self.name.clone());

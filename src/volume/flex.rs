@@ -43,6 +43,7 @@ impl Volumes {
         let (driver, options) = options::parse_attributes(request.attributes.clone())?;
         let spec = VolumeSpec {
             name: target.name.clone(),
+            namespace: Some(request.context.pod.namespace.clone()).filter(|namespace| !namespace.is_empty()),
             fs_type: request.fs_type.clone(),
             read_only: request.forbids_writes(),
             options,

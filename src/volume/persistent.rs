@@ -34,6 +34,7 @@ impl Volumes {
         let caller = self.caller(&driver, &volume.handle, None).await?;
         let spec = VolumeSpec {
             name: volume.name.clone(),
+            namespace: volume.namespace.clone(),
             fs_type: volume.fs_type.clone(),
             read_only: volume.read_only,
             options: volume.options.clone(),

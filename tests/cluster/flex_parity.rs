@@ -37,7 +37,12 @@ fn life(
         .calls()
         .into_iter()
         .filter(|call| !["init", "getvolumename", "isattached"].contains(&&*call[1]));
-    let neutral = |call: Vec<String>| {
+    let neutral = |mut call: Vec<String>| {
+        if call[1] != "mount" {
+            call.iter_mut().for_each(|part| {
+                *part = part.replace(&format!(r#""kubernetes.io/pod.namespace":"{}","#, case.name), "")
+            });
+        }
         let line = call[1..]
             .join(" ")
             .replace(&format!("/var/lib/flexor/inline/{uid}"), "ROOT")

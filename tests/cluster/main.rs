@@ -13,6 +13,7 @@ mod live;
 mod live_attributes;
 mod live_parity;
 mod migration;
+mod ready_made;
 mod rollout;
 mod runner;
 mod sources;

@@ -155,6 +155,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         caller: Caller { driver, lock: layout.state.join("lock"), redactor },
         volume: VolumeSpec {
             name: "flexor-check".into(),
+            namespace: Some(pod.namespace.clone()),
             fs_type: arguments.fs_type,
             read_only: arguments.read_only,
             options,

@@ -85,6 +85,7 @@ fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
     let mut mount_options = volume.spec.mount_options.iter().flat_map(|options| options.split(','));
     Ok(PersistentVolumeRef {
         name: volume.name_any(),
+        namespace: volume.spec.claim_ref.as_ref().and_then(|claim| claim.namespace.clone()),
         handle: csi.volume_handle,
         driver: driver.into(),
         options,

@@ -5,6 +5,7 @@ mod dead_mounts;
 mod fail_points;
 mod installs;
 mod node_faults;
+mod ready_made;
 mod records;
 mod restarts;
 mod soak;

@@ -110,11 +110,12 @@ impl Soak<'_> {
                 );
                 self.count("leaders deleted");
             }
-            49 | 50 if !self.running.is_empty() => {
-                let pod = self.running.pop().unwrap();
-                pod.node.run(&format!("pkill -KILL -f '^bindfs.*{}'", pod.uid));
-                self.running.push(pod);
-                self.count("FUSE daemons killed");
+            49 | 50 => {
+                let kill =
+                    |pod: &Pod| pod.node.try_run(&format!("pkill -KILL -f '^bindfs.*{}'", pod.uid)).is_ok();
+                if self.running.iter().any(kill) {
+                    self.count("FUSE daemons killed");
+                }
             }
             _ => {}
         }

@@ -21,6 +21,11 @@ impl Case {
         Self::begin(name, Box::new(CLUSTER.read().unwrap_or_else(PoisonError::into_inner)))
     }
 
+    /// A second namespace for a test that has its turn already.
+    pub fn beside(name: &str) -> Self {
+        Self::begin(name, Box::new(()))
+    }
+
     pub fn alone(name: &str) -> Self {
         let turn = CLUSTER.write().unwrap_or_else(PoisonError::into_inner);
         // What earlier tests deleted must have gone.

@@ -44,8 +44,17 @@ impl Case {
     /// A PersistentVolume and its claim, both of the returned name. `more` is merged into the volume's spec.
     #[track_caller]
     pub fn claim(&self, name: &str, driver: &Driver, size: &str, more: Value) -> String {
+        self.claim_with(
+            name,
+            json!({"flexor.dev/driver": driver.name, "size": size.trim_end_matches('i')}),
+            size,
+            more,
+        )
+    }
+
+    #[track_caller]
+    pub fn claim_with(&self, name: &str, attributes: Value, size: &str, more: Value) -> String {
         let name = format!("{}-{name}", self.name);
-        let attributes = json!({"flexor.dev/driver": driver.name, "size": size.trim_end_matches('i')});
         let spec = json!({
             "storageClassName": "flexor",
             "accessModes": ["ReadWriteOnce"],

@@ -1,0 +1,40 @@
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: example-loop
+spec:
+  storageClassName: flexor
+  accessModes: [ReadWriteOnce]
+  capacity: {storage: 1Gi}
+  csi:
+    driver: flex.flexor.dev
+    volumeHandle: example-loop
+    volumeAttributes:
+      flexor.dev/driver: flexor/loop
+      size: 1Gi
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: loop
+spec:
+  storageClassName: flexor
+  volumeName: example-loop
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: 1Gi}}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: loop
+spec:
+  terminationGracePeriodSeconds: 1
+  containers:
+  - name: main
+    image: busybox
+    command: [sleep, "86400"]
+    volumeMounts:
+    - {name: data, mountPath: /data}
+  volumes:
+  - name: data
+    persistentVolumeClaim: {claimName: loop}
