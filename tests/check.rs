@@ -82,6 +82,7 @@ fn each_fault_and_each_trip_of_the_kubelet_is_named() {
         ("mount) ok ;;", "fault", "nothing is mounted"),
         ("mount) sleep 999 ;;", "fault", "was killed"),
         ("mount) fail 'no route' ;;", "fault", "no route"),
+        ("mount) fail \"$(head -c 99999 /dev/zero | tr '\\0' '\\1')\" ;;", "fault", "make the reply short"),
         ("unmount) fail busy ;;", "fault", "busy"),
         ("init) echo '{\"status\":\"success\"}'; exit ;;", "fault", "spelled so"),
     ] {
@@ -92,6 +93,13 @@ fn each_fault_and_each_trip_of_the_kubelet_is_named() {
         assert!(report["findings"].as_array().unwrap().iter().any(is_expected), "{branches}: {report:#}");
         assert_eq!((code, &report["passed"]), (Some(1), &Value::Bool(false)));
     }
+}
+
+#[test]
+fn options_past_the_kernels_limit_are_explained() {
+    let large = |key| format!("{key}={}", "x".repeat(100_000));
+    let (code, output) = check("", BIND, &["-o", &large("a"), "-o", &large("b")]);
+    assert!(code == Some(1) && output.contains("exceed the kernel's limit of 128 KiB"));
 }
 
 #[test]

@@ -48,6 +48,7 @@ fn flex_code(error: &FlexError) -> Code {
     match error {
         Call(error) if matches!(error.fault, Fault::TimedOut { .. }) => Code::DeadlineExceeded,
         Call(error) if matches!(error.fault, Fault::Overlapped) => Code::Aborted,
+        Call(error) if matches!(error.fault, Fault::TooMany) => Code::ResourceExhausted,
         Call(_) | Host(_) | Disk(_) | NothingMounted { .. } | BrokenMount { .. } | NothingToBind => {
             Code::Internal
         }

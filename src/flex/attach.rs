@@ -43,7 +43,7 @@ impl Caller {
     pub async fn detach(&self, volume: &VolumeSpec, node: &str, was_attached: bool) -> Result<(), CallError> {
         let Err(error) = self.call(&["detach", &volume.name, node]).await else { return Ok(()) };
         let is_attached = match self.call(&["isattached", &volume.json(), node]).await {
-            _ if matches!(error.fault, Fault::TimedOut { .. } | Fault::Overlapped) => true,
+            _ if matches!(error.fault, Fault::TimedOut { .. } | Fault::Overlapped | Fault::TooMany) => true,
             Ok(Some(answer)) => answer.reply.attached == Some(true),
             _ => was_attached,
         };

@@ -1,8 +1,9 @@
 //! One call of a driver, from its arguments to a reply or a readable error.
 
 use std::{
+    collections::BTreeMap,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -15,15 +16,36 @@ use crate::{
     host::{
         disk::Disks,
         runner::Runner,
-        supervisor::{End, Outcome},
+        supervisor::{End, KEPT_BYTES, Outcome},
     },
     support::{
-        fail_point,
+        fail_point, lock,
         metrics::{self, CallLabels},
     },
 };
 
 const WAIT_FOR_ATTACH_TIMEOUT: Duration = Duration::from_secs(600);
+/// For each driver, so that one which hangs cannot take all of the node's processes, nor another driver's share.
+const MOST_CALLS: usize = 256;
+
+/// One of a driver's running calls.
+struct Slot(DriverName);
+
+static RUNNING: Mutex<BTreeMap<DriverName, usize>> = Mutex::new(BTreeMap::new());
+
+impl Slot {
+    fn take(driver: &DriverName) -> Option<Self> {
+        let mut running = lock(&RUNNING);
+        let count = running.entry(driver.clone()).or_default();
+        (*count < MOST_CALLS).then(|| *count += 1).map(|()| Self(driver.clone()))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        lock(&RUNNING).entry(self.0.clone()).and_modify(|count| *count -= 1);
+    }
+}
 
 /// Sees each call as it ends: its arguments, its outcome and the time that it took.
 pub type Observer = Arc<dyn Fn(&[&str], &Outcome, Duration) + Send + Sync>;
@@ -84,6 +106,15 @@ pub enum Fault {
         "was not started, since its options and secrets exceed the kernel's limit of 128 KiB for an argument"
     )]
     TooLarge,
+    #[error(
+        "was not started, since {MOST_CALLS} calls of this driver are running on the node: find out why they hang"
+    )]
+    TooMany,
+    #[error(
+        "ended with {end} and printed so much that only the first and last 256 KiB were read, with no reply in them: \
+             make the reply short, and print it last"
+    )]
+    Flooded { end: String },
     #[error("could not be started: {message}")]
     NotStarted { errno: Option<i32>, message: String },
 }
@@ -109,6 +140,11 @@ impl Caller {
         } else {
             self.driver.timeout
         };
+        let _slot = Slot::take(name).ok_or_else(|| CallError {
+            driver: name.clone(),
+            call: call.to_owned(),
+            fault: Fault::TooMany,
+        })?;
         let began = Instant::now();
         let outcome = runner
             .run(executable, arguments.iter().map(ToString::to_string).collect(), timeout, Some(&self.lock))
@@ -147,7 +183,8 @@ fn interpret(outcome: &Outcome, timeout: Duration, redactor: &Redactor) -> Resul
     };
     let exited_cleanly = outcome.end == End::Exited(0);
     let Some(reply) = reply::find(&outcome.stdout, &outcome.stderr, exited_cleanly) else {
-        return Err(Fault::NoReply { end, output });
+        let is_cut = outcome.stdout.len().max(outcome.stderr.len()) > 2 * KEPT_BYTES;
+        return Err(if is_cut { Fault::Flooded { end } } else { Fault::NoReply { end, output } });
     };
     let reply = reply.map_err(Fault::Malformed)?;
     match &reply.status {
@@ -192,6 +229,15 @@ mod tests {
             Ok(answer) => if answer.is_some() { "success" } else { "fallback" }.to_owned(),
             Err(fault) => fault.to_string(),
         }
+    }
+
+    #[test]
+    fn each_driver_has_its_own_limit_of_calls() {
+        let [busy, other] = ["limit/busy", "limit/other"].map(|name| name.parse().unwrap());
+        let mut running: Vec<Slot> = std::iter::from_fn(|| Slot::take(&busy)).collect();
+        assert_eq!((running.len(), Slot::take(&other).is_some()), (MOST_CALLS, true));
+        running.pop();
+        assert!(Slot::take(&busy).is_some());
     }
 
     #[test]

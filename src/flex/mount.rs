@@ -104,7 +104,7 @@ fn is_mounted_elsewhere(folder: &Path) -> Result<bool, HostError> {
 
 /// Whether the driver has not had its say.
 fn is_unfinished(error: &CallError) -> bool {
-    matches!(error.fault, Fault::Overlapped | Fault::NotStarted { .. })
+    matches!(error.fault, Fault::Overlapped | Fault::TooMany | Fault::NotStarted { .. })
 }
 
 /// Whether a filesystem at or beneath the folder gives errors or no answer.

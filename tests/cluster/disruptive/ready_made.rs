@@ -15,9 +15,11 @@ fn block_finds_a_disk_by_each_identity() {
         ln -s $(disk multipath) /dev/dm-7; ln -s $(disk rbd) /dev/rbd3
         mount -t tmpfs fabricated /sys/bus; mkdir -p /sys/bus/rbd/devices/3
         (cd /sys/bus/rbd/devices/3; echo kube >pool; echo db >name; echo - >current_snap)
-        holders=/sys/block/$(basename $path)/holders; mount -t tmpfs fabricated $holders; mkdir -p $holders/dm-7/dm; echo mpath-1 >$holders/dm-7/dm/uuid"#;
+        holders=/sys/block/$(basename $path)/holders; mount -t tmpfs fabricated $holders; mkdir -p $holders/dm-7/dm; echo mpath-1 >$holders/dm-7/dm/uuid
+        mkdir -p /run/udev; touch /run/udev/control; echo '#!/bin/sh
+echo $* >>/run/udev/calls' >/usr/local/bin/udevadm; chmod +x /usr/local/bin/udevadm"#;
     let undo = "umount /sys/bus; umount fabricated; cd /srv/node/disks; for file in *; do losetup -d $(losetup -nO NAME -j $file); done
-                rm -r /dev/disk /dev/dm-7 /dev/rbd3 /srv/node/disks";
+                rm -r /run/udev /usr/local/bin/udevadm /dev/disk /dev/dm-7 /dev/rbd3 /srv/node/disks";
     let _fabricated = Undo::after(NODE1, fabricate, undo);
     let with = |name, options| persistent(&case, name, "block", options, json!({}));
     let absent = case.launch("absent", NODE1, &[with("absent", json!({"gcePD": "pd-2"}))], json!({}));
@@ -50,6 +52,10 @@ fn block_finds_a_disk_by_each_identity() {
         ],
     );
     absent.event("no disk with gcePD pd-2 appeared");
+    // The driver's rescan, and Flexor's own wait before it looks at a disk.
+    ["trigger --subsystem-match=block", "settle --timeout=30"]
+        .iter()
+        .for_each(|call| assert_has(&NODE1.read("/run/udev/calls").unwrap(), call));
     api::delete("Pod", &case.name, "");
     becomes(|| NODE1.mounts("flexor/block"), Vec::<String>::new());
     // Its driver may be half way through another wait.

@@ -134,6 +134,16 @@ fn driver_script(index: usize, version: u64) -> String {
         .replace(r#">>"$home/calls""#, ">/dev/null")
 }
 
+/// How many Secrets are watched by name, as the API server counts them.
+fn secret_watches() -> String {
+    let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
+    let line = metrics.lines().find(|line| {
+        line.starts_with("apiserver_longrunning_requests{")
+            && line.contains(r#"resource="secrets",scope="resource""#)
+    });
+    line.unwrap().rsplit(' ').next().unwrap().to_owned()
+}
+
 /// What the agent holds: its descriptors, apart from connections, and the processes of calls.
 fn holdings(node: Node) -> (String, bool) {
     let count = format!("ls -l /proc/{}/fd | grep -vc socket:", node.agent_pid().unwrap());
@@ -183,6 +193,7 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     }
 
     becomes(|| api::list("Pod", &case.name, "").len(), 0);
+    becomes(secret_watches, "0");
     let [share, fuse, disk] = &soak.drivers;
     for (name, uid) in &soak.ended {
         let on_disk = lab(&[

@@ -25,7 +25,7 @@ pub use self::{
 };
 
 /// Generous, since it is only ever waited out by a failure.
-const PATIENCE: Duration = Duration::from_secs(70);
+const PATIENCE: Duration = Duration::from_secs(150);
 
 pub fn repository() -> PathBuf {
     env!("CARGO_MANIFEST_DIR").into()
