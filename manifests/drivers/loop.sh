@@ -20,11 +20,16 @@ read_options() {
   [ -n "$namespace" ] || fail "the volume has no namespace: use it through flex.flexor.dev, inline or with a claim"
   [ -n "$name" ] || name=$volume
   case $name in [!a-z0-9]* | *[!a-z0-9.-]*) fail "image is '$name': write lower-case letters, digits, '-' and '.'" ;; esac
-  case $(option kubernetes.io/fsType) in '' | ext4 | xfs | btrfs) ;; *) fail "fsType must be ext4, xfs or btrfs" ;; esac
+  case $(option kubernetes.io/fsType) in
+    '' | ext4) smallest=1Mi ;;
+    btrfs) smallest=128Mi ;;
+    xfs) smallest=300Mi ;;
+    *) fail "fsType must be ext4, xfs or btrfs" ;;
+  esac
   size=$(bytes "$(option size)")
   case $size in '' | *[!0-9]*) size=0 ;; esac
-  if ! [ "$size" -ge "$(bytes 1Mi)" ] || ! [ "$size" -le "$(bytes $largest)" ]; then
-    fail "size is '$(option size)': write a size from 1Mi to $largest, such as 10Gi"
+  if ! [ "$size" -ge "$(bytes $smallest)" ] || ! [ "$size" -le "$(bytes $largest)" ]; then
+    fail "size is '$(option size)': write a size from $smallest to $largest for this fsType, such as 10Gi"
   fi
   image=$store/images/$namespace/$name.img
 }
@@ -54,12 +59,15 @@ case $1 in
     ;;
   detach)
     lock
-    for link in "$store/attached/$3/$2"/*; do
-      # A loop device goes a moment after its last unmount. One that stays is another volume's, of the same name.
+    # A link stays while another volume on the node has the image mounted, and goes at that one's detach.
+    try mkdir -p "$store/attached/$3/$2" "$store/attached/$3/.detached"
+    try find "$store/attached/$3/$2" -type l -exec mv -t "$store/attached/$3/.detached" {} +
+    for link in "$store/attached/$3/.detached"/*; do
+      # A loop device goes a moment after its last unmount.
       [ -z "$(losetup --associated "$link")" ] || sleep 2
       [ -n "$(losetup --associated "$link")" ] || rm -f "$link"
     done
-    rmdir "$store/attached/$3/$2" "$store/attached/$3" 2>/dev/null
+    rmdir "$store/attached/$3/$2" "$store/attached/$3/.detached" "$store/attached/$3" 2>/dev/null
     reply Success ''
     ;;
   # The first may run on a node that does not have the file. After the second, Flexor grows the filesystem.

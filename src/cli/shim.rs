@@ -16,14 +16,13 @@ use kube::Api;
 use serde_json::{Value, json};
 
 use crate::{
-    api::is_reserved,
     cluster::{Credentials, call},
     flex::{
         driver::{Answer, Caller, Driver},
         mount::verify,
         options::Secrets,
         redact::Redactor,
-        shim::{Config, Pin},
+        shim::{Config, Pin, is_kubelets},
         store::Store,
     },
     host::{files, kubelet, namespaces, runner::Runner},
@@ -101,7 +100,7 @@ impl Call<'_> {
             return false;
         };
         let claimant = spec.claim_ref.and_then(|claim| claim.namespace);
-        let given: Options = self.options.clone().into_iter().filter(|(key, _)| !is_reserved(key)).collect();
+        let given: Options = self.options.clone().into_iter().filter(|(key, _)| !is_kubelets(key)).collect();
         spec.flex_volume.is_some_and(|flex| {
             flex.driver == self.config.driver.as_str() && flex.options.unwrap_or_default() == given
         }) && self
@@ -131,6 +130,18 @@ impl Call<'_> {
         let outcome = match caller.call(self.arguments).await {
             Ok(Some(answer)) if call == "mount" && caller.driver.verify_mount => {
                 verify(&folder, answer.output.clone(), caller.driver.timeout).await.map(|()| Some(answer))
+            }
+            // Passed on, this would stop the kubelet from ever calling mount again, and with it the policy.
+            Ok(None) if call == "mount" => {
+                let kubelet = Layout {
+                    state: Path::new(given).ancestors().nth(5).unwrap_or(&folder).to_owned(),
+                    kubelet_root: PathBuf::new(),
+                };
+                let device_folder = kubelet.device_folder(driver, &files::name_of(&folder), None);
+                caller
+                    .bind_device_folder(Some(&device_folder), &folder)
+                    .await
+                    .map(|()| Some(Answer::default()))
             }
             outcome => outcome.map_err(Into::into),
         };

@@ -120,6 +120,7 @@ pub enum Fault {
 }
 
 /// A reply of Success.
+#[derive(Default)]
 pub struct Answer {
     pub reply: Reply,
     /// The redacted end of the output, for when the success turns out to be false.

@@ -39,17 +39,23 @@ impl Caller {
                 verify(folder, answer.output, self.driver.timeout).await
             }
             Some(_) => Ok(()),
-            None => {
-                let source = device_folder.ok_or(FlexError::NothingToBind)?.to_owned();
-                if self.driver.verify_mount && !mount::state(&source)?.is_mount() {
-                    return Err(FlexError::NothingToBind);
-                }
-                let bind = move |folder: &Path| {
-                    mount::bind(&source, folder).and_then(|()| mount::stop_propagation_to_source(folder))
-                };
-                Ok(off_thread_within(self.driver.timeout, folder, bind).await?)
-            }
+            None => self.bind_device_folder(device_folder, folder).await,
         }
+    }
+
+    pub async fn bind_device_folder(
+        &self,
+        device_folder: Option<&Path>,
+        folder: &Path,
+    ) -> Result<(), FlexError> {
+        let source = device_folder.ok_or(FlexError::NothingToBind)?.to_owned();
+        if self.driver.verify_mount && !mount::state(&source)?.is_mount() {
+            return Err(FlexError::NothingToBind);
+        }
+        let bind = move |folder: &Path| {
+            mount::bind(&source, folder).and_then(|()| mount::stop_propagation_to_source(folder))
+        };
+        Ok(off_thread_within(self.driver.timeout, folder, bind).await?)
     }
 
     /// Like the kubelet, calls the driver whenever the folder exists, mounted or not.

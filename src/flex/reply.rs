@@ -4,8 +4,9 @@ use serde_json::{Map, Value};
 
 use crate::api::Capabilities;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Status {
+    #[default]
     Success,
     NotSupported,
     /// As the driver spelled it: the kubelet reads anything else, "success" included, as a failure.
@@ -22,7 +23,7 @@ impl Status {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reply {
     pub status: Status,
     pub message: String,

@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    api::{Capabilities, DriverName, InlineVolumes, Selector, is_reserved},
+    api::{Capabilities, DriverName, InlineVolumes, Selector},
     host::{
         During, HostError, files,
         mount::{self, State},
@@ -54,6 +54,11 @@ pub struct Rules {
     pub namespaces: Option<BTreeSet<String>>,
 }
 
+/// Exactly so: the API server lets a pod's author write keys that only look like these.
+pub fn is_kubelets(key: &str) -> bool {
+    key.starts_with("kubernetes.io/")
+}
+
 impl Config {
     pub fn beside(shim: &Path) -> Option<Result<Self, versioned::DecodeError>> {
         std::fs::read(shim.with_file_name(CONFIG_FILE)).ok().map(|bytes| versioned::decode(&bytes))
@@ -79,7 +84,7 @@ impl Rules {
                  inlineVolumes.namespaceSelector on the FlexDriver {resource}"
             ));
         }
-        let option = options.keys().find(|key| !is_reserved(key) && !policy.allows_option(key))?;
+        let option = options.keys().find(|key| !is_kubelets(key) && !policy.allows_option(key))?;
         Some(format!(
             "inline volumes may not set the option {option:?}: remove it, or have an administrator add it to \
              inlineVolumes.allowedOptions on the FlexDriver {resource}"
@@ -170,6 +175,9 @@ mod tests {
         assert_eq!(
             [&from("media"), &from("other")].map(|options| rules.objection(options).is_some()),
             [false, true]
+        );
+        assert!(
+            rules.objection(&[("kubernete\u{17f}.io/pod.name".to_owned(), String::new())].into()).is_some()
         );
         assert!(Rules { namespaces: None, ..rules }.objection(&from("media")).is_some());
     }

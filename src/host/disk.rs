@@ -120,7 +120,10 @@ impl Disks<'_> {
     /// Repairs what is safe to repair. xfs and btrfs do that themselves when mounted.
     pub async fn check(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
         const UNCORRECTED: i32 = 4;
-        if matches!(fs_type, "xfs" | "btrfs") || !self.runner.finds(&format!("fsck.{fs_type}")) {
+        if matches!(fs_type, "xfs" | "btrfs")
+            || is_in_use(device)?
+            || !self.runner.finds(&format!("fsck.{fs_type}"))
+        {
             return Ok(());
         }
         let (code, output) = self.run(&["fsck", "-T", "-a", device], LONG, &Vec::from_iter(0..16)).await?;
@@ -189,6 +192,12 @@ impl Disks<'_> {
         }
         Ok(())
     }
+}
+
+/// fsck cannot tell that an image file is mounted, and would replay the journal under the kernel's feet.
+fn is_in_use(device: &str) -> Result<bool, HostError> {
+    let device = Path::new(device).canonicalize().during("resolve", device)?;
+    Ok(loop_over(&device).is_some() || mountinfo::read()?.iter().any(|mount| mount.source == device))
 }
 
 pub fn loop_over(backing: &Path) -> Option<PathBuf> {

@@ -136,6 +136,9 @@ impl Volumes {
         device: &mut Device,
         path: &str,
     ) -> Result<(), VolumeError> {
+        // Two volumes may name one device, and must not both find it blank.
+        let _turn =
+            self.locks.take(&format!("\0{:?}", Path::new(path).canonicalize().unwrap_or(path.into()))).await;
         let plan = caller.plan_filesystem(&device.spec, path, device.progress.is_formatting).await?;
         if plan.needs_format {
             device.progress.is_formatting = true;

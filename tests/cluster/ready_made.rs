@@ -217,6 +217,22 @@ fn loop_images_grow_move_and_stay_in_their_namespace() {
         "moved"
     );
 
+    // Two volumes that start together over one new image.
+    let twins = ["a", "b"].map(|name| {
+        case.launch(
+            name,
+            NODE2,
+            &[merged(inline("loop", json!({"size": "8M", "image": "twins"})), json!({"name": name}))],
+            json!({}),
+        )
+    });
+    let [a, b] = twins.map(Pod::running);
+    a.exec("echo one >/a/file");
+    a.delete();
+    b.shows("/b/file", "one");
+    b.delete();
+    NODE2.run(&format!("e2fsck -fn {store}/images/{}/twins.img", case.name));
+
     let scratch = [inline("loop", json!({"size": "8M"}))];
     let [own, other] = [&case, &neighbour].map(|case| case.run("inline", NODE1, &scratch));
     own.exec("echo private >/data/file");
@@ -230,6 +246,13 @@ fn loop_images_grow_move_and_stay_in_their_namespace() {
         &neighbour,
         vec![
             (inline("loop", json!({"image": "new"})), "write a size from"),
+            (
+                merged(
+                    inline("loop", json!({"image": "new", "size": "9Mi"})),
+                    json!({"csi": {"fsType": "xfs"}}),
+                ),
+                "from 300Mi",
+            ),
             (
                 inline("loop", json!({"image": "new", "size": "9999999999999999999999Ti"})),
                 "write a size from",

@@ -119,3 +119,48 @@ fn switching_keeps_volumes_working_and_retain_leaves_no_shim() {
     let preinstalled = json!({"spec": {"driver": driver.name, "source": {"preinstalled": {}}, "kubeletPlugin": "Supervised"}});
     assert_has(&case.try_create("FlexDriver", &case.name, preinstalled).unwrap_err(), "cannot be Supervised");
 }
+
+#[test]
+fn the_shim_binds_the_device_folder_itself_for_a_driver_without_mount() {
+    let case = Case::new("fallback");
+    let driver = supervised(
+        &case,
+        r#"mountdevice) try mount -t tmpfs device "$2"; ok ;; mount|unmount) unsupported ;;"#,
+        json!({}),
+    );
+    let root = format!("/srv/node/{}", case.name);
+    let (device, pod) = (
+        format!("{root}/plugins/kubernetes.io/flexvolume/{}/mounts/v", driver.name),
+        format!("{root}/pods/u/volumes/{}/v", driver.folder()),
+    );
+    let shim = |arguments: String| {
+        assert_has(
+            &NODE1.run(&format!("mkdir -p {device} {pod}; {} {arguments}", driver.file_on(NODE1))),
+            r#""status":"Success""#,
+        )
+    };
+    shim(format!("mountdevice {device} /dev/a {{}}"));
+    shim(format!("mount {pod} {{}}"));
+    assert_has(&NODE1.mounts(&pod).concat(), "tmpfs device");
+    shim(format!("unmount {pod}"));
+    shim(format!("unmountdevice {device}"));
+    assert_eq!(NODE1.mounts(&root), Vec::<String>::new());
+}
+
+#[test]
+fn a_retained_driver_that_is_in_conflict_can_be_deleted() {
+    let case = Case::new("contested");
+    let folder = format!("{}/{}~share", NODE1.plugin_folder, case.name);
+    NODE1.run(&format!("mkdir -p {folder}; install /bin/true {folder}/share"));
+    let driver = case.declare(
+        "share",
+        &script("", BIND),
+        json!({"kubeletPlugin": "Supervised", "deletionPolicy": "Retain"}),
+    );
+    driver.reports("FileConflict");
+    case.delete("FlexDriver", &driver.resource);
+    assert_eq!(NODE1.list(&folder), ["share"]);
+    NODES
+        .iter()
+        .for_each(|node| drop(node.run(&format!("rm -rf {}/{}", node.plugin_folder, driver.folder()))));
+}

@@ -46,7 +46,13 @@ impl Installer {
             let revision =
                 self.installation(driver).and_then(|installed| self.store.load(&installed.revision));
             if let Some(plain) = revision.and_then(|revision| self.parts(&revision)) {
-                self.publish(driver, plain, None)?;
+                match self.publish(driver, plain, None) {
+                    // The file there is someone else's, and no shim.
+                    Err(PluginError::Conflict(_) | PluginError::Overwritten(_)) => {
+                        self.plugin_folder.remove(driver, CONFIG_FILE)?
+                    }
+                    outcome => outcome?,
+                }
             }
         }
         Ok(())
