@@ -28,6 +28,10 @@ impl Case {
 
     pub fn alone(name: &str) -> Self {
         let turn = CLUSTER.write().unwrap_or_else(PoisonError::into_inner);
+        // Their probes would be steps that a test of fail points does not expect.
+        for driver in ["git", "glusterfs", "loop", "block"] {
+            api::delete("FlexDriver", "", &format!("flexor-{driver}"));
+        }
         // What earlier tests deleted must have gone.
         for path in [
             "/api/v1/pods".to_owned(),
