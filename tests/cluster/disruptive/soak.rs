@@ -79,15 +79,17 @@ impl Soak<'_> {
     fn disturb(&mut self) {
         let node = NODES[self.rng.usize(..2)];
         match self.rng.u32(..100) {
-            0..40 => {
+            10..40 => {
                 // After a random pause, so that it lands within the work that was just begun.
                 let kill = format!(
                     "sleep 0.{:02}; pkill -KILL --newest --full '^/flexor agent'",
-                    self.rng.u32(..40)
+                    self.rng.u32(..20)
                 );
-                becomes(|| node.try_run(&kill).is_ok(), true);
-                node.wait_for_agent();
-                self.count("agent kills");
+                for node in NODES {
+                    becomes(|| node.try_run(&kill).is_ok(), true);
+                    self.count("agent kills");
+                }
+                NODES.iter().for_each(Node::wait_for_agent);
             }
             40..46 => {
                 let index = self.rng.usize(..3);
