@@ -12,6 +12,14 @@ use fastrand::Rng;
 use super::*;
 
 const PODS_AT_ONCE: usize = 12;
+/// Each with one of its attributes.
+const LIVE_VOLUMES: [(&str, &str, &str); 5] = [
+    ("atomic", "update", "atomic"),
+    ("in-place", "update", "in-place"),
+    ("owned", "defaultUser", "1000"),
+    ("rendered", "render", ".tmpl"),
+    ("plain", "spreadSeconds", "0"),
+];
 const FLEX_VOLUMES: [&str; 3] = ["share", "fuse", "disk"];
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -41,11 +49,9 @@ impl Soak<'_> {
         let name = format!("p{}", self.starting.len() + self.running.len() + self.ended.len());
         let sources = json!({"sources": [{"configMap": {"name": "app"}}, {"secret": {"name": "db"}}]});
         let secret = json!({"csi": {"nodePublishSecretRef": {"name": "db"}}});
-        let mut volumes = [
-            live("atomic", "projected", sources.clone(), json!({})),
-            live("in-place", "projected", sources, json!({"update": "in-place"})),
-        ]
-        .concat();
+        let mut volumes = LIVE_VOLUMES
+            .map(|(name, key, value)| live(name, "projected", sources.clone(), json!({key: value})))
+            .concat();
         let flex = self.drivers.iter().zip(FLEX_VOLUMES);
         volumes.extend(flex.map(|(driver, kind)| {
             merged(driver.inline(&format!("{kind}-{name}"), json!({"size": "4M"})), secret.clone())
@@ -68,7 +74,7 @@ impl Soak<'_> {
 
     fn retire(&mut self) {
         let pod = self.running.swap_remove(self.rng.usize(..self.running.len()));
-        for volume in ["atomic", "in-place"] {
+        for (volume, ..) in LIVE_VOLUMES {
             let read = |file| std::fs::read_to_string(Self::file(&pod, volume, file)).unwrap();
             becomes(|| (read("edit"), read("password")), (self.edits.to_string(), self.canary.clone()));
         }
@@ -79,7 +85,7 @@ impl Soak<'_> {
     fn disturb(&mut self) {
         let node = NODES[self.rng.usize(..2)];
         match self.rng.u32(..100) {
-            10..40 => {
+            0..40 => {
                 // After a random pause, so that it lands within the work that was just begun.
                 let kill = format!(
                     "sleep 0.{:02}; pkill -KILL --newest --full '^/flexor agent'",
@@ -247,7 +253,7 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
         );
     }
     assert!(forms.iter().all(|form| !written.contains(form)));
-    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + 2);
+    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len());
     announce(&format!(
         "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {:?}",
         soak.edits, soak.done
