@@ -27,9 +27,9 @@ crds:
 soak seconds="900" seed="1":
     FLEXOR_SOAK_SECONDS={{seconds}} FLEXOR_SOAK_SEED={{seed}} scripts/test soak
 
-# Measure the controller with 100 and 1,000 simulated nodes
-bench:
-    scripts/bench
+# Measure Flexor beside the kubelet and a bare watch; or only drivers, starts, node, socket or fleet
+bench *parts:
+    scripts/bench {{parts}}
 
 # Feed mutated input to each parser for this long
 fuzz seconds="60":

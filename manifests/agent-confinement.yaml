@@ -8,17 +8,19 @@ spec:
   matchConstraints:
     resourceRules:
     - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status]}
-    - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
+    - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
   matchConditions:
   - name: from-an-agent
     expression: request.userInfo.username == 'system:serviceaccount:flexor-system:flexor-agent'
   variables:
   - name: own
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
-  - name: subject
-    expression: "request.resource.resource == 'events' ? object.?source.?host.orValue('') : request.name"
+  - name: subjects
+    expression: >-
+      request.resource.resource != 'events' ? [request.name]
+      : (request.operation == 'UPDATE' ? [object, oldObject] : [object]).map(event, string(event.?source.?host.orValue('')))
   validations:
-  - expression: variables.own != '' && variables.own == variables.subject
+  - expression: variables.own != '' && variables.subjects.all(subject, subject == variables.own)
     message: an agent may write only its own node's FlexNode and events
     reason: Forbidden
 ---

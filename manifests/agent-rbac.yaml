@@ -14,7 +14,7 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
 # For inlineVolumes.namespaceSelector.
 - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
-- {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -46,11 +46,14 @@ spec:
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
         - name: POD_NAMESPACE
           valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+        # With no limit, this is all that the node has for pods.
+        - name: FLEXOR_MEMORY_LIMIT
+          valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: "1"}}
         securityContext:
           privileged: true
           runAsUser: 0
           readOnlyRootFilesystem: true
-        # No memory limit: the files of live volumes are charged to their writer, and tenants choose their size.
+        # Live volumes' files are charged to the agent, which keeps them within half of any limit that you set.
         resources:
           requests: {cpu: 10m, memory: 32Mi}
         terminationMessagePolicy: FallbackToLogsOnError

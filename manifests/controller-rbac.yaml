@@ -15,7 +15,7 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [list, watch, create, patch, delete]}
 # patch is for the ready labels and the startup taint.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
-- {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
 # As the CSI attacher and resizer.
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}

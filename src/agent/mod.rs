@@ -1,12 +1,14 @@
 //! The agent: one on each node, in the host's namespaces.
 
 mod assignment;
+pub mod inquiries;
 mod installer;
 mod operations;
 mod status;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{os::unix::net::UnixListener, path::PathBuf, sync::Arc};
 
+use futures::TryFutureExt;
 use tokio::sync::watch;
 
 use self::{assignment::Assignment, installer::Installer};
@@ -14,14 +16,14 @@ use crate::{
     api::KubeletPaths,
     cluster::{Credentials, events::Events, pods::Pods},
     csi,
-    flex::{plugin_folder::PluginFolder, shim::NodeFacts, store::Store},
+    flex::{plugin_folder::PluginFolder, reports, shim::NodeFacts, store::Store},
     host::{
         During, HostError, files,
         kubelet::{self, Hints},
         runner::Runner,
     },
-    projection::Projector,
-    support::{metrics, probes::Probes},
+    projection::{Limits, Projector},
+    support::{probes::Probes, troubles::Troubles},
     volume::{Surroundings, Volumes, catalogue::Drivers, layout::Layout, request::Plugin},
 };
 
@@ -35,7 +37,9 @@ pub struct Settings {
     /// Whether pods and their content are read as the node, rather than with the ServiceAccount.
     pub reads_as_node: bool,
     pub host_pid: i32,
-    pub live_volume_size: u64,
+    pub live_limits: Limits,
+    /// Where `flexor volumes` asks.
+    pub inquiries: Option<UnixListener>,
     pub plugins: Vec<Plugin>,
 }
 
@@ -81,6 +85,7 @@ pub async fn run(
     let events = Events::start(client.clone(), "flexor-agent", Some(&node));
     let store = Store(state.join("drivers"));
     let (offers, catalogue) = watch::channel(None);
+    let troubles = Troubles::default();
     let volumes = Volumes::open(Surroundings {
         node: node.clone(),
         layout: Layout { state: state.clone(), kubelet_root: kubelet.root.clone() },
@@ -91,12 +96,20 @@ pub async fn run(
             &node,
             pods.clone(),
             events.clone(),
-            settings.live_volume_size,
+            troubles.clone(),
+            settings.live_limits,
         ),
         pods: pods.clone(),
         events,
+        troubles,
         reader,
     })?;
+    if let Some(listener) = settings.inquiries {
+        let answers = inquiries::answer(listener, volumes.clone());
+        tokio::spawn(
+            answers.inspect_err(|error| tracing::warn!(%error, "flexor volumes will get no answer")),
+        );
+    }
     Plugin::ALL
         .into_iter()
         .filter(|plugin| !plugins.contains(plugin))
@@ -126,10 +139,11 @@ pub async fn run(
             backups: state.join("backups"),
             pods: kubelet.root.join("pods"),
         };
+        let listener = volumes.clone();
         tokio::spawn(async move {
-            metrics::receive_from_shims(&state)
+            reports::receive(&state, |verdict| listener.hear_from_shim(verdict))
                 .await
-                .unwrap_or_else(|error| tracing::warn!(%error, "shims' calls are not counted"));
+                .unwrap_or_else(|error| tracing::warn!(%error, "shims' calls give no metrics and no events"));
         });
         tokio::spawn(operations::run(assignment.clone(), volumes.clone(), results));
         tokio::spawn(

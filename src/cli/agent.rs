@@ -1,5 +1,6 @@
 use std::{
     net::SocketAddr,
+    ops::RangeInclusive,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Duration,
@@ -15,8 +16,10 @@ use crate::{
     cluster::SERVICE_ACCOUNT_FOLDER,
     host::{
         kubelet::Hints,
+        memory,
         namespaces::{self, KeptFolder},
     },
+    projection::Limits,
     support::probes::Probes,
     volume::request::Plugin,
 };
@@ -50,11 +53,17 @@ pub struct Arguments {
     /// The most that one live volume may hold
     #[arg(long, default_value = "16Mi", value_name = "QUANTITY", value_parser = size)]
     live_volume_size: u64,
+    /// The most memory that all of the node's live volumes may take [default: a quarter of the node's]
+    #[arg(long, value_name = "QUANTITY", value_parser = memory_size)]
+    live_memory: Option<u64>,
+    /// The container's memory limit, of which live volumes get at most half. The manifests pass it in
+    #[arg(long, env = "FLEXOR_MEMORY_LIMIT", value_name = "QUANTITY", value_parser = memory_size)]
+    memory_limit: Option<u64>,
     /// The process whose namespaces are the host's
     #[arg(long, default_value_t = 1, value_name = "PID")]
     host_pid: i32,
-    /// Where /healthz and /readyz are served, on the host's network
-    #[arg(long, default_value = "127.0.0.1:9847", value_name = "ADDRESS")]
+    /// Where /healthz, /readyz and /metrics are served, on the host's network
+    #[arg(long, env = "FLEXOR_HTTP_ADDRESS", default_value = "127.0.0.1:9847", value_name = "ADDRESS")]
     http_address: SocketAddr,
     #[command(flatten)]
     logging: Logging,
@@ -81,18 +90,28 @@ fn absolute(text: &str) -> Result<PathBuf, &'static str> {
         .ok_or("write an absolute path on the node")
 }
 
+fn quantity(text: &str, range: RangeInclusive<i64>) -> Option<u64> {
+    text.parse().ok().map(Amount::units).filter(|bytes| range.contains(bytes)).map(i64::cast_unsigned)
+}
+
 fn size(text: &str) -> Result<u64, &'static str> {
-    let bytes = text.parse().ok().map(|amount: Amount| amount.units().cast_unsigned());
-    bytes
-        .filter(|bytes| (64 << 10..=4 << 30).contains(bytes))
-        .ok_or("write a quantity from 64Ki to 4Gi, such as 16Mi")
+    quantity(text, 64 << 10..=4 << 30).ok_or("write a quantity from 64Ki to 4Gi, such as 16Mi")
+}
+
+fn memory_size(text: &str) -> Result<u64, &'static str> {
+    quantity(text, 1 << 20..=i64::MAX).ok_or("write a quantity of at least 1Mi, such as 512Mi")
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let credentials = KeptFolder::open(Path::new(SERVICE_ACCOUNT_FOLDER))
         .context("the agent runs only in its pod: see kubectl apply -k manifests")?;
-    namespaces::enter_host(arguments.host_pid).context("the agent's pod must be privileged, with hostPID")?;
     arguments.logging.start();
+    let inquiries = agent::inquiries::listen()
+        .inspect_err(|error| tracing::warn!(%error, "flexor volumes will get no answer"))
+        .ok();
+    namespaces::enter_host(arguments.host_pid).context("the agent's pod must be privileged, with hostPID")?;
+    memory::keep_the_heap_small();
+    let live_memory = arguments.live_memory.unwrap_or(memory::total() / 4);
     let settings = Settings {
         node: arguments.node,
         namespace: arguments.namespace,
@@ -105,7 +124,11 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         service_account: credentials.path(),
         reads_as_node: arguments.identity == Identity::Node,
         host_pid: arguments.host_pid,
-        live_volume_size: arguments.live_volume_size,
+        live_limits: Limits {
+            volume: arguments.live_volume_size,
+            node: arguments.memory_limit.map_or(live_memory, |limit| live_memory.min(limit / 2)),
+        },
+        inquiries,
         plugins: match arguments.serve {
             Serve::All => Plugin::ALL.into(),
             Serve::Flex => vec![Plugin::Flex],

@@ -6,6 +6,7 @@ use super::{Logging, termination};
 use crate::{
     cluster::{Credentials, SERVICE_ACCOUNT_FOLDER},
     controller::{self, Settings},
+    host::memory,
     support::probes::Probes,
 };
 
@@ -17,7 +18,7 @@ pub struct Arguments {
     /// The key of the taint that is lifted from a node once its drivers are ready
     #[arg(long, default_value = "flexor.dev/not-ready", value_name = "KEY")]
     startup_taint: String,
-    /// Where /healthz and /readyz are served
+    /// Where /healthz, /readyz and /metrics are served
     #[arg(long, default_value = "[::]:9848", value_name = "ADDRESS")]
     http_address: SocketAddr,
     #[command(flatten)]
@@ -30,6 +31,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         "the controller runs only in its pod: see kubectl apply -k manifests"
     );
     arguments.logging.start();
+    memory::keep_the_heap_small();
     // A restarted container has its pod's name still, and so takes its own Lease back at once.
     let identity = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let settings =

@@ -4,19 +4,20 @@ mod agent;
 mod check;
 mod controller;
 mod crds;
+mod logging;
 mod shim;
+mod volumes;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
+use self::logging::Logging;
 use crate::host::{runner::SUPERVISE, supervisor};
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, propagate_version = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -30,6 +31,8 @@ enum Command {
     Controller(controller::Arguments),
     /// Take a driver through a volume's life cycle, with no cluster, in a private mount namespace
     Check(check::Arguments),
+    /// List this node's volumes. Run it in an agent's pod, with kubectl exec
+    Volumes(volumes::Arguments),
     /// Print the CustomResourceDefinitions
     Crds(crds::Arguments),
     #[command(name = SUPERVISE, hide = true)]
@@ -51,35 +54,30 @@ pub fn run() -> ExitCode {
         Command::Agent(arguments) => agent::run(arguments),
         Command::Controller(arguments) => controller::run(arguments),
         Command::Check(arguments) => check::run(arguments),
+        Command::Volumes(arguments) => volumes::run(&arguments),
         Command::Crds(arguments) => crds::run(&arguments),
         Command::Supervise => supervisor::serve().map(|()| ExitCode::SUCCESS).map_err(Into::into),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("flexor: {}", crate::support::describe(&*error));
+        let message = crate::support::describe(&*error);
+        match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+            // Whoever reads the output, such as `head`, has seen enough.
+            Some(io::ErrorKind::BrokenPipe) => {}
+            _ if tracing::dispatcher::has_been_set() => tracing::error!("{message}"),
+            _ => eprintln!("flexor: {message}"),
+        }
         ExitCode::from(2)
     })
 }
 
-#[derive(clap::Args)]
-struct Logging {
-    /// error, warn, info or debug
-    #[arg(long, env = "FLEXOR_LOG_LEVEL", default_value_t = Level::INFO, value_name = "LEVEL")]
-    log_level: Level,
-}
-
-impl Logging {
-    /// Only Flexor's own lines: a library's may quote a Secret.
-    fn start(&self) {
-        let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
-        tracing_subscriber::registry()
-            .with(lines)
-            .with(Targets::new().with_target("flexor", self.log_level))
-            .init();
-    }
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
 }
 
 /// Ends at SIGTERM or SIGINT.
-fn termination() -> std::io::Result<impl Future<Output = ()>> {
+fn termination() -> io::Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {

@@ -16,17 +16,19 @@ use kube::Api;
 use serde_json::{Value, json};
 
 use crate::{
+    api::Problem,
     cluster::{Credentials, call},
     flex::{
         driver::{Answer, Caller, Driver},
         mount::verify,
         options::Secrets,
         redact::Redactor,
-        shim::{Config, Pin, is_kubelets},
+        reports::{self, Verdict},
+        shim::{Config, Pin, is_kubelets, lock_key},
         store::Store,
     },
     host::{files, kubelet, namespaces, runner::Runner},
-    support::{describe, metrics, versioned::DecodeError},
+    support::{describe, versioned::DecodeError},
     volume::layout::Layout,
 };
 
@@ -50,14 +52,20 @@ fn answer(config: &Config, arguments: &[&str]) -> anyhow::Result<Value> {
         _ => {}
     }
     namespaces::enter_host(config.node.host_pid).context("the kubelet must share the host's processes")?;
-    metrics::send_to_agent(&config.node.state);
+    reports::send_to_agent(&config.node.state);
     let runner =
         Runner::isolated(kubelet::environment_of(std::process::id().cast_signed()), config.node.isolation)?;
     // A folder or a device is never a JSON object.
     let options: Options =
         arguments.iter().find_map(|argument| serde_json::from_str(argument).ok()).unwrap_or_default();
     let call = Call { config, arguments, options, runner: Arc::new(runner) };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(call.make())
+    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(call.make());
+    if let [call @ ("mount" | "unmount" | "unmountdevice"), given, ..] = arguments {
+        let error = outcome.as_ref().err().map(|error| Problem::new("", describe(&**error)).message);
+        let (driver, call) = (config.driver.clone(), (*call).to_owned());
+        reports::verdict(Verdict { driver, call, folder: canonical(given), error });
+    }
+    outcome
 }
 
 struct Call<'a> {
@@ -180,7 +188,7 @@ impl Call<'_> {
             format!("{driver} is missing from {}: see kubectl describe flexnode", node.state.display())
         })?;
         let lock = Layout { state: node.state.clone(), kubelet_root: PathBuf::new() }
-            .call_lock(&format!("{driver} {subject}"));
+            .call_lock(&lock_key(driver, subject));
         let timeout = Duration::from_secs(rules.timeout_seconds.into());
         let driver = Driver {
             name: driver.clone(),

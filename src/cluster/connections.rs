@@ -78,6 +78,10 @@ struct Pool {
 impl Pool {
     fn connection_with_room(&self) -> Arc<Connection> {
         let mut connections = lock(&self.connections);
+        // Those that a burst opened are closed again.
+        while connections.len() > 1 && connections.last().is_some_and(|last| Arc::strong_count(last) == 1) {
+            connections.pop();
+        }
         if let Some(connection) = connections.iter().find(|c| Arc::strong_count(c) <= STREAMS_PER_CONNECTION)
         {
             return connection.clone();

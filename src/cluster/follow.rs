@@ -2,15 +2,17 @@
 
 use std::{fmt::Debug, pin::pin, time::Duration};
 
-use futures::StreamExt;
+use futures::{StreamExt, future::OptionFuture};
 use kube::{
     Api, Resource,
     runtime::watcher::{self, Event},
 };
+use prometheus_client::metrics::gauge::Gauge;
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
 
 use super::ApiError;
-use crate::support::Backoff;
+use crate::support::{Backoff, metrics};
 
 const LIST_DEADLINE: Duration = Duration::from_secs(60);
 /// A watch that lasted this long was healthy, so its failure is retried at once.
@@ -38,34 +40,75 @@ pub fn with_field(field: &str, value: &str) -> watcher::Config {
     all().fields(&format!("{field}={}", value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=")))
 }
 
-pub async fn follow<K>(api: Api<K>, config: watcher::Config, mut on_change: impl FnMut(Change<K>))
-where
-    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-{
+pub trait Watchable: Resource + Clone + DeserializeOwned + Debug + Send + 'static {}
+
+impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watchable for K {}
+
+pub fn follow<K: Watchable>(
+    api: Api<K>,
+    config: watcher::Config,
+    on_change: impl FnMut(Change<K>),
+) -> impl Future<Output = ()> {
+    follow_in_turn(api, config, None, on_change)
+}
+
+/// With `turns`, it lists only while it holds one, so that many watches do not all hold an answer at once.
+pub async fn follow_in_turn<K: Watchable>(
+    api: Api<K>,
+    config: watcher::Config,
+    turns: Option<&Semaphore>,
+    mut on_change: impl FnMut(Change<K>),
+) {
+    let resource = api.resource_url().rsplit('/').next().unwrap_or_default();
+    let mut counted = Counted::new(resource, "starting");
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(8));
     loop {
+        let mut turn = OptionFuture::from(turns.map(Semaphore::acquire)).await;
         let began = std::time::Instant::now();
-        let error = until_failure(api.clone(), config.clone(), &mut on_change).await;
+        let error = until_failure(api.clone(), config.clone(), |change| {
+            if matches!(change, Change::Listed(_)) {
+                (turn, counted) = (None, Counted::new(resource, "healthy"));
+            }
+            on_change(change);
+        })
+        .await;
+        drop(turn);
         if began.elapsed() > HEALTHY_SPAN {
             backoff.reset();
         }
         // 410 only says that the watch is too old to resume.
         if error.code() != Some(410) {
             tracing::debug!(%error, url = api.resource_url(), "a watch failed");
+            counted = Counted::new(resource, "failing");
             on_change(Change::Failed(error));
         }
         backoff.wait().await;
     }
 }
 
-async fn until_failure<K>(
+/// One watch in the metric, for as long as it lives.
+struct Counted(Gauge);
+
+impl Counted {
+    fn new(resource: &str, state: &str) -> Self {
+        let labels = vec![("resource", resource.to_owned()), ("state", state.to_owned())];
+        let gauge = metrics::WATCHES.get_or_create(&labels).clone();
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+async fn until_failure<K: Watchable>(
     api: Api<K>,
     config: watcher::Config,
-    on_change: &mut impl FnMut(Change<K>),
-) -> ApiError
-where
-    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-{
+    mut on_change: impl FnMut(Change<K>),
+) -> ApiError {
     let mut events = pin!(watcher::watcher(api, config));
     let mut listing = Some(Vec::new());
     loop {

@@ -1,6 +1,7 @@
 //! The controller: it grants drivers to nodes, reports on them, and is the CSI attacher and resizer.
 
 mod fleet;
+mod metrics;
 mod mirror;
 mod objects;
 mod storage;
@@ -13,7 +14,10 @@ use kube::Client;
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder, LeaseManagerError};
 use tokio::sync::watch;
 
-use self::world::{Snapshot, World};
+use self::{
+    metrics::Exported,
+    world::{Snapshot, World},
+};
 use crate::{
     cluster::{ApiError, events::Events},
     support::{Backoff, describe, sleep_until},
@@ -33,16 +37,17 @@ pub struct Settings {
 /// Leads whenever it can, until `stop`.
 pub async fn run(client: Client, settings: Settings, stop: impl Future<Output = ()>) {
     let events = Events::start(client.clone(), NAME, None);
-    let mut lease = None;
+    let (exported, mut lease) = (Exported::start(), None);
     let contend = async {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
         loop {
-            match lead_once(&client, &settings, &events, &mut lease).await {
+            match lead_once(&client, &settings, &events, &exported, &mut lease).await {
                 Ok(()) => tracing::warn!("another controller has taken the lead"),
                 Err(error) => {
                     tracing::warn!(error = describe(&error), "not leading, since the Lease cannot be held")
                 }
             }
+            exported.set(None);
             backoff.wait().await;
         }
     };
@@ -61,6 +66,7 @@ async fn lead_once(
     client: &Client,
     settings: &Settings,
     events: &Events,
+    exported: &Exported,
     slot: &mut Option<LeaseManager>,
 ) -> Result<(), LeaseManagerError> {
     let builder = LeaseManagerBuilder::new(client.clone(), NAME)
@@ -76,7 +82,14 @@ async fn lead_once(
     tokio::select! {
         lost = lease.changed() => lost.map(drop),
         () = drive(fleet, &world, changes.clone()) => Ok(()),
-        () = drive(storage, &world, changes) => Ok(()),
+        () = drive(storage, &world, changes.clone()) => Ok(()),
+        () = export(exported, &world, changes) => Ok(()),
+    }
+}
+
+async fn export(exported: &Exported, world: &World, mut changes: watch::Receiver<()>) {
+    while changes.changed().await.is_ok() {
+        exported.set(world.drivers.snapshot());
     }
 }
 

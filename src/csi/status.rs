@@ -65,6 +65,7 @@ fn projection_code(error: &ProjectionError) -> Code {
         Attribute(_) | Plan(_) | Payload(_) | Template(_) => Code::InvalidArgument,
         Source(error) if error.is_absence() => Code::NotFound,
         Source(_) | Pod(_) => Code::FailedPrecondition,
+        Memory(_) => Code::ResourceExhausted,
         Write(_) => Code::Internal,
     }
 }

@@ -10,6 +10,7 @@ use std::{
 use super::{
     redact::Redactor,
     reply::{self, Reply, Status, WrongType},
+    reports,
 };
 use crate::{
     api::{Capabilities, DriverName},
@@ -18,10 +19,7 @@ use crate::{
         runner::Runner,
         supervisor::{End, KEPT_BYTES, Outcome},
     },
-    support::{
-        fail_point, lock,
-        metrics::{self, CallLabels},
-    },
+    support::{fail_point, lock, metrics::CallLabels},
 };
 
 const WAIT_FOR_ATTACH_TIMEOUT: Duration = Duration::from_secs(600);
@@ -148,7 +146,12 @@ impl Caller {
         })?;
         let began = Instant::now();
         let outcome = runner
-            .run(executable, arguments.iter().map(ToString::to_string).collect(), timeout, Some(&self.lock))
+            .run(
+                executable,
+                arguments.iter().map(ToString::to_string).collect(),
+                timeout,
+                Some((&self.lock, call)),
+            )
             .await;
         tracing::debug!(driver = %name, call, end = ?outcome.end, took = ?began.elapsed(), "called a driver");
         fail_point(call);
@@ -162,7 +165,7 @@ impl Caller {
             Err(Fault::TimedOut { .. }) => "timeout",
             Err(_) => "failure",
         };
-        metrics::driver_call(
+        reports::call(
             CallLabels { driver: name.to_string(), call: call.to_owned(), outcome: outcome.to_owned() },
             began.elapsed(),
         );

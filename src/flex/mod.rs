@@ -10,6 +10,7 @@ pub mod plugin_folder;
 pub mod preflight;
 pub mod redact;
 pub mod reply;
+pub mod reports;
 pub mod shim;
 pub mod store;
 

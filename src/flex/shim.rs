@@ -59,6 +59,11 @@ pub fn is_kubelets(key: &str) -> bool {
     key.starts_with("kubernetes.io/")
 }
 
+/// What a shim's calls about one folder or volume are locked by.
+pub fn lock_key(driver: &DriverName, subject: &str) -> String {
+    format!("{driver} {subject}")
+}
+
 impl Config {
     pub fn beside(shim: &Path) -> Option<Result<Self, versioned::DecodeError>> {
         std::fs::read(shim.with_file_name(CONFIG_FILE)).ok().map(|bytes| versioned::decode(&bytes))
@@ -117,6 +122,10 @@ impl Pin {
         Self::read(&Self::file(state, folder))
     }
 
+    pub fn all(state: &Path) -> Result<Vec<Self>, HostError> {
+        Ok(files::list(&state.join("native"))?.iter().filter_map(|file| Self::read(file)).collect())
+    }
+
     pub fn save(&self, state: &Path) -> Result<(), HostError> {
         let file = Self::file(state, &self.folder);
         files::replace(&file, &versioned::encode(self).during("encode", &file)?, 0o600)
@@ -134,11 +143,7 @@ impl Pin {
         release: bool,
     ) -> Result<BTreeSet<String>, HostError> {
         let mut revisions = BTreeSet::new();
-        for pin in files::list(&state.join("native"))?
-            .iter()
-            .filter_map(|file| Self::read(file))
-            .filter(|pin| pin.driver == *driver)
-        {
+        for pin in Self::all(state)?.into_iter().filter(|pin| pin.driver == *driver) {
             match release || mount::state(&pin.folder)? == State::Missing {
                 true => Self::remove(state, &pin.folder)?,
                 false => _ = revisions.insert(pin.revision),

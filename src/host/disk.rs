@@ -66,7 +66,7 @@ impl Disks<'_> {
             return Err(DiskError::ToolMissing(tool.to_owned()));
         }
         let arguments = command[1..].iter().map(ToString::to_string).collect();
-        let outcome = self.runner.run(Path::new(tool), arguments, timeout, Some(self.lock)).await;
+        let outcome = self.runner.run(Path::new(tool), arguments, timeout, Some((self.lock, tool))).await;
         let output = format!("{}\n{}", outcome.stdout, outcome.stderr).trim().to_owned();
         let end = match outcome.end {
             End::Exited(code) if expected.contains(&code) => return Ok((code, output)),

@@ -1,10 +1,12 @@
 //! The node itself: namespaces, mounts, processes, cgroups and disks. All `unsafe` is here.
 
+pub mod call_lock;
 pub mod cgroup;
 pub mod container;
 pub mod disk;
 pub mod files;
 pub mod kubelet;
+pub mod memory;
 pub mod mount;
 pub mod mountinfo;
 pub mod namespaces;

@@ -1,6 +1,6 @@
 //! Mounting and unmounting. Paths are canonical. Anything here may block on a dead filesystem.
 
-use std::{ffi::CString, io, path::Path};
+use std::{ffi::CString, io, os::fd::AsFd, path::Path};
 
 use rustix::{
     fs::{AtFlags, CWD, StatxAttributes, StatxFlags},
@@ -69,8 +69,8 @@ pub fn tmpfs(target: &Path, size: u64, mode: u32) -> Result<(), HostError> {
     .during("mount a tmpfs on", target)
 }
 
-pub fn is_tmpfs(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord)
+pub fn is_tmpfs(folder: impl AsFd) -> bool {
+    rustix::fs::fstatfs(folder).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord)
 }
 
 /// Binds `source`, and the mounts beneath it, onto `target`.
@@ -110,6 +110,11 @@ pub enum Unmount {
     Detach,
     /// Also aborts pending requests, for every user of the filesystem. Only for one that is dead.
     Force,
+}
+
+/// Detaches the topmost mount at the path, and those beneath it.
+pub fn detach(path: &Path) -> Result<(), HostError> {
+    rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).during("unmount", path)
 }
 
 /// Unmounts everything at or beneath the path, innermost first.

@@ -97,19 +97,20 @@ impl Runner {
     }
 
     /// Runs the program to its end or its timeout. Dropping the future does not stop it.
+    /// `lock` is the file to hold meanwhile, and the name to hold it under.
     pub async fn run(
         &self,
         program: &Path,
         arguments: Vec<String>,
         timeout: Duration,
-        lock: Option<&Path>,
+        lock: Option<(&Path, &str)>,
     ) -> Outcome {
         let request = Request {
             program: program.to_owned(),
             arguments,
             environment: self.environment.clone(),
             timeout,
-            lock: lock.map(PathBuf::from),
+            lock: lock.map(|(path, call)| (PathBuf::from(path), call.to_owned())),
             leave_cgroups: self.own_cgroups.clone(),
         };
         // The supervisor may wait one timeout for the lock and another for the call.

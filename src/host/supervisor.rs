@@ -9,12 +9,9 @@ use std::{
     io::{self, Read, Write},
     os::{
         fd::OwnedFd,
-        unix::{
-            fs::MetadataExt,
-            process::{CommandExt, ExitStatusExt},
-        },
+        unix::process::{CommandExt, ExitStatusExt},
     },
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
@@ -25,7 +22,7 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{During, HostError, cgroup, files, if_present, process};
+use super::{call_lock::CallLock, cgroup, process};
 
 /// How much of the start, and of the end, of each stream is kept.
 pub const KEPT_BYTES: usize = 256 * 1024;
@@ -37,8 +34,8 @@ pub struct Request {
     pub arguments: Vec<String>,
     pub environment: BTreeMap<String, String>,
     pub timeout: Duration,
-    /// Locked while the call runs, so that no other call on the volume overlaps it.
-    pub lock: Option<PathBuf>,
+    /// Locked while the call runs, so that no other call on the volume overlaps it; and the call's name.
+    pub lock: Option<(PathBuf, String)>,
     /// The agent's cgroups, which the call must leave.
     pub leave_cgroups: Option<String>,
 }
@@ -118,8 +115,8 @@ fn prepare(request: &Request) -> io::Result<Option<CallLock>> {
     }
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     match &request.lock {
-        Some(path) => CallLock::acquire(path, request.timeout),
-        None => Ok(Some(CallLock(None))),
+        Some((path, call)) => CallLock::acquire(path, call, request.timeout),
+        None => Ok(Some(CallLock::default())),
     }
 }
 
@@ -133,44 +130,6 @@ pub fn kill_tree(patience: Option<Duration>) -> bool {
         std::thread::sleep(if patience.is_some() { TICK } else { Duration::from_secs(1) });
     }
     true
-}
-
-/// An exclusive lock on a file that exists only while it is held.
-pub struct CallLock(Option<(File, PathBuf)>);
-
-impl CallLock {
-    pub fn is_free_within(path: &Path, patience: Duration) -> Result<bool, HostError> {
-        Ok(Self::acquire(path, patience).during("lock", path)?.is_some())
-    }
-
-    fn acquire(path: &Path, patience: Duration) -> io::Result<Option<Self>> {
-        let start = Instant::now();
-        loop {
-            let file = File::options().append(true).create(true).open(path)?;
-            match file.try_lock() {
-                // The last holder removes the file, which may be the one that was opened here.
-                Ok(())
-                    if if_present(path.metadata())?.map(|stat| stat.ino())
-                        == Some(file.metadata()?.ino()) =>
-                {
-                    return Ok(Some(Self(Some((file, path.to_owned())))));
-                }
-                Ok(()) => {}
-                Err(std::fs::TryLockError::WouldBlock) if start.elapsed() > patience => return Ok(None),
-                Err(std::fs::TryLockError::WouldBlock) => std::thread::sleep(TICK),
-                Err(std::fs::TryLockError::Error(error)) => return Err(error),
-            }
-        }
-    }
-}
-
-impl Drop for CallLock {
-    fn drop(&mut self) {
-        if let Some((_, path)) = &self.0 {
-            // A file that stays behind is harmless: the next call locks and removes it.
-            let _ = files::remove_file(path);
-        }
-    }
 }
 
 struct Call {

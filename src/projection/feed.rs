@@ -23,6 +23,8 @@ pub struct Known {
     pub content: Content,
     /// The same on every node for one edit.
     pub version: String,
+    /// When the content arrived.
+    pub heard: Option<Instant>,
     /// Why the content may be out of date, and since when.
     pub failure: Option<(String, Instant)>,
 }
@@ -51,7 +53,7 @@ impl Publisher {
             let has_recovered = known.failure.take().is_some();
             let is_new = known.content != content;
             if is_new {
-                (known.content, known.version) = (content, version);
+                (known.content, known.version, known.heard) = (content, version, Some(Instant::now()));
             }
             is_new || has_recovered
         });

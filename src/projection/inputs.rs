@@ -7,6 +7,7 @@ use futures::FutureExt;
 use super::{
     Projector,
     feed::{Content, Feed, Known},
+    memory::{Charge, Need},
     payload::Payload,
     plan::PlanError,
     source::{Kind, Source, SourceError},
@@ -20,6 +21,8 @@ pub struct Inputs {
     slots: Vec<Slot>,
     /// When this pod takes the edits that are waiting.
     spread_until: Option<Instant>,
+    size_cap: u64,
+    lacks_memory: bool,
 }
 
 struct Slot {
@@ -28,6 +31,7 @@ struct Slot {
     /// The content that `files` or `error` came from.
     taken: Content,
     files: Option<Payload>,
+    charge: Charge,
 }
 
 pub struct Gathered {
@@ -37,6 +41,8 @@ pub struct Gathered {
     pub errors: Vec<(usize, SourceError)>,
     /// When there will be more to say without any further change.
     pub due: Option<Instant>,
+    /// When the oldest of the changes that were taken just now arrived.
+    pub heard: Option<Instant>,
 }
 
 impl Inputs {
@@ -58,11 +64,15 @@ impl Inputs {
                 }
                 _ => None,
             };
-            Ok(Slot { source, feed, taken: Content::Unknown, files })
+            let mut charge = projector.budget.empty_charge();
+            charge.set(files.as_ref().map_or(0, |files| source.cost(files)));
+            Ok(Slot { source, feed, taken: Content::Unknown, files, charge })
         };
         Ok(Self {
             slots: sources.into_iter().enumerate().map(slot).collect::<Result<_, PlanError>>()?,
             spread_until: None,
+            size_cap: projector.size_cap,
+            lacks_memory: false,
         })
     }
 
@@ -72,6 +82,14 @@ impl Inputs {
 
     pub fn are_heard(&self) -> bool {
         self.slots.iter().all(|slot| slot.taken != Content::Unknown)
+    }
+
+    /// Whether the API server has yet to say anything of some source.
+    pub fn are_unknown(&self) -> bool {
+        self.slots
+            .iter()
+            .flat_map(|slot| &slot.feed)
+            .any(|feed| feed.known.borrow().content == Content::Unknown)
     }
 
     /// What the first source that has given no files is still waiting for.
@@ -86,32 +104,36 @@ impl Inputs {
     pub fn gather(&mut self, pod: &Pod, spread: Duration) -> Gathered {
         let latest: Vec<Known> = self.slots.iter_mut().map(Slot::latest).collect();
         let is_holding = self.hold_edits(&latest, pod, spread);
-        let mut gathered = Gathered { payload: Some(Payload::new()), errors: vec![], due: self.spread_until };
+        let mut gathered =
+            Gathered { payload: Some(Payload::new()), errors: vec![], due: self.spread_until, heard: None };
         for (index, (slot, known)) in self.slots.iter_mut().zip(latest).enumerate() {
-            if !(is_holding && slot.source.is_spread()) {
+            if !(is_holding && slot.source.is_spread()) && slot.taken != known.content {
+                gathered.heard = gathered.heard.into_iter().chain(known.heard).min();
                 slot.taken = known.content;
             }
-            match (slot.source.files(index, &slot.taken, pod), known.failure) {
+            match (slot.update_files(index, pod, self.size_cap), known.failure) {
                 (Err(error), _) => gathered.errors.push((index, error)),
-                (Ok(files), failure) => {
-                    slot.files = files.or(slot.files.take());
-                    match failure.map(|(cause, since)| (cause, since + FAILURE_PATIENCE)) {
-                        Some((_, due)) if due > Instant::now() => {
-                            gathered.due = gathered.due.into_iter().chain([due]).min()
-                        }
-                        Some((cause, _)) => gathered
-                            .errors
-                            .push((index, SourceError::Unreadable { object: slot.source.describe(), cause })),
-                        None => {}
+                (Ok(()), failure) => match failure.map(|(cause, since)| (cause, since + FAILURE_PATIENCE)) {
+                    Some((_, due)) if due > Instant::now() => {
+                        gathered.due = gathered.due.into_iter().chain([due]).min()
                     }
-                }
+                    Some((cause, _)) => gathered
+                        .errors
+                        .push((index, SourceError::Unreadable { object: slot.source.describe(), cause })),
+                    None => {}
+                },
             }
             gathered.payload = gathered.payload.zip(slot.files.clone()).map(|(mut all, mut own)| {
                 all.append(&mut own);
                 all
             });
         }
+        self.lacks_memory = gathered.errors.iter().any(|(_, error)| matches!(error, SourceError::Memory(_)));
         gathered
+    }
+
+    pub fn lack_memory(&self) -> bool {
+        self.lacks_memory
     }
 
     fn hold_edits(&mut self, latest: &[Known], pod: &Pod, spread: Duration) -> bool {
@@ -135,6 +157,15 @@ impl Inputs {
 }
 
 impl Slot {
+    /// After an error, and while the content is not known, the last good files stay.
+    fn update_files(&mut self, index: usize, pod: &Pod, size_cap: u64) -> Result<(), SourceError> {
+        if let Some(files) = self.source.files(index, &self.taken, pod, size_cap)? {
+            self.charge.try_set(self.source.cost(&files), Need::Growth)?;
+            self.files = Some(files);
+        }
+        Ok(())
+    }
+
     fn latest(&mut self) -> Known {
         match &mut self.feed {
             Some(feed) => feed.known.borrow_and_update().clone(),

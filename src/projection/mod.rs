@@ -5,6 +5,7 @@ mod downward;
 mod feed;
 mod inputs;
 mod live;
+mod memory;
 mod objects;
 mod path;
 mod payload;
@@ -15,28 +16,46 @@ mod source;
 mod token;
 mod writer;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use kube::Client;
+use tokio::sync::Semaphore;
 
 pub use self::live::LiveVolume;
+use self::memory::Budget;
 use crate::{
     cluster::{
         events::Events,
         pods::{PodError, Pods},
     },
     host::HostError,
+    support::{metrics, troubles::Troubles},
 };
+
+/// How many large volumes are worked on at once. Each takes a thread, and up to a size cap of memory.
+const HEAVY_TURNS: usize = 2;
+
+/// In bytes.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// What one volume may hold.
+    pub volume: u64,
+    /// What all of them, and their sources, may take.
+    pub node: u64,
+}
 
 /// What the node's live volumes share.
 pub struct Projector {
     pods: Pods,
     events: Events,
+    troubles: Troubles,
     objects: objects::Objects,
     /// `None` when the agent reads with its own ServiceAccount, which may mint no tokens.
     minter: Option<Client>,
     /// The most bytes that one volume may hold.
     size_cap: u64,
+    budget: Arc<Budget>,
+    heavy_turns: Semaphore,
 }
 
 impl Projector {
@@ -46,10 +65,26 @@ impl Projector {
         node: &str,
         pods: Pods,
         events: Events,
-        size_cap: u64,
+        troubles: Troubles,
+        limits: Limits,
     ) -> Arc<Self> {
-        let minter = is_node.then(|| reader.clone());
-        Arc::new(Self { pods, events, objects: objects::Objects::new(reader, node), minter, size_cap })
+        let budget = Budget::new(limits.node);
+        let read = budget.clone();
+        metrics::gauge("live_memory_bytes", "What live volumes and their sources take", move || {
+            vec![(vec![], read.used())]
+        });
+        metrics::gauge("live_memory_limit_bytes", "What they may take", move || vec![(vec![], limits.node)]);
+        LazyLock::force(&metrics::UPDATE_DURATIONS);
+        Arc::new(Self {
+            pods,
+            events,
+            troubles,
+            minter: is_node.then(|| reader.clone()),
+            objects: objects::Objects::new(reader, node, budget.clone()),
+            size_cap: limits.volume,
+            budget,
+            heavy_turns: Semaphore::new(HEAVY_TURNS),
+        })
     }
 }
 
@@ -69,6 +104,8 @@ pub enum ProjectionError {
     #[error(transparent)]
     Template(#[from] render::TemplateError),
     #[error(transparent)]
+    Memory(#[from] memory::OverBudget),
+    #[error(transparent)]
     Write(#[from] HostError),
 }
 
@@ -80,6 +117,7 @@ impl ProjectionError {
             Self::Source(_) | Self::Pod(_) => "SourceUnreadable",
             Self::Template(_) => "TemplateBroken",
             Self::Attribute(_) | Self::Plan(_) | Self::Payload(_) => "ContentRefused",
+            Self::Memory(_) => "LiveMemoryFull",
             Self::Write(_) => "WriteFailed",
         }
     }

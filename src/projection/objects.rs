@@ -12,21 +12,29 @@ use k8s_openapi::{
     api::core::v1::{self, ConfigMap, Secret},
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta},
 };
-use serde::{Deserialize, de::DeserializeOwned};
-use tokio::sync::watch;
+use serde::Deserialize;
+use tokio::sync::{Notify, Semaphore, watch};
 
-use super::feed::{Entries, Feed, Known, Publisher};
+use super::{
+    feed::{Entries, Feed, Known, Publisher},
+    memory::{self, Budget, Need, OverBudget},
+};
 use crate::{
     api::Selector,
     cluster::{
         call,
-        follow::{self, Change},
+        follow::{self, Change, Watchable},
     },
     support::{Backoff, Task, lock},
 };
+
+/// A watch keeps the buffer of its largest event, which is up to this many times the object's content.
+const BUFFER_FACTOR: u64 = 3;
+
+static LIST_TURNS: Semaphore = Semaphore::const_new(8);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Object {
@@ -69,6 +77,7 @@ type Watches = BTreeMap<Object, (watch::Receiver<Known>, Weak<Task>)>;
 pub struct Objects {
     client: Client,
     node: String,
+    budget: Arc<Budget>,
     watches: Arc<Mutex<Watches>>,
 }
 
@@ -85,8 +94,8 @@ impl Drop for Unlist {
 }
 
 impl Objects {
-    pub fn new(client: Client, node: &str) -> Self {
-        Self { client, node: node.to_owned(), watches: Arc::default() }
+    pub fn new(client: Client, node: &str, budget: Arc<Budget>) -> Self {
+        Self { client, node: node.to_owned(), budget, watches: Arc::default() }
     }
 
     pub fn subscribe(&self, object: &Object) -> Feed {
@@ -98,24 +107,34 @@ impl Objects {
         }
         let (client, node, unlist) =
             (self.client.clone(), self.node.clone(), Unlist(self.watches.clone(), object.clone()));
+        let budget = self.budget.clone();
         let feed = Feed::spawn(async move |publisher| {
             let unlist = unlist;
             // Boxed, so that each watch takes the memory of its own kind alone.
             match &unlist.1 {
                 Object::Secret { namespace, name } => {
-                    Box::pin(follow_one(Api::namespaced(client, namespace), name, publisher, secret_entries))
-                        .await;
+                    Box::pin(follow_one(
+                        Api::namespaced(client, namespace),
+                        name,
+                        publisher,
+                        budget,
+                        secret_entries,
+                    ))
+                    .await;
                 }
                 Object::ConfigMap { namespace, name } => {
                     Box::pin(follow_one(
                         Api::namespaced(client, namespace),
                         name,
                         publisher,
+                        budget,
                         config_map_entries,
                     ))
                     .await;
                 }
-                Object::Node => Box::pin(follow_one(Api::all(client), &node, publisher, allocatable)).await,
+                Object::Node => {
+                    Box::pin(follow_one(Api::all(client), &node, publisher, budget, allocatable)).await
+                }
                 Object::TrustBundles(bundles) => Box::pin(follow_bundles(client, bundles, publisher)).await,
             }
         });
@@ -124,22 +143,51 @@ impl Objects {
     }
 }
 
-async fn follow_one<K>(api: Api<K>, name: &str, publisher: Publisher, entries: fn(K) -> Entries)
-where
-    K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
-{
-    let version = |object: &K| object.meta().resource_version.clone().unwrap_or_default();
-    let publish = |object: Option<K>| {
-        let version = object.as_ref().map(version).unwrap_or_default();
-        publisher.set(object.map(entries), version);
-    };
-    follow::follow(api, follow::named(name), |change| match change {
-        Change::Listed(objects) => publish(objects.into_iter().next()),
-        Change::Applied(object) => publish(Some(object)),
-        Change::Deleted(_) => publish(None),
-        Change::Failed(error) => publisher.fail(error),
-    })
-    .await;
+/// An object that the budget has no room for is let go, watch and all, and asked for again later.
+async fn follow_one<K: Watchable>(
+    api: Api<K>,
+    name: &str,
+    publisher: Publisher,
+    budget: Arc<Budget>,
+    entries: fn(K) -> Entries,
+) {
+    let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+    let mut last_cost = 0;
+    loop {
+        let (refused, mut buffer, mut largest) = (Notify::new(), budget.empty_charge(), 0);
+        let mut publish = |object: Option<K>| -> Result<(), OverBudget> {
+            let version = object.as_ref().and_then(ResourceExt::resource_version).unwrap_or_default();
+            let (mut entries, mut charge) = (object.map(entries), budget.empty_charge());
+            let cost = entries.iter().flat_map(Entries::values).map(memory::cost).sum();
+            largest = largest.max(cost);
+            buffer.try_set(largest * BUFFER_FACTOR, Need::of(last_cost, cost))?;
+            charge.try_set(cost, Need::of(last_cost, cost))?;
+            for value in entries.iter_mut().flat_map(Entries::values_mut) {
+                *value = charge.attach_to(std::mem::take(value));
+            }
+            last_cost = cost;
+            publisher.set(entries, version);
+            Ok(())
+        };
+        let watch = follow::follow_in_turn(api.clone(), follow::named(name), Some(&LIST_TURNS), |change| {
+            let outcome = match change {
+                Change::Listed(objects) => publish(objects.into_iter().next()),
+                Change::Applied(object) => publish(Some(object)),
+                Change::Deleted(_) => publish(None),
+                Change::Failed(error) => return publisher.fail(error),
+            };
+            if let Err(error) = outcome {
+                publisher.fail(error);
+                refused.notify_one();
+            }
+        });
+        tokio::select! {
+            () = watch => {}
+            () = refused.notified() => {}
+        }
+        drop(buffer);
+        backoff.wait().await;
+    }
 }
 
 fn binary_entries(data: Option<BTreeMap<String, ByteString>>) -> Entries {

@@ -6,6 +6,8 @@ use bytes::Bytes;
 
 use super::path::FilePath;
 
+const KERNEL_BYTES_PER_FILE: u64 = 2048;
+
 pub type Payload = BTreeMap<FilePath, File>;
 
 #[derive(Clone, Default)]
@@ -57,6 +59,11 @@ pub fn size(payload: &Payload) -> u64 {
     let page = rustix::param::page_size();
     let pages: usize = payload.values().map(|file| file.content.len().div_ceil(page).max(1)).sum();
     ((pages + folders(payload).len()) * page) as u64
+}
+
+/// [`size`], and the kernel's inodes and links.
+pub fn memory(payload: &Payload) -> u64 {
+    size(payload) + payload.len() as u64 * KERNEL_BYTES_PER_FILE
 }
 
 pub fn check(payload: &Payload, cap: u64) -> Result<(), PayloadError> {

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::{
     downward::Field,
     feed::{Content, Entries},
+    memory::{OverBudget, PER_ENTRY},
     objects::Object,
     path::{FilePath, InvalidPath},
     payload::{File, Payload},
@@ -52,6 +53,10 @@ pub enum SourceError {
     Unreadable { object: String, cause: String },
     #[error(transparent)]
     Path(#[from] InvalidPath),
+    #[error("the downwardAPI files are past the volume's size cap: list fewer items")]
+    TooLarge,
+    #[error(transparent)]
+    Memory(#[from] OverBudget),
 }
 
 impl SourceError {
@@ -79,8 +84,20 @@ impl Source {
         matches!(self.object, Some(Object::Secret { .. })) || matches!(self.kind, Kind::Token(..))
     }
 
+    /// The memory that its files take. The values of an object's keys are shared, and charged where they arrive.
+    pub fn cost(&self, files: &Payload) -> u64 {
+        let is_shared = matches!(self.kind, Kind::Keys { .. });
+        files.values().map(|file| PER_ENTRY + if is_shared { 0 } else { file.content.len() as u64 }).sum()
+    }
+
     /// `index` is this source's place in the volume. `None` while the content is not known.
-    pub fn files(&self, index: usize, content: &Content, pod: &Pod) -> Result<Option<Payload>, SourceError> {
+    pub fn files(
+        &self,
+        index: usize,
+        content: &Content,
+        pod: &Pod,
+        size_cap: u64,
+    ) -> Result<Option<Payload>, SourceError> {
         let file = |item: &Item, content: Bytes| {
             (
                 item.path.clone(),
@@ -121,7 +138,13 @@ impl Source {
                 }
             }
             Kind::Downward(fields) => {
-                files.extend(fields.iter().map(|(field, item)| file(item, field.value(pod, entries).into())))
+                // Each of a thousand items may be a copy of all the pod's annotations.
+                let mut room = size_cap;
+                for (field, item) in fields {
+                    let value = field.value(pod, entries);
+                    room = room.checked_sub(value.len() as u64).ok_or(SourceError::TooLarge)?;
+                    files.extend([file(item, value.into())]);
+                }
             }
             Kind::Token(_, item) => files.extend(entries.values().map(|token| file(item, token.clone()))),
             Kind::TrustBundle { item, .. } => files.extend([file(item, certificates(entries).into())]),

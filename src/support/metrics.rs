@@ -1,22 +1,25 @@
-//! Prometheus metrics. A shim is a process of its own, so it sends its calls to the agent.
+//! Prometheus metrics. `docs/monitoring.md` lists them, and their names and labels are a promise.
 
 use std::{
-    io,
-    os::unix::net::UnixDatagram,
-    path::{Path, PathBuf},
-    sync::{LazyLock, OnceLock},
+    fmt,
+    sync::{LazyLock, Mutex},
     time::Duration,
 };
 
 use prometheus_client::{
-    encoding::{EncodeLabelSet, text},
-    metrics::{counter::Counter, family::Family, histogram::Histogram},
-    registry::Registry,
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeLabelSet, text},
+    metrics::{MetricType, counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    registry::{Metric, Registry},
 };
 use serde::{Deserialize, Serialize};
 
-const SOCKET: &str = "calls.sock";
-const BUCKETS: [f64; 10] = [0.01, 0.05, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 180.0, 600.0];
+use super::lock;
+
+const CALL_BUCKETS: [f64; 10] = [0.01, 0.05, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 180.0, 600.0];
+const UPDATE_BUCKETS: [f64; 10] = [0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.25, 1.0, 10.0, 60.0];
+
+pub type Labels = Vec<(&'static str, String)>;
 
 #[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet, Serialize, Deserialize)]
 pub struct CallLabels {
@@ -25,52 +28,65 @@ pub struct CallLabels {
     pub outcome: String,
 }
 
-struct Metrics {
-    registry: Registry,
-    calls: Family<CallLabels, Counter>,
-    durations: Family<CallLabels, Histogram>,
+static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| Mutex::new(Registry::with_prefix("flexor")));
+
+static CALLS: LazyLock<Family<CallLabels, Counter>> =
+    LazyLock::new(|| registered("driver_calls", "Calls of drivers", Family::default()));
+static CALL_DURATIONS: LazyLock<Family<CallLabels, Histogram>> = LazyLock::new(|| {
+    let family = Family::<_, _>::new_with_constructor(|| Histogram::new(CALL_BUCKETS));
+    registered("driver_call_duration_seconds", "How long calls of drivers took", family)
+});
+pub static UPDATE_DURATIONS: LazyLock<Histogram> = LazyLock::new(|| {
+    let help = "From hearing of a change until a live volume shows it";
+    registered("live_update_duration_seconds", help, Histogram::new(UPDATE_BUCKETS))
+});
+pub static WATCHES: LazyLock<Family<Labels, Gauge>> =
+    LazyLock::new(|| registered("watches", "Watches of the API server", Family::default()));
+
+fn registered<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
+    lock(&REGISTRY).register(name, help, metric.clone());
+    metric
 }
 
-static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
-    let (mut registry, calls) = (Registry::with_prefix("flexor"), Family::default());
-    let durations = Family::<_, _>::new_with_constructor(|| Histogram::new(BUCKETS));
-    registry.register("driver_calls", "Calls of drivers", calls.clone());
-    registry.register("driver_call_duration_seconds", "How long calls of drivers took", durations.clone());
-    Metrics { registry, calls, durations }
-});
-static AGENT: OnceLock<PathBuf> = OnceLock::new();
+pub fn driver_call(labels: &CallLabels, took: Duration) {
+    CALLS.get_or_create(labels).inc();
+    CALL_DURATIONS.get_or_create(labels).observe(took.as_secs_f64());
+}
 
-pub fn driver_call(labels: CallLabels, took: Duration) {
-    if let Some(agent) = AGENT.get() {
-        // With the agent down or behind, the call goes uncounted.
-        let message = serde_json::to_vec(&(labels, took)).unwrap_or_default();
-        let _ = UnixDatagram::unbound()
-            .and_then(|socket| socket.set_nonblocking(true).and_then(|()| socket.send_to(&message, agent)));
-    } else {
-        METRICS.calls.get_or_create(&labels).inc();
-        METRICS.durations.get_or_create(&labels).observe(took.as_secs_f64());
+/// Adds a gauge that is read at each scrape, so that it cannot drift from what it describes.
+pub fn gauge(
+    name: &'static str,
+    help: &'static str,
+    read: impl Fn() -> Vec<(Labels, u64)> + Send + Sync + 'static,
+) {
+    lock(&REGISTRY).register_collector(Box::new(Reading { name, help, read: Box::new(read) }));
+}
+
+struct Reading {
+    name: &'static str,
+    help: &'static str,
+    read: Box<dyn Fn() -> Vec<(Labels, u64)> + Send + Sync>,
+}
+
+impl fmt::Debug for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
     }
 }
 
-pub fn send_to_agent(state: &Path) {
-    AGENT.get_or_init(|| state.join(SOCKET));
-}
-
-/// Counts what shims send, until it fails.
-pub async fn receive_from_shims(state: &Path) -> io::Result<()> {
-    let _ = std::fs::remove_file(state.join(SOCKET));
-    let (socket, mut buffer) = (tokio::net::UnixDatagram::bind(state.join(SOCKET))?, [0; 1024]);
-    loop {
-        let length = socket.recv(&mut buffer).await?;
-        if let Ok((labels, took)) = serde_json::from_slice(&buffer[..length]) {
-            driver_call(labels, took);
-        }
+impl Collector for Reading {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let mut encoder = encoder.encode_descriptor(self.name, self.help, None, MetricType::Gauge)?;
+        (self.read)().iter().try_for_each(|(labels, value)| match labels.is_empty() {
+            true => encoder.encode_gauge(value),
+            false => encoder.encode_family(labels)?.encode_gauge(value),
+        })
     }
 }
 
 pub fn exposition() -> String {
     let mut text = String::new();
     // Writing to a String cannot fail.
-    let _ = text::encode(&mut text, &METRICS.registry);
+    let _ = text::encode(&mut text, &lock(&REGISTRY));
     text
 }

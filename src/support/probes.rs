@@ -14,6 +14,8 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
+use super::metrics;
+
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Readiness = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
@@ -24,11 +26,13 @@ pub struct Probes(Arc<OnceLock<Readiness>>);
 impl Probes {
     /// `/healthz` shows that the runtime turns, and depends on no volume and no API server.
     pub async fn serve(address: SocketAddr) -> io::Result<Self> {
+        let version = || vec![(vec![("version", env!("CARGO_PKG_VERSION").to_owned())], 1)];
+        metrics::gauge("build_info", "Always 1, with Flexor's version", version);
         let probes = Self::default();
         let routes = Router::new()
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(readiness))
-            .route("/metrics", get(async || ([(CONTENT_TYPE, OPEN_METRICS)], super::metrics::exposition())));
+            .route("/metrics", get(async || ([(CONTENT_TYPE, OPEN_METRICS)], metrics::exposition())));
         let listener = match TcpListener::bind(address).await {
             // A kernel without IPv6.
             Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {

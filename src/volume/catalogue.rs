@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt};
+use k8s_openapi::api::core::v1::{Namespace, ObjectReference};
+use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
 
 use super::record::{DriverUse, Pinned};
 use crate::{
-    api::{Capabilities, DriverName, FlexDriverSpec},
+    api::{Capabilities, DriverName, FlexDriver, FlexDriverSpec},
     cluster::{ApiError, call},
     flex::{
         driver::{Caller, Driver},
@@ -29,6 +29,7 @@ pub type Catalogue = Option<BTreeMap<DriverName, Offer>>;
 pub struct Offer {
     /// The FlexDriver's name.
     pub resource: String,
+    pub uid: Option<String>,
     /// Without its source.
     pub spec: FlexDriverSpec,
     pub availability: Availability,
@@ -99,6 +100,14 @@ impl Drivers {
                 return Err(error);
             }
         }
+    }
+
+    /// The driver's FlexDriver, for an event.
+    pub fn reference(&self, driver: &DriverName) -> Option<ObjectReference> {
+        let Offer { resource, uid, .. } = self.catalogue.borrow().as_ref()?.get(driver)?.clone();
+        let (api_version, kind) =
+            (Some(FlexDriver::api_version(&()).into()), Some(FlexDriver::kind(&()).into()));
+        Some(ObjectReference { api_version, kind, name: Some(resource), uid, ..Default::default() })
     }
 
     /// The revision that serves.

@@ -22,9 +22,9 @@ use crate::{
         redact::Redactor,
     },
     host::{
+        call_lock::CallLock,
         files, mount, mountinfo, off_thread, off_thread_within,
         ownership::{self, FsGroup},
-        supervisor::CallLock,
     },
     support::{fail_point, lock},
 };

@@ -57,6 +57,7 @@ impl Volumes {
                 });
                 let fault = volume.fault().await;
                 let is_news = !std::mem::replace(&mut volume.is_reported, fault.is_some());
+                self.around.troubles.set_ailing(&target, fault.is_some());
                 if let Some((fault, publication)) =
                     fault.filter(|_| is_news).zip(self.records.get::<Publication>(&target))
                 {
@@ -64,6 +65,7 @@ impl Volumes {
                         "The volume {:?} {fault}. Delete the pod to have it mounted anew",
                         publication.name
                     );
+                    self.around.troubles.note(&target, &message);
                     let pod = self.around.pods.id_of(&publication.pod.uid).unwrap_or(publication.pod);
                     self.around.events.warning(pod.reference(), Problem::new("VolumeBroken", message));
                 }

@@ -7,7 +7,9 @@ mod flex;
 mod health;
 mod jobs;
 pub mod layout;
+pub mod listing;
 mod live;
+mod native;
 mod persistent;
 mod record;
 mod records;
@@ -16,8 +18,8 @@ pub mod request;
 mod salvage;
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    path::PathBuf,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -28,13 +30,14 @@ use self::{
     catalogue::Drivers,
     jobs::{Jobs, Locks},
     layout::{Layout, Target},
+    listing::{Attempt, Entry, Type},
     record::{Kind, Phase, Publication},
     records::Records,
     request::{Plugin, Publish},
 };
 use crate::{
-    api::{DriverName, Problem},
-    cluster::{events::Events, pods::Pods},
+    api::{DRIVER_ATTRIBUTE, DriverName, Problem},
+    cluster::{events::Events, pod::PodId, pods::Pods},
     flex::redact::Redactor,
     host::{
         HostError, files,
@@ -42,7 +45,7 @@ use crate::{
         off_thread,
     },
     projection::Projector,
-    support::{Task, fail_point, lock},
+    support::{Task, describe, fail_point, lock, troubles::Troubles},
 };
 
 /// An outcome that several callers may be waiting for.
@@ -56,6 +59,7 @@ pub struct Surroundings {
     pub projector: Arc<Projector>,
     pub pods: Pods,
     pub events: Events,
+    pub troubles: Troubles,
     /// Reads as the node.
     pub reader: Client,
 }
@@ -72,6 +76,8 @@ pub struct Volumes {
     redactors: Mutex<HashMap<String, Redactor>>,
     /// The targets whose pods have been told that their volume cannot be removed.
     stuck: Mutex<BTreeSet<PathBuf>>,
+    /// By target.
+    attempts: Mutex<BTreeMap<PathBuf, Attempt>>,
 }
 
 impl Volumes {
@@ -87,9 +93,11 @@ impl Volumes {
             followers: Mutex::default(),
             redactors: Mutex::default(),
             stuck: Mutex::default(),
+            attempts: Mutex::default(),
         });
         volumes.salvage_all();
         volumes.resume_live_volumes();
+        volumes.export_metrics();
         tokio::spawn(volumes.clone().clean_up_orphans());
         tokio::spawn(volumes.clone().watch_health());
         Ok(volumes)
@@ -116,22 +124,34 @@ impl Volumes {
 
     pub async fn publish(self: &Arc<Self>, plugin: Plugin, request: Publish) -> Shared<()> {
         let target = self.around.layout.target(&request.target)?;
-        request.check(plugin, &target)?;
         let volumes = self.clone();
         let work = format!("publish {request:?}");
         let publish = async move {
-            let _turn = volumes.locks.take(&request.volume_id).await;
-            let earlier = volumes.publication(&request.volume_id, &target, plugin);
-            volumes.records.claim(&target.path);
-            if earlier.as_ref().is_some_and(|earlier| earlier.volume_id != request.volume_id) {
-                return Err(VolumeError::Incompatible);
-            }
-            match plugin {
-                Plugin::Live => volumes.publish_live(&request, &target, earlier).await,
-                Plugin::Flex => Box::pin(volumes.publish_flex(&request, &target, earlier)).await,
-            }
+            let kind = if plugin == Plugin::Live { Type::Live } else { Type::Flex };
+            let pod = PodId { uid: target.pod_uid.clone(), ..request.context.pod.clone() };
+            let driver = request.attributes.get(DRIVER_ATTRIBUTE).cloned();
+            let entry = Entry { driver, ..Entry::new(pod, &target.name, kind, &target.path) };
+            let attempt = Attempt { entry, lock_key: request.volume_id.clone() };
+            lock(&volumes.attempts).insert(target.path.clone(), attempt.clone());
+            let outcome = volumes.make(plugin, &request, &target).await;
+            volumes.attempted(attempt, outcome.as_ref().err().map(|error| describe(error)));
+            outcome
         };
         self.changes.run(work, publish).await
+    }
+
+    async fn make(&self, plugin: Plugin, request: &Publish, target: &Target) -> Result<(), VolumeError> {
+        request.check(plugin, target)?;
+        let _turn = self.locks.take(&request.volume_id).await;
+        let earlier = self.publication(&request.volume_id, target, plugin);
+        self.records.claim(&target.path);
+        if earlier.as_ref().is_some_and(|earlier| earlier.volume_id != request.volume_id) {
+            return Err(VolumeError::Incompatible);
+        }
+        match plugin {
+            Plugin::Live => self.publish_live(request, target, earlier).await,
+            Plugin::Flex => Box::pin(self.publish_flex(request, target, earlier)).await,
+        }
     }
 
     pub async fn unpublish(self: &Arc<Self>, plugin: Plugin, volume_id: String, target: &str) -> Shared<()> {
@@ -146,27 +166,39 @@ impl Volumes {
                 Some(publication) => volumes.remove_and_report(publication).await,
                 // What is mounted there is not Flexor's to remove.
                 None if volumes.is_another_drivers(&target, plugin) => Ok(()),
-                None => Ok(clear_target(target.path).await?),
+                None => Ok(clear_target(target.path.clone()).await.map(|()| volumes.forget(&target.path))?),
             }
         };
         self.changes.run(work, unpublish).await
     }
 
-    /// The kubelet only logs a failed teardown, so a pod that stays Terminating would not say why.
     async fn remove_and_report(&self, publication: Publication) -> Result<(), VolumeError> {
-        let (pod, target) = (publication.pod.clone(), publication.target.clone());
-        let name = publication.name.clone();
+        let Publication { pod, name, target, .. } = publication.clone();
         let outcome = self.remove(publication).await;
         match &outcome {
-            Err(error) if lock(&self.stuck).insert(target.clone()) && !pod.name.is_empty() => {
-                let message =
-                    format!("The volume {name:?} cannot be removed yet, and is tried again: {error}");
-                self.around.events.warning(pod.reference(), Problem::new("FailedUnmount", message));
-            }
-            Err(_) => {}
-            Ok(()) => _ = lock(&self.stuck).remove(&target),
+            Err(error) => self.report_stuck(&pod, &name, &target, &describe(error)),
+            Ok(()) => self.forget(&target),
         }
         outcome
+    }
+
+    /// The kubelet only logs a failed teardown, so a pod that stays Terminating would not say why.
+    fn report_stuck(&self, pod: &PodId, volume: &str, target: &Path, error: &str) {
+        self.around.troubles.note(target, error);
+        if lock(&self.stuck).insert(target.to_owned()) && !pod.name.is_empty() {
+            let message = format!("The volume {volume:?} cannot be removed yet, and is tried again: {error}");
+            self.around.events.warning(pod.reference(), Problem::new("FailedUnmount", message));
+        }
+    }
+
+    /// By now the device's last pod has gone, so the event is the driver's.
+    fn report_stuck_device(&self, driver: &DriverName, volume: &str, error: &str) {
+        if let Some(reference) = self.around.drivers.reference(driver) {
+            let node = &self.around.node;
+            let message =
+                format!("The volume {volume:?} cannot leave {node} yet, and is tried again: {error}");
+            self.around.events.warning(reference, Problem::new("FailedUnmountDevice", message));
+        }
     }
 
     /// Undoes a publication in any phase. The caller holds the volume's lock.
@@ -222,7 +254,10 @@ impl Volumes {
 /// A target is only ever a bind or a tmpfs, so detaching it loses nothing.
 async fn clear_target(target: PathBuf) -> Result<(), HostError> {
     off_thread(move || {
-        mount::unmount_all(&target, Unmount::Detach).and_then(|()| files::remove_entry(&target))
+        // One mount is the usual case, and needs no look at the mount table, which grows with the volumes.
+        mount::detach(&target).and_then(|()| files::remove_entry(&target)).or_else(|_| {
+            mount::unmount_all(&target, Unmount::Detach).and_then(|()| files::remove_entry(&target))
+        })
     })
     .await?;
     fail_point("target cleared");

@@ -18,7 +18,7 @@ use crate::{
         mount::{self, Usage},
         off_thread, off_thread_within,
     },
-    support::lock,
+    support::{describe, lock},
 };
 
 impl Volumes {
@@ -75,7 +75,15 @@ impl Volumes {
         let work = format!("unstage {volume_id}");
         let unstage = async move {
             let _turn = volumes.locks.take(&volume_id).await;
-            volumes.release_devices_of(&volume_id).await
+            let outcome = volumes.release_devices_of(&volume_id).await;
+            if let Err(error) = &outcome
+                && !matches!(error, VolumeError::InUse(_))
+            {
+                for device in volumes.records.find::<Device>(|device| device.volume_id == volume_id) {
+                    volumes.report_stuck_device(&device.driver.name, &device.spec.name, &describe(error));
+                }
+            }
+            outcome
         };
         self.changes.run(work, unstage).await
     }
@@ -129,7 +137,8 @@ impl Volumes {
         let expand = async move {
             let _turn = volumes.locks.take(&volume_id).await;
             let (publication, volume) = volumes.published(&volume_id, &path)?;
-            volumes.expand_on_node(&publication, &volume, new_bytes).await
+            let outcome = volumes.expand_on_node(&publication, &volume, new_bytes).await;
+            outcome.inspect_err(|error| volumes.around.troubles.note(&publication.target, &describe(error)))
         };
         self.changes.run(work, expand).await
     }

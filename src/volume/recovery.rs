@@ -54,6 +54,7 @@ impl Volumes {
                     });
                 }
             }
+            self.forget_the_gone();
             tokio::time::sleep(period).await;
             period = (period * 2).min(PERIOD);
         }

@@ -4,7 +4,7 @@ use tonic::Code;
 
 use crate::harness::{
     drivers::*,
-    grpc::{self, proto::*},
+    grpc::{self, proto::*, publish, request, unpublish},
     *,
 };
 
@@ -12,34 +12,6 @@ pub const FLEX: &str = "flex.flexor.dev";
 
 fn code<T>(answer: Result<T, tonic::Status>) -> Code {
     answer.map_or_else(|status| status.code(), |_| Code::Ok)
-}
-
-/// A volume that no kubelet knows of, in the folder of a real pod so that nothing takes it for abandoned.
-pub fn request(pod: &Pod, name: &str, attributes: Value) -> NodePublishVolumeRequest {
-    let namespace = text(&pod.get()["metadata"]["namespace"]);
-    let from_kubelet = json!({"csi.storage.k8s.io/pod.uid": pod.uid, "csi.storage.k8s.io/pod.name": pod.name, "csi.storage.k8s.io/pod.namespace": namespace});
-    NodePublishVolumeRequest {
-        volume_id: format!("{}-{name}", pod.uid),
-        target_path: pod.target(name),
-        volume_capability: Some(VolumeCapability {
-            access_type: Some(volume_capability::AccessType::Mount(Default::default())),
-            access_mode: Some(volume_capability::AccessMode { mode: 1 }),
-        }),
-        volume_context: serde_json::from_value(merged(from_kubelet, attributes)).unwrap(),
-        ..Default::default()
-    }
-}
-
-pub fn publish(node: Node, driver: &str, request: &NodePublishVolumeRequest) -> Result<(), tonic::Status> {
-    grpc::node(node, driver, async |client| client.node_publish_volume(request.clone()).await).map(drop)
-}
-
-pub fn unpublish(node: Node, driver: &str, request: &NodePublishVolumeRequest) -> Result<(), tonic::Status> {
-    let request = NodeUnpublishVolumeRequest {
-        volume_id: request.volume_id.clone(),
-        target_path: request.target_path.clone(),
-    };
-    grpc::node(node, driver, async |client| client.node_unpublish_volume(request).await).map(drop)
 }
 
 #[test]

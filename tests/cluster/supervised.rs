@@ -46,7 +46,7 @@ fn native_volumes_get_the_runner_and_its_errors() {
 
     let journal = NODE2.run("journalctl --no-pager");
     assert!(!journal.contains(&password) && !journal.contains(&BASE64_STANDARD_NO_PAD.encode(&password)));
-    let metrics = NODE2.run("curl -s --noproxy '*' 127.0.0.1:9847/metrics");
+    let metrics = NODE2.metrics();
     assert_has(
         &metrics,
         &format!(r#"flexor_driver_calls_total{{driver="{}",call="mount",outcome="timeout"}}"#, driver.name),

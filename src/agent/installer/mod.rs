@@ -177,7 +177,13 @@ fn catalogue(assignment: &Assignment, progresses: &Progresses) -> Catalogue {
             declared.metadata.deletion_timestamp.is_some() || matches!(wish, Wish::Remove { .. });
         Some((
             driver,
-            Offer { resource: declared.name_any(), spec: declared.spec.clone(), availability, is_leaving },
+            Offer {
+                resource: declared.name_any(),
+                uid: declared.uid(),
+                spec: declared.spec.clone(),
+                availability,
+                is_leaving,
+            },
         ))
     };
     Some(drivers.values().filter_map(|declared| offer(&declared.spec.driver)).collect())

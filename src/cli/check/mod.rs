@@ -14,6 +14,7 @@ use std::{
 use anyhow::Context;
 
 use self::{life_cycle::Rehearsal, report::Report};
+use super::Format;
 use super::termination;
 use crate::{
     api::{Amount, Capabilities, DEFAULT_TIMEOUT_SECONDS, DriverName},
@@ -62,14 +63,8 @@ pub struct Arguments {
     /// How long each call may run
     #[arg(long, visible_alias = "timeout", default_value_t = DEFAULT_TIMEOUT_SECONDS, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     timeout_seconds: u32,
-    #[arg(long, value_enum, default_value_t = Output::Text)]
-    output: Output,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Output {
-    Text,
-    Json,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Text)]
+    output: Format,
 }
 
 fn pair(text: &str) -> Result<(String, String), &'static str> {
@@ -131,7 +126,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 
     let mut redactor = Redactor::default();
     redactor.learn(&secrets);
-    let report = Arc::new(Mutex::new(Report::new(&name, redactor.clone(), arguments.output == Output::Text)));
+    let report = Arc::new(Mutex::new(Report::new(&name, redactor.clone(), arguments.output == Format::Text)));
     let observed = report.clone();
     let environment = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));

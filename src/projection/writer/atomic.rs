@@ -11,10 +11,14 @@ use std::{
 };
 
 use k8s_openapi::jiff::Timestamp;
+use rustix::{
+    fs::{AtFlags, Mode, mkdirat, renameat, symlinkat, unlinkat},
+    io::Errno,
+};
 
 use super::{FOLDER_MODE, create_file};
 use crate::{
-    host::{During, HostError, files, if_present, mountinfo},
+    host::{During, HostError, files, if_present, mountinfo, namespaces::KeptFolder},
     projection::payload::{self, Payload},
     support::fail_point,
 };
@@ -31,7 +35,7 @@ pub struct Generations {
     current: Option<String>,
     retired: VecDeque<Retired>,
     /// Past their time, but bound into a container, which cannot start from a deleted file.
-    bound: Vec<String>,
+    bound: Vec<Retired>,
     size_cap: u64,
     has_sub_path: bool,
 }
@@ -40,6 +44,7 @@ struct Retired {
     name: String,
     since: Instant,
     size: u64,
+    memory: u64,
 }
 
 impl Generations {
@@ -55,26 +60,39 @@ impl Generations {
             if name.starts_with("..") && name != DATA && Some(&name) != self.current.as_ref() {
                 match name.as_str() {
                     NEXT_DATA => files::remove_file(&root.join(name))?,
-                    _ => self.retired.push_back(Retired { name, since: Instant::now(), size: 0 }),
+                    _ => self.retired.push_back(Retired { name, since: Instant::now(), size: 0, memory: 0 }),
                 }
             }
         }
         Ok(self.current.as_ref().map(|name| root.join(name)))
     }
 
-    pub fn write(&mut self, root: &Path, written: &mut Payload, payload: Payload) -> Result<(), HostError> {
+    /// `is_linked` says that the visible links are known to match `written`.
+    pub fn write(
+        &mut self,
+        root: &KeptFolder,
+        written: &mut Payload,
+        payload: Payload,
+        is_linked: bool,
+    ) -> Result<(), HostError> {
         if self.current.is_none() || *written != payload {
             let name = format!("..{}.{}", Timestamp::now().strftime("%Y_%m_%d_%H_%M_%S"), fastrand::u32(..));
-            fill(&root.join(&name), &payload)
+            fill(root, name.as_ref(), &payload)
                 .and_then(|()| swap(root, &name))
-                .inspect_err(|_| discard(root, &name))?;
+                .inspect_err(|_| discard(&root.path(), &name))?;
             if let Some(name) = self.current.replace(name) {
-                self.retired.push_back(Retired { name, since: Instant::now(), size: payload::size(written) });
+                let (size, memory) = (payload::size(written), payload::memory(written));
+                self.retired.push_back(Retired { name, since: Instant::now(), size, memory });
             }
             fail_point("swapped");
         }
+        let keeps_links = is_linked && written.keys().eq(payload.keys());
         *written = payload;
-        link(root, written)
+        if keeps_links { Ok(()) } else { link(&root.path(), written) }
+    }
+
+    pub fn old_memory(&self) -> u64 {
+        self.retired.iter().chain(&self.bound).map(|old| old.memory).sum()
     }
 
     pub fn is_crowded(&self) -> bool {
@@ -89,27 +107,32 @@ impl Generations {
 
     pub fn sweep(&mut self, root: &Path) {
         while self.next_sweep().is_some_and(|due| due <= Instant::now()) {
-            self.bound.extend(self.retired.pop_front().map(|old| old.name));
+            self.bound.extend(self.retired.pop_front());
         }
         let in_use = if self.has_sub_path { bound_generations(root) } else { BTreeSet::new() };
-        self.bound.extract_if(.., |name| !in_use.contains(name)).for_each(|name| discard(root, &name));
+        self.bound.extract_if(.., |old| !in_use.contains(&old.name)).for_each(|old| discard(root, &old.name));
     }
 }
 
-fn fill(generation: &Path, payload: &Payload) -> Result<(), HostError> {
-    files::create_folders(generation, FOLDER_MODE)?;
-    payload::folders(payload)
-        .iter()
-        .try_for_each(|folder| files::create_folders(&generation.join(folder), FOLDER_MODE))?;
-    payload.iter().try_for_each(|(path, file)| create_file(&generation.join(path), file))
+/// This and [`swap`] are all that lies between an edit and its readers, so they go by descriptor, in few calls.
+fn fill(root: &KeptFolder, generation: &Path, payload: &Payload) -> Result<(), HostError> {
+    // In their order, a folder comes before those inside it.
+    let inner = payload::folders(payload).into_iter().map(|folder| generation.join(folder));
+    for folder in [generation.to_owned()].into_iter().chain(inner) {
+        mkdirat(root, &folder, Mode::from_raw_mode(FOLDER_MODE)).during("create the folder", &folder)?;
+    }
+    payload.iter().try_for_each(|(path, file)| create_file(root, &generation.join(path), file))
 }
 
-fn swap(root: &Path, generation: &str) -> Result<(), HostError> {
-    let next = root.join(NEXT_DATA);
-    files::remove_file(&next)?;
-    symlink(generation, &next).during("create", &next)?;
+fn swap(root: &KeptFolder, generation: &str) -> Result<(), HostError> {
+    let stage = || symlinkat(generation, root, NEXT_DATA);
+    match stage() {
+        Err(Errno::EXIST) => unlinkat(root, NEXT_DATA, AtFlags::empty()).and_then(|()| stage()),
+        outcome => outcome,
+    }
+    .during("create", NEXT_DATA)?;
     fail_point("staged");
-    fs::rename(&next, root.join(DATA)).during("rename", &next)
+    renameat(root, NEXT_DATA, root, DATA).during("rename", NEXT_DATA)
 }
 
 /// Makes the visible links match the payload. As under the kubelet, a mount point hides a link of its name.

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::FallocateFlags;
+use rustix::fs::{CWD, FallocateFlags};
 
 use super::{FOLDER_MODE, create_file, describe};
 use crate::{
@@ -64,14 +64,14 @@ fn reserve(path: &Path, file: &File, exists: bool, staged: &Path) -> Result<Chan
         return Ok(Change::Rewrite(handle));
     }
     files::create_folders(staged.parent().unwrap_or(staged), 0o700)?;
-    create_file(staged, file)?;
+    create_file(CWD, staged, file)?;
     Ok(Change::Add { staged: staged.to_owned() })
 }
 
 fn commit(path: &Path, file: &File, change: Change) -> Result<(), HostError> {
     match change {
         // Cut to length afterwards, so that the file is never empty in between.
-        Change::Rewrite(handle) => describe(&handle, file)
+        Change::Rewrite(handle) => describe(&handle, file, false)
             .and_then(|()| handle.write_all_at(&file.content, 0))
             .and_then(|()| handle.set_len(file.content.len() as u64))
             .during("write", path),

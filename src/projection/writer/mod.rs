@@ -9,17 +9,20 @@ use std::{
     collections::BTreeSet,
     fs::{self, Permissions},
     io::{self, Write},
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    os::{
+        fd::AsFd,
+        unix::fs::{MetadataExt, PermissionsExt, fchown},
+    },
     path::{Path, PathBuf},
     time::Instant,
 };
 
-use rustix::fs::XattrFlags;
+use rustix::fs::{Mode, OFlags, XattrFlags};
 
 use super::{
     attributes::Update,
     path::FilePath,
-    payload::{File, Payload},
+    payload::{self, File, Payload},
     plan::Plan,
 };
 use crate::host::{During, HostError, files, mount, namespaces::KeptFolder};
@@ -62,7 +65,7 @@ impl Writer {
     /// Everything goes through this descriptor, so that nothing reaches the disk beneath a lost mount.
     fn root(&self) -> Result<KeptFolder, HostError> {
         let root = KeptFolder::open(&self.target)?;
-        if !mount::is_tmpfs(&root.path()) {
+        if !mount::is_tmpfs(&root) {
             return Err(io::Error::other("its tmpfs has been unmounted")).during("write to", &self.target);
         }
         Ok(root)
@@ -105,12 +108,23 @@ impl Writer {
         self.is_whole && self.written == *payload
     }
 
+    /// What the tmpfs holds, old generations included.
+    pub fn memory(&self) -> u64 {
+        let old = if let Style::Atomic(generations) = &self.style { generations.old_memory() } else { 0 };
+        payload::memory(&self.written) + old
+    }
+
+    /// Takes an equal payload for the written one, so that a copy of its bytes is not kept for this alone.
+    pub fn share(&mut self, equal: Payload) {
+        self.written = equal;
+    }
+
     /// After an error the volume holds what it held, or the whole of the new payload.
     pub fn write(&mut self, payload: Payload) -> Result<(), HostError> {
         let root = self.root()?;
-        self.is_whole = false;
+        let was_whole = std::mem::replace(&mut self.is_whole, false);
         let outcome = match &mut self.style {
-            Style::Atomic(generations) => generations.write(&root.path(), &mut self.written, payload),
+            Style::Atomic(generations) => generations.write(&root, &mut self.written, payload, was_whole),
             Style::InPlace => in_place::write(&root.path(), &mut self.written, payload, &self.mount_points),
         };
         self.is_whole = outcome.is_ok();
@@ -150,24 +164,30 @@ impl Writer {
     }
 }
 
-fn create_file(path: &Path, file: &File) -> Result<(), HostError> {
+fn create_file(folder: impl AsFd, path: &Path, file: &File) -> Result<(), HostError> {
     let create = || {
-        let mut handle = fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut handle = fs::File::from(rustix::fs::openat(folder, path, flags, Mode::from_raw_mode(0o600))?);
         handle.write_all(&file.content)?;
-        describe(&handle, file)
+        describe(&handle, file, true)
     };
     create().during("write", path)
 }
 
-fn describe(handle: &fs::File, file: &File) -> io::Result<()> {
-    // Without the attribute the file counts as the first source's, which matters only if that one fails.
-    let _ = rustix::fs::fsetxattr(
-        handle,
-        SOURCE_ATTRIBUTE,
-        file.source.to_string().as_bytes(),
-        XattrFlags::empty(),
-    );
-    fchown(handle, Some(file.owner), None)?;
+/// A new file is the first source's, and root's, unless it is told otherwise.
+fn describe(handle: &fs::File, file: &File, is_new: bool) -> io::Result<()> {
+    if !is_new || file.source != 0 {
+        // Without the attribute the file counts as the first source's, which matters only if that one fails.
+        let _ = rustix::fs::fsetxattr(
+            handle,
+            SOURCE_ATTRIBUTE,
+            file.source.to_string().as_bytes(),
+            XattrFlags::empty(),
+        );
+    }
+    if !is_new || file.owner != 0 {
+        fchown(handle, Some(file.owner), None)?;
+    }
     handle.set_permissions(Permissions::from_mode(file.mode))
 }
 

@@ -6,7 +6,7 @@ use std::{
 use proptest::prelude::*;
 
 use super::*;
-use crate::{host::testing::PrivateTmpfs, projection::payload};
+use crate::host::testing::PrivateTmpfs;
 
 fn writer(volume: &Path, update: Update) -> Writer {
     let plan = Plan {

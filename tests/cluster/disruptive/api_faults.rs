@@ -63,8 +63,8 @@ fn an_agent_that_starts_with_no_api_server_removes_nothing_and_still_unpublishes
         NODE1,
         &[&optional_sources(&case)[..], &[driver.inline("data", json!({}))]].concat(),
     );
-    let extra = csi::request(&pod, "extra", json!({"flexor.dev/driver": driver.name}));
-    csi::publish(NODE1, csi::FLEX, &extra).unwrap();
+    let extra = grpc::request(&pod, "extra", json!({"flexor.dev/driver": driver.name}));
+    grpc::publish(NODE1, csi::FLEX, &extra).unwrap();
     let color = || NODE1.read(&format!("{}/color", pod.target("config"))).unwrap();
     {
         let _cut =
@@ -72,7 +72,7 @@ fn an_agent_that_starts_with_no_api_server_removes_nothing_and_still_unpublishes
         let old = NODE1.agent_pid().unwrap();
         NODE1.run(&format!("kill -KILL {old}; rm {}", driver.file_on(NODE1)));
         case.edit("ConfigMap", "app", json!({"color": "green"}));
-        becomes(|| csi::unpublish(NODE1, csi::FLEX, &extra).map_err(|status| status.to_string()), Ok(()));
+        becomes(|| grpc::unpublish(NODE1, csi::FLEX, &extra).map_err(|status| status.to_string()), Ok(()));
         becomes(|| NODE1.read(&driver.file_on(NODE1)).is_some(), true);
         assert_eq!((color().as_str(), driver.calls_of("unmount").len()), ("red", 1));
     }

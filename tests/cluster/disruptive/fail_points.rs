@@ -55,7 +55,7 @@ fn insist(
 fn a_flex_volume_is_finished_or_undone_after_a_kill_at_any_step() {
     let case = Case::alone("steps");
     let (driver, pod) = (case.install("disk", "", DISK), case.run("host", NODE1, &[]));
-    let request = csi::request(&pod, "cut", json!({"flexor.dev/driver": driver.name, "size": "8M"}));
+    let request = grpc::request(&pod, "cut", json!({"flexor.dev/driver": driver.name, "size": "8M"}));
     let is_clean = || {
         assert_eq!(
             (NODE1.traces(&format!("{}/", pod.uid)), NODE1.list("/var/lib/flexor/inline")),
@@ -70,13 +70,13 @@ fn a_flex_volume_is_finished_or_undone_after_a_kill_at_any_step() {
     // Each life finds what the last one wrote, so no kill has led to a second format.
     let log = NODE1.path(&format!("{}/log", request.target_path));
     let steps = at_every_step(|step| {
-        insist(csi::publish, csi::FLEX, &request);
+        insist(grpc::publish, csi::FLEX, &request);
         assert_eq!(
             (fs::read(&log).unwrap_or_default().len(), NODE1.mounts(&request.target_path).len()),
             (step, 1)
         );
         fs::write(&log, vec![0; step + 1]).unwrap();
-        insist(csi::unpublish, csi::FLEX, &request);
+        insist(grpc::unpublish, csi::FLEX, &request);
         is_clean();
     });
     ["attach", "mountdevice", "bound", "target cleared", "unmountdevice", "detach"]
@@ -88,11 +88,11 @@ fn a_flex_volume_is_finished_or_undone_after_a_kill_at_any_step() {
         fs::remove_file(driver.home("cut.img")).ok();
         let trap = Trap::set(steps);
         let outcome = until(
-            || csi::publish(NODE1, csi::FLEX, &request),
+            || grpc::publish(NODE1, csi::FLEX, &request),
             |outcome| outcome.is_ok() || NODE1.read(COUNTDOWN).unwrap().starts_with("killed"),
         );
         drop(trap);
-        insist(csi::unpublish, csi::FLEX, &request);
+        insist(grpc::unpublish, csi::FLEX, &request);
         is_clean();
         if outcome.is_ok() {
             break;
@@ -110,17 +110,17 @@ fn a_live_volume_is_whole_after_a_kill_at_any_step() {
     let pod = case.run("host", NODE1, &[&anchor[..], &[source]].concat());
     let request = NodePublishVolumeRequest {
         readonly: true,
-        ..csi::request(&pod, "cut", config["csi"]["volumeAttributes"].clone())
+        ..grpc::request(&pod, "cut", config["csi"]["volumeAttributes"].clone())
     };
     let read = |file| NODE1.read(&format!("{}/{file}", request.target_path));
     let steps = at_every_step(|step| {
-        insist(csi::publish, LIVE, &request);
+        insist(grpc::publish, LIVE, &request);
         case.edit("ConfigMap", "app", json!({"color": step.to_string()}));
         becomes(
             || (read("password").unwrap(), read("color").unwrap()),
             ("first".to_owned(), step.to_string()),
         );
-        insist(csi::unpublish, LIVE, &request);
+        insist(grpc::unpublish, LIVE, &request);
         assert_eq!(
             (NODE1.traces(&request.target_path), NODE1.path(&request.target_path).exists()),
             (vec![], false)

@@ -64,16 +64,16 @@ fn every_kind_of_volume_is_removed_without_its_record() {
 fn an_abandoned_volume_is_cleaned_up_only_once_the_pods_are_known() {
     let case = Case::alone("orphan");
     let (driver, host) = (case.install("disk", "", DISK), case.run("host", NODE1, &[]));
-    let kept = csi::request(&host, "kept", json!({"flexor.dev/driver": driver.name, "size": "8M"}));
+    let kept = grpc::request(&host, "kept", json!({"flexor.dev/driver": driver.name, "size": "8M"}));
     // A pod that neither the API server nor the kubelet has.
     let gone = format!("{:08x}-0000-4000-8000-000000000000", fastrand::u32(..));
-    let mut orphan = csi::request(
+    let mut orphan = grpc::request(
         &host,
         "orphan",
         json!({"flexor.dev/driver": driver.name, "size": "8M", "csi.storage.k8s.io/pod.uid": gone}),
     );
     orphan.target_path = orphan.target_path.replace(&host.uid, &gone);
-    [&kept, &orphan].iter().for_each(|request| csi::publish(NODE1, csi::FLEX, request).unwrap());
+    [&kept, &orphan].iter().for_each(|request| grpc::publish(NODE1, csi::FLEX, request).unwrap());
     {
         let _hidden = Undo::after(
             NODE1,
@@ -89,7 +89,7 @@ fn an_abandoned_volume_is_cleaned_up_only_once_the_pods_are_known() {
     }
     becomes(|| NODE1.traces(&gone), Vec::<String>::new());
     assert_eq!((driver.read("orphan.img.node").as_str(), NODE1.mounts(&kept.target_path).len()), ("", 1));
-    csi::unpublish(NODE1, csi::FLEX, &kept).unwrap();
+    grpc::unpublish(NODE1, csi::FLEX, &kept).unwrap();
 }
 
 #[test]

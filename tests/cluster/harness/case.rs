@@ -1,7 +1,4 @@
-use std::{
-    any::Any,
-    sync::{Mutex, PoisonError, RwLock},
-};
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::{Value, api, becomes, json, merged, text, until};
 
@@ -13,7 +10,7 @@ pub struct Case {
     /// Also the vendor of its drivers, and the start of its cluster-scoped names.
     pub name: String,
     owned: Mutex<Vec<(String, String)>>,
-    _turn: Box<dyn Any>,
+    _turn: Box<dyn Sync>,
 }
 
 impl Case {
@@ -50,7 +47,7 @@ impl Case {
         Self::begin(name, Box::new(turn))
     }
 
-    fn begin(name: &str, turn: Box<dyn Any>) -> Self {
+    fn begin(name: &str, turn: Box<dyn Sync>) -> Self {
         let case =
             Self { name: format!("{name}-{:04x}", fastrand::u16(..)), owned: Mutex::default(), _turn: turn };
         case.create("Namespace", &case.name, json!({}));

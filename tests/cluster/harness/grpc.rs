@@ -4,7 +4,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::body::Body;
 use tower::util::BoxService;
 
-use super::{Node, api::RUNTIME};
+use self::proto::*;
+use super::{Node, Pod, Value, api::RUNTIME, json, merged, text};
 
 #[allow(clippy::all, dead_code, reason = "generated")]
 pub mod proto {
@@ -56,4 +57,32 @@ pub fn identity<T>(
         .unwrap()
         .into_inner()
     })
+}
+
+/// A volume that no kubelet knows of, in the folder of a real pod so that nothing takes it for abandoned.
+pub fn request(pod: &Pod, name: &str, attributes: Value) -> NodePublishVolumeRequest {
+    let namespace = text(&pod.get()["metadata"]["namespace"]);
+    let from_kubelet = json!({"csi.storage.k8s.io/pod.uid": pod.uid, "csi.storage.k8s.io/pod.name": pod.name, "csi.storage.k8s.io/pod.namespace": namespace});
+    NodePublishVolumeRequest {
+        volume_id: format!("{}-{name}", pod.uid),
+        target_path: pod.target(name),
+        volume_capability: Some(VolumeCapability {
+            access_type: Some(volume_capability::AccessType::Mount(Default::default())),
+            access_mode: Some(volume_capability::AccessMode { mode: 1 }),
+        }),
+        volume_context: serde_json::from_value(merged(from_kubelet, attributes)).unwrap(),
+        ..Default::default()
+    }
+}
+
+pub fn publish(node: Node, driver: &str, request: &NodePublishVolumeRequest) -> Result<(), tonic::Status> {
+    self::node(node, driver, async |client| client.node_publish_volume(request.clone()).await).map(drop)
+}
+
+pub fn unpublish(node: Node, driver: &str, request: &NodePublishVolumeRequest) -> Result<(), tonic::Status> {
+    let request = NodeUnpublishVolumeRequest {
+        volume_id: request.volume_id.clone(),
+        target_path: request.target_path.clone(),
+    };
+    self::node(node, driver, async |client| client.node_unpublish_volume(request).await).map(drop)
 }

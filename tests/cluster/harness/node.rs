@@ -97,6 +97,10 @@ impl Node {
         lab(&["kubectl", "logs", "-n", "flexor-system", &text(&self.agent()["metadata"]["name"])])
     }
 
+    pub fn metrics(&self) -> String {
+        self.run("curl --silent --noproxy '*' 127.0.0.1:9847/metrics")
+    }
+
     /// The process that has entered the node, as the node numbers it.
     pub fn agent_pid(&self) -> Option<String> {
         self.try_run("pgrep --newest --full '^/flexor agent'").ok()

@@ -92,8 +92,12 @@ impl Pod<'_> {
         self.case.events(&self.name)
     }
 
+    /// Repeats included.
     pub fn count_events(&self, reason: &str) -> usize {
-        self.events().iter().filter(|event| event.starts_with(reason)).count()
+        let events =
+            api::list("Event", &self.case.name, &format!("fieldSelector=involvedObject.name={}", self.name));
+        let alike = events.iter().filter(|event| text(&event["reason"]).starts_with(reason));
+        alike.map(|event| event["count"].as_u64().unwrap_or(1) as usize).sum()
     }
 
     #[track_caller]

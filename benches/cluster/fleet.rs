@@ -1,10 +1,4 @@
 //! The real controller and API server, with simulated nodes: what a rollout costs as the fleet grows.
-//! `just bench` runs it in a cluster of its own.
-#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step ends the benchmark")]
-
-#[allow(dead_code, unused_imports, reason = "shared with the tests")]
-#[path = "../tests/cluster/harness/mod.rs"]
-mod harness;
 
 use std::{
     collections::HashMap,
@@ -12,11 +6,15 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt};
-use harness::{drivers::Driver, *};
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
     runtime::{WatchStreamExt, watcher},
+};
+
+use crate::{
+    harness::{drivers::Driver, *},
+    usage::writes,
 };
 
 const DRIVERS: usize = 10;
@@ -68,30 +66,6 @@ fn add_node(number: usize, agent: &Value) {
     api::patch("Pod", "flexor-system", &format!("{name}/status"), ready).unwrap();
 }
 
-/// The API server's own count of writes to what Flexor writes, apart from Leases, and Flexor's events.
-fn writes() -> u64 {
-    let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
-    let has = |line: &str, label: &str, values: &[&str]| {
-        values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
-    };
-    let is_counted = |line: &&str| {
-        let is_own = has(line, "resource", &["flexnodes", "flexdrivers", "controllerrevisions"])
-            || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
-        line.starts_with("apiserver_request_total{")
-            && is_own
-            && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
-    };
-    // Kubelets write events too, so Flexor's own are counted by their source.
-    let events = ["flexor-controller", "flexor-agent"]
-        .map(|source| api::list("Event", "default", &format!("fieldSelector=source={source}")).len() as u64);
-    events.iter().sum::<u64>()
-        + metrics
-            .lines()
-            .filter(is_counted)
-            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
-            .sum::<u64>()
-}
-
 /// The leader's peak resident memory in MiB, and its processor time in seconds.
 fn leader_usage() -> (f64, f64) {
     let leader = text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
@@ -117,7 +91,8 @@ fn settle(drivers: &[Driver], nodes: usize) {
     }
 }
 
-fn main() {
+/// Leaves the cluster unfit for anything else.
+pub fn run() {
     let case = Case::alone("bench");
     // It would take nodes that have no kubelet for dead.
     let manager = lab(&[

@@ -1,4 +1,6 @@
-//! One live volume: its first write, and the task that keeps it current.
+//! One live volume, up to its first write. `updates` keeps it current from then on.
+
+mod updates;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +14,8 @@ use tokio::sync::watch;
 use super::{
     ProjectionError, Projector,
     attributes::{Attributes, Update},
-    inputs::Inputs,
+    inputs::{Gathered, Inputs},
+    memory::{Charge, Need},
     payload::{self, Payload},
     plan::Plan,
     render::Renderer,
@@ -31,10 +34,11 @@ const POD_PATIENCE: Duration = Duration::from_secs(10);
 const SOURCE_PATIENCE: Duration = Duration::from_secs(105);
 /// A Secret that is applied together with its pod may come this much later without an event.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
+const MEMORY_RETRY: Duration = Duration::from_secs(10);
 /// Room for the current generation, the next, and those that readers may still be in.
 const TMPFS_FACTOR: u64 = 4;
-/// Larger payloads are handled off the runtime's own threads.
-const SMALL_PAYLOAD: u64 = 256 << 10;
+/// What a volume takes apart from its files: its task, its records, and the kernel's mount.
+const VOLUME_MEMORY: u64 = 32 << 10;
 
 /// Problems by what they concern, so that each gives one event however its text varies.
 type Problems = BTreeMap<String, ProjectionError>;
@@ -56,6 +60,20 @@ pub struct LiveVolume {
     is_pending_early: bool,
     reported: BTreeSet<String>,
     write_backoff: Backoff,
+    /// For the tmpfs, and for what it is about to hold.
+    charge: Charge,
+    /// When the oldest change that the files do not show yet arrived.
+    behind_since: Option<Instant>,
+    is_stale: bool,
+}
+
+/// What the sources give just now.
+struct Composed {
+    /// What the volume should hold, if that is known and may be written.
+    payload: Option<Payload>,
+    problems: Problems,
+    due: Option<Instant>,
+    heard: Option<Instant>,
 }
 
 impl Projector {
@@ -69,7 +87,9 @@ impl Projector {
     ) -> Result<LiveVolume, ProjectionError> {
         let pod = self.pods.get(id, POD_PATIENCE).await?;
         let mut volume = LiveVolume::new(self.clone(), pod, name, target, attributes, false)?;
-        volume.first = Some(volume.first_payload().await?);
+        let first = volume.first_payload().await?;
+        volume.make_room_for(&first)?;
+        volume.first = Some(first);
         Ok(volume)
     }
 
@@ -83,6 +103,7 @@ impl Projector {
         attributes: BTreeMap<String, String>,
     ) -> Task {
         let projector = self.clone();
+        self.troubles.set_ailing(&target, true);
         Task::spawn(async move {
             let pod = projector.pods.wait_for(&pod_uid).await;
             let (id, declared) = (pod.borrow().id(), pod.borrow().csi_attributes(&name));
@@ -95,6 +116,7 @@ impl Projector {
                 Err(error) => {
                     let message =
                         format!("The volume {name:?} keeps its files, but is no longer updated: {error}");
+                    projector.troubles.note(&target, &message);
                     projector.events.warning(id.reference(), Problem::new(error.reason(), message));
                 }
             }
@@ -131,6 +153,9 @@ impl LiveVolume {
             first: None,
             reported: BTreeSet::new(),
             write_backoff: Backoff::new(Duration::from_millis(250), Duration::from_secs(10)),
+            charge: projector.budget.empty_charge(),
+            behind_since: None,
+            is_stale: is_mounted,
             projector,
             pod,
             attributes,
@@ -142,7 +167,7 @@ impl LiveVolume {
     async fn first_payload(&mut self) -> Result<Payload, ProjectionError> {
         let (speak, give_up) = (Instant::now() + QUIET_WAIT, Instant::now() + SOURCE_PATIENCE);
         loop {
-            let (payload, mut problems, due) = self.compose(Duration::ZERO);
+            let Composed { payload, mut problems, due, .. } = self.compose(Duration::ZERO);
             let is_ending =
                 self.pod.has_changed().is_err() || self.pod.borrow().metadata.deletion_timestamp.is_some();
             let refusal =
@@ -191,48 +216,17 @@ impl LiveVolume {
         Task::spawn(self.follow())
     }
 
-    async fn follow(mut self) {
-        loop {
-            let is_heavy =
-                self.attributes.render.is_some() || payload::size(self.writer.written()) > SMALL_PAYLOAD;
-            let due = if is_heavy { tokio::task::block_in_place(|| self.refresh()) } else { self.refresh() };
-            self.wait(due).await;
-        }
-    }
-
-    /// Returns the moments at which there is more to do.
-    fn refresh(&mut self) -> [Option<Instant>; 3] {
-        self.writer.sweep();
-        let (payload, mut problems, due) = self.compose(self.attributes.spread);
-        let mut retry = None;
-        match payload {
-            Some(payload) if self.writer.is_up_to_date(&payload) => {}
-            Some(_) if self.writer.is_crowded() => retry = Some(Instant::now() + Duration::from_millis(10)),
-            Some(payload) => match self.write(payload) {
-                Ok(()) => self.write_backoff.reset(),
-                Err(error) => {
-                    problems.insert("write".to_owned(), error);
-                    retry = Some(Instant::now() + self.write_backoff.next_delay());
-                }
-            },
-            None => {}
-        }
-        self.is_pending_early &= !self.inputs.are_heard();
-        if self.writer.is_whole() && !self.is_pending_early {
-            self.signal();
-        }
-        self.report(problems, "keeps its last good files");
-        [due, retry, self.writer.sweep()]
-    }
-
-    /// What the volume should hold, if that is known and may be written.
-    fn compose(&mut self, spread: Duration) -> (Option<Payload>, Problems, Option<Instant>) {
+    fn compose(&mut self, spread: Duration) -> Composed {
         let pod = self.pod.borrow_and_update().clone();
-        let gathered = self.inputs.gather(&pod, spread);
-        let errors = gathered.errors.into_iter();
+        let Gathered { payload, errors, due, heard } = self.inputs.gather(&pod, spread);
         let mut problems: Problems =
-            errors.map(|(index, error)| (format!("source {index}"), error.into())).collect();
-        let Some(mut payload) = gathered.payload else { return (None, problems, gathered.due) };
+            errors.into_iter().map(|(index, error)| (format!("source {index}"), error.into())).collect();
+        let payload = payload.and_then(|payload| self.finish(payload, &mut problems));
+        Composed { payload, problems, due, heard }
+    }
+
+    /// Renders the templates, and checks the whole.
+    fn finish(&self, mut payload: Payload, problems: &mut Problems) -> Option<Payload> {
         let cap = self.projector.size_cap;
         if let Some(suffix) = &self.attributes.render {
             let is_confidential = &|source| self.inputs.is_confidential(source);
@@ -253,50 +247,26 @@ impl LiveVolume {
         }
         if let Err(error) = payload::check(&payload, cap) {
             problems.insert("content".to_owned(), error.into());
-            return (None, problems, gathered.due);
+            return None;
         }
-        (Some(payload), problems, gathered.due)
+        Some(payload)
     }
 
-    fn write(&mut self, payload: Payload) -> Result<(), ProjectionError> {
-        let owed = self.pending.clone();
-        let before =
-            self.attributes.signal.map(|_| self.writer.written().clone()).filter(|before| *before != payload);
-        if before.is_some() {
-            self.pending = Pending { containers: self.plan.signalled.clone(), changed: None };
-            self.is_pending_early = false;
-            self.note_pending();
-        }
-        let outcome = match payload::size(&payload) > SMALL_PAYLOAD {
-            true => tokio::task::block_in_place(|| self.writer.write(payload)),
-            false => self.writer.write(payload),
-        };
-        if before.as_ref() == Some(self.writer.written()) {
-            self.pending = owed;
-            self.note_pending();
-        }
-        Ok(outcome?)
+    /// A template's output is in the agent's memory as well as on the tmpfs.
+    fn cost(&self, on_tmpfs: u64) -> u64 {
+        VOLUME_MEMORY + on_tmpfs * if self.attributes.render.is_some() { 2 } else { 1 }
     }
 
-    fn signal(&mut self) {
-        if let Some(signal) = self.attributes.signal.filter(|_| !self.pending.containers.is_empty()) {
-            let pod = self.pod.borrow().clone();
-            tokio::task::block_in_place(|| {
-                self.pending.deliver(signal, &pod, &self.name, &self.projector.events)
-            });
-            self.note_pending();
-        }
-    }
-
-    fn note_pending(&self) {
-        if let Err(error) = self.writer.set_note(&serde_json::to_vec(&self.pending).unwrap_or_default()) {
-            tracing::warn!(%error, "a pending signal would not survive a crash");
-        }
+    fn make_room_for(&mut self, payload: &Payload) -> Result<(), ProjectionError> {
+        let (before, after) = (payload::memory(self.writer.written()), payload::memory(payload));
+        let need = Need::of(before, after);
+        Ok(self.charge.try_set(self.cost(self.writer.memory() + after), need)?)
     }
 
     fn report(&mut self, problems: Problems, consequence: &str) {
         for (_, error) in problems.iter().filter(|(subject, _)| !self.reported.contains(*subject)) {
             let message = format!("The volume {:?} {consequence}: {error}", self.name);
+            self.projector.troubles.note(&self.target, &message);
             self.projector.events.warning(self.id.reference(), Problem::new(error.reason(), message));
         }
         if problems.is_empty() && !self.reported.is_empty() {
@@ -311,11 +281,13 @@ impl LiveVolume {
     }
 
     async fn wait(&mut self, moments: impl IntoIterator<Item = Option<Instant>>) {
+        // Nothing announces that the budget has room again.
+        let retry = self.inputs.lack_memory().then(|| Instant::now() + MEMORY_RETRY);
         let is_listed = self.pod.has_changed().is_ok();
         tokio::select! {
             () = self.inputs.changed() => {}
             _ = self.pod.changed(), if is_listed => {}
-            () = sleep_until(moments.into_iter().flatten().min()) => {}
+            () = sleep_until(moments.into_iter().flatten().chain(retry).min()) => {}
         }
     }
 }

@@ -1,0 +1,55 @@
+//! The release image on a real cluster. `just bench` runs this, and `docs/performance.md` has its figures.
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step ends the benchmark")]
+
+mod edits;
+mod fleet;
+#[allow(dead_code, unused_imports, reason = "shared with the tests")]
+#[path = "../../tests/cluster/harness/mod.rs"]
+mod harness;
+mod node;
+mod socket;
+mod starts;
+mod usage;
+
+use std::{fmt::Display, time::Duration};
+
+const PARTS: [(&str, fn()); 5] = [
+    ("drivers", starts::drivers),
+    ("node", node::run),
+    ("starts", starts::pods),
+    ("socket", socket::run),
+    ("fleet", fleet::run),
+];
+
+fn row(measure: impl Display, result: impl Display) {
+    println!("| {measure} | {result} |");
+}
+
+/// By the nearest rank.
+fn percentile(samples: &[Duration], percent: usize) -> Duration {
+    let mut sorted = samples.to_vec();
+    sorted.sort();
+    sorted[(sorted.len() * percent).div_ceil(100) - 1]
+}
+
+/// Calls `work` for each number below `count`, from several threads.
+fn in_lanes(lanes: usize, count: usize, work: impl Fn(usize) + Sync) {
+    std::thread::scope(|scope| {
+        for lane in 0..lanes {
+            let work = &work;
+            scope.spawn(move || (lane..count).step_by(lanes).for_each(work));
+        }
+    });
+}
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let names = PARTS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
+    for (name, run) in PARTS {
+        if wanted.is_empty() || wanted.iter().any(|own| own == name) {
+            println!("\n## {name}\n");
+            run();
+        }
+    }
+}

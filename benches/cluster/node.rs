@@ -1,0 +1,132 @@
+//! One node as it fills up to 100 pods and 200 live volumes: latency, memory, rest and restart.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    edits::{self, KEY, Volumes, fresh_value},
+    harness::*,
+    in_lanes, percentile, row, starts, usage,
+};
+
+const PODS: usize = 100;
+/// These also mount a ConfigMap natively, to time the kubelet.
+const NATIVE_PODS: usize = 10;
+/// Long enough for every watch to be renewed, and every driver probed.
+const REST: Duration = Duration::from_secs(300);
+
+pub fn run() {
+    let case = Case::alone("node");
+    NODE1.replace_agent();
+    let _driver = case.declare("bind", starts::DRIVER, json!({})).ready();
+    row("RSS, idle", usage::memory());
+    ["lone", "shared", "native"].iter().for_each(|name| case.config_map(name, json!({KEY: "0"})));
+    let lone = case.run("lone", NODE1, &live("config", "configMap", json!({"name": "lone"}), json!({})));
+    one_pod(&case, &lone, "alone");
+
+    let mut pods = vec![];
+    for count in [PODS / 4, PODS / 2, PODS] {
+        let new: Vec<Pod> = (pods.len()..count).map(|number| launch(&case, number)).collect();
+        starts::all_ready(&case, count + 1);
+        pods.extend(new);
+        let volumes = Volumes::watch(pods.iter().map(|pod| pod.target("config")));
+        let shown = edits::time(&case, "shared", &volumes, 60, Duration::from_millis(300)).shown;
+        // Not of the same edits: the agent's work would slow that watch too.
+        let floor = percentile(&one_pod_timings(&case, &lone, 100).floor, 50);
+        let [median, worst] = [50, 100].map(|percent| percentile(&shown, percent));
+        let times = median.div_duration_f64(floor);
+        row(
+            format!("One edit until {count} pods show it"),
+            format!("p50 {median:.1?} ({times:.1} times the floor's {floor:.1?}), worst {worst:.1?}"),
+        );
+    }
+    one_pod(&case, &lone, "beside 100 pods");
+    row("RSS, 100 pods and 200 volumes", usage::memory());
+    rest(&case, &pods[..NATIVE_PODS]);
+    let before = usage::memory();
+    in_lanes(4, 10_000, |number| case.secret(&format!("unrelated-{number}"), json!({KEY: "x".repeat(1024)})));
+    row("RSS, before and after 10,000 unrelated Secrets", format!("{before}; {}", usage::memory()));
+    restart(&case, &pods);
+    api::delete("Secret", &case.name, "");
+}
+
+/// Two live volumes over three objects, of which two are the pod's own.
+fn launch(case: &Case, number: usize) -> Pod<'_> {
+    let name = format!("p{number}");
+    case.config_map(&name, json!({"settings": "x".repeat(1024)}));
+    case.secret(&name, json!({KEY: "0"}));
+    let sources = json!({"sources": [{"configMap": {"name": "shared"}}, {"configMap": {"name": name}}]});
+    let mut volumes = [
+        live("config", "projected", sources, json!({})),
+        live("key", "secret", json!({"secretName": name}), json!({})),
+    ]
+    .concat();
+    volumes.extend((number < NATIVE_PODS).then(|| volume("native", "configMap", json!({"name": "native"}))));
+    case.launch(&name, NODE1, &volumes, json!({}))
+}
+
+fn one_pod_timings(case: &Case, pod: &Pod, count: usize) -> edits::Timings {
+    edits::time(case, "lone", &Volumes::watch([pod.target("config")]), count, Duration::from_millis(40))
+}
+
+fn one_pod(case: &Case, pod: &Pod, setting: &str) {
+    let timings = one_pod_timings(case, pod, 1000);
+    for percent in [50, 99] {
+        let [shown, floor] = [&timings.shown, &timings.floor].map(|samples| percentile(samples, percent));
+        let times = shown.div_duration_f64(floor);
+        row(
+            format!("One edit, one pod {setting}, p{percent}"),
+            format!("{shown:.2?} ({times:.2} times the floor's {floor:.2?})"),
+        );
+    }
+}
+
+/// The kubelet is timed meanwhile, on a ConfigMap that the agent does not watch.
+fn rest(case: &Case, native: &[Pod]) {
+    let (writes, cpu, began) = (usage::writes(), usage::cpu_seconds(), Instant::now());
+    let file =
+        |pod: &Pod| pod.target("native").replace("~csi", "~configmap").replace("/mount", &format!("/{KEY}"));
+    let (mut sent, mut seen, mut delays) = (vec![], vec![0; native.len()], vec![]);
+    while began.elapsed() < REST {
+        // The last edits have two minutes to arrive.
+        if began.elapsed().as_secs() >= 2 * sent.len() as u64
+            && began.elapsed() + Duration::from_secs(120) < REST
+        {
+            sent.push(Instant::now());
+            case.edit("ConfigMap", "native", json!({KEY: sent.len().to_string()}));
+        }
+        for (pod, seen) in native.iter().zip(&mut seen) {
+            let shown = NODE1.read(&file(pod)).map_or(*seen, |value| value.parse().unwrap());
+            delays.extend(sent[*seen..shown].iter().map(Instant::elapsed));
+            *seen = shown;
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    assert_eq!(delays.len(), sent.len() * native.len());
+    let millicores = 1000.0 * (usage::cpu_seconds() - cpu) / began.elapsed().as_secs_f64();
+    let (writes, connections) = (usage::writes() - writes, usage::connections());
+    row("At rest", format!("{millicores:.2} millicores, {writes} API writes, {connections} connections"));
+    row(
+        "One edit, the kubelet's own volume",
+        format!("p50 {:.0?}, p99 {:.0?}", percentile(&delays, 50), percentile(&delays, 99)),
+    );
+}
+
+/// From the start of the new process until every volume shows an edit that the old one never saw.
+fn restart(case: &Case, pods: &[Pod]) {
+    let volumes = Volumes::watch(pods.iter().flat_map(|pod| ["config", "key"].map(|name| pod.target(name))));
+    let round = || {
+        let (pid, value) = (NODE1.agent_pid().unwrap(), fresh_value());
+        NODE1.run(&format!("kill -STOP {pid}"));
+        case.edit("ConfigMap", "shared", json!({KEY: value}));
+        pods.iter().for_each(|pod| case.edit("Secret", &pod.name, json!({KEY: value})));
+        NODE1.run(&format!("kill -KILL {pid}"));
+        let shown = volumes.show(&value);
+        let now: Duration = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap();
+        let shown = now - shown.elapsed();
+        let ticks = NODE1.run("awk '{ print $22 }' /proc/$(pgrep --oldest --full '^/flexor agent')/stat");
+        NODE1.wait_for_agent();
+        shown - Duration::from_millis(10 * ticks.parse::<u64>().unwrap())
+    };
+    row("Agent start until 200 volumes are live", format!("{:.0?}", [round(), round(), round()]));
+    row("RSS after that", usage::memory());
+}
