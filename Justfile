@@ -10,7 +10,7 @@ demo:
 test *names:
     scripts/test {{names}}
 
-# Check formatting, clippy's lints and the shell scripts
+# Check formatting, clippy's lints, the shell scripts and the Helm chart
 lint:
     scripts/lint
 
@@ -18,6 +18,10 @@ lint:
 image:
     scripts/tools buildah static-libc
     scripts/image
+
+# Build the crate's package, and check that cargo install works from it and from git
+package:
+    scripts/package
 
 # Regenerate crds/
 crds:

@@ -1,4 +1,4 @@
-//! The commands that need no cluster: `flexor check` and `flexor crds`.
+//! The commands that need no cluster: `flexor check`, `flexor crds`, and the command line itself.
 #![allow(clippy::unwrap_used, reason = "a failed step is a failed test")]
 
 use std::{
@@ -123,4 +123,39 @@ fn bad_arguments_are_explained() {
 fn the_shipped_definitions_are_the_generated_ones() {
     let shipped = [include_str!("../crds/flexdrivers.yaml"), include_str!("../crds/flexnodes.yaml")].concat();
     assert!(flexor(&["crds"], Path::new("/")) == (Some(0), shipped), "run `just crds`");
+}
+
+#[test]
+fn help_and_version_describe_the_program() {
+    let run = |arguments: &[&str]| flexor(arguments, Path::new("/"));
+    assert_eq!(run(&["--version"]), (Some(0), format!("flexor {}\n", env!("CARGO_PKG_VERSION"))));
+    let (code, help) = run(&["--help"]);
+    let commands = help.split("Commands:\n").nth(1).unwrap().lines().take_while(|line| !line.is_empty());
+    let commands: Vec<&str> = commands
+        .filter_map(|line| line.get(2..)?.split(' ').next())
+        .filter(|name| !name.is_empty())
+        .collect();
+    assert_eq!(
+        (code, &commands[..]),
+        (Some(0), &["agent", "controller", "check", "volumes", "crds", "help"][..])
+    );
+    let manual = include_str!("../docs/install.md");
+    for command in ["agent", "controller"] {
+        for flag in run(&[command, "--help"]).1.split_whitespace().filter(|word| word.starts_with("--")) {
+            assert!(
+                ["--help", "--version"].contains(&flag) || manual.contains(&format!("`{flag}`")),
+                "{flag} is not in docs/install.md"
+            );
+        }
+    }
+}
+
+#[test]
+fn what_needs_a_pod_says_so() {
+    for (arguments, remedy) in
+        [(&["volumes"][..], "kubectl exec"), (&["agent", "--node=a", "--live-memory=512"], "such as 512Mi")]
+    {
+        let (code, output) = flexor(arguments, Path::new("/"));
+        assert!(code == Some(2) && output.contains(remedy), "{output}");
+    }
 }

@@ -86,7 +86,7 @@ pub fn time(case: &Case, name: &str, volumes: &Volumes, count: usize, pause: Dur
     }));
     heard.recv().unwrap();
     let mut timings = Timings::default();
-    for _ in 0..count {
+    for _ in 0..=count {
         std::thread::sleep(pause.mul_f64(0.5 + fastrand::f64()));
         let (maps, name, value) = (maps.clone(), name.to_owned(), fresh_value());
         let patch = Patch::Merge(json!({"data": {KEY: value}}));
@@ -100,5 +100,6 @@ pub fn time(case: &Case, name: &str, volumes: &Volumes, count: usize, pause: Dur
         timings.floor.push(heard.recv().unwrap() - sent);
     }
     floor.abort();
-    timings
+    // The first had to open a connection.
+    Timings { floor: timings.floor.split_off(1), shown: timings.shown.split_off(1) }
 }

@@ -9,7 +9,7 @@ spec:
   terminationGracePeriodSeconds: 1
   containers:
   - name: main
-    image: busybox
+    image: busybox:1
     command: [sleep, "86400"]
     volumeMounts:
     - {name: native, mountPath: /native}

@@ -20,7 +20,7 @@ pack_image() { # NAME FOLDER ENTRYPOINT_JSON
  "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum <"$work/layer.tar" | cut -d' ' -f1)"]}}
 END
   cat >"$work/manifest.json" <<END
-[{"Config": "config.json", "RepoTags": ["lab.local/$1:1"], "Layers": ["layer.tar"]}]
+[{"Config": "config.json", "RepoTags": ["lab.local/$1:1", "docker.io/library/$1:1"], "Layers": ["layer.tar"]}]
 END
   tar -C "$work" -cf "$LAB/images/$1.tar" layer.tar config.json manifest.json
   rm -r "$work"

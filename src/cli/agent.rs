@@ -135,7 +135,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             Serve::Live => vec![Plugin::Live],
         },
     };
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    // A second worker would double the cost of each wake-up. Whatever is slow, or may hang, gets its own thread.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(async {
         let (stop, address) = (termination()?, arguments.http_address);
         let probes = Probes::serve(address)

@@ -17,6 +17,8 @@ const END_STREAM: u8 = 0x1;
 const END_HEADERS: u8 = 0x4;
 const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
+/// `:authority: localhost`, as Go's gRPC encodes it.
+const LOCALHOST: &[u8] = b"\x41\x86\xa0\xe4\x1d\x13\x9d\x09";
 
 pub fn corrected(mut socket: UnixStream) -> DuplexStream {
     let (server, mut own) = tokio::io::duplex(MAX_FRAME);
@@ -70,9 +72,18 @@ async fn forward(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite
     client.read_exact(&mut preface).await?;
     server.write_all(&preface).await?;
     let (mut decoder, mut encoder) = (Decoder::new(), Encoder::new());
+    let mut is_first = true;
     loop {
         let mut frame = Frame::read(&mut client).await?;
         if frame.kind == HEADERS {
+            // The kubelet's CSI client, which connects for each volume every minute or two. Decoding would be
+            // most of what that costs.
+            if std::mem::take(&mut is_first)
+                && frame.payload.windows(LOCALHOST.len()).any(|part| part == LOCALHOST)
+            {
+                server.write_all(&frame.bytes()).await?;
+                return tokio::io::copy(&mut client, &mut server).await.map(drop);
+            }
             let (mut block, mut flags) =
                 (frame.fragment().ok_or(io::ErrorKind::InvalidData)?.to_vec(), frame.flags);
             while flags & END_HEADERS == 0 {
@@ -94,6 +105,17 @@ async fn forward(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_connection_that_needs_no_correction_passes_as_it_is() {
+        assert_eq!(Decoder::new().decode(LOCALHOST).unwrap(), [(":authority".into(), "localhost".into())]);
+        let headers =
+            Frame { kind: HEADERS, flags: END_HEADERS, stream: 1, payload: [b"\x83", LOCALHOST].concat() };
+        let (input, mut output) =
+            ([vec![0; PREFACE_LENGTH], headers.bytes(), b"the rest".into()].concat(), vec![]);
+        forward(&input[..], &mut output).await.unwrap();
+        assert_eq!(output, input);
+    }
 
     #[tokio::test]
     async fn only_the_authority_changes_however_the_headers_are_framed() {

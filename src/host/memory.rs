@@ -16,3 +16,29 @@ pub fn keep_the_heap_small() {
         unsafe { libc::mallopt(setting, value) };
     }
 }
+
+/// Returns the heap's free pages to the kernel, which glibc does by itself only at the heap's end.
+#[allow(unsafe_code)]
+pub fn trim_the_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and locks each heap as it goes.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// For a process that will only wait from now on: unmaps the code that starting up has touched.
+#[allow(unsafe_code)]
+pub fn release_the_code() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    for (start, end) in maps.lines().filter_map(code_range) {
+        // SAFETY: these are pages of a file that were never written, so the kernel maps them again on demand.
+        unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_DONTNEED) };
+    }
+}
+
+fn code_range(mapping: &str) -> Option<(usize, usize)> {
+    let (range, rest) = mapping.split_once(' ')?;
+    let (start, end) = range.split_once('-').filter(|_| rest.starts_with("r-xp") && rest.contains('/'))?;
+    Some((usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?))
+}

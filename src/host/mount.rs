@@ -3,7 +3,7 @@
 use std::{ffi::CString, io, os::fd::AsFd, path::Path};
 
 use rustix::{
-    fs::{AtFlags, CWD, StatxAttributes, StatxFlags},
+    fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags},
     io::Errno,
     mount::{MountFlags, MountPropagationFlags as Propagation, UnmountFlags},
 };
@@ -43,6 +43,8 @@ fn inspect(path: &Path, sync: AtFlags) -> Result<State, HostError> {
         }
         // Kernels before 5.8 lack the attribute, and comparing devices would miss a same-filesystem bind.
         Ok(_) => mountinfo::at(path)?.is_some(),
+        // The name is missing, not a mounted filesystem's answer. This spares each new volume the mount table.
+        Err(Errno::NOENT) if has_no_entry(path) => return Ok(State::Missing),
         Err(errno) => {
             return match (mountinfo::at(path)?, errno) {
                 // FUSE keeps even root out of another user's mount, which is no fault.
@@ -54,6 +56,12 @@ fn inspect(path: &Path, sync: AtFlags) -> Result<State, HostError> {
         }
     };
     Ok(if mounted { State::Mounted } else { State::NotMounted })
+}
+
+/// `O_PATH` asks nothing of a filesystem that is mounted there.
+fn has_no_entry(path: &Path) -> bool {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    matches!(rustix::fs::open(path, flags, Mode::empty()), Err(Errno::NOENT))
 }
 
 /// Mounts a tmpfs that holds no devices or setuid files and, where the kernel can promise it, is never swapped.

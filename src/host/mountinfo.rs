@@ -2,6 +2,8 @@
 
 use std::{
     ffi::OsString,
+    fs::File,
+    io::{self, BufRead, BufReader},
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
 };
@@ -34,25 +36,30 @@ impl Mount {
 }
 
 pub fn read() -> Result<Vec<Mount>, HostError> {
+    select(|_| true)
+}
+
+/// Line by line: the table of a busy node is large, and many calls read it at once.
+fn select(wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
     const PATH: &str = "/proc/self/mountinfo";
-    Ok(parse(&std::fs::read(PATH).during("read", PATH)?))
+    File::open(PATH).and_then(|table| parse(BufReader::new(table), wanted)).during("read", PATH)
 }
 
 /// The mounts at or beneath a canonical path, outermost first.
 pub fn under(path: &Path) -> Result<Vec<Mount>, HostError> {
-    let mut mounts = read()?;
-    mounts.retain(|mount| mount.point.starts_with(path));
+    let mut mounts = select(|mount| mount.point.starts_with(path))?;
     mounts.sort_by_key(|mount| mount.point.components().count());
     Ok(mounts)
 }
 
 /// The topmost mount at exactly this canonical path.
 pub fn at(path: &Path) -> Result<Option<Mount>, HostError> {
-    Ok(read()?.into_iter().rfind(|mount| mount.point == path))
+    Ok(select(|mount| mount.point == path)?.pop())
 }
 
-fn parse(table: &[u8]) -> Vec<Mount> {
-    table.split(|byte| *byte == b'\n').filter_map(parse_line).collect()
+fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result<Vec<Mount>> {
+    let mounts = table.split(b'\n').map(|line| line.map(|line| parse_line(&line).filter(&wanted)));
+    mounts.filter_map(Result::transpose).collect()
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
@@ -95,6 +102,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    fn parse(table: &[u8]) -> Vec<Mount> {
+        super::parse(table, |_| true).unwrap()
+    }
 
     #[test]
     fn optional_fields_and_an_empty_source_are_read() {

@@ -19,7 +19,7 @@ use nix::{
 };
 use rustix::mount::MountPropagationFlags;
 
-use super::{During, HostError};
+use super::{During, HostError, memory};
 
 /// A folder of the container that stays readable after the process has left its mount namespace.
 #[derive(Debug)]
@@ -80,6 +80,7 @@ pub fn shares_namespace(pid: i32, kind: &str) -> Result<bool, HostError> {
 }
 
 fn forward_signals(child: Pid, signals: &SigSet) -> nix::Result<i32> {
+    memory::release_the_code();
     loop {
         match signals.wait()? {
             Signal::SIGCHLD => match waitpid(child, Some(WaitPidFlag::WNOHANG))? {

@@ -92,6 +92,15 @@ impl Inputs {
             .any(|feed| feed.known.borrow().content == Content::Unknown)
     }
 
+    /// How many files or keys the next [`Self::gather`] has to go through.
+    pub fn entries(&self) -> usize {
+        let keys = |feed: &Feed| match &feed.known.borrow().content {
+            Content::Present(entries) => entries.len(),
+            _ => 0,
+        };
+        self.slots.iter().map(|slot| slot.source.items() + slot.feed.as_ref().map_or(0, keys)).sum()
+    }
+
     /// What the first source that has given no files is still waiting for.
     pub fn awaited(&self) -> Option<SourceError> {
         let slot = self.slots.iter().find(|slot| slot.files.is_none())?;

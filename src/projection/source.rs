@@ -84,6 +84,15 @@ impl Source {
         matches!(self.object, Some(Object::Secret { .. })) || matches!(self.kind, Kind::Token(..))
     }
 
+    /// How many files the pod's spec lists for it.
+    pub fn items(&self) -> usize {
+        match &self.kind {
+            Kind::Keys { listed, .. } => listed.len(),
+            Kind::Downward(fields) => fields.len(),
+            Kind::Token(..) | Kind::TrustBundle { .. } => 1,
+        }
+    }
+
     /// The memory that its files take. The values of an object's keys are shared, and charged where they arrive.
     pub fn cost(&self, files: &Payload) -> u64 {
         let is_shared = matches!(self.kind, Kind::Keys { .. });

@@ -119,13 +119,18 @@ impl Volumes {
         }
         if mountinfo::under(&folder)?.is_empty() {
             // A folder driver's files outlive a reboot, and it may refuse to make them again.
+            // It may be a symlink, into a filesystem that does not answer.
+            let exists = async || {
+                let found = off_thread_within(caller.driver.timeout, &folder, |folder| Ok(folder.exists()));
+                found.await.unwrap_or(false)
+            };
             let is_filled =
-                was_in_use && !caller.driver.verify_mount && files::is_occupied(&folder)? && folder.exists();
+                was_in_use && !caller.driver.verify_mount && files::is_occupied(&folder)? && exists().await;
             match caller
                 .mount(&volume.spec, &request.context, &folder, device.as_ref().map(|device| &*device.folder))
                 .await
             {
-                Err(error) if is_filled && folder.exists() => {
+                Err(error) if is_filled && exists().await => {
                     tracing::warn!(%error, "a volume keeps the files that it had")
                 }
                 outcome => outcome?,

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::{OwnedMutexGuard, watch};
+use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
 use super::{Shared, VolumeError};
 use crate::support::lock;
@@ -20,11 +20,14 @@ type Outcome<T> = watch::Receiver<Option<Shared<T>>>;
 
 /// A retry joins the same work if that still runs, or gets its error if nobody has heard it. Otherwise a call
 /// that outlasts the kubelet's patience would begin again and again, and its error would never be seen.
-pub struct Jobs<T>(Arc<Mutex<HashMap<String, Outcome<T>>>>);
+pub struct Jobs<T> {
+    running: Arc<Mutex<HashMap<String, Outcome<T>>>>,
+    ends: Notify,
+}
 
 impl<T> Default for Jobs<T> {
     fn default() -> Self {
-        Self(Arc::default())
+        Self { running: Arc::default(), ends: Notify::new() }
     }
 }
 
@@ -35,13 +38,19 @@ impl<T: Clone + Send + Sync + 'static> Jobs<T> {
         work: impl Future<Output = Result<T, VolumeError>> + Send + 'static,
     ) -> Shared<T> {
         let mut outcome =
-            lock(&self.0).entry(key.clone()).or_insert_with(|| self.spawn(key.clone(), work)).clone();
+            lock(&self.running).entry(key.clone()).or_insert_with(|| self.spawn(key.clone(), work)).clone();
         let heard = tokio::time::timeout(ANSWER_WITHIN, outcome.wait_for(Option::is_some)).await;
         let Some(heard) = heard.ok().and_then(|heard| heard.ok()?.clone()) else {
             return Err(Arc::new(VolumeError::StillRunning));
         };
-        forget(&self.0, &key, &outcome);
+        forget(&self.running, &key, &outcome);
+        self.ends.notify_one();
         heard
+    }
+
+    /// Returns once any job has been answered since the last call.
+    pub async fn ended(&self) {
+        self.ends.notified().await;
     }
 
     fn spawn(
@@ -49,7 +58,7 @@ impl<T: Clone + Send + Sync + 'static> Jobs<T> {
         key: String,
         work: impl Future<Output = Result<T, VolumeError>> + Send + 'static,
     ) -> Outcome<T> {
-        let ((sender, outcome), jobs, work) = (watch::channel(None), self.0.clone(), Box::pin(work));
+        let ((sender, outcome), jobs, work) = (watch::channel(None), self.running.clone(), Box::pin(work));
         tokio::spawn(async move {
             let result = work.await.map_err(Arc::new);
             // A success says nothing about later: the volume may have been removed by then.

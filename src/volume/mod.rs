@@ -21,6 +21,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use kube::Client;
@@ -40,13 +41,15 @@ use crate::{
     cluster::{events::Events, pod::PodId, pods::Pods},
     flex::redact::Redactor,
     host::{
-        HostError, files,
+        HostError, files, memory,
         mount::{self, Unmount, Usage},
         off_thread,
     },
     projection::Projector,
     support::{Task, describe, fail_point, lock, troubles::Troubles},
 };
+
+const TRIM_DELAY: Duration = Duration::from_secs(2);
 
 /// An outcome that several callers may be waiting for.
 pub type Shared<T> = Result<T, Arc<VolumeError>>;
@@ -100,7 +103,17 @@ impl Volumes {
         volumes.export_metrics();
         tokio::spawn(volumes.clone().clean_up_orphans());
         tokio::spawn(volumes.clone().watch_health());
+        tokio::spawn(volumes.clone().trim_after_changes());
         Ok(volumes)
+    }
+
+    /// A burst of mounts needs more memory than the volumes do afterwards.
+    async fn trim_after_changes(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TRIM_DELAY).await;
+            memory::trim_the_heap();
+            self.changes.ended().await;
+        }
     }
 
     pub fn layout(&self) -> &Layout {

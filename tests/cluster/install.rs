@@ -322,8 +322,21 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
             json!({"metadata": {"name": "x"}, "source": {"host": node}}),
         )
     };
-    [report("node1"), event("node1")].into_iter().for_each(|own| drop(own.unwrap()));
-    [report("node2"), event("node2")]
+    let rewrite = |node: &str| {
+        let name = format!("of-{node}");
+        case.create(
+            "Event",
+            &name,
+            json!({"involvedObject": {"namespace": case.name}, "source": {"host": node}}),
+        );
+        as_agent(
+            "PATCH",
+            &api::path("Event", &case.name, &name),
+            json!({"source": {"host": "node1"}, "count": 2}),
+        )
+    };
+    [report("node1"), event("node1"), rewrite("node1")].into_iter().for_each(|own| drop(own.unwrap()));
+    [report("node2"), event("node2"), rewrite("node2")]
         .into_iter()
         .for_each(|other| assert_has(&other.unwrap_err(), "only its own node's"));
     assert_has(

@@ -2,9 +2,11 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step is a failed test")]
 
 mod admission;
+mod chart;
 mod csi;
 mod disks;
 mod disruptive;
+mod docs;
 mod flex;
 mod flex_parity;
 mod harness;
@@ -13,6 +15,7 @@ mod live;
 mod live_attributes;
 mod live_parity;
 mod migration;
+mod monitoring;
 mod ready_made;
 mod rollout;
 mod runner;

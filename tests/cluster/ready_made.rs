@@ -21,7 +21,7 @@ pub fn example(case: &Case, driver: &str, replacements: &[(&str, &str)]) -> impl
     let example =
         std::fs::read_to_string(repository().join(format!("docs/examples/drivers/{driver}.yaml"))).unwrap();
     let prefix = format!("{}-", case.name);
-    let own = [("image: busybox", "image: lab.local/busybox:1"), ("example-", &*prefix)]
+    let own = [("example-", &*prefix)]
         .into_iter()
         .chain(replacements.iter().copied())
         .fold(example, |text, (old, new)| text.replace(old, new));

@@ -6,7 +6,7 @@ spec:
   terminationGracePeriodSeconds: 1
   containers:
   - name: main
-    image: busybox
+    image: busybox:1
     command: [sleep, "86400"]
     volumeMounts:
     - {name: data, mountPath: /data}

@@ -167,7 +167,8 @@ impl LiveVolume {
     async fn first_payload(&mut self) -> Result<Payload, ProjectionError> {
         let (speak, give_up) = (Instant::now() + QUIET_WAIT, Instant::now() + SOURCE_PATIENCE);
         loop {
-            let Composed { payload, mut problems, due, .. } = self.compose(Duration::ZERO);
+            let Composed { payload, mut problems, due, .. } =
+                self.work(|volume| volume.compose(Duration::ZERO)).await;
             let is_ending =
                 self.pod.has_changed().is_err() || self.pod.borrow().metadata.deletion_timestamp.is_some();
             let refusal =

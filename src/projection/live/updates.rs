@@ -14,24 +14,30 @@ use crate::{
 
 /// Larger payloads are handled off the runtime's own threads.
 const SMALL_PAYLOAD: u64 = 256 << 10;
+const FEW_ENTRIES: usize = 256;
 const CROWDED_RETRY: Duration = Duration::from_millis(10);
 /// Old generations make way within this, so a shorter lack of memory is no news.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(10);
 
 impl LiveVolume {
     pub(super) async fn follow(mut self) {
-        let projector = self.projector.clone();
         loop {
-            let is_heavy =
-                self.attributes.render.is_some() || payload::size(self.writer.written()) > SMALL_PAYLOAD;
-            let due = if is_heavy {
-                let _turn = projector.heavy_turns.acquire().await;
-                tokio::task::block_in_place(|| self.refresh())
-            } else {
-                self.refresh()
-            };
+            let due = self.work(Self::refresh).await;
             self.wait(due).await;
         }
+    }
+
+    /// Does a large volume's work in its turn, and on a thread that no small one waits for.
+    pub(super) async fn work<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let is_heavy = self.attributes.render.is_some()
+            || self.inputs.entries() > FEW_ENTRIES
+            || payload::size(self.writer.written()) > SMALL_PAYLOAD;
+        if !is_heavy {
+            return work(self);
+        }
+        let projector = self.projector.clone();
+        let _turn = projector.heavy_turns.acquire().await;
+        tokio::task::block_in_place(|| work(self))
     }
 
     /// Returns the moments at which there is more to do.

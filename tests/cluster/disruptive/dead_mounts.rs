@@ -20,11 +20,13 @@ fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
     );
 
     assert_has(&killed.event("VolumeBroken"), "not connected");
+    assert_eq!(killed.listed("fuse")["state"], "Broken");
     api::delete("Pod", &case.name, "killed");
     // Nothing that the agent does as it starts may look into the stalled mount.
     NODE1.crash_agent();
     let healthy = case.run("healthy", NODE1, &[&app_and_db(&case, json!({}))[..], &fuse].concat());
     assert_has(&stopped.event("VolumeBroken"), "does not answer");
+    becomes(|| metric(&NODE1.metrics(), r#"flexor_volumes{type="flex",state="broken"}"#), Some(1.0));
     case.edit("ConfigMap", "app", json!({"color": "green"}));
     healthy.shows("/config/color /fuse/marker", "greenprecious");
     assert_eq!(

@@ -5,7 +5,7 @@ use std::fs;
 use super::*;
 use crate::live::app_and_db;
 
-fn rolled_out() {
+pub fn rolled_out() {
     for workload in ["daemonset/flexor-agent", "deployment/flexor-controller"] {
         kubectl(&format!("rollout status -n flexor-system --timeout 2m {workload}"));
     }
@@ -39,7 +39,7 @@ impl Drop for Variant {
     }
 }
 
-fn reinstall() {
+pub fn reinstall() {
     kubectl(&format!("apply -k {}/manifests", repository().display()));
     rolled_out();
 }

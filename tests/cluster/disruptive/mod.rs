@@ -3,6 +3,7 @@
 mod api_faults;
 mod dead_mounts;
 mod fail_points;
+mod helm;
 mod installs;
 mod node_faults;
 mod ready_made;

@@ -97,6 +97,12 @@ impl Node {
         lab(&["kubectl", "logs", "-n", "flexor-system", &text(&self.agent()["metadata"]["name"])])
     }
 
+    /// What `flexor volumes` prints in this format.
+    pub fn volumes(&self, format: &str) -> String {
+        let agent = text(&self.agent()["metadata"]["name"]);
+        super::kubectl(&format!("exec -n flexor-system {agent} -- flexor volumes --output {format}"))
+    }
+
     pub fn metrics(&self) -> String {
         self.run("curl --silent --noproxy '*' 127.0.0.1:9847/metrics")
     }

@@ -105,6 +105,14 @@ impl Pod<'_> {
         self.case.event(&self.name, part)
     }
 
+    /// The volume's entry in `flexor volumes`, or null.
+    pub fn listed(&self, volume: &str) -> Value {
+        let all: Vec<Value> = serde_json::from_str(&self.node.volumes("json")).unwrap();
+        all.into_iter()
+            .find(|entry| entry["pod"]["uid"] == self.uid && entry["volume"] == volume)
+            .unwrap_or_default()
+    }
+
     /// A CSI volume's target, as the node names it.
     pub fn target(&self, volume: &str) -> String {
         format!("{}/pods/{}/volumes/kubernetes.io~csi/{volume}/mount", self.node.kubelet_root, self.uid)

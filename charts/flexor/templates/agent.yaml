@@ -1,0 +1,103 @@
+{{- /* manifests/agent.yaml gives the reasons, and a test keeps the two equal. */ -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: flexor-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    app.kubernetes.io/name: flexor-agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: flexor-agent
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: flexor-agent
+      {{- if .Values.metrics.expose }}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9847"}
+      {{- end }}
+    spec:
+      serviceAccountName: flexor-agent
+      priorityClassName: system-node-critical
+      hostPID: true
+      hostNetwork: true
+      enableServiceLinks: false
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      terminationGracePeriodSeconds: 10
+      {{- with .Values.agent.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.agent.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - {key: type, operator: NotIn, values: [virtual-kubelet]}
+              - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+      containers:
+      - name: agent
+        image: {{ include "flexor.image" . }}
+        imagePullPolicy: {{ .Values.image.pullPolicy }}
+        args:
+        - agent
+        {{- include "flexor.flags" (dict
+              "kubelet-root" .Values.kubelet.root
+              "kubelet-plugin-dir" .Values.kubelet.pluginDir
+              "kubelet-kubeconfig" .Values.kubelet.kubeconfig
+              "state-dir" .Values.stateDir
+              "live-volume-size" .Values.live.volumeSize
+              "live-memory" .Values.live.memory
+            ) }}
+        {{- with .Values.agent.extraArgs }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        env:
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        - name: POD_NAMESPACE
+          valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+        - name: FLEXOR_MEMORY_LIMIT
+          valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: "1"}}
+        {{- if ne .Values.identity "node" }}
+        - {name: FLEXOR_IDENTITY, value: {{ .Values.identity }}}
+        {{- end }}
+        {{- if ne .Values.serve "all" }}
+        - {name: FLEXOR_SERVE, value: {{ .Values.serve }}}
+        {{- end }}
+        {{- include "flexor.logEnv" .Values.log }}
+        {{- with .Values.agent.extraEnv }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if .Values.metrics.expose }}
+        - {name: FLEXOR_HTTP_ADDRESS, value: "[::]:9847"}
+        ports:
+        - {name: http, containerPort: 9847}
+        {{- end }}
+        securityContext:
+          privileged: true
+          runAsUser: 0
+          readOnlyRootFilesystem: true
+        {{- with .Values.agent.resources }}
+        resources: {{- toYaml . | nindent 10 }}
+        {{- end }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        startupProbe:
+          httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
+          periodSeconds: 1
+          failureThreshold: 600
+        readinessProbe:
+          httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
+          periodSeconds: 20
+          timeoutSeconds: 10

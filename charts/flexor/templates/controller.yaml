@@ -1,0 +1,83 @@
+{{- /* manifests/controller.yaml gives the reasons, and a test keeps the two equal. */ -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: flexor-controller
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    app.kubernetes.io/name: flexor-controller
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: flexor-controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: flexor-controller
+      {{- if .Values.metrics.expose }}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9848"}
+      {{- end }}
+    spec:
+      serviceAccountName: flexor-controller
+      priorityClassName: system-cluster-critical
+      enableServiceLinks: false
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      tolerations:
+      - {key: {{ .Values.controller.startupTaint | default "flexor.dev/not-ready" | quote }}, operator: Exists}
+      {{- with .Values.controller.tolerations }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
+      {{- with .Values.controller.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: flexor-controller
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+      - name: controller
+        image: {{ include "flexor.image" . }}
+        imagePullPolicy: {{ .Values.image.pullPolicy }}
+        args:
+        - controller
+        {{- include "flexor.flags" (dict "startup-taint" .Values.controller.startupTaint) }}
+        {{- with .Values.controller.extraArgs }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        env:
+        - name: POD_NAMESPACE
+          valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+        {{- include "flexor.logEnv" .Values.log }}
+        {{- with .Values.controller.extraEnv }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        ports:
+        - {name: http, containerPort: 9848}
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+        {{- with .Values.controller.resources }}
+        resources: {{- toYaml . | nindent 10 }}
+        {{- end }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        readinessProbe:
+          httpGet: {port: http, path: /readyz}
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {port: http, path: /healthz}
+          periodSeconds: 20
+          timeoutSeconds: 10

@@ -1,0 +1,41 @@
+{{- /*
+What needs no template comes from the kustomize manifests themselves, which files/ links to.
+The CRDs are here, not in crds/, so that an upgrade changes them. Their annotation keeps them at an uninstall.
+*/}}
+{{- $files := list "crds/flexdrivers" "crds/flexnodes" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" }}
+{{- if eq .Values.identity "service-account" }}
+  {{- $files = append $files "manifests/components/service-account-identity/rbac" }}
+{{- end }}
+{{- if .Values.live.policy }}
+  {{- if eq .Values.serve "flex" }}
+    {{- fail "live.policy would give pods volumes that no agent serves: turn it off, or set serve to all" }}
+  {{- end }}
+  {{- $files = append $files "manifests/components/live/policy" }}
+{{- end }}
+
+{{- $group := "admissionregistration.k8s.io" }}
+{{- $versions := .Capabilities.APIVersions }}
+{{- $isBeta := and ($versions.Has (print $group "/v1beta1/MutatingAdmissionPolicy")) (not ($versions.Has (print $group "/v1/MutatingAdmissionPolicy"))) }}
+{{- $policyVersion := .Values.live.policyVersion | default (ternary "v1beta1" "v1" $isBeta) }}
+{{- $unserved := dict "all" list "flex" (list "CSIDriver/projected.flexor.dev") "live" (list "CSIDriver/flex.flexor.dev" "StorageClass/flexor") }}
+
+{{- range $file := $files }}
+  {{- $path := printf "files/%s.yaml" $file }}
+  {{- $text := $.Files.Get $path | required (printf "%s is missing: use the chart inside its repository, or a package of it" $path) }}
+  {{- /* Quoted where it stands alone, since a namespace may be called 123 or no. */}}
+  {{- $text = $text | replace ":flexor-system:" (printf ":%s:" $.Release.Namespace) }}
+  {{- $text = regexReplaceAll "(?m)(namespace: |kube-system, )flexor-system" $text (printf "${1}%q" $.Release.Namespace) }}
+  {{- range $document := splitList "\n---\n" $text }}
+    {{- $object := fromYaml $document }}
+    {{- $id := printf "%s/%s" $object.kind $object.metadata.name }}
+    {{- if hasPrefix "MutatingAdmissionPolicy" $object.kind }}
+      {{- $_ := set $object "apiVersion" (printf "%s/%s" $group $policyVersion) }}
+    {{- else if and (eq $id "Role/flexor-agent") (eq $.Values.serve "live") }}
+      {{- $_ := set $object "rules" list }}
+    {{- end }}
+    {{- if not (has $id (get $unserved $.Values.serve)) }}
+---
+{{ toYaml $object }}
+    {{- end }}
+  {{- end }}
+{{- end }}

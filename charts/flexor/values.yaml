@@ -1,0 +1,68 @@
+# With these values the chart gives what `kubectl apply -k manifests` does, apart from the Namespace.
+
+image:
+  repository: flexor.dev/flexor
+  # Empty: the chart's appVersion.
+  tag: ""
+  # sha256:..., which then decides.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Paths on the nodes. Empty: found from the running kubelet.
+kubelet:
+  root: ""
+  pluginDir: ""
+  kubeconfig: ""
+# Empty: /var/lib/flexor. Programs must be able to run from it. Move it only while no node has a Flexor volume.
+stateDir: ""
+
+# Who reads pods and their content: node, or service-account, with which every agent can read every Secret.
+identity: node
+# Which volumes to serve: all, flex or live.
+serve: all
+
+live:
+  # Makes volumes live for pods and namespaces labelled flexor.dev/live=true.
+  policy: false
+  # v1 or v1beta1. Empty: v1beta1 if that is all that the cluster has, else v1.
+  policyVersion: ""
+  # The cap of each volume. Empty: 16Mi.
+  volumeSize: ""
+  # The memory of all of a node's live volumes. Empty: a quarter of the node's. At most half of the agent's limit.
+  memory: ""
+
+metrics:
+  # Opens the agent's metrics on every address of each node, and annotates the pods for Prometheus.
+  expose: false
+
+log:
+  level: info
+  # text or json.
+  format: text
+
+agent:
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  tolerations:
+  - operator: Exists
+  nodeSelector:
+    kubernetes.io/os: linux
+  # Such as HTTPS_PROXY.
+  extraEnv: []
+  extraArgs: []
+
+controller:
+  replicas: 2
+  # The key of the taint that it lifts from ready nodes, and tolerates. Empty: flexor.dev/not-ready.
+  startupTaint: ""
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 512Mi}
+  tolerations:
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  - {key: CriticalAddonsOnly, operator: Exists}
+  nodeSelector:
+    kubernetes.io/os: linux
+  extraEnv: []
+  extraArgs: []

@@ -1,0 +1,66 @@
+# Prometheus alert rules. For the Prometheus Operator, put `groups` under the `spec` of a PrometheusRule.
+groups:
+- name: flexor
+  rules:
+  - alert: FlexorVolumeStale
+    expr: flexor_volumes{state="stale"} > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: Live volumes on {{ $labels.instance }} no longer follow their sources. `flexor volumes` says why.
+  - alert: FlexorVolumeBroken
+    expr: flexor_volumes{state="broken"} > 0
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: Volumes on {{ $labels.instance }} have lost their daemon or server. `flexor volumes` names the pods to delete.
+  - alert: FlexorDriverCallsFailing
+    expr: |
+      sum by (driver, call) (rate(flexor_driver_calls_total{outcome=~"failure|timeout"}[15m]))
+        / sum by (driver, call) (rate(flexor_driver_calls_total[15m])) > 0.5
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: Most {{ $labels.call }} calls of {{ $labels.driver }} fail.
+  - alert: FlexorCallHangs
+    expr: flexor_oldest_call_seconds > 900
+    labels: {severity: warning}
+    annotations:
+      summary: A call on {{ $labels.instance }} has run for more than 15 minutes. `flexor volumes` shows which.
+  - alert: FlexorUpdatesSlow
+    expr: histogram_quantile(0.99, rate(flexor_live_update_duration_seconds_bucket[15m])) > 1
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: Edits take more than a second to reach live volumes on {{ $labels.instance }}.
+  - alert: FlexorLiveMemoryNearlyFull
+    # Growth is refused from 0.75.
+    expr: flexor_live_memory_bytes / flexor_live_memory_limit_bytes > 0.6
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: '{{ $labels.instance }} will soon refuse new live volumes.'
+  - alert: FlexorWatchesFailing
+    expr: flexor_watches{state="failing"} > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: '{{ $labels.instance }} cannot watch {{ $labels.resource }}.'
+  - alert: FlexorDriverDegraded
+    expr: max by (flexdriver) (flexor_driver_condition{condition="Degraded"}) == 1
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: See `kubectl describe flexdriver {{ $labels.flexdriver }}`.
+  - alert: FlexorRolloutSlow
+    expr: max by (flexdriver) (flexor_driver_condition{condition="Progressing"}) == 1
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: '{{ $labels.flexdriver }} has been rolling out, or waiting to be deleted, for an hour.'
+  - alert: FlexorHasNoLeader
+    expr: absent(flexor_controller_leader == 1)
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: No controller leads, so volumes are not attached and drivers do not roll out.

@@ -1,0 +1,130 @@
+//! The Helm chart gives what the kustomize manifests give.
+
+use std::{collections::BTreeMap, fs};
+
+use crate::harness::*;
+
+type Objects = BTreeMap<String, Value>;
+
+pub fn helm(arguments: &str) -> Result<String, String> {
+    try_lab(&[&["run", "helm"], &arguments.split_whitespace().collect::<Vec<_>>()[..]].concat())
+}
+
+pub fn chart() -> String {
+    format!("{}/charts/flexor", repository().display())
+}
+
+/// By kind and name. The order of a container's variables means nothing.
+fn objects(yaml: &str) -> Objects {
+    let parse = |document: &str| {
+        let mut object: Value = serde_saphyr::from_str(document).unwrap();
+        if let Some(Value::Array(variables)) = object.pointer_mut("/spec/template/spec/containers/0/env") {
+            variables.sort_by_key(|variable| text(&variable["name"]));
+        }
+        (format!("{}/{}", text(&object["kind"]), text(&object["metadata"]["name"])), object)
+    };
+    yaml.trim_start_matches("---\n").split("\n---\n").map(parse).collect()
+}
+
+fn template(arguments: &str) -> Result<String, String> {
+    helm(&format!("template flexor {} --kube-version 1.34.0 -n flexor-system {arguments}", chart()))
+}
+
+fn kustomized(components: &[&str]) -> Objects {
+    let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base")).unwrap();
+    let components: Vec<String> = components.iter().map(|name| format!("base/components/{name}")).collect();
+    let kustomization = json!({"resources": ["base"], "components": components});
+    fs::write(overlay.path().join("kustomization.yaml"), kustomization.to_string()).unwrap();
+    objects(&kubectl(&format!("kustomize {}", overlay.path().display())))
+}
+
+#[test]
+fn the_chart_equals_the_manifests_with_each_component() {
+    let beta = "--api-versions admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy";
+    let variants: [(&[&str], &str); 6] = [
+        (&[], ""),
+        (&["flex-only", "metrics"], "--set serve=flex,metrics.expose=true"),
+        (&["live-only", "live"], "--set serve=live,live.policy=true"),
+        (&["live-v1beta1"], "--set live.policy=true,live.policyVersion=v1beta1"),
+        (&["live-v1beta1"], &format!("--set live.policy=true {beta}")),
+        (&["service-account-identity"], "--set identity=service-account"),
+    ];
+    for (components, values) in variants {
+        let (mut expected, found) = (kustomized(components), objects(&template(values).unwrap()));
+        expected.remove("Namespace/flexor-system").unwrap();
+        assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(expected.keys()), "{values}");
+        found.iter().for_each(|(name, object)| assert_eq!(object, &expected[name], "{name} with {values:?}"));
+    }
+    for component in fs::read_dir(repository().join("manifests/components")).unwrap() {
+        let name = component.unwrap().file_name();
+        assert!(
+            variants.iter().any(|(own, _)| own.contains(&name.to_str().unwrap())),
+            "{name:?} is not compared"
+        );
+    }
+}
+
+#[test]
+fn values_reach_the_workloads_as_text() {
+    let values = json!({
+        "image": {"repository": "registry.example/flexor", "tag": "2"},
+        "imagePullSecrets": [{"name": "pull"}],
+        "kubelet": {"root": "/data/k8s root: #1", "pluginDir": "/flex", "kubeconfig": "/node.conf"},
+        "live": {"memory": 268_435_456, "policy": true},
+        "identity": "service-account",
+        "agent": {"tolerations": [{"key": "gpu"}], "resources": {"limits": {"memory": "1Gi"}}},
+        "controller": {"startupTaint": "example.com/starting", "tolerations": [], "extraEnv": [{"name": "A", "value": "1"}]},
+    });
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    fs::write(&file, values.to_string()).unwrap();
+    let all = objects(&template(&format!("-n 123 --values {}", file.path().display())).unwrap());
+    let [agent, controller] = ["DaemonSet/flexor-agent", "Deployment/flexor-controller"]
+        .map(|name| &all[name]["spec"]["template"]["spec"]);
+    let arguments = json!([
+        "agent",
+        "--kubelet-kubeconfig=/node.conf",
+        "--kubelet-plugin-dir=/flex",
+        "--kubelet-root=/data/k8s root: #1",
+        "--live-memory=268435456"
+    ]);
+    assert_eq!(agent["containers"][0]["args"], arguments);
+    assert_eq!(agent["containers"][0]["resources"]["limits"]["memory"], "1Gi");
+    assert_eq!(agent["tolerations"], values["agent"]["tolerations"]);
+    assert_eq!(controller["tolerations"], json!([{"key": "example.com/starting", "operator": "Exists"}]));
+    assert_eq!(controller["containers"][0]["args"][1], "--startup-taint=example.com/starting");
+    assert_eq!(controller["containers"][0]["env"][0], values["controller"]["extraEnv"][0]);
+    for pod in [agent, controller] {
+        assert_eq!(pod["containers"][0]["image"], "registry.example/flexor:2");
+        assert_eq!(pod["imagePullSecrets"], values["imagePullSecrets"]);
+    }
+    for (name, object) in &all {
+        let namespace = &object["metadata"]["namespace"];
+        assert!(namespace.is_null() || namespace == "123", "{name}");
+        assert!(
+            name.starts_with("CustomResourceDefinition") || !object.to_string().contains("flexor-system"),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_wrong_value_is_refused_by_name() {
+    for (values, cause) in [
+        ("kubelet.rootDir=/data", "rootDir"),
+        ("kubelet.root=data", "/kubelet/root"),
+        ("identity=ServiceAccount", "service-account"),
+        ("live.volumeSize=16MB", "/live/volumeSize"),
+        ("serve=flex,live.policy=true", "set serve to all"),
+    ] {
+        assert_has(&template(&format!("--set {values}")).unwrap_err(), cause);
+    }
+}
+
+#[test]
+fn the_crate_the_image_and_the_chart_have_one_version() {
+    let (version, chart) = (env!("CARGO_PKG_VERSION"), helm(&format!("show chart {}", chart())).unwrap());
+    let chart: Value = serde_saphyr::from_str(&chart).unwrap();
+    assert_eq!([&chart["version"], &chart["appVersion"]], [version; 2]);
+    assert_has(&kustomized(&[])["DaemonSet/flexor-agent"].to_string(), &format!("flexor:{version}\""));
+}

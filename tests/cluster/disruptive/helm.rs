@@ -1,0 +1,108 @@
+//! A Helm release through its life, under mounted volumes.
+
+use super::{installs::reinstall, *};
+use crate::{
+    chart::{chart, helm},
+    harness::grpc::proto::NodePublishVolumeRequest,
+    live::app_and_db,
+};
+
+const LIVE: &str = "projected.flexor.dev";
+
+/// Puts the kustomize install back when it is dropped.
+struct Release;
+
+impl Release {
+    fn run(&self, command: &str, flags: &str) {
+        helm(&format!("{command} flexor {} -n flexor-system {flags}", chart())).unwrap();
+        installs::rolled_out();
+    }
+
+    fn uninstall(&self) {
+        helm("uninstall flexor -n flexor-system --ignore-not-found").unwrap();
+        becomes(|| api::list("Pod", "flexor-system", "").len(), 0);
+    }
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        self.uninstall();
+        reinstall();
+    }
+}
+
+#[test]
+fn volumes_outlive_an_install_an_upgrade_and_an_uninstall_and_tenants_cannot_fill_the_agents_limit() {
+    let case = Case::alone("helm");
+    let driver = case.install("fuse", r#"mount) try bindfs "$home/data" "$2"; ok ;;"#, BIND);
+    let pod = case.run(
+        "user",
+        NODE1,
+        &[&app_and_db(&case, json!({}))[..], &[driver.inline("fuse", json!({}))]].concat(),
+    );
+    pod.exec("echo kept >/fuse/marker");
+    let follows = |color: &str| {
+        case.edit("ConfigMap", "app", json!({"color": color}));
+        pod.shows("/config/color /fuse/marker", &format!("{color}kept"));
+    };
+    let release = Release;
+    release.run("install", "--take-ownership --force-conflicts");
+    follows("green");
+
+    release.uninstall();
+    assert_eq!(pod.exec("cat /config/color /fuse/marker"), "greenkept");
+    assert_eq!(
+        (kubectl("get csidrivers -o name").as_str(), &driver.get()["metadata"]["deletionTimestamp"]),
+        ("", &Value::Null)
+    );
+    release.run("install", "");
+    follows("blue");
+
+    release.run(
+        "upgrade",
+        "--set agent.resources.limits.memory=128Mi,log.format=json,metrics.expose=true,live.policy=true",
+    );
+    follows("white");
+    assert_has(&kubectl("get mutatingadmissionpolicies"), "flexor-live");
+    let scrape = lab(&["run", "curl", "--silent", "--noproxy", "*", "10.96.1.1:9847/metrics"]);
+    assert_eq!(metric(&scrape, "flexor_live_memory_limit_bytes"), Some(f64::from(64 << 20)));
+    flood(&case, || follows("black"));
+    for line in NODE1.agent_logs().lines() {
+        let line: Value = serde_json::from_str(line).unwrap();
+        assert!(["timestamp", "level", "message"].iter().all(|field| line[field].is_string()), "{line}");
+    }
+    driver.reports("Probed");
+    pod.delete();
+}
+
+/// Asks for 200 MiB of files from an agent whose limit is 128 MiB.
+fn flood(case: &Case, meanwhile: impl FnOnce()) {
+    case.config_map("large", json!({"filling": "x".repeat(1_000_000), "round": "0"}));
+    let host = case.run("greedy", NODE1, &live("large", "configMap", json!({"name": "large"}), json!({})));
+    let process = NODE1.agent_pid();
+    let used = || metric(&NODE1.metrics(), "flexor_live_memory_bytes").unwrap();
+    let before = used();
+    let template = grpc::request(&host, "NAME", json!({"sourceVolume": "large-source"}));
+    let request = |number: usize| {
+        let [volume_id, target_path] = [&template.volume_id, &template.target_path]
+            .map(|text| text.replace("NAME", &format!("v{number}")));
+        NodePublishVolumeRequest { readonly: true, volume_id, target_path, ..template.clone() }
+    };
+    let is_made = |request: &NodePublishVolumeRequest| {
+        grpc::publish(NODE1, LIVE, request)
+            .inspect_err(|refusal| assert_has(refusal.message(), "their 64 MiB of memory"))
+            .is_ok()
+    };
+    let made: Vec<_> = (0..200).map(request).filter(is_made).collect();
+    assert!((30..50).contains(&made.len()), "{}", made.len());
+
+    meanwhile();
+    case.edit("ConfigMap", "large", json!({"round": "1"}));
+    for request in &made {
+        becomes(|| NODE1.read(&format!("{}/round", request.target_path)).unwrap(), "1");
+    }
+    made.iter().for_each(|request| grpc::unpublish(NODE1, LIVE, request).unwrap());
+    becomes(used, before);
+    assert_eq!(NODE1.agent_pid(), process);
+    host.delete();
+}

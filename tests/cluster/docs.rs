@@ -1,0 +1,46 @@
+//! The tutorials' commands, run as they are written.
+
+use std::{fs, process::Command};
+
+use crate::harness::*;
+
+/// Runs each `$` line of the page's `console` blocks. Each line below one must be in its output, with any text for `...`.
+fn follow(page: &str) {
+    let _turn = Case::new("docs");
+    let page = fs::read_to_string(repository().join("docs").join(page)).unwrap();
+    let blocks = page.split("```console").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let steps: Vec<&str> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
+    assert!(!steps.is_empty());
+    let programs = std::path::Path::new(env!("CARGO_BIN_EXE_flexor")).parent().unwrap();
+    let path = format!("{}:{}", programs.display(), std::env::var("PATH").unwrap());
+    let squeezed = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for step in steps {
+        let (command, expected) = step.split_once('\n').unwrap_or((step, ""));
+        let run = || {
+            let mut shell = Command::new("sh");
+            let output =
+                shell.args(["-c", command]).env("PATH", &path).current_dir(repository()).output().unwrap();
+            (
+                command,
+                output.status.success(),
+                String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+            )
+        };
+        let has_all = |output: &str| {
+            let output = squeezed(output);
+            expected.lines().flat_map(|line| line.split("...")).all(|part| output.contains(&squeezed(part)))
+        };
+        // A reader is slower than the cluster, and this is not.
+        until(run, |(_, has_passed, output)| *has_passed && has_all(output));
+    }
+}
+
+#[test]
+fn getting_started() {
+    follow("getting-started.md");
+}
+
+#[test]
+fn writing_a_driver() {
+    follow("writing-a-driver.md");
+}

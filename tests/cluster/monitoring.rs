@@ -1,0 +1,198 @@
+//! What an operator sees: `flexor volumes`, metrics and events.
+
+use std::{collections::BTreeSet, fs};
+
+use crate::{
+    harness::{drivers::*, *},
+    live::app_and_db,
+};
+
+fn driver_events(driver: &Driver) -> String {
+    let described = kubectl(&format!("describe flexdriver {}", driver.resource));
+    described.split("\nEvents:").nth(1).unwrap().to_owned()
+}
+
+fn leader_metrics() -> String {
+    let leader = text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
+    let path = api::path("Pod", "flexor-system", &format!("{leader}:9848/proxy/metrics"));
+    api::send(http::Method::GET, &path, &Value::Null).unwrap_or_default()
+}
+
+#[test]
+fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
+    let case = Case::new("listed");
+    let slow = r#"mount) [ -e "$home/tried" ] || { touch "$home/tried"; fail "no route"; }
+                         until [ -e "$home/go" ]; do sleep 0.1; done ;;"#;
+    let driver = case.install("slow", slow, BIND);
+    let volumes = [&app_and_db(&case, json!({}))[..], &[driver.inline("data", json!({}))]].concat();
+    let pod = case.launch("user", NODE2, &volumes, json!({}));
+    let absent = case.launch(
+        "needy",
+        NODE2,
+        &live("key", "secret", json!({"secretName": "absent"}), json!({})),
+        json!({}),
+    );
+    let wrong = case.launch(
+        "wrong",
+        NODE2,
+        &live("key", "secret", json!({"secretName": "db"}), json!({"colour": "x"})),
+        json!({}),
+    );
+    let error = |entry: &Value| text(&entry["lastError"]["text"]);
+
+    let data = until(
+        || pod.listed("data"),
+        |data| data["call"]["ageSeconds"].as_u64() >= Some(1) && !error(data).is_empty(),
+    );
+    let revision = driver.reports("Probed")["revision"].take();
+    assert_eq!(
+        (&data["state"], &data["call"]["text"], &data["revision"]),
+        (&json!("Mounting"), &json!("mount"), &revision)
+    );
+    assert_has(&error(&data), "no route");
+    let table = NODE2.volumes("text").split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_has(
+        &table,
+        &format!("{} user data Flex {} {} Mounting mount (", case.name, driver.name, text(&revision)),
+    );
+    until(
+        || absent.listed("key"),
+        |key| key["state"] == "Mounting" && error(key).contains("\"absent\" was not found"),
+    );
+    until(|| wrong.listed("key"), |key| key["state"] == "Failed" && error(key).contains("colour"));
+
+    fs::write(driver.home("go"), "").unwrap();
+    let pod = pod.running();
+    assert_eq!(["data", "config"].map(|name| pod.listed(name)["state"].take()), ["Ready"; 2]);
+    assert_eq!(pod.listed("data")["call"], Value::Null);
+    case.delete("Secret", "db");
+    until(|| pod.listed("config"), |config| config["state"] == "Stale" && error(config).contains("\"db\""));
+    assert!(metric(&NODE2.metrics(), r#"flexor_volumes{type="live",state="stale"}"#) >= Some(1.0));
+    case.secret("db", json!({"password": "second"}));
+    becomes(|| pod.listed("config")["state"].take(), "Ready");
+
+    api::delete("Pod", &case.name, "");
+    becomes(|| NODE2.volumes("json").contains(&case.name), false);
+}
+
+#[test]
+fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
+    let case = Case::new("metrics");
+    let driver = case.install("share", "", BIND);
+    let broken = case.declare("broken", &script("init) fail 'no licence' ;;", ""), json!({}));
+    let pod = case.run(
+        "user",
+        NODE1,
+        &[&app_and_db(&case, json!({}))[..], &[driver.inline("data", json!({}))]].concat(),
+    );
+    let updates = || metric(&NODE1.metrics(), "flexor_live_update_duration_seconds_count").unwrap();
+    let before = updates();
+    case.edit("ConfigMap", "app", json!({"color": "green"}));
+    until(updates, |now| *now > before);
+
+    let agent = NODE1.metrics();
+    let call = format!(r#"{{driver="{}",call="mount",outcome="success"}}"#, driver.name);
+    assert_eq!(metric(&agent, &format!("flexor_driver_calls_total{call}")), Some(1.0));
+    assert!(metric(&agent, &format!("flexor_driver_call_duration_seconds_sum{call}")) > Some(0.0));
+    assert_eq!(metric(&agent, r#"flexor_watches{resource="pods",state="healthy"}"#), Some(1.0));
+    assert!(metric(&agent, r#"flexor_watches{resource="secrets",state="healthy"}"#) >= Some(1.0));
+    assert!(metric(&agent, "flexor_live_memory_bytes") > Some(0.0));
+    let of = |driver: &Driver, name: &str, label: &str| {
+        format!(
+            r#"flexor_driver_{name}{{flexdriver="{}",driver="{}",{label}}}"#,
+            driver.resource, driver.name
+        )
+    };
+    let series = [
+        of(&driver, "nodes", r#"state="ready""#),
+        of(&broken, "nodes", r#"state="ready""#),
+        of(&broken, "condition", r#"condition="Degraded""#),
+        "flexor_controller_leader".to_owned(),
+    ];
+    let controller = until(leader_metrics, |scrape| {
+        series.each_ref().map(|name| metric(scrape, name)) == [2.0, 0.0, 1.0, 1.0].map(Some)
+    });
+    until(|| driver_events(&broken), |events| events.contains("no licence"));
+
+    let names = |text: &str| -> BTreeSet<String> {
+        let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+        let stem = |name: &str| {
+            ["_total", "_bucket", "_sum", "_count"]
+                .iter()
+                .fold(name, |name, end| name.trim_end_matches(end))
+                .to_owned()
+        };
+        words.filter(|word| word.starts_with("flexor_")).map(stem).collect()
+    };
+    let read = |file: &str| names(&fs::read_to_string(repository().join(file)).unwrap());
+    let exported = names(&(agent + &controller));
+    assert_eq!(read("docs/monitoring.md"), exported);
+    assert!(read("docs/examples/alerts.yaml").is_subset(&exported));
+    pod.delete();
+}
+
+#[test]
+fn a_problem_that_comes_back_is_one_event_with_a_count() {
+    let case = Case::new("repeats");
+    let pod = case.run("user", NODE1, &app_and_db(&case, json!({})));
+    for round in 1..=3 {
+        case.delete("Secret", "db");
+        becomes(|| pod.count_events("SourceMissing"), round);
+        case.secret("db", json!({"password": round.to_string()}));
+        pod.shows("/config/password", &round.to_string());
+    }
+    assert_eq!(pod.events().iter().filter(|event| event.starts_with("SourceMissing")).count(), 1);
+}
+
+#[test]
+fn describe_explains_the_failures_that_the_kubelet_only_logs() {
+    let case = Case::new("explained");
+    let stubborn =
+        |call: &str| script(&format!(r#"{call}) [ -e "$home/mended" ] || fail "cannot flush" ;;"#), "");
+    let share =
+        case.declare("share", &(stubborn("unmount") + BIND), json!({"kubeletPlugin": "Supervised"})).ready();
+    let mounts_itself = r#"case $1 in mountdevice) mkdir -p "$2"; try mount -t tmpfs tmpfs "$2"; ok ;; esac
+    "#;
+    let disk = case.declare("disk", &(stubborn("unmountdevice") + mounts_itself + DISK), json!({})).ready();
+    let claim = case.claim("pv", &disk, "8Mi", json!({}));
+    let persistent = case.launch("persistent", NODE1, &[claimed("data", &claim)], json!({}));
+    let native = case.run("native", NODE2, &[share.native("data", json!({}))]);
+    let listed = native.listed("data");
+    assert_eq!(
+        [&listed["type"], &listed["state"], &listed["pod"]["name"]],
+        ["Supervised", "Ready", "native"]
+    );
+    let persistent = persistent.running();
+
+    api::delete("Pod", &case.name, "");
+    assert_has(&native.event("FailedUnmount"), "cannot flush");
+    assert_has(&kubectl(&format!("describe pod -n {} native", case.name)), "cannot flush");
+    assert_eq!(native.listed("data")["state"], "Unmounting");
+    assert_has(&until(|| driver_events(&disk), |events| events.contains("FailedUnmountDevice")), &claim);
+    [&share, &disk].iter().for_each(|driver| fs::write(driver.home("mended"), "").unwrap());
+    [native, persistent].into_iter().for_each(Pod::delete);
+    crate::disks::released(&disk, &claim);
+}
+
+#[test]
+fn by_default_the_agent_has_no_limit_and_is_the_last_that_the_kernel_would_kill() {
+    let _case = Case::new("unlimited");
+    assert_eq!(NODE1.agent()["spec"]["containers"][0]["resources"]["limits"], Value::Null);
+    assert_eq!(NODE1.read(&format!("/proc/{}/oom_score_adj", NODE1.agent_pid().unwrap())).unwrap(), "-997\n");
+}
+
+#[test]
+fn copies_of_a_pods_annotations_are_refused_before_they_are_made() {
+    let case = Case::new("copies");
+    let copy =
+        |n| json!({"path": format!("copy-{n}"), "fieldRef": {"fieldPath": "metadata.annotations['large']"}});
+    let volumes =
+        live("info", "downwardAPI", json!({"items": Vec::from_iter((0..1000).map(copy))}), json!({}));
+    let pod = case.launch(
+        "greedy",
+        NODE1,
+        &volumes,
+        json!({"metadata": {"annotations": {"large": "x".repeat(250_000)}}}),
+    );
+    pod.event("the downwardAPI files are past the volume's size cap");
+}
