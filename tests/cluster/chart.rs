@@ -14,10 +14,11 @@ pub fn chart() -> String {
     format!("{}/charts/flexor", repository().display())
 }
 
-/// By kind and name. The order of a container's variables means nothing.
+/// By kind and name. The order of a container's variables means nothing, nor the blank lines that kustomize adds to CEL.
 fn objects(yaml: &str) -> Objects {
     let parse = |document: &str| {
-        let mut object: Value = serde_saphyr::from_str(document).unwrap();
+        let object: Value = serde_saphyr::from_str(document).unwrap();
+        let mut object: Value = serde_json::from_str(&object.to_string().replace(r"\n\n", r"\n")).unwrap();
         if let Some(Value::Array(variables)) = object.pointer_mut("/spec/template/spec/containers/0/env") {
             variables.sort_by_key(|variable| text(&variable["name"]));
         }

@@ -97,6 +97,8 @@ fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
     assert_eq!(metric(&agent, r#"flexor_watches{resource="pods",state="healthy"}"#), Some(1.0));
     assert!(metric(&agent, r#"flexor_watches{resource="secrets",state="healthy"}"#) >= Some(1.0));
     assert!(metric(&agent, "flexor_live_memory_bytes") > Some(0.0));
+    let quarter = NODE1.run("awk '/^MemTotal/ { print $2 }' /proc/meminfo").parse::<f64>().unwrap() * 256.0;
+    assert_eq!(metric(&agent, "flexor_live_memory_limit_bytes"), Some(quarter));
     let of = |driver: &Driver, name: &str, label: &str| {
         format!(
             r#"flexor_driver_{name}{{flexdriver="{}",driver="{}",{label}}}"#,
@@ -172,13 +174,6 @@ fn describe_explains_the_failures_that_the_kubelet_only_logs() {
     [&share, &disk].iter().for_each(|driver| fs::write(driver.home("mended"), "").unwrap());
     [native, persistent].into_iter().for_each(Pod::delete);
     crate::disks::released(&disk, &claim);
-}
-
-#[test]
-fn by_default_the_agent_has_no_limit_and_is_the_last_that_the_kernel_would_kill() {
-    let _case = Case::new("unlimited");
-    assert_eq!(NODE1.agent()["spec"]["containers"][0]["resources"]["limits"], Value::Null);
-    assert_eq!(NODE1.read(&format!("/proc/{}/oom_score_adj", NODE1.agent_pid().unwrap())).unwrap(), "-997\n");
 }
 
 #[test]
