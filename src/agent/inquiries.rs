@@ -36,7 +36,11 @@ pub fn listen() -> Result<UnixListener, HostError> {
 pub async fn answer(listener: UnixListener, volumes: Arc<Volumes>) -> io::Result<()> {
     let listener = tokio::net::UnixListener::from_std(listener)?;
     loop {
-        let (mut asker, _) = listener.accept().await?;
+        let Ok((mut asker, _)) = listener.accept().await else {
+            // A lack of descriptors passes.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            continue;
+        };
         let answer = serde_json::to_vec(&volumes.list())?;
         tokio::spawn(async move { tokio::time::timeout(PATIENCE, asker.write_all(&answer)).await });
     }

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use self::{assignment::Assignment, installer::Installer};
 use crate::{
     api::KubeletPaths,
-    cluster::{Credentials, events::Events, pods::Pods},
+    cluster::{Credentials, events::Events, pods::Pods, troubles::Troubles},
     csi,
     flex::{plugin_folder::PluginFolder, reports, shim::NodeFacts, store::Store},
     host::{
@@ -23,7 +23,7 @@ use crate::{
         runner::Runner,
     },
     projection::{Limits, Projector},
-    support::{probes::Probes, troubles::Troubles},
+    support::probes::Probes,
     volume::{Surroundings, Volumes, catalogue::Drivers, layout::Layout, request::Plugin},
 };
 
@@ -85,7 +85,7 @@ pub async fn run(
     let events = Events::start(client.clone(), "flexor-agent", Some(&node));
     let store = Store(state.join("drivers"));
     let (offers, catalogue) = watch::channel(None);
-    let troubles = Troubles::default();
+    let troubles = Troubles::new(events.clone());
     let volumes = Volumes::open(Surroundings {
         node: node.clone(),
         layout: Layout { state: state.clone(), kubelet_root: kubelet.root.clone() },

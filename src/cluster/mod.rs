@@ -6,6 +6,7 @@ pub mod events;
 pub mod follow;
 pub mod pod;
 pub mod pods;
+pub mod troubles;
 
 use std::{fmt::Debug, time::Duration};
 

@@ -10,6 +10,7 @@ use super::{FlexError, driver::Caller};
 use crate::host::{
     During, HostError, disk, files,
     mount::{self, Unmount},
+    off_thread_within,
 };
 
 const OVER_FILE: &str = "file";
@@ -28,17 +29,22 @@ impl Caller {
         }
         self.disks().wait_for(&device.to_string_lossy()).await?;
         let mut device = device.to_owned();
-        if device.is_file() {
+        if off_thread_within(self.driver.timeout, &device, |device| Ok(device.is_file())).await? {
             device = self.loop_over(&device, &folder.join(OVER_FILE), false).await?;
         }
         if read_only {
             device = self.loop_over(&device, &folder.join(READ_ONLY), true).await?;
         }
-        Ok(bind_file(&device, target)?)
+        Ok(self.bind_file(&device, target).await?)
+    }
+
+    async fn bind_file(&self, source: &Path, target: &Path) -> Result<(), HostError> {
+        let source = source.to_owned();
+        off_thread_within(self.driver.timeout, target, move |target| bind_file(&source, target)).await
     }
 
     async fn loop_over(&self, device: &Path, alias: &Path, read_only: bool) -> Result<PathBuf, FlexError> {
-        bind_file(device, alias)?;
+        self.bind_file(device, alias).await?;
         Ok(self.disks().attach_loop(alias, read_only).await?)
     }
 

@@ -94,13 +94,13 @@ impl Caller {
             &new.to_string(),
             &old.to_string(),
         ];
+        let resolved = files::resolve(device.as_ref()).await.ok();
         // Not a FUSE or network filesystem, and not the node's own under a bound folder.
         let is_own_disk = |mount: mountinfo::Mount| {
             let is_disk = mount.source.metadata().is_ok_and(|source| source.file_type().is_block_device());
             is_disk
                 && !device.is_empty()
-                && (mount.root == Path::new("/")
-                    || mount.source.canonicalize().ok() == Path::new(device).canonicalize().ok())
+                && (mount.root == Path::new("/") || mount.source.canonicalize().ok() == resolved)
         };
         if self.call(&arguments).await?.is_none() && mountinfo::at(mounted)?.is_some_and(is_own_disk) {
             self.disks().grow(mounted).await?;

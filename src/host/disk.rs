@@ -88,7 +88,7 @@ impl Disks<'_> {
         }
         let start = Instant::now();
         // Only an absolute path can be handed to a tool without being read as an option.
-        while !(device.starts_with('/') && Path::new(device).exists()) {
+        while !(device.starts_with('/') && files::resolve(device.as_ref()).await.is_ok()) {
             if !device.starts_with('/') || start.elapsed() > DEVICE_PATIENCE {
                 return Err(DiskError::NoDevice(device.to_owned()));
             }
@@ -121,7 +121,7 @@ impl Disks<'_> {
     pub async fn check(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
         const UNCORRECTED: i32 = 4;
         if matches!(fs_type, "xfs" | "btrfs")
-            || is_in_use(device)?
+            || is_in_use(device).await?
             || !self.runner.finds(&format!("fsck.{fs_type}"))
         {
             return Ok(());
@@ -168,7 +168,7 @@ impl Disks<'_> {
 
     /// A loop device keeps its size until it is told that its file has grown.
     pub async fn refresh_size(&self, device: &str) -> Result<(), DiskError> {
-        if loop_backing_file(device).is_some() {
+        if files::resolve(device.as_ref()).await.is_ok_and(|device| loop_backing_file(&device).is_some()) {
             self.run(&["losetup", "--set-capacity", device], SHORT, &[0]).await?;
         }
         Ok(())
@@ -195,25 +195,22 @@ impl Disks<'_> {
 }
 
 /// fsck cannot tell that an image file is mounted, and would replay the journal under the kernel's feet.
-fn is_in_use(device: &str) -> Result<bool, HostError> {
-    let device = Path::new(device).canonicalize().during("resolve", device)?;
+async fn is_in_use(device: &str) -> Result<bool, HostError> {
+    let device = files::resolve(device.as_ref()).await?;
     Ok(loop_over(&device).is_some() || mountinfo::read()?.iter().any(|mount| mount.source == device))
 }
 
 pub fn loop_over(backing: &Path) -> Option<PathBuf> {
     let names = files::list(Path::new("/sys/block")).ok()?;
-    let mut devices = names.iter().map(|name| format!("/dev/{}", files::name_of(name)));
-    devices
-        .find(|device| loop_backing_file(device).is_some_and(|file| Path::new(&file) == backing))
-        .map(PathBuf::from)
+    let mut devices = names.iter().map(|name| Path::new("/dev").join(files::name_of(name)));
+    devices.find(|device| loop_backing_file(device).is_some_and(|file| Path::new(&file) == backing))
 }
 
 fn summary(output: &str) -> String {
     abbreviate(&output.split_whitespace().collect::<Vec<_>>().join(" "), 500)
 }
 
-fn loop_backing_file(device: &str) -> Option<String> {
-    let device = std::fs::canonicalize(device).ok()?;
+fn loop_backing_file(device: &Path) -> Option<String> {
     let file =
         std::fs::read_to_string(Path::new("/sys/block").join(device.file_name()?).join("loop/backing_file"));
     Some(file.ok()?.trim_end_matches('\n').to_owned())

@@ -5,11 +5,23 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use super::{During, HostError, if_present, mount, mountinfo};
+use super::{During, HostError, if_present, mount, mountinfo, off_thread_within};
+
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(20);
+
+/// The canonical form of a path that a driver named, and that may lie on a filesystem which has stalled.
+pub async fn resolve(path: &Path) -> Result<PathBuf, HostError> {
+    off_thread_within(LOOKUP_PATIENCE, path, |path| path.canonicalize().during("resolve", path)).await
+}
 
 pub fn create_folders(path: &Path, mode: u32) -> Result<(), HostError> {
+    // Finding that it exists would ask its filesystem, which may have stalled.
+    if mount::state(path).is_ok_and(mount::State::is_mount) {
+        return Ok(());
+    }
     let create = || DirBuilder::new().recursive(true).mode(mode).create(path);
     // Another volume's clean-up may remove a parent, which is empty for an instant.
     create().or_else(|_| create()).or_else(|_| create()).during("create the folder", path)

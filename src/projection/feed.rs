@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 use bytes::Bytes;
 use tokio::sync::watch;
 
+use super::memory::OverBudget;
 use crate::support::Task;
 
 /// An object's keys, a node's allocatable amounts, trust bundles by name, or a token.
@@ -26,7 +27,13 @@ pub struct Known {
     /// When the content arrived.
     pub heard: Option<Instant>,
     /// Why the content may be out of date, and since when.
-    pub failure: Option<(String, Instant)>,
+    pub failure: Option<(Cause, Instant)>,
+}
+
+#[derive(Clone)]
+pub enum Cause {
+    Unreadable(String),
+    Memory(OverBudget),
 }
 
 /// The task ends when the last clone is dropped.
@@ -60,9 +67,13 @@ impl Publisher {
     }
 
     pub fn fail(&self, cause: impl ToString) {
+        self.fail_by(Cause::Unreadable(cause.to_string()));
+    }
+
+    pub fn fail_by(&self, cause: Cause) {
         self.0.send_if_modified(|known| {
             let since = known.failure.take().map(|(_, since)| since);
-            known.failure = Some((cause.to_string(), since.unwrap_or_else(Instant::now)));
+            known.failure = Some((cause, since.unwrap_or_else(Instant::now)));
             since.is_none()
         });
     }

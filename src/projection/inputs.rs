@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 
 use super::{
-    Projector,
-    feed::{Content, Feed, Known},
+    ProjectionError, Projector,
+    feed::{Cause, Content, Feed, Known},
     memory::{Charge, Need},
     payload::Payload,
     plan::PlanError,
@@ -16,6 +16,8 @@ use crate::{cluster::pod::Pod, support::sha256_hex};
 
 /// A failure that passes sooner is routine: a restart of the API server, or the node authorizer catching up.
 const FAILURE_PATIENCE: Duration = Duration::from_secs(10);
+/// What a source takes before it gives any file: its slot, and for a token a task.
+const SOURCE_MEMORY: u64 = 4 << 10;
 
 pub struct Inputs {
     slots: Vec<Slot>,
@@ -23,6 +25,7 @@ pub struct Inputs {
     spread_until: Option<Instant>,
     size_cap: u64,
     lacks_memory: bool,
+    _charge: Charge,
 }
 
 struct Slot {
@@ -51,13 +54,16 @@ impl Inputs {
         projector: &Projector,
         sources: Vec<Source>,
         adopted: Option<&Payload>,
-    ) -> Result<Self, PlanError> {
+    ) -> Result<Self, ProjectionError> {
+        let need = if adopted.is_some() { Need::Swap } else { Need::Growth };
+        let mut charge = projector.budget.empty_charge();
+        charge.try_set(sources.len() as u64 * SOURCE_MEMORY, need)?;
         let slot = |(index, source): (usize, Source)| {
             let own =
                 |all: &Payload| all.clone().into_iter().filter(|(_, file)| file.source == index).collect();
             let files: Option<Payload> = adopted.map(own);
             let feed = match (&source.object, &source.kind) {
-                (Some(object), _) => Some(projector.objects.subscribe(object)),
+                (Some(object), _) => Some(projector.objects.subscribe(object, need)?),
                 (_, Kind::Token(spec, item)) => {
                     let token = files.as_ref().and_then(|files| Some(files.get(&item.path)?.content.clone()));
                     Some(spec.clone().feed(projector.minter.clone().ok_or(PlanError::NoTokens)?, token))
@@ -69,10 +75,11 @@ impl Inputs {
             Ok(Slot { source, feed, taken: Content::Unknown, files, charge })
         };
         Ok(Self {
-            slots: sources.into_iter().enumerate().map(slot).collect::<Result<_, PlanError>>()?,
+            slots: sources.into_iter().enumerate().map(slot).collect::<Result<_, ProjectionError>>()?,
             spread_until: None,
             size_cap: projector.size_cap,
             lacks_memory: false,
+            _charge: charge,
         })
     }
 
@@ -105,8 +112,8 @@ impl Inputs {
     pub fn awaited(&self) -> Option<SourceError> {
         let slot = self.slots.iter().find(|slot| slot.files.is_none())?;
         let failure = slot.feed.as_ref().and_then(|feed| feed.known.borrow().failure.clone());
-        let cause = failure.map_or_else(|| "the API server has not answered".to_owned(), |(cause, _)| cause);
-        Some(SourceError::Unreadable { object: slot.source.describe(), cause })
+        let silence = || Cause::Unreadable("the API server has not answered".to_owned());
+        Some(slot.source.error(failure.map_or_else(silence, |(cause, _)| cause)))
     }
 
     /// Merges the sources, later ones winning. Edits are taken at a moment within `spread`.
@@ -126,9 +133,7 @@ impl Inputs {
                     Some((_, due)) if due > Instant::now() => {
                         gathered.due = gathered.due.into_iter().chain([due]).min()
                     }
-                    Some((cause, _)) => gathered
-                        .errors
-                        .push((index, SourceError::Unreadable { object: slot.source.describe(), cause })),
+                    Some((cause, _)) => gathered.errors.push((index, slot.source.error(cause))),
                     None => {}
                 },
             }
@@ -169,7 +174,7 @@ impl Slot {
     /// After an error, and while the content is not known, the last good files stay.
     fn update_files(&mut self, index: usize, pod: &Pod, size_cap: u64) -> Result<(), SourceError> {
         if let Some(files) = self.source.files(index, &self.taken, pod, size_cap)? {
-            self.charge.try_set(self.source.cost(&files), Need::Growth)?;
+            self.charge.try_resize(self.source.cost(&files))?;
             self.files = Some(files);
         }
         Ok(())

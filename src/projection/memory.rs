@@ -20,7 +20,8 @@ pub struct Budget {
 pub enum Need {
     /// More than before, for good. It may not take the last quarter of the budget.
     Growth,
-    /// Room for new content beside the old, for a moment. So a node that is full still takes edits.
+    /// Room for new content beside the old, for a moment, or for what was there before a restart. So a node that
+    /// is full still takes edits.
     Swap,
 }
 
@@ -31,10 +32,10 @@ impl Need {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error(
-    "this node's live volumes have used up their {} MiB of memory: run fewer or smaller ones here, or raise the \
-     agent's memory limit or its --live-memory",
+    "there is no room in the {} MiB of memory for this node's live volumes, of which a quarter is kept for edits: \
+     run fewer or smaller ones here, or raise the agent's memory limit or its --live-memory",
     .0 >> 20
 )]
 pub struct OverBudget(u64);
@@ -69,6 +70,10 @@ impl Charge {
         used.fetch_update(Relaxed, Relaxed, change).map_err(|_| OverBudget(*limit))?;
         self.bytes = bytes;
         Ok(())
+    }
+
+    pub fn try_resize(&mut self, bytes: u64) -> Result<(), OverBudget> {
+        self.try_set(bytes, Need::of(self.bytes, bytes))
     }
 
     /// For memory that is taken already.

@@ -1,5 +1,6 @@
 //! Live volumes: from a pod's declared sources to files on a tmpfs, and again on every change.
 
+mod adopted;
 pub mod attributes;
 mod downward;
 mod feed;
@@ -27,9 +28,10 @@ use crate::{
     cluster::{
         events::Events,
         pods::{PodError, Pods},
+        troubles::Troubles,
     },
     host::HostError,
-    support::{metrics, troubles::Troubles},
+    support::metrics,
 };
 
 /// How many large volumes are worked on at once. Each takes a thread, and up to a size cap of memory.
@@ -55,6 +57,7 @@ pub struct Projector {
     /// The most bytes that one volume may hold.
     size_cap: u64,
     budget: Arc<Budget>,
+    adopted: adopted::Contents,
     heavy_turns: Semaphore,
 }
 
@@ -82,9 +85,19 @@ impl Projector {
             minter: is_node.then(|| reader.clone()),
             objects: objects::Objects::new(reader, node, budget.clone()),
             size_cap: limits.volume,
+            adopted: adopted::Contents::new(budget.clone()),
             budget,
             heavy_turns: Semaphore::new(HEAVY_TURNS),
         })
+    }
+
+    /// Does a large volume's work in its turn, and on a thread that no small one waits for.
+    async fn work<T>(&self, is_heavy: bool, work: impl FnOnce() -> T) -> T {
+        if !is_heavy {
+            return work();
+        }
+        let _turn = self.heavy_turns.acquire().await;
+        tokio::task::block_in_place(work)
     }
 }
 
@@ -113,11 +126,11 @@ impl ProjectionError {
     /// The reason of the pod's event.
     fn reason(&self) -> &'static str {
         match self {
+            Self::Memory(_) | Self::Source(source::SourceError::Memory(_)) => "LiveMemoryFull",
             Self::Source(error) if error.is_absence() => "SourceMissing",
             Self::Source(_) | Self::Pod(_) => "SourceUnreadable",
             Self::Template(_) => "TemplateBroken",
             Self::Attribute(_) | Self::Plan(_) | Self::Payload(_) => "ContentRefused",
-            Self::Memory(_) => "LiveMemoryFull",
             Self::Write(_) => "WriteFailed",
         }
     }

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fmt,
     sync::{Arc, Mutex, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use k8s_openapi::{
@@ -19,7 +19,7 @@ use serde::Deserialize;
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::{
-    feed::{Entries, Feed, Known, Publisher},
+    feed::{Cause, Entries, Feed, Known, Publisher},
     memory::{self, Budget, Need, OverBudget},
 };
 use crate::{
@@ -33,6 +33,9 @@ use crate::{
 
 /// A watch keeps the buffer of its largest event, which is up to this many times the object's content.
 const BUFFER_FACTOR: u64 = 3;
+/// What a watch takes that finds nothing: its task, its stream and its decoder.
+const WATCH_MEMORY: u64 = 32 << 10;
+const REFUSAL_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
 
 static LIST_TURNS: Semaphore = Semaphore::const_new(8);
 
@@ -98,74 +101,73 @@ impl Objects {
         Self { client, node: node.to_owned(), budget, watches: Arc::default() }
     }
 
-    pub fn subscribe(&self, object: &Object) -> Feed {
+    /// `need` is that of a new watch, and of the first content that it finds.
+    pub fn subscribe(&self, object: &Object, need: Need) -> Result<Feed, OverBudget> {
         let mut watches = lock(&self.watches);
         if let Some((known, task)) =
             watches.get(object).and_then(|(known, task)| Some((known.clone(), task.upgrade()?)))
         {
-            return Feed { known, task };
+            return Ok(Feed { known, task });
         }
+        let mut charge = self.budget.empty_charge();
+        charge.try_set(WATCH_MEMORY, need)?;
         let (client, node, unlist) =
             (self.client.clone(), self.node.clone(), Unlist(self.watches.clone(), object.clone()));
         let budget = self.budget.clone();
         let feed = Feed::spawn(async move |publisher| {
-            let unlist = unlist;
+            let (unlist, _charge) = (unlist, charge);
+            let outlet = Outlet { publisher, budget, need };
             // Boxed, so that each watch takes the memory of its own kind alone.
             match &unlist.1 {
                 Object::Secret { namespace, name } => {
-                    Box::pin(follow_one(
-                        Api::namespaced(client, namespace),
-                        name,
-                        publisher,
-                        budget,
-                        secret_entries,
-                    ))
-                    .await;
+                    Box::pin(follow_one(Api::namespaced(client, namespace), name, outlet, secret_entries))
+                        .await
                 }
                 Object::ConfigMap { namespace, name } => {
-                    Box::pin(follow_one(
-                        Api::namespaced(client, namespace),
-                        name,
-                        publisher,
-                        budget,
-                        config_map_entries,
-                    ))
-                    .await;
+                    Box::pin(follow_one(Api::namespaced(client, namespace), name, outlet, config_map_entries))
+                        .await
                 }
-                Object::Node => {
-                    Box::pin(follow_one(Api::all(client), &node, publisher, budget, allocatable)).await
+                Object::Node => Box::pin(follow_one(Api::all(client), &node, outlet, allocatable)).await,
+                Object::TrustBundles(bundles) => {
+                    Box::pin(follow_bundles(client, bundles, outlet.publisher)).await
                 }
-                Object::TrustBundles(bundles) => Box::pin(follow_bundles(client, bundles, publisher)).await,
             }
         });
         watches.insert(object.clone(), (feed.known.clone(), Arc::downgrade(&feed.task)));
-        feed
+        Ok(feed)
     }
 }
 
-/// An object that the budget has no room for is let go, watch and all, and asked for again later.
-async fn follow_one<K: Watchable>(
-    api: Api<K>,
-    name: &str,
+/// Where a watch puts what it finds.
+struct Outlet {
     publisher: Publisher,
     budget: Arc<Budget>,
-    entries: fn(K) -> Entries,
-) {
-    let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
-    let mut last_cost = 0;
+    /// For the first content.
+    need: Need,
+}
+
+/// An object that the budget has no room for is let go, watch and all, and asked for again later.
+async fn follow_one<K: Watchable>(api: Api<K>, name: &str, outlet: Outlet, entries: fn(K) -> Entries) {
+    let Outlet { publisher, budget, need: first_need } = outlet;
+    let mut backoff = Backoff::new(REFUSAL_PAUSES[0], REFUSAL_PAUSES[1]);
+    let mut last_size = None;
     loop {
-        let (refused, mut buffer, mut largest) = (Notify::new(), budget.empty_charge(), 0);
+        let (began, refused, mut buffer, mut largest) =
+            (Instant::now(), Notify::new(), budget.empty_charge(), 0);
         let mut publish = |object: Option<K>| -> Result<(), OverBudget> {
             let version = object.as_ref().and_then(ResourceExt::resource_version).unwrap_or_default();
+            let metadata = object.as_ref().map_or(0, metadata_size);
             let (mut entries, mut charge) = (object.map(entries), budget.empty_charge());
             let cost = entries.iter().flat_map(Entries::values).map(memory::cost).sum();
-            largest = largest.max(cost);
-            buffer.try_set(largest * BUFFER_FACTOR, Need::of(last_cost, cost))?;
-            charge.try_set(cost, Need::of(last_cost, cost))?;
+            let size = cost + metadata;
+            let need = last_size.map_or(first_need, |last| Need::of(last, size));
+            largest = largest.max(size);
+            buffer.try_set(largest * BUFFER_FACTOR, need)?;
+            charge.try_set(cost, need)?;
             for value in entries.iter_mut().flat_map(Entries::values_mut) {
                 *value = charge.attach_to(std::mem::take(value));
             }
-            last_cost = cost;
+            last_size = Some(size);
             publisher.set(entries, version);
             Ok(())
         };
@@ -177,7 +179,7 @@ async fn follow_one<K: Watchable>(
                 Change::Failed(error) => return publisher.fail(error),
             };
             if let Err(error) = outcome {
-                publisher.fail(error);
+                publisher.fail_by(Cause::Memory(error));
                 refused.notify_one();
             }
         });
@@ -186,8 +188,21 @@ async fn follow_one<K: Watchable>(
             () = refused.notified() => {}
         }
         drop(buffer);
+        if began.elapsed() > REFUSAL_PAUSES[1] {
+            backoff.reset();
+        }
         backoff.wait().await;
     }
+}
+
+/// It passes through the watch's buffer too, and `kubectl apply` puts a copy of the whole object there.
+fn metadata_size(object: &impl ResourceExt) -> u64 {
+    object
+        .annotations()
+        .iter()
+        .chain(object.labels())
+        .map(|(key, value)| (key.len() + value.len()) as u64)
+        .sum()
 }
 
 fn binary_entries(data: Option<BTreeMap<String, ByteString>>) -> Entries {

@@ -54,19 +54,20 @@ impl Renderer<'_> {
         let is_template =
             |path: &FilePath, file: &mut File| !file.is_adopted && path.as_str().ends_with(self.suffix);
         let templates: Payload = payload.extract_if(.., is_template).collect();
-        let inputs = Inputs { files: payload, templates: &templates, suffix: self.suffix };
-        let mut budget = Budget { output: self.size_cap, work: self.size_cap.saturating_mul(WORK_FACTOR) };
+        let insertable = Insertable { files: payload, templates: &templates, suffix: self.suffix };
+        let mut allowance =
+            Allowance { output: self.size_cap, work: self.size_cap.saturating_mul(WORK_FACTOR) };
         let (mut outputs, mut errors) = (Payload::new(), vec![]);
         for (path, template) in &templates {
             let stem = &path.as_str()[..path.as_str().len() - self.suffix.len()];
             let is_free = |name: &FilePath| {
-                name.as_str() == stem && inputs.files.get(name).is_none_or(|file| file.is_adopted)
+                name.as_str() == stem && insertable.files.get(name).is_none_or(|file| file.is_adopted)
             };
             let Some(name) = FilePath::new(stem).ok().filter(is_free) else {
                 errors.push(TemplateError { file: path.clone(), line: 1, fault: Fault::OutputName });
                 continue;
             };
-            match render(&template.content, &inputs, &mut budget) {
+            match render(&template.content, &insertable, &mut allowance) {
                 Ok(content) => outputs.extend([(name, File { content: content.into(), ..template.clone() })]),
                 Err((at, fault)) => {
                     let fault = match fault {
@@ -86,13 +87,13 @@ impl Renderer<'_> {
     }
 }
 
-struct Inputs<'a> {
+struct Insertable<'a> {
     files: &'a Payload,
     templates: &'a Payload,
     suffix: &'a str,
 }
 
-impl Inputs<'_> {
+impl Insertable<'_> {
     fn get(&self, name: &[u8]) -> Result<&[u8], Fault> {
         let name = String::from_utf8_lossy(name);
         let missing = || Fault::NoSuchFile(format!("{:?}", abbreviate(&name, 100)));
@@ -106,24 +107,29 @@ impl Inputs<'_> {
     }
 }
 
-struct Budget {
+struct Allowance {
     output: usize,
     work: usize,
 }
 
-fn spend(budget: &mut usize, bytes: usize) -> Result<(), Fault> {
-    *budget = budget.checked_sub(bytes).ok_or(Fault::TooLarge)?;
+fn spend(allowance: &mut usize, bytes: usize) -> Result<(), Fault> {
+    *allowance = allowance.checked_sub(bytes).ok_or(Fault::TooLarge)?;
     Ok(())
 }
 
 /// An error comes with its offset in the template.
-fn render(template: &[u8], inputs: &Inputs, budget: &mut Budget) -> Result<Vec<u8>, (usize, Fault)> {
+fn render(
+    template: &[u8],
+    insertable: &Insertable,
+    allowance: &mut Allowance,
+) -> Result<Vec<u8>, (usize, Fault)> {
     let (mut output, mut rest) = (Vec::new(), template);
     while let [first, others @ ..] = rest {
         let at = template.len() - rest.len();
         match arguments(rest).map_err(|fault| (at, fault))? {
             Some(arguments) => {
-                let (value, after) = substitute(arguments, inputs, budget).map_err(|fault| (at, fault))?;
+                let (value, after) =
+                    substitute(arguments, insertable, allowance).map_err(|fault| (at, fault))?;
                 output.extend_from_slice(&value);
                 rest = after;
             }
@@ -166,8 +172,8 @@ fn word(text: &[u8]) -> (&[u8], &[u8]) {
 /// Returns the value, and the text after the closing braces.
 fn substitute<'a, 'b>(
     text: &'a [u8],
-    inputs: &'b Inputs,
-    budget: &mut Budget,
+    insertable: &'b Insertable,
+    allowance: &mut Allowance,
 ) -> Result<(Cow<'b, [u8]>, &'a [u8]), Fault> {
     let (quote, text) = text.split_first().ok_or(Fault::Syntax)?;
     let end = text.iter().position(|byte| byte == quote || *byte == b'\n').filter(|end| text[*end] == *quote);
@@ -179,9 +185,9 @@ fn substitute<'a, 'b>(
         rest = after;
     }
     let rest = rest.strip_prefix(b"}}").ok_or(Fault::Syntax)?;
-    let mut value = Cow::Borrowed(inputs.get(name)?);
+    let mut value = Cow::Borrowed(insertable.get(name)?);
     for filter in filters {
-        spend(&mut budget.work, value.len())?;
+        spend(&mut allowance.work, value.len())?;
         value = Cow::Owned(match filter {
             b"trim" => value.trim_ascii().to_vec(),
             b"base64" => BASE64_STANDARD.encode(&value).into_bytes(),
@@ -191,11 +197,11 @@ fn substitute<'a, 'b>(
                 .into_bytes(),
             _ => return Err(Fault::UnknownFilter),
         });
-        if value.len() > budget.output {
+        if value.len() > allowance.output {
             return Err(Fault::TooLarge);
         }
     }
-    spend(&mut budget.output, value.len())?;
+    spend(&mut allowance.output, value.len())?;
     Ok((value, rest))
 }
 

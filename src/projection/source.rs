@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     downward::Field,
-    feed::{Content, Entries},
+    feed::{Cause, Content, Entries},
     memory::{OverBudget, PER_ENTRY},
     objects::Object,
     path::{FilePath, InvalidPath},
@@ -71,6 +71,13 @@ impl Source {
             (Some(object), _) => object.to_string(),
             (_, Kind::Token(spec, _)) => format!("a token for the ServiceAccount {:?}", spec.service_account),
             _ => "the pod".to_owned(),
+        }
+    }
+
+    pub fn error(&self, cause: Cause) -> SourceError {
+        match cause {
+            Cause::Unreadable(cause) => SourceError::Unreadable { object: self.describe(), cause },
+            Cause::Memory(error) => error.into(),
         }
     }
 

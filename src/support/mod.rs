@@ -4,7 +4,6 @@ pub mod metrics;
 #[cfg(test)]
 pub mod mutation;
 pub mod probes;
-pub mod troubles;
 pub mod versioned;
 
 use std::{

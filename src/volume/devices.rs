@@ -82,8 +82,7 @@ impl Volumes {
         let attached = {
             let _turn = self.locks.take(&attachment_key(device)).await;
             self.records.save(device.clone()).await?;
-            files::create_folders(&folder, 0o750)
-                .or_else(|error| if is_mount(&folder) { Ok(()) } else { Err(error) })?;
+            files::create_folders(&folder, 0o750)?;
             match device.is_inline {
                 true => caller.attach(&spec, node).await?,
                 false => self.attached_device(caller, request, &spec).await?,
@@ -137,8 +136,8 @@ impl Volumes {
         path: &str,
     ) -> Result<(), VolumeError> {
         // Two volumes may name one device, and must not both find it blank.
-        let _turn =
-            self.locks.take(&format!("\0{:?}", Path::new(path).canonicalize().unwrap_or(path.into()))).await;
+        let resolved = files::resolve(path.as_ref()).await.unwrap_or(path.into());
+        let _turn = self.locks.take(&format!("\0{resolved:?}")).await;
         let plan = caller.plan_filesystem(&device.spec, path, device.progress.is_formatting).await?;
         if plan.needs_format {
             device.progress.is_formatting = true;

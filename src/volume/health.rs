@@ -45,6 +45,10 @@ impl Volumes {
             watched.retain(|target, _| targets.contains(target));
             let mut table = None;
             for target in targets {
+                // After a reboot, what to watch is known only when the kubelet has had it mounted again.
+                if !watched.contains_key(&target) && !mount::state(&target).is_ok_and(State::is_mount) {
+                    continue;
+                }
                 let volume = watched.entry(target.clone()).or_insert_with(|| {
                     let mounts = table.get_or_insert_with(|| mountinfo::read().unwrap_or_default()).iter();
                     let remote = mounts.filter(|mount| {
@@ -65,9 +69,8 @@ impl Volumes {
                         "The volume {:?} {fault}. Delete the pod to have it mounted anew",
                         publication.name
                     );
-                    self.around.troubles.note(&target, &message);
                     let pod = self.around.pods.id_of(&publication.pod.uid).unwrap_or(publication.pod);
-                    self.around.events.warning(pod.reference(), Problem::new("VolumeBroken", message));
+                    self.around.troubles.report(&target, &pod, Problem::new("VolumeBroken", message));
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! The table as an operator sees it: `flexor volumes`, and the metrics that count it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -62,9 +62,9 @@ pub enum State {
     Unmounting,
 }
 
-/// A volume that was asked for, and may have no record: it waits for a source, or its mount failed.
+/// An entry, before what changes by the second is added.
 #[derive(Clone)]
-pub(super) struct Attempt {
+pub(super) struct Draft {
     pub entry: Entry,
     /// What its calls are locked by.
     pub lock_key: String,
@@ -80,12 +80,19 @@ impl Entry {
 impl Volumes {
     /// Reads no mounted filesystem, and waits for no volume's lock.
     pub fn list(&self) -> Vec<Entry> {
-        let mut all: BTreeMap<PathBuf, Attempt> = lock(&self.attempts).clone();
+        let mut all: BTreeMap<PathBuf, Draft> = lock(&self.attempts).clone();
         all.retain(|_, attempt| !self.around.pods.is_surely_gone(&attempt.entry.pod.uid));
         let recorded = self.records.find(|_| true).into_iter().map(recorded);
         let pinned =
             Pin::all(&self.around.layout.state).into_iter().flatten().filter_map(|pin| self.pinned(pin));
-        all.extend(recorded.chain(pinned).map(|found| (found.entry.target.clone(), found)));
+        for mut found in recorded.chain(pinned) {
+            // After a reboot the record says Ready, whatever becomes of the try to mount it again.
+            if let Some(attempt) = all.get(&found.entry.target).filter(|_| found.entry.state == State::Ready)
+            {
+                found.entry.state = attempt.entry.state;
+            }
+            all.insert(found.entry.target.clone(), found);
+        }
         let mut entries: Vec<Entry> = all.into_values().map(|found| self.completed(found)).collect();
         entries.sort_by(|a, b| {
             (&a.pod.namespace, &a.pod.name, &a.volume).cmp(&(&b.pod.namespace, &b.pod.name, &b.volume))
@@ -93,7 +100,7 @@ impl Volumes {
         entries
     }
 
-    fn completed(&self, Attempt { mut entry, lock_key }: Attempt) -> Entry {
+    fn completed(&self, Draft { mut entry, lock_key }: Draft) -> Entry {
         let trouble = self.around.troubles.of(&entry.target);
         let call =
             (entry.kind != Type::Live).then(|| CallLock::holder(&self.around.layout.call_lock(&lock_key)));
@@ -115,14 +122,14 @@ impl Volumes {
         entry
     }
 
-    fn pinned(&self, pin: Pin) -> Option<Attempt> {
+    fn pinned(&self, pin: Pin) -> Option<Draft> {
         let mut found = self.native(&pin.driver, &pin.folder)?;
         (found.entry.revision, found.entry.state) = (Some(pin.revision), State::Ready);
         Some(found)
     }
 
     /// Notes how a try to mount ended.
-    pub(super) fn attempted(&self, mut attempt: Attempt, error: Option<String>) {
+    pub(super) fn attempted(&self, mut attempt: Draft, error: Option<String>) {
         let target = attempt.entry.target.clone();
         match error {
             None => _ = lock(&self.attempts).remove(&target),
@@ -139,9 +146,8 @@ impl Volumes {
         lock(&self.attempts).retain(|_, attempt| !self.around.pods.is_surely_gone(&attempt.entry.pod.uid));
         let troubled = self.around.troubles.targets();
         let listed = if troubled.is_empty() { vec![] } else { self.list() };
-        for target in troubled.iter().filter(|target| !listed.iter().any(|entry| entry.target == **target)) {
-            self.forget(target);
-        }
+        let listed: BTreeSet<PathBuf> = listed.into_iter().map(|entry| entry.target).collect();
+        troubled.iter().filter(|target| !listed.contains(*target)).for_each(|target| self.forget(target));
     }
 
     pub(super) fn forget(&self, target: &Path) {
@@ -165,7 +171,7 @@ impl Volumes {
     }
 }
 
-fn recorded(publication: Publication) -> Attempt {
+fn recorded(publication: Publication) -> Draft {
     let mut entry = Entry::new(publication.pod, &publication.name, Type::Live, &publication.target);
     if let Kind::Flex(volume) = publication.kind {
         entry.kind = Type::Flex;
@@ -177,7 +183,7 @@ fn recorded(publication: Publication) -> Attempt {
         Phase::Ready => State::Ready,
         Phase::Removing => State::Unmounting,
     };
-    Attempt { entry, lock_key: publication.volume_id }
+    Draft { entry, lock_key: publication.volume_id }
 }
 
 /// Zeros too, so that an alert's series does not come and go.

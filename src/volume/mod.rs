@@ -31,14 +31,14 @@ use self::{
     catalogue::Drivers,
     jobs::{Jobs, Locks},
     layout::{Layout, Target},
-    listing::{Attempt, Entry, Type},
+    listing::{Draft, Entry, Type},
     record::{Kind, Phase, Publication},
     records::Records,
     request::{Plugin, Publish},
 };
 use crate::{
     api::{DRIVER_ATTRIBUTE, DriverName, Problem},
-    cluster::{events::Events, pod::PodId, pods::Pods},
+    cluster::{events::Events, pod::PodId, pods::Pods, troubles::Troubles},
     flex::redact::Redactor,
     host::{
         HostError, files, memory,
@@ -46,7 +46,7 @@ use crate::{
         off_thread,
     },
     projection::Projector,
-    support::{Task, describe, fail_point, lock, troubles::Troubles},
+    support::{Task, describe, fail_point, lock},
 };
 
 const TRIM_DELAY: Duration = Duration::from_secs(2);
@@ -79,8 +79,8 @@ pub struct Volumes {
     redactors: Mutex<HashMap<String, Redactor>>,
     /// The targets whose pods have been told that their volume cannot be removed.
     stuck: Mutex<BTreeSet<PathBuf>>,
-    /// By target.
-    attempts: Mutex<BTreeMap<PathBuf, Attempt>>,
+    /// By target, those that are being mounted, or failed to be. They may have no record.
+    attempts: Mutex<BTreeMap<PathBuf, Draft>>,
 }
 
 impl Volumes {
@@ -144,7 +144,7 @@ impl Volumes {
             let pod = PodId { uid: target.pod_uid.clone(), ..request.context.pod.clone() };
             let driver = request.attributes.get(DRIVER_ATTRIBUTE).cloned();
             let entry = Entry { driver, ..Entry::new(pod, &target.name, kind, &target.path) };
-            let attempt = Attempt { entry, lock_key: request.volume_id.clone() };
+            let attempt = Draft { entry, lock_key: request.volume_id.clone() };
             lock(&volumes.attempts).insert(target.path.clone(), attempt.clone());
             let outcome = volumes.make(plugin, &request, &target).await;
             volumes.attempted(attempt, outcome.as_ref().err().map(|error| describe(error)));
@@ -197,11 +197,12 @@ impl Volumes {
 
     /// The kubelet only logs a failed teardown, so a pod that stays Terminating would not say why.
     fn report_stuck(&self, pod: &PodId, volume: &str, target: &Path, error: &str) {
-        self.around.troubles.note(target, error);
+        self.around.troubles.set_ailing(target, true);
         if lock(&self.stuck).insert(target.to_owned()) && !pod.name.is_empty() {
             let message = format!("The volume {volume:?} cannot be removed yet, and is tried again: {error}");
-            self.around.events.warning(pod.reference(), Problem::new("FailedUnmount", message));
+            self.around.troubles.report(target, pod, Problem::new("FailedUnmount", message));
         }
+        self.around.troubles.note(target, error);
     }
 
     /// By now the device's last pod has gone, so the event is the driver's.

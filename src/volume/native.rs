@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{
     Volumes,
-    listing::{Attempt, Entry, Type},
+    listing::{Draft, Entry, Type},
 };
 use crate::{
     api::DriverName,
@@ -18,7 +18,7 @@ impl Volumes {
         match (call.as_str(), self.native(&driver, &folder), error) {
             ("mount", Some(attempt), error) => self.attempted(attempt, error),
             ("unmount", Some(_), None) => self.forget(&folder),
-            ("unmount", Some(Attempt { entry, .. }), Some(error)) => {
+            ("unmount", Some(Draft { entry, .. }), Some(error)) => {
                 let pod = self.around.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
                 self.report_stuck(&pod, &entry.volume, &folder, &error);
             }
@@ -30,13 +30,13 @@ impl Volumes {
     }
 
     /// `None` unless the folder is a pod's: `pods/<UID>/volumes/<vendor>~<name>/<volume>`.
-    pub(super) fn native(&self, driver: &DriverName, folder: &Path) -> Option<Attempt> {
+    pub(super) fn native(&self, driver: &DriverName, folder: &Path) -> Option<Draft> {
         let uid = files::name_of(folder.ancestors().nth(3)?);
         let name = files::name_of(folder);
         let own = Path::new(&uid).join("volumes").join(driver.folder()).join(&name);
         let as_given = self.around.layout.kubelet_root.join("pods").join(&own);
         let entry = Entry::new(PodId { uid, ..PodId::default() }, &name, Type::Supervised, folder);
-        folder.ends_with(own).then(|| Attempt {
+        folder.ends_with(own).then(|| Draft {
             entry: Entry { driver: Some(driver.to_string()), ..entry },
             lock_key: shim::lock_key(driver, &as_given.to_string_lossy()),
         })

@@ -55,6 +55,7 @@ impl Volumes {
                 }
             }
             self.forget_the_gone();
+            self.around.troubles.remind();
             tokio::time::sleep(period).await;
             period = (period * 2).min(PERIOD);
         }

@@ -1,5 +1,6 @@
 //! One live volume, up to its first write. `updates` keeps it current from then on.
 
+mod adoption;
 mod updates;
 
 use std::{
@@ -39,6 +40,8 @@ const MEMORY_RETRY: Duration = Duration::from_secs(10);
 const TMPFS_FACTOR: u64 = 4;
 /// What a volume takes apart from its files: its task, its records, and the kernel's mount.
 const VOLUME_MEMORY: u64 = 32 << 10;
+/// Larger payloads are handled off the runtime's own thread.
+const SMALL_PAYLOAD: u64 = 256 << 10;
 
 /// Problems by what they concern, so that each gives one event however its text varies.
 type Problems = BTreeMap<String, ProjectionError>;
@@ -92,36 +95,6 @@ impl Projector {
         volume.first = Some(first);
         Ok(volume)
     }
-
-    /// Keeps a volume current that is mounted already. Until the API server answers, its files stay as they are.
-    /// With no `attributes`, those in the pod's spec are used.
-    pub fn adopt(
-        self: &Arc<Self>,
-        pod_uid: String,
-        name: String,
-        target: PathBuf,
-        attributes: BTreeMap<String, String>,
-    ) -> Task {
-        let projector = self.clone();
-        self.troubles.set_ailing(&target, true);
-        Task::spawn(async move {
-            let pod = projector.pods.wait_for(&pod_uid).await;
-            let (id, declared) = (pod.borrow().id(), pod.borrow().csi_attributes(&name));
-            let attributes = Attributes::parse(if attributes.is_empty() { &declared } else { &attributes })
-                .map_err(Into::into);
-            match attributes.and_then(|attributes| {
-                LiveVolume::new(projector.clone(), pod, &name, &target, attributes, true)
-            }) {
-                Ok(volume) => volume.follow().await,
-                Err(error) => {
-                    let message =
-                        format!("The volume {name:?} keeps its files, but is no longer updated: {error}");
-                    projector.troubles.note(&target, &message);
-                    projector.events.warning(id.reference(), Problem::new(error.reason(), message));
-                }
-            }
-        })
-    }
 }
 
 impl LiveVolume {
@@ -136,8 +109,10 @@ impl LiveVolume {
         let current = pod.borrow().clone();
         let mut plan = Plan::new(&current, name, &attributes)?;
         let mut writer = Writer::new(target, attributes.update, &plan, projector.size_cap);
+        let mut charge = projector.budget.empty_charge();
         if is_mounted {
-            writer.adopt()?;
+            writer.adopt(&|content| Ok::<_, ProjectionError>(projector.adopted.share(content)?))?;
+            charge.try_set(cost(&attributes, writer.memory()), Need::Swap)?;
         }
         Ok(Self {
             inputs: Inputs::new(
@@ -153,7 +128,7 @@ impl LiveVolume {
             first: None,
             reported: BTreeSet::new(),
             write_backoff: Backoff::new(Duration::from_millis(250), Duration::from_secs(10)),
-            charge: projector.budget.empty_charge(),
+            charge,
             behind_since: None,
             is_stale: is_mounted,
             projector,
@@ -202,6 +177,7 @@ impl LiveVolume {
         )?;
         self.writer.prepare(&self.plan)?;
         self.writer.write(self.first.take().unwrap_or_default())?;
+        self.projector.troubles.set_ailing(&self.target, false);
         if self.plan.has_sub_path && self.attributes.update == Update::Atomic {
             let message = format!(
                 "A container mounts part of the volume {:?} with subPath, which binds the files of that moment and sees \
@@ -220,8 +196,11 @@ impl LiveVolume {
     fn compose(&mut self, spread: Duration) -> Composed {
         let pod = self.pod.borrow_and_update().clone();
         let Gathered { payload, errors, due, heard } = self.inputs.gather(&pod, spread);
-        let mut problems: Problems =
-            errors.into_iter().map(|(index, error)| (format!("source {index}"), error.into())).collect();
+        let mut problems: Problems = errors
+            .into_iter()
+            .map(|(index, error)| (index, ProjectionError::from(error)))
+            .map(|(index, error)| (format!("source {index} {}", error.reason()), error))
+            .collect();
         let payload = payload.and_then(|payload| self.finish(payload, &mut problems));
         Composed { payload, problems, due, heard }
     }
@@ -253,22 +232,17 @@ impl LiveVolume {
         Some(payload)
     }
 
-    /// A template's output is in the agent's memory as well as on the tmpfs.
-    fn cost(&self, on_tmpfs: u64) -> u64 {
-        VOLUME_MEMORY + on_tmpfs * if self.attributes.render.is_some() { 2 } else { 1 }
-    }
-
     fn make_room_for(&mut self, payload: &Payload) -> Result<(), ProjectionError> {
         let (before, after) = (payload::memory(self.writer.written()), payload::memory(payload));
-        let need = Need::of(before, after);
-        Ok(self.charge.try_set(self.cost(self.writer.memory() + after), need)?)
+        // What is kept for swaps must come back, and will not if the pod holds on to old files.
+        let need = if self.writer.may_keep_old_files() { Need::Growth } else { Need::of(before, after) };
+        Ok(self.charge.try_set(cost(&self.attributes, self.writer.memory() + after), need)?)
     }
 
     fn report(&mut self, problems: Problems, consequence: &str) {
         for (_, error) in problems.iter().filter(|(subject, _)| !self.reported.contains(*subject)) {
             let message = format!("The volume {:?} {consequence}: {error}", self.name);
-            self.projector.troubles.note(&self.target, &message);
-            self.projector.events.warning(self.id.reference(), Problem::new(error.reason(), message));
+            self.projector.troubles.report(&self.target, &self.id, Problem::new(error.reason(), message));
         }
         if problems.is_empty() && !self.reported.is_empty() {
             tracing::info!(
@@ -291,4 +265,9 @@ impl LiveVolume {
             () = sleep_until(moments.into_iter().flatten().chain(retry).min()) => {}
         }
     }
+}
+
+/// A template's output is in the agent's memory as well as on the tmpfs.
+fn cost(attributes: &Attributes, on_tmpfs: u64) -> u64 {
+    VOLUME_MEMORY + on_tmpfs * if attributes.render.is_some() { 2 } else { 1 }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Composed, LiveVolume, Problems};
+use super::{Composed, LiveVolume, Problems, SMALL_PAYLOAD, cost};
 use crate::{
     projection::{
         ProjectionError,
@@ -12,10 +12,7 @@ use crate::{
     support::metrics,
 };
 
-/// Larger payloads are handled off the runtime's own threads.
-const SMALL_PAYLOAD: u64 = 256 << 10;
 const FEW_ENTRIES: usize = 256;
-const CROWDED_RETRY: Duration = Duration::from_millis(10);
 /// Old generations make way within this, so a shorter lack of memory is no news.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -27,17 +24,11 @@ impl LiveVolume {
         }
     }
 
-    /// Does a large volume's work in its turn, and on a thread that no small one waits for.
     pub(super) async fn work<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let is_heavy = self.attributes.render.is_some()
             || self.inputs.entries() > FEW_ENTRIES
             || payload::size(self.writer.written()) > SMALL_PAYLOAD;
-        if !is_heavy {
-            return work(self);
-        }
-        let projector = self.projector.clone();
-        let _turn = projector.heavy_turns.acquire().await;
-        tokio::task::block_in_place(|| work(self))
+        self.projector.clone().work(is_heavy, || work(self)).await
     }
 
     /// Returns the moments at which there is more to do.
@@ -58,7 +49,7 @@ impl LiveVolume {
         }
         self.report(problems, "keeps its last good files");
         let sweep = self.writer.sweep();
-        self.charge.set(self.cost(self.writer.memory()));
+        self.charge.set(cost(&self.attributes, self.writer.memory()));
         [due, retry, sweep]
     }
 
@@ -73,7 +64,7 @@ impl LiveVolume {
         let is_change = *self.writer.written() != payload;
         let since = *self.behind_since.get_or_insert(heard);
         if self.writer.is_crowded() {
-            return Some(Instant::now() + CROWDED_RETRY);
+            return self.writer.next_sweep();
         }
         let room = if is_change { self.make_room_for(&payload) } else { Ok(()) };
         match room.and_then(|()| self.write(payload)) {

@@ -95,6 +95,10 @@ impl Generations {
         self.retired.iter().chain(&self.bound).map(|old| old.memory).sum()
     }
 
+    pub fn has_sub_path(&self) -> bool {
+        self.has_sub_path
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.retired.len() >= MOST_RETIRED
             || self.retired.iter().map(|old| old.size).sum::<u64>() >= self.size_cap

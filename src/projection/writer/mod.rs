@@ -14,9 +14,10 @@ use std::{
         unix::fs::{MetadataExt, PermissionsExt, fchown},
     },
     path::{Path, PathBuf},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use rustix::fs::{Mode, OFlags, XattrFlags};
 
 use super::{
@@ -32,6 +33,13 @@ use crate::host::{During, HostError, files, mount, namespaces::KeptFolder};
 const SOURCE_ATTRIBUTE: &str = "trusted.flexor.source";
 const NOTE_ATTRIBUTE: &str = "trusted.flexor.note";
 const FOLDER_MODE: u32 = 0o755;
+const KERNEL_BYTES_PER_INODE: u64 = 1024;
+/// The volume's own folders and links, which no payload counts.
+const UNCOUNTED: u64 = 16 << 10;
+/// Nothing announces that a pod has closed a file.
+const HELD_RECHECK: Duration = Duration::from_secs(10);
+
+type Keep<'a, E> = &'a dyn Fn(Vec<u8>) -> Result<Bytes, E>;
 
 pub struct Writer {
     target: PathBuf,
@@ -40,6 +48,8 @@ pub struct Writer {
     written: Payload,
     /// False until a write has run to its end, since the one before may have been cut short.
     is_whole: bool,
+    /// What the tmpfs holds besides, and when that was measured: deleted files that the pod keeps open.
+    held: Option<(u64, Instant)>,
 }
 
 enum Style {
@@ -59,6 +69,7 @@ impl Writer {
             mount_points: plan.mount_points.clone(),
             written: Payload::new(),
             is_whole: false,
+            held: None,
         }
     }
 
@@ -86,14 +97,16 @@ impl Writer {
             .try_for_each(|point| files::create_folders(&root.path().join(point), FOLDER_MODE))
     }
 
-    /// Takes over what an earlier process wrote.
-    pub fn adopt(&mut self) -> Result<(), HostError> {
+    /// Takes over what an earlier process wrote. `keep` finds room for each file's content.
+    pub fn adopt<E: From<HostError>>(&mut self, keep: Keep<E>) -> Result<(), E> {
         let root = self.root()?;
         let folder = match &mut self.style {
             Style::Atomic(generations) => generations.adopt(&root.path())?,
             Style::InPlace => Some(root.path()),
         };
-        folder.map_or(Ok(()), |folder| read_back(&folder, "", &mut self.written))
+        folder.map_or(Ok(()), |folder| read_back(&folder, "", &mut self.written, keep))?;
+        self.measure(&root);
+        Ok(())
     }
 
     pub fn written(&self) -> &Payload {
@@ -111,7 +124,21 @@ impl Writer {
     /// What the tmpfs holds, old generations included.
     pub fn memory(&self) -> u64 {
         let old = if let Style::Atomic(generations) = &self.style { generations.old_memory() } else { 0 };
-        payload::memory(&self.written) + old
+        payload::memory(&self.written) + old + self.held.map_or(0, |(bytes, _)| bytes)
+    }
+
+    /// Whether what a write replaces is likely to stay in memory.
+    pub fn may_keep_old_files(&self) -> bool {
+        self.held.is_some() || matches!(&self.style, Style::Atomic(generations) if generations.has_sub_path())
+    }
+
+    fn measure(&mut self, root: &KeptFolder) {
+        self.held = None;
+        if let Ok((bytes, inodes)) = mount::usage(&root.path()) {
+            let held =
+                (bytes.used + inodes.used * KERNEL_BYTES_PER_INODE).saturating_sub(self.memory() + UNCOUNTED);
+            self.held = (held > 0).then(|| (held, Instant::now()));
+        }
     }
 
     /// Takes an equal payload for the written one, so that a copy of its bytes is not kept for this alone.
@@ -128,21 +155,28 @@ impl Writer {
             Style::InPlace => in_place::write(&root.path(), &mut self.written, payload, &self.mount_points),
         };
         self.is_whole = outcome.is_ok();
+        if matches!(self.style, Style::InPlace) {
+            self.measure(&root);
+        }
         let readable = |path: PathBuf| self.target.join(path.strip_prefix(root.path()).unwrap_or(&path));
         outcome.map_err(|error| HostError { path: readable(error.path), ..error })
     }
 
     /// Removes the old generations that are due. Returns when to call again.
     pub fn sweep(&mut self) -> Option<Instant> {
-        match &self.style {
-            Style::Atomic(generations) if generations.next_sweep()? <= Instant::now() => {}
-            Style::Atomic(generations) => return generations.next_sweep(),
-            Style::InPlace => return None,
+        if self.next_sweep()? <= Instant::now() {
+            let root = self.root().ok()?;
+            if let Style::Atomic(generations) = &mut self.style {
+                generations.sweep(&root.path());
+            }
+            self.measure(&root);
         }
-        let root = self.root().ok()?;
-        let Style::Atomic(generations) = &mut self.style else { return None };
-        generations.sweep(&root.path());
-        generations.next_sweep()
+        self.next_sweep()
+    }
+
+    pub fn next_sweep(&self) -> Option<Instant> {
+        let due = if let Style::Atomic(generations) = &self.style { generations.next_sweep() } else { None };
+        due.into_iter().chain(self.held.map(|(_, measured)| measured + HELD_RECHECK)).min()
     }
 
     /// Whether a write has to wait for the next sweep.
@@ -191,17 +225,22 @@ fn describe(handle: &fs::File, file: &File, is_new: bool) -> io::Result<()> {
     handle.set_permissions(Permissions::from_mode(file.mode))
 }
 
-fn read_back(folder: &Path, prefix: &str, payload: &mut Payload) -> Result<(), HostError> {
+fn read_back<E: From<HostError>>(
+    folder: &Path,
+    prefix: &str,
+    payload: &mut Payload,
+    keep: Keep<E>,
+) -> Result<(), E> {
     for entry in files::list(folder)? {
         let Ok(path) = FilePath::new(&format!("{prefix}{}", files::name_of(&entry))) else { continue };
         let metadata = entry.symlink_metadata().during("inspect", &entry)?;
         if metadata.is_dir() {
-            read_back(&entry, &format!("{}/", path.as_str()), payload)?;
+            read_back(&entry, &format!("{}/", path.as_str()), payload, keep)?;
         } else if metadata.is_file() {
             let mut index = [0; 20];
             let length = rustix::fs::lgetxattr(&entry, SOURCE_ATTRIBUTE, &mut index[..]).unwrap_or(0);
             let source = String::from_utf8_lossy(&index[..length]).parse().unwrap_or(0);
-            let content = fs::read(&entry).during("read", &entry)?.into();
+            let content = keep(fs::read(&entry).during("read", &entry)?)?;
             payload.insert(
                 path,
                 File {

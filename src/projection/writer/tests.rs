@@ -20,6 +20,10 @@ fn writer(volume: &Path, update: Update) -> Writer {
     Writer::new(volume, update, &plan, 1 << 20)
 }
 
+fn as_it_is(content: Vec<u8>) -> Result<Bytes, HostError> {
+    Ok(content.into())
+}
+
 /// What a pod sees by following the visible names.
 fn visible(folder: &Path, prefix: &str) -> Payload {
     let mut seen = Payload::new();
@@ -86,7 +90,7 @@ proptest! {
             prop_assert_eq!(&visible(&volume, ""), &payload);
             if restart {
                 current = writer(&volume, update);
-                current.adopt().unwrap();
+                current.adopt(&as_it_is).unwrap();
                 prop_assert_eq!(current.written(), &payload);
             }
         }
@@ -121,10 +125,34 @@ fn debris_is_removed_and_links_are_mended_without_a_new_generation() {
     fs::remove_file(volume.join("a")).unwrap();
 
     let mut successor = writer(&volume, Update::Atomic);
-    successor.adopt().unwrap();
+    successor.adopt(&as_it_is).unwrap();
     successor.write(files.clone()).unwrap();
     sweep_all(&mut successor);
     assert_eq!((visible(&volume, ""), hidden(&volume)), (files, before));
+}
+
+#[test]
+fn a_deleted_file_counts_for_as_long_as_it_is_open() {
+    for update in [Update::Atomic, Update::InPlace] {
+        let volume = PrivateTmpfs::new(1 << 20);
+        let (mut writer, small) = (writer(&volume, update), payload::of(&[("small", "1")]));
+        writer.write(payload::of(&[("large", &"x".repeat(500_000))])).unwrap();
+        let open = fs::File::open(volume.join("large")).unwrap();
+        writer.write(small.clone()).unwrap();
+        while hidden(&volume).len() > 2 {
+            std::thread::sleep(
+                writer
+                    .sweep()
+                    .unwrap()
+                    .saturating_duration_since(Instant::now())
+                    .min(Duration::from_millis(50)),
+            );
+        }
+        assert!(writer.memory() + UNCOUNTED > 500_000 && writer.may_keep_old_files());
+        drop(open);
+        writer.held = writer.held.map(|(bytes, measured)| (bytes, measured - HELD_RECHECK));
+        assert_eq!((writer.sweep(), writer.memory()), (None, payload::memory(&small)));
+    }
 }
 
 #[test]
