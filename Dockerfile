@@ -23,6 +23,7 @@ RUN case $TARGETARCH in \
 # scripts/image builds this stage too, with a folder in place of the one above.
 FROM scratch
 COPY --from=build /flexor /flexor
+COPY LICENSE /
 # For kubectl exec POD -- flexor volumes.
 ENV PATH=/
 ENTRYPOINT ["/flexor"]

@@ -42,12 +42,17 @@ log:
   format: text
 
 agent:
+  # For the probes and the metrics, on the host's network.
+  port: 9847
   resources:
     requests: {cpu: 10m, memory: 32Mi}
   tolerations:
   - operator: Exists
   nodeSelector:
     kubernetes.io/os: linux
+  priorityClassName: system-node-critical
+  podLabels: {}
+  podAnnotations: {}
   # Such as HTTPS_PROXY.
   extraEnv: []
   extraArgs: []
@@ -64,5 +69,8 @@ controller:
   - {key: CriticalAddonsOnly, operator: Exists}
   nodeSelector:
     kubernetes.io/os: linux
+  priorityClassName: system-cluster-critical
+  podLabels: {}
+  podAnnotations: {}
   extraEnv: []
   extraArgs: []

@@ -69,12 +69,13 @@ fn the_chart_equals_the_manifests_with_each_component() {
 #[test]
 fn values_reach_the_workloads_as_text() {
     let values = json!({
-        "image": {"repository": "registry.example/flexor", "tag": "2"},
+        "image": {"repository": "registry.example/flexor", "tag": 20261225},
         "imagePullSecrets": [{"name": "pull"}],
         "kubelet": {"root": "/data/k8s root: #1", "pluginDir": "/flex", "kubeconfig": "/node.conf"},
         "live": {"memory": 268_435_456, "policy": true},
         "identity": "service-account",
-        "agent": {"tolerations": [{"key": "gpu"}], "resources": {"limits": {"memory": "1Gi"}}},
+        "agent": {"port": 9000, "podLabels": {"team": "1"}, "podAnnotations": {"note": "a: b"}, "priorityClassName": "high",
+            "tolerations": [{"key": "gpu"}], "resources": {"limits": {"memory": "1Gi"}}},
         "controller": {"startupTaint": "example.com/starting", "tolerations": [], "extraEnv": [{"name": "A", "value": "1"}]},
     });
     let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -91,12 +92,15 @@ fn values_reach_the_workloads_as_text() {
     ]);
     assert_eq!(agent["containers"][0]["args"], arguments);
     assert_eq!(agent["containers"][0]["resources"]["limits"]["memory"], "1Gi");
+    let metadata = json!({"labels": {"app.kubernetes.io/name": "flexor-agent", "team": "1"}, "annotations": {"note": "a: b"}});
+    assert_eq!(all["DaemonSet/flexor-agent"]["spec"]["template"]["metadata"], metadata);
+    assert_eq!((agent.to_string().matches("9000").count(), &agent["priorityClassName"]), (4, &json!("high")));
     assert_eq!(agent["tolerations"], values["agent"]["tolerations"]);
     assert_eq!(controller["tolerations"], json!([{"key": "example.com/starting", "operator": "Exists"}]));
     assert_eq!(controller["containers"][0]["args"][1], "--startup-taint=example.com/starting");
     assert_eq!(controller["containers"][0]["env"][0], values["controller"]["extraEnv"][0]);
     for pod in [agent, controller] {
-        assert_eq!(pod["containers"][0]["image"], "registry.example/flexor:2");
+        assert_eq!(pod["containers"][0]["image"], "registry.example/flexor:20261225");
         assert_eq!(pod["imagePullSecrets"], values["imagePullSecrets"]);
     }
     for (name, object) in &all {

@@ -76,6 +76,27 @@ fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
 }
 
 #[test]
+fn a_volume_that_cannot_be_mounted_again_is_not_listed_as_ready() {
+    let case = Case::new("again");
+    let driver = case.install("share", r#"mount) [ ! -e "$home/away" ] || fail "no route" ;;"#, BIND);
+    let pod = case.run("user", NODE1, &[]);
+    let attributes = json!({"flexor.dev/driver": driver.name, "csi.storage.k8s.io/ephemeral": "true"});
+    let request = grpc::request(&pod, "data", attributes);
+    let publish = || grpc::publish(NODE1, "flex.flexor.dev", &request);
+    publish().unwrap();
+    // As after a reboot: the record says Ready, and nothing is mounted.
+    NODE1.run(&format!("umount {} /var/lib/flexor/pods/{}/volumes/*/data", request.target_path, pod.uid));
+    fs::write(driver.home("away"), "").unwrap();
+    assert_has(publish().unwrap_err().message(), "no route");
+    assert_eq!(pod.listed("data")["state"], "Failed");
+    fs::remove_file(driver.home("away")).unwrap();
+    publish().unwrap();
+    assert_eq!(pod.listed("data")["state"], "Ready");
+    grpc::unpublish(NODE1, "flex.flexor.dev", &request).unwrap();
+    pod.delete();
+}
+
+#[test]
 fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
     let case = Case::new("metrics");
     let driver = case.install("share", "", BIND);

@@ -1,6 +1,7 @@
 {{- define "flexor.image" -}}
 {{- $image := .Values.image }}
-{{- printf "%s:%s%s" $image.repository ($image.tag | default .Chart.AppVersion) (empty $image.digest | ternary "" (print "@" $image.digest)) | quote }}
+{{- $tag := kindIs "string" $image.tag | ternary $image.tag (int64 $image.tag | toString) }}
+{{- printf "%s:%s%s" $image.repository ($tag | default .Chart.AppVersion) (empty $image.digest | ternary "" (print "@" $image.digest)) | quote }}
 {{- end }}
 
 {{/* A list item for each flag, by name, that has a value. Helm reads whole numbers as floats. */}}
@@ -19,4 +20,13 @@
 {{- if ne .format "text" }}
         - {name: FLEXOR_LOG_FORMAT, value: {{ .format }}}
 {{- end }}
+{{- end }}
+
+{{/* The labels and annotations of a pod. */}}
+{{- define "flexor.podMetadata" -}}
+      labels: {{- merge (dict "app.kubernetes.io/name" .name) (default dict .values.podLabels) | toYaml | nindent 8 }}
+      {{- $scrape := .isScraped | ternary (dict "prometheus.io/scrape" "true" "prometheus.io/port" (int .port | toString)) dict }}
+      {{- with merge dict (default dict .values.podAnnotations) $scrape }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
 {{- end }}

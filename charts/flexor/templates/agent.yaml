@@ -1,4 +1,5 @@
 {{- /* manifests/agent.yaml gives the reasons, and a test keeps the two equal. */ -}}
+{{- $port := int .Values.agent.port -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -15,14 +16,10 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: flexor-agent
-      {{- if .Values.metrics.expose }}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9847"}
-      {{- end }}
+      {{ include "flexor.podMetadata" (dict "name" "flexor-agent" "values" .Values.agent "isScraped" .Values.metrics.expose "port" .Values.agent.port) }}
     spec:
       serviceAccountName: flexor-agent
-      priorityClassName: system-node-critical
+      priorityClassName: {{ .Values.agent.priorityClassName | quote }}
       hostPID: true
       hostNetwork: true
       enableServiceLinks: false
@@ -78,9 +75,11 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
         {{- if .Values.metrics.expose }}
-        - {name: FLEXOR_HTTP_ADDRESS, value: "[::]:9847"}
+        - {name: FLEXOR_HTTP_ADDRESS, value: "[::]:{{ $port }}"}
         ports:
-        - {name: http, containerPort: 9847}
+        - {name: http, containerPort: {{ $port }} }
+        {{- else if ne $port 9847 }}
+        - {name: FLEXOR_HTTP_ADDRESS, value: "127.0.0.1:{{ $port }}"}
         {{- end }}
         securityContext:
           privileged: true
@@ -91,13 +90,13 @@ spec:
         {{- end }}
         terminationMessagePolicy: FallbackToLogsOnError
         startupProbe:
-          httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
+          httpGet: {host: 127.0.0.1, port: {{ $port }}, path: /readyz}
           periodSeconds: 1
           failureThreshold: 600
         readinessProbe:
-          httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
+          httpGet: {host: 127.0.0.1, port: {{ $port }}, path: /readyz}
           timeoutSeconds: 5
         livenessProbe:
-          httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
+          httpGet: {host: 127.0.0.1, port: {{ $port }}, path: /healthz}
           periodSeconds: 20
           timeoutSeconds: 10

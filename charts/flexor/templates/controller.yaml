@@ -13,14 +13,10 @@ spec:
       app.kubernetes.io/name: flexor-controller
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: flexor-controller
-      {{- if .Values.metrics.expose }}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9848"}
-      {{- end }}
+      {{ include "flexor.podMetadata" (dict "name" "flexor-controller" "values" .Values.controller "isScraped" .Values.metrics.expose "port" 9848) }}
     spec:
       serviceAccountName: flexor-controller
-      priorityClassName: system-cluster-critical
+      priorityClassName: {{ .Values.controller.priorityClassName | quote }}
       enableServiceLinks: false
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}

@@ -24,6 +24,12 @@ fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
     api::delete("Pod", &case.name, "killed");
     // Nothing that the agent does as it starts may look into the stalled mount.
     NODE1.crash_agent();
+    let image = format!("{}/image", stopped.target("fuse"));
+    let branches = format!(
+        r#"init) ok '"capabilities":{{"attach":true}}' ;; attach) ok '"device":"{image}"' ;; *) unsupported ;;"#
+    );
+    let disk = case.install("disk", &branches, "");
+    let behind = case.launch("behind", NODE1, &[disk.inline("disk", json!({}))], json!({}));
     let healthy = case.run("healthy", NODE1, &[&app_and_db(&case, json!({}))[..], &fuse].concat());
     assert_has(&stopped.event("VolumeBroken"), "does not answer");
     becomes(|| metric(&NODE1.metrics(), r#"flexor_volumes{type="flex",state="broken"}"#), Some(1.0));
@@ -36,7 +42,8 @@ fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
         ),
         ("ok", 0)
     );
+    behind.event("did not appear on the node");
     api::delete("Pod", &case.name, "");
-    [killed, stopped, healthy].into_iter().for_each(Pod::delete);
+    [killed, stopped, healthy, behind].into_iter().for_each(Pod::delete);
     assert_eq!(driver.read("data/marker"), "precious");
 }

@@ -45,6 +45,11 @@ fn volumes_outlive_an_install_an_upgrade_and_an_uninstall_and_tenants_cannot_fil
         case.edit("ConfigMap", "app", json!({"color": color}));
         pod.shows("/config/color /fuse/marker", &format!("{color}kept"));
     };
+    // The tests of admission may have left it.
+    kubectl(&format!(
+        "delete --ignore-not-found -k {}/manifests/components/live-v1beta1",
+        repository().display()
+    ));
     let release = Release;
     release.run("install", "--take-ownership --force-conflicts");
     follows("green");
@@ -90,19 +95,40 @@ fn flood(case: &Case, meanwhile: impl FnOnce()) {
     };
     let is_made = |request: &NodePublishVolumeRequest| {
         grpc::publish(NODE1, LIVE, request)
-            .inspect_err(|refusal| assert_has(refusal.message(), "their 64 MiB of memory"))
+            .inspect_err(|refusal| assert_has(refusal.message(), "no room in the 64 MiB"))
             .is_ok()
     };
     let made: Vec<_> = (0..200).map(request).filter(is_made).collect();
     assert!((30..50).contains(&made.len()), "{}", made.len());
 
+    let late = case.launch(
+        "late",
+        NODE1,
+        &live("large", "configMap", json!({"name": "large"}), json!({})),
+        json!({}),
+    );
+    late.event("no room in the 64 MiB");
+    late.delete();
+
     meanwhile();
-    case.edit("ConfigMap", "large", json!({"round": "1"}));
-    for request in &made {
-        becomes(|| NODE1.read(&format!("{}/round", request.target_path)).unwrap(), "1");
-    }
+    let all_show = |round: &str| {
+        case.edit("ConfigMap", "large", json!({"round": round}));
+        for request in &made {
+            becomes(|| NODE1.read(&format!("{}/round", request.target_path)).unwrap(), round);
+        }
+    };
+    all_show("1");
+    case.edit("ConfigMap", "app", json!({"filling": "x".repeat(1_000_000)}));
+    assert_has(&case.event("user", "LiveMemoryFull"), "keeps its last good files");
+    case.edit("ConfigMap", "app", json!({"filling": null}));
+    assert_eq!(NODE1.agent_pid(), process);
+
+    // A full node must fit into the next agent too, with one copy of what its volumes share.
+    NODE1.crash_agent();
+    let process = NODE1.agent_pid();
+    all_show("2");
     made.iter().for_each(|request| grpc::unpublish(NODE1, LIVE, request).unwrap());
-    becomes(used, before);
+    until(used, |now| *now <= before);
     assert_eq!(NODE1.agent_pid(), process);
     host.delete();
 }
