@@ -13,6 +13,7 @@ const PODS: usize = 100;
 const NATIVE_PODS: usize = 10;
 /// Long enough for every watch to be renewed, and every driver probed.
 const REST: Duration = Duration::from_secs(300);
+const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 
 pub fn run() {
     let case = Case::alone("node");
@@ -42,6 +43,7 @@ pub fn run() {
     one_pod(&case, &lone, "beside 100 pods");
     row("RSS, 100 pods and 200 volumes", usage::memory());
     rest(&case, &pods[..NATIVE_PODS]);
+    rest_unpolled();
     let before = usage::memory();
     in_lanes(4, 10_000, |number| case.secret(&format!("unrelated-{number}"), json!({KEY: "x".repeat(1024)})));
     row("RSS, before and after 10,000 unrelated Secrets", format!("{before}; {}", usage::memory()));
@@ -109,6 +111,20 @@ fn rest(case: &Case, native: &[Pod]) {
         "One edit, the kubelet's own volume",
         format!("p50 {:.0?}, p99 {:.0?}", percentile(&delays, 50), percentile(&delays, 99)),
     );
+}
+
+/// The kubelet connects for each CSI volume's statistics, even to a driver that has none. This is the rest without that.
+fn rest_unpolled() {
+    NODE1.run(&format!("echo 'volumeStatsAggPeriod: -1s' >>{KUBELET_CONFIG}"));
+    lab(&["restart-kubelet", NODE1.name]);
+    // A new kubelet publishes every volume again.
+    std::thread::sleep(Duration::from_secs(30));
+    let cpu = usage::cpu_seconds();
+    std::thread::sleep(REST);
+    let millicores = 1000.0 * (usage::cpu_seconds() - cpu) / REST.as_secs_f64();
+    row("At rest, with the kubelet's volume statistics off", format!("{millicores:.2} millicores"));
+    NODE1.run(&format!("sed -i /^volumeStatsAggPeriod:/d {KUBELET_CONFIG}"));
+    lab(&["restart-kubelet", NODE1.name]);
 }
 
 /// From the start of the new process until every volume shows an edit that the old one never saw.
