@@ -18,7 +18,7 @@ pub fn is_v2() -> bool {
     Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 
-/// Moves this process out of each cgroup that it still shares with the agent.
+/// Moves this process, which must have one thread, out of each cgroup that it still shares with the agent.
 ///
 /// A systemd scope is not enough on cgroup v1: systemd leaves hierarchies such as the freezer alone, and the
 /// kubelet kills what it finds in a deleted pod's cgroup in any of them.
@@ -44,7 +44,9 @@ pub fn leave(agent: &str) -> Result<(), HostError> {
                 fs::write(cgroup.join(setting), all).during("write", cgroup.join(setting))?;
             }
         }
-        fs::write(cgroup.join("cgroup.procs"), "0").during("join the cgroup", &cgroup)?;
+        // To move a whole process the kernel stops every fork on the node, for milliseconds. v1 can move a thread.
+        let members = if controllers.is_empty() { "cgroup.procs" } else { "tasks" };
+        fs::write(cgroup.join(members), "0").during("join the cgroup", &cgroup)?;
     }
     Ok(())
 }
