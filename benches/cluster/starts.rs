@@ -9,10 +9,10 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 
-use crate::{harness::*, in_lanes, percentile, row};
+use crate::{harness::*, in_lanes, percentile, row, usage};
 
 const PODS: usize = 40;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 15;
 /// As little as a driver can do, so that it hides none of Flexor's time.
 pub const DRIVER: &str = r#"#!/bin/sh
 case $1 in
@@ -71,25 +71,28 @@ pub fn pods() {
         ("two native flex volumes", ["a", "b"].map(|name| driver.native(name, json!({}))).into()),
         ("the same, through CSI", ["a", "b"].map(|name| driver.inline(name, json!({}))).into()),
     ];
-    let mut times = kinds.each_ref().map(|_| vec![]);
+    let mut results = kinds.each_ref().map(|_| (vec![], 0.0));
     // In turns, so that a drift of the machine falls on all alike.
     for _ in 0..ROUNDS {
-        for ((_, volumes), times) in kinds.iter().zip(&mut times) {
-            let began = Instant::now();
+        for ((_, volumes), (times, cpu)) in kinds.iter().zip(&mut results) {
+            let (cpu_before, began) = (usage::cpu_seconds(), Instant::now());
             in_lanes(4, PODS, |number| drop(case.launch(&format!("p{number}"), NODE1, volumes, json!({}))));
             all_ready(&case, PODS);
             times.push(began.elapsed());
+            *cpu += (usage::cpu_seconds() - cpu_before) / ROUNDS as f64;
             api::delete("Pod", &case.name, "");
             becomes(|| api::list("Pod", &case.name, "").len(), 0);
         }
     }
-    let native = percentile(&times[0], 50);
-    for ((kind, _), times) in kinds.iter().zip(times) {
+    let native = percentile(&results[0].0, 50);
+    for ((kind, _), (times, cpu)) in kinds.iter().zip(results) {
         let [best, median, worst] = [1, 50, 100].map(|percent| percentile(&times, percent));
         let ratio = median.div_duration_f64(native);
         row(
             format!("{PODS} pods until Ready, with {kind}"),
-            format!("{median:.1?} ({ratio:.2} times the first; {best:.1?} to {worst:.1?})"),
+            format!(
+                "{median:.1?} ({ratio:.2} times the first; {best:.1?} to {worst:.1?}); agent CPU {cpu:.2} s"
+            ),
         );
     }
 }

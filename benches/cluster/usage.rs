@@ -26,7 +26,7 @@ pub fn peak_memory() -> String {
     format!("{:.1} MiB", mebibytes("VmHWM"))
 }
 
-/// With that of the drivers' probes.
+/// With that of the drivers' calls.
 pub fn cpu_seconds() -> f64 {
     sum("awk '{ print ($14 + $15 + $16 + $17) / 100 }' $proc/stat")
 }
