@@ -56,6 +56,13 @@ spec:
           spec:
             description: What the controller asks of the node's agent.
             properties:
+              claims:
+                description: >-
+                  Claims, as namespace/name, that allow many readers or one writer. The agent
+                  reports how its pods use them.
+                items:
+                  type: string
+                type: array
               drivers:
                 description: The drivers that the node is to run.
                 items:
@@ -165,6 +172,29 @@ spec:
               agentVersion:
                 description: The agent's version.
                 type: string
+              claims:
+                description: >-
+                  How the node's pods use the claims in spec.claims. Absent if the agent is too
+                  old to say.
+                items:
+                  description: How the pods on the node use a claim. A VolumeAttachment does not say.
+                  properties:
+                    claim:
+                      description: The claim, as namespace/name.
+                      type: string
+                    hasReader:
+                      description: "Whether a pod has it with readOnly: true."
+                      type: boolean
+                    hasWriter:
+                      description: "Whether a pod has it without readOnly: true."
+                      type: boolean
+                  required:
+                  - claim
+                  - hasReader
+                  - hasWriter
+                  type: object
+                nullable: true
+                type: array
               conditions:
                 default: []
                 description: "Ready: both CSI drivers are registered with the kubelet, and the agent can read the node's pods."

@@ -52,6 +52,12 @@ case $1 in
     lock
     holder=$(find "$store/attached" -mindepth 3 -name "$namespace~$name" ! -path "$store/attached/$3/*" -printf '%P\n' | cut -d / -f 1)
     [ -z "$holder" ] || fail "the image $name is attached to $holder: it can be on one node at a time"
+    # Flexor names the node that had a PersistentVolume last. A new, empty image must not stand in for its data.
+    last=$(option kubernetes.io/flexor.lastNode)
+    if [ -n "$last" ] && ! [ -s "$image" ]; then
+      fail "$3 does not have $image: its data is on $last. Give the PersistentVolume a nodeAffinity for that node, \
+or copy the image here. To start again with an empty disk, remove its annotation flexor.dev/last-node"
+    fi
     try mkdir -p "$store/images/$namespace" "$store/attached/$3/$volume"
     try ln -sfn "$image" "$store/attached/$3/$volume/$namespace~$name"
     [ -s "$image" ] || grow "$size"

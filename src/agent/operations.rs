@@ -52,6 +52,7 @@ async fn perform(
     let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
     let id = operation.id.clone();
     while wanted.has_changed().is_ok() {
+        let released = volumes.released.notified();
         let result = match volumes.perform(&operation).await {
             Ok(device) => OperationResult { id: id.clone(), done: true, device, error: None },
             Err(error) => OperationResult {
@@ -72,7 +73,9 @@ async fn perform(
         tokio::select! {
             _ = wanted.changed() => {}
             () = backoff.wait(), if !is_done => {}
+            () = released, if !is_done => {}
         }
     }
+    volumes.forget_operation(&id);
     results.send_modify(|results| drop(results.remove(&id)));
 }

@@ -136,6 +136,7 @@ impl Reporter {
             driver_isolation: format!("{:?}", self.isolation),
             ready_drivers: format!("{ready_drivers}/{}", node.spec.drivers.len()),
             operations: operations.cloned().collect(),
+            claims: Some(node.spec.claims.iter().filter_map(|claim| self.pods.use_of(claim)).collect()),
             conditions: [ready].into_iter().chain(records).collect(),
             drivers,
         }

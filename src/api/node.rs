@@ -30,6 +30,9 @@ pub struct FlexNodeSpec {
     /// Attach, detach and expand calls that the node is to make. Each is listed until it is done.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub operations: Vec<Operation>,
+    /// Claims, as namespace/name, that allow many readers or one writer. The agent reports how its pods use them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<String>,
 }
 
 /// One driver that the node is to run.
@@ -61,10 +64,25 @@ pub struct FlexNodeStatus {
     /// The outcome of each operation that has been tried.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub operations: Vec<OperationResult>,
+    /// How the node's pods use the claims in spec.claims. Absent if the agent is too old to say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claims: Option<Vec<ClaimUse>>,
     /// Ready: both CSI drivers are registered with the kubelet, and the agent can read the node's pods.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+/// How the pods on the node use a claim. A VolumeAttachment does not say.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimUse {
+    /// The claim, as namespace/name.
+    pub claim: String,
+    /// Whether a pod has it with readOnly: true.
+    pub has_reader: bool,
+    /// Whether a pod has it without readOnly: true.
+    pub has_writer: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

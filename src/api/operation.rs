@@ -80,17 +80,48 @@ pub struct OperationResult {
 pub struct AttachmentMetadata {
     pub device: String,
     pub read_only: bool,
+    /// Absent if the first release's controller attached the volume. It did not read the claim's access modes.
+    pub access: Option<Access>,
+}
+
+/// What the pods on a node may do with a PersistentVolume.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    Write,
+    /// The volume or its claim allows no writes, so every pod gets it read-only.
+    Read,
+    /// The claim allows many readers or one writer, and this node has it for readers. A writer has to wait.
+    ReadersOnly,
+}
+
+impl Access {
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Write, Self::Read, Self::ReadersOnly].into_iter().find(|access| access.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Write => "Write",
+            Self::Read => "Read",
+            Self::ReadersOnly => "ReadersOnly",
+        }
+    }
 }
 
 impl AttachmentMetadata {
     pub fn to_map(&self) -> BTreeMap<String, String> {
-        [("device".into(), self.device.clone()), ("readOnly".into(), self.read_only.to_string())].into()
+        let access = self.access.map(|access| ("access".into(), access.name().into()));
+        let others =
+            [("device".into(), self.device.clone()), ("readOnly".into(), self.read_only.to_string())];
+        others.into_iter().chain(access).collect()
     }
 
-    pub fn from_map(map: &BTreeMap<String, String>) -> Self {
-        Self {
+    /// `None` for the empty map of a VolumeAttachment that is not attached yet.
+    pub fn from_map(map: &BTreeMap<String, String>) -> Option<Self> {
+        (!map.is_empty()).then(|| Self {
             device: map.get("device").cloned().unwrap_or_default(),
             read_only: map.get("readOnly").is_some_and(|value| value == "true"),
-        }
+            access: map.get("access").and_then(|name| Access::named(name)),
+        })
     }
 }

@@ -5,6 +5,7 @@ mod check;
 mod controller;
 mod crds;
 mod logging;
+mod release;
 mod shim;
 mod volumes;
 
@@ -33,6 +34,11 @@ enum Command {
     Check(check::Arguments),
     /// List this node's volumes. Run it in an agent's pod, with kubectl exec
     Volumes(volumes::Arguments),
+    /// Take a stuck volume off this node without its driver's consent. Run it in an agent's pod
+    ///
+    /// A filesystem that does not answer is unmounted by force, and the writes that it holds are lost. A disk
+    /// that a process still uses is never released.
+    Release(release::Arguments),
     /// Print the CustomResourceDefinitions
     Crds(crds::Arguments),
     #[command(name = SUPERVISE, hide = true)]
@@ -55,6 +61,7 @@ pub fn run() -> ExitCode {
         Command::Controller(arguments) => controller::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Volumes(arguments) => volumes::run(&arguments),
+        Command::Release(arguments) => release::run(arguments),
         Command::Crds(arguments) => crds::run(&arguments),
         Command::Supervise => supervisor::serve().map(|()| ExitCode::SUCCESS).map_err(Into::into),
     };

@@ -27,8 +27,8 @@ use crate::{
         shim::{Config, Pin, is_kubelets, lock_key},
         store::Store,
     },
-    host::{files, kubelet, namespaces, runner::Runner},
-    support::{describe, versioned::DecodeError},
+    host::{disk_set::DiskSet, files, kubelet, mountinfo, namespaces, runner::Runner},
+    support::{Backoff, describe, versioned::DecodeError},
     volume::layout::Layout,
 };
 
@@ -60,7 +60,7 @@ fn answer(config: &Config, arguments: &[&str]) -> anyhow::Result<Value> {
         arguments.iter().find_map(|argument| serde_json::from_str(argument).ok()).unwrap_or_default();
     let call = Call { config, arguments, options, runner: Arc::new(runner) };
     let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(call.make());
-    if let [call @ ("mount" | "unmount" | "unmountdevice"), given, ..] = arguments {
+    if let [call @ ("mount" | "mountdevice" | "unmount" | "unmountdevice"), given, ..] = arguments {
         let error = outcome.as_ref().err().map(|error| Problem::new("", describe(&**error)).message);
         let (driver, call) = (config.driver.clone(), (*call).to_owned());
         reports::verdict(Verdict { driver, call, folder: canonical(given), error });
@@ -175,11 +175,30 @@ impl Call<'_> {
             Redactor::default()
         };
         let pinned = pin.and_then(|pin| self.caller(&pin.revision, given, redactor.clone()).ok());
-        pinned
-            .map_or_else(|| self.caller(&self.config.revision, given, redactor), Ok)?
-            .release_as(call, &folder, given)
-            .await?;
+        let caller = pinned.map_or_else(|| self.caller(&self.config.revision, given, redactor), Ok)?;
+        let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(&folder))?;
+        let outcome = caller.release_as(call, &folder, given).await;
+        if mountinfo::under(&folder)?.is_empty() {
+            self.wait_until_free(&caller, &disks, call, &folder).await;
+        }
+        outcome?;
         Ok(Pin::remove(state, &folder)?)
+    }
+
+    /// The kubelet does not repeat `unmountdevice` once nothing is mounted, and goes on to the detach. So an
+    /// error would not hold the disk, and the call has to last for as long as the disk is in use.
+    async fn wait_until_free(&self, caller: &Caller, disks: &DiskSet, call: &str, folder: &Path) {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+        loop {
+            let reason = match caller.holder_of(disks, folder).await {
+                Ok(None) => return,
+                Ok(Some(in_use)) => describe(&in_use),
+                Err(error) => describe(&error),
+            };
+            let (driver, call, folder) = (self.config.driver.clone(), call.to_owned(), folder.to_owned());
+            reports::verdict(Verdict { driver, call, folder, error: Some(Problem::new("", reason).message) });
+            backoff.wait().await;
+        }
     }
 
     fn caller(&self, revision: &str, subject: &str, redactor: Redactor) -> anyhow::Result<Caller> {

@@ -7,7 +7,10 @@ use anyhow::Context;
 use tabwriter::TabWriter;
 
 use super::Format;
-use crate::{agent::inquiries, volume::listing::Entry};
+use crate::{
+    agent::inquiries::{self, Inquiry},
+    volume::listing::Entry,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,16 +20,24 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let entries = inquiries::ask().context(
-        "no agent answers here. Run this in the pod of the node's agent: \
-         kubectl exec -n flexor-system POD -- flexor volumes",
-    )?;
+    let entries = ask_agent(&Inquiry::List, "volumes")?;
     match arguments.output {
         Format::Json => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&entries)?)?,
         Format::Text if entries.is_empty() => eprintln!("No volumes on this node."),
         Format::Text => write_table(io::stdout(), &entries)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn ask_agent(inquiry: &Inquiry, command: &str) -> anyhow::Result<Vec<Entry>> {
+    let answer = inquiries::ask(inquiry).with_context(|| {
+        format!(
+            "no agent answers here. Run this in the pod of the node's agent: \
+             kubectl exec -n flexor-system POD -- flexor {command}"
+        )
+    })?;
+    // It may quote a driver's message, which must not drive the terminal.
+    answer.map_err(|refusal| anyhow::anyhow!(refusal.replace(char::is_control, " ")))
 }
 
 fn write_table(output: impl Write, entries: &[Entry]) -> io::Result<()> {

@@ -93,6 +93,7 @@ pub struct Volume {
     pub config_map: Option<Box<KeyedVolume>>,
     #[serde(rename = "downwardAPI")]
     pub downward_api: Option<v1::DownwardAPIVolumeSource>,
+    pub persistent_volume_claim: Option<v1::PersistentVolumeClaimVolumeSource>,
     #[serde(flatten)]
     pub other: BTreeMap<String, IgnoredAny>,
 }
@@ -149,6 +150,7 @@ pub struct TrustBundleProjection {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
+    pub phase: String,
     pub container_statuses: Vec<ContainerStatus>,
     pub init_container_statuses: Vec<ContainerStatus>,
     pub ephemeral_container_statuses: Vec<ContainerStatus>,
@@ -184,7 +186,7 @@ impl Pod {
     }
 
     pub fn status_of(&self, container: &str) -> Option<&ContainerStatus> {
-        let PodStatus { container_statuses, init_container_statuses, ephemeral_container_statuses } =
+        let PodStatus { container_statuses, init_container_statuses, ephemeral_container_statuses, .. } =
             &self.status;
         let mut all =
             container_statuses.iter().chain(init_container_statuses).chain(ephemeral_container_statuses);

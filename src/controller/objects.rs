@@ -99,6 +99,9 @@ impl Mirrored for AgentPod {
     }
 }
 
+/// On a PersistentVolume: the node that it was last attached to.
+pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
 #[resource(inherit = v1::PersistentVolume)]
 #[serde(default)]
@@ -118,9 +121,17 @@ pub struct VolumeSpec {
     pub volume_mode: String,
 }
 
+impl Volume {
+    /// Its claim, as `namespace/name`.
+    pub fn claim(&self) -> Option<String> {
+        let claim = self.spec.claim_ref.as_ref()?;
+        Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
+    }
+}
+
 impl Mirrored for Volume {
     fn trim(&mut self) -> bool {
-        self.metadata.annotations = None;
+        self.annotations_mut().retain(|key, _| key == LAST_NODE_ANNOTATION);
         self.spec.csi.as_ref().is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
     }
 }
@@ -141,11 +152,21 @@ pub fn bytes(quantity: &str) -> Option<i64> {
     quantity.parse().ok().map(Amount::units)
 }
 
-/// Only those that are growing are kept.
+/// A claim that is growing is kept whole. Of the others, only the access modes are kept.
 impl Mirrored for PersistentVolumeClaim {
     fn trim(&mut self) -> bool {
         self.metadata.annotations = None;
-        claim_sizes(self).is_some_and(|(requested, given)| requested > given)
+        if claim_sizes(self).is_none_or(|(requested, given)| requested <= given) {
+            let ObjectMeta { namespace, name, uid, resource_version, .. } =
+                std::mem::take(&mut self.metadata);
+            let access_modes = self.spec.take().and_then(|spec| spec.access_modes);
+            *self = Self {
+                metadata: ObjectMeta { namespace, name, uid, resource_version, ..Default::default() },
+                spec: Some(v1::PersistentVolumeClaimSpec { access_modes, ..Default::default() }),
+                status: None,
+            };
+        }
+        true
     }
 
     fn key(&self) -> String {

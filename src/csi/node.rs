@@ -204,7 +204,8 @@ fn decode_publish(request: NodePublishVolumeRequest) -> Result<Publish, Status> 
         is_block,
         fs_type: mount.fs_type,
         mount_options: mount.mount_flags,
-        read_only: request.readonly || matches!(mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly),
+        read_only: request.readonly,
+        has_reader_mode: matches!(mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly),
         attachment: AttachmentMetadata::from_map(&request.publish_context),
         context,
     })

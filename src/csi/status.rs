@@ -27,7 +27,13 @@ fn code(error: &VolumeError) -> Code {
         VolumeError::Host(_) => Code::Internal,
         VolumeError::Incompatible => Code::AlreadyExists,
         VolumeError::NotFound(_) => Code::NotFound,
-        VolumeError::InUse(_) | VolumeError::NameTaken(_) => Code::FailedPrecondition,
+        VolumeError::StillPublished(_)
+        | VolumeError::NameTaken(_)
+        | VolumeError::DiskShared(_)
+        | VolumeError::InlineNamesake(_)
+        | VolumeError::AttachedForReaders
+        | VolumeError::NotAttached
+        | VolumeError::Selection(_) => Code::FailedPrecondition,
         VolumeError::StillRunning => Code::Aborted,
         VolumeError::Kept(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
     }
@@ -53,9 +59,14 @@ fn flex_code(error: &FlexError) -> Code {
             Code::Internal
         }
         NoBlockDevice | MountOptionsRefused | InvalidFsType(_) => Code::InvalidArgument,
-        BlankAndReadOnly { .. } | WrongContent { .. } | DeviceReadOnly | DeviceDead => {
-            Code::FailedPrecondition
-        }
+        BlankAndReadOnly { .. }
+        | WrongContent { .. }
+        | DeviceReadOnly
+        | DeviceDead
+        | DeviceNotAnswering(_)
+        | StillShutDown
+        | Unmount(_)
+        | RefusedInUse { .. } => Code::FailedPrecondition,
     }
 }
 

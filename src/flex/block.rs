@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use super::{FlexError, driver::Caller};
 use crate::host::{
-    During, HostError, disk, files,
+    During, HostError,
+    block_device::BlockDevice,
+    files, loop_device,
     mount::{self, Unmount},
     off_thread_within,
 };
@@ -17,6 +19,13 @@ const OVER_FILE: &str = "file";
 const READ_ONLY: &str = "read-only";
 
 impl Caller {
+    pub async fn wait_for_block(&self, device: &str) -> Result<(), FlexError> {
+        if device.is_empty() {
+            return Err(FlexError::NoBlockDevice);
+        }
+        Ok(self.disks().wait_for(device).await?)
+    }
+
     pub async fn publish_block(
         &self,
         device: &Path,
@@ -24,10 +33,7 @@ impl Caller {
         target: &Path,
         read_only: bool,
     ) -> Result<(), FlexError> {
-        if device.as_os_str().is_empty() {
-            return Err(FlexError::NoBlockDevice);
-        }
-        self.disks().wait_for(&device.to_string_lossy()).await?;
+        self.wait_for_block(&device.to_string_lossy()).await?;
         let mut device = device.to_owned();
         if off_thread_within(self.driver.timeout, &device, |device| Ok(device.is_file())).await? {
             device = self.loop_over(&device, &folder.join(OVER_FILE), false).await?;
@@ -50,12 +56,14 @@ impl Caller {
 
     pub async fn grow_block(&self, device: &str, folder: &Path) -> Result<(), FlexError> {
         self.disks().refresh_size(device).await?;
-        for own in [OVER_FILE, READ_ONLY].iter().filter_map(|alias| disk::loop_over(&folder.join(alias))) {
-            self.disks().refresh_size(&own.to_string_lossy()).await?;
+        for own in own_loops::<Vec<_>>(folder) {
+            self.disks().refresh_size(&own.path().to_string_lossy()).await?;
         }
         Ok(())
     }
 
+    /// A loop device that is in use goes only with its last user. The caller has noted [`own_loops`], and waits
+    /// for them.
     pub async fn release_block(&self, folder: &Path) -> Result<(), FlexError> {
         for alias in [READ_ONLY, OVER_FILE].map(|alias| folder.join(alias)) {
             self.disks().detach_loop(&alias).await?;
@@ -64,6 +72,14 @@ impl Caller {
         }
         Ok(())
     }
+}
+
+/// The loop devices that Flexor made for a block volume, from the lowest to the highest.
+pub fn own_loops<T: FromIterator<BlockDevice>>(folder: &Path) -> T {
+    [OVER_FILE, READ_ONLY]
+        .iter()
+        .filter_map(|alias| loop_device::with_backing_path(&folder.join(alias)))
+        .collect()
 }
 
 /// Whether a mount in a device folder is a block volume's, and no driver's filesystem.

@@ -4,6 +4,7 @@ pub mod attach;
 pub mod block;
 pub mod device;
 pub mod driver;
+pub mod filesystem;
 pub mod mount;
 pub mod options;
 pub mod plugin_folder;
@@ -14,10 +15,11 @@ pub mod reports;
 pub mod shim;
 pub mod store;
 mod unescape;
+pub mod unmount;
 
 use std::path::PathBuf;
 
-use crate::host::{HostError, disk::DiskError};
+use crate::host::{HostError, disk::DiskError, health::Fault, holders::InUse, unmount::UnmountError};
 
 /// Why a step of a volume's life cycle failed.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +30,10 @@ pub enum FlexError {
     Host(#[from] HostError),
     #[error(transparent)]
     Disk(#[from] DiskError),
+    #[error(transparent)]
+    Unmount(#[from] UnmountError),
+    #[error("{in_use}. {refusal}")]
+    RefusedInUse { in_use: InUse, refusal: Box<driver::CallError> },
     #[error("the driver's mount reported Success, but nothing is mounted on {}. If it fills the folder or makes a \
              symlink, set verifyMount: false on its FlexDriver. Its output: {output}", folder.display())]
     NothingMounted { folder: PathBuf, output: String },
@@ -59,9 +65,21 @@ pub enum FlexError {
         "the volume's mount on this node has died under the pods that use it: delete those, and it is made anew"
     )]
     DeviceDead,
+    #[error("the volume's mount on this node {0}")]
+    DeviceNotAnswering(Fault),
+    #[error(
+        "the kernel has stopped the volume's filesystem, and something on this node still has it mounted or \
+         open: end that use, and it is checked and mounted again"
+    )]
+    StillShutDown,
 }
 
 impl FlexError {
+    /// Whether something on the node holds the volume. The driver is then not at fault.
+    pub fn is_in_use(&self) -> bool {
+        matches!(self, Self::Unmount(UnmountError::InUse(_)) | Self::RefusedInUse { .. })
+    }
+
     /// The driver takes the volume for mounted, and so may hold something that only its `unmount` gives up.
     pub fn is_false_success(&self) -> bool {
         matches!(

@@ -11,6 +11,8 @@ use crate::{
 };
 
 pub const READ_WRITE: &str = "kubernetes.io/readwrite";
+/// The attribute which says that a device with no signature holds nothing, whatever its bytes are.
+pub const ASSUME_BLANK: &str = "flexor.dev/assume-blank";
 
 /// What a driver is told about a volume in every call.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,18 +57,32 @@ pub enum OptionsError {
              from volumeAttributes"
     )]
     Reserved(String),
+    #[error("{ASSUME_BLANK} is {0:?}: write \"true\" or \"false\"")]
+    AssumeBlank(String),
+}
+
+/// What a volume's attributes say.
+#[derive(Debug)]
+pub struct Attributes {
+    pub driver: DriverName,
+    pub options: BTreeMap<String, String>,
+    pub assume_blank: bool,
 }
 
 /// Splits a volume's attributes into its driver and its options.
 ///
 /// The API server keeps reserved keys out of a `flexVolume`, but not out of CSI attributes, where a pod's
 /// author could otherwise claim another namespace.
-pub fn parse_attributes(
-    mut attributes: BTreeMap<String, String>,
-) -> Result<(DriverName, BTreeMap<String, String>), OptionsError> {
-    let driver = attributes.remove(DRIVER_ATTRIBUTE).ok_or(OptionsError::NoDriver)?.trim().parse()?;
-    check_keys(&attributes)?;
-    Ok((driver, attributes))
+pub fn parse_attributes(mut options: BTreeMap<String, String>) -> Result<Attributes, OptionsError> {
+    let driver = options.remove(DRIVER_ATTRIBUTE).ok_or(OptionsError::NoDriver)?.trim().parse()?;
+    let assume_blank = take_assume_blank(&mut options)?;
+    check_keys(&options)?;
+    Ok(Attributes { driver, options, assume_blank })
+}
+
+pub fn take_assume_blank(options: &mut BTreeMap<String, String>) -> Result<bool, OptionsError> {
+    let Some(text) = options.remove(ASSUME_BLANK) else { return Ok(false) };
+    text.trim().to_lowercase().parse().map_err(|_| OptionsError::AssumeBlank(text))
 }
 
 pub fn check_keys(options: &BTreeMap<String, String>) -> Result<(), OptionsError> {
@@ -142,6 +158,17 @@ mod tests {
         for key in ["Kubernetes.IO/pod.namespace", "csi.storage.k8s.io/x", "Flexor.dev/namespace"] {
             let error = parse_attributes(map(&[(DRIVER_ATTRIBUTE, "a/b"), (key, "x")])).unwrap_err();
             assert!(matches!(error, OptionsError::Reserved(found) if found == key));
+        }
+    }
+
+    #[test]
+    fn assume_blank_is_true_or_false_and_never_reaches_the_driver() {
+        for (text, expected) in
+            [("true", Some(true)), (" TRUE", Some(true)), ("False", Some(false)), ("", None), ("1", None)]
+        {
+            let parsed = parse_attributes(map(&[(DRIVER_ATTRIBUTE, "a/b"), (ASSUME_BLANK, text)])).ok();
+            assert!(parsed.iter().all(|parsed| parsed.options.is_empty()));
+            assert_eq!(parsed.map(|parsed| parsed.assume_blank), expected, "{text:?}");
         }
     }
 

@@ -74,6 +74,11 @@ pub fn pod_runs(pod_uid: &str) -> bool {
     process::all_ids().any(is_member)
 }
 
+/// The UID of the pod that the process belongs to.
+pub fn pod_uid_of(pid: i32) -> Option<String> {
+    process::read(pid, "cgroup").split(['/', '\n']).find_map(pod_of)
+}
+
 /// Whether the process belongs to any pod.
 pub fn is_in_a_pod(pid: i32) -> bool {
     process::read(pid, "cgroup")

@@ -9,7 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{During, HostError, files, mountinfo, off_thread_within, runner::Runner, supervisor::End};
+use super::{
+    During, HostError, block_device::BlockDevice, disk_set::DiskSet, files, loop_device, mountinfo,
+    off_thread_within, runner::Runner, superblock, supervisor::End,
+};
 use crate::support::abbreviate;
 
 /// For tools that take time in proportion to the disk, and that it would do harm to kill.
@@ -18,6 +21,9 @@ const SHORT: Duration = Duration::from_secs(90);
 const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
 /// How much of each end of a device must be zero for it to count as blank.
 const BLANK_SPAN: u64 = 1 << 20;
+/// A filesystem leaves the end of its device unused if that is too small to hold its own bookkeeping.
+const UNUSED_END: u64 = 8 << 20;
+const BTRFS_SYSFS: &str = "/sys/fs/btrfs";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DiskError {
@@ -119,14 +125,18 @@ impl Disks<'_> {
 
     /// Repairs what is safe to repair. xfs and btrfs do that themselves when mounted.
     pub async fn check(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
-        const UNCORRECTED: i32 = 4;
         if matches!(fs_type, "xfs" | "btrfs")
             || is_in_use(device).await?
             || !self.runner.finds(&format!("fsck.{fs_type}"))
         {
             return Ok(());
         }
-        let (code, output) = self.run(&["fsck", "-T", "-a", device], LONG, &Vec::from_iter(0..16)).await?;
+        self.fsck(&["fsck", "-T", "-a", device], device).await
+    }
+
+    async fn fsck(&self, command: &[&str], device: &str) -> Result<(), DiskError> {
+        const UNCORRECTED: i32 = 4;
+        let (code, output) = self.run(command, LONG, &Vec::from_iter(0..16)).await?;
         if code & UNCORRECTED != 0 {
             return Err(DiskError::Damaged { device: device.to_owned(), output: summary(&output) });
         }
@@ -143,9 +153,41 @@ impl Disks<'_> {
         fs_type: &str,
         options: &[String],
     ) -> Result<(), DiskError> {
-        let options = [&["defaults".to_owned()], options].concat().join(",");
+        // Without `nouuid`, xfs refuses a restored copy while its original is mounted.
+        let defaults = if fs_type == "xfs" { "defaults,nouuid" } else { "defaults" };
+        let options = [&[defaults.to_owned()], options].concat().join(",");
         let command = ["mount", "-t", fs_type, "-o", &options, device, &folder.to_string_lossy()];
         self.run(&command, SHORT, &[0]).await.map(drop)
+    }
+
+    /// Before Linux 6.7, btrfs takes a restored copy for a second path to its mounted original. On such a
+    /// kernel the copy gets an ID of its own, which changes only its superblock.
+    pub async fn separate_btrfs_copy(&self, device: &str) -> Result<(), DiskError> {
+        if Path::new(BTRFS_SYSFS).join("features/temp_fsid").exists() || is_in_use(device).await? {
+            return Ok(());
+        }
+        let (_, id) = self.run(&["blkid", "-p", "-s", "UUID", "-o", "value", device], SHORT, &[0]).await?;
+        if Path::new(BTRFS_SYSFS).join(id).join("devices").exists() {
+            self.run(&["btrfstune", "-m", device], LONG, &[0]).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the device is larger than its filesystem, as after a restore onto a larger disk.
+    pub async fn has_room_to_grow(&self, device: &str, fs_type: &str) -> Result<bool, DiskError> {
+        self.refresh_size(device).await?;
+        let fs_type = fs_type.to_owned();
+        let compare = move |device: &Path| {
+            let (used, available) = (superblock::filesystem_size(device, &fs_type)?, size(device)?);
+            Ok(used.is_some_and(|used| available.saturating_sub(used) >= UNUSED_END))
+        };
+        Ok(off_thread_within(SHORT, Path::new(device), compare).await?)
+    }
+
+    /// Grows an ext2, ext3 or ext4 filesystem that nothing has mounted. `resize2fs` wants a full check first.
+    pub async fn grow_unmounted(&self, device: &str) -> Result<(), DiskError> {
+        self.fsck(&["e2fsck", "-f", "-p", device], device).await?;
+        self.run(&["resize2fs", device], LONG, &[0]).await.map(drop)
     }
 
     pub async fn remount_writable(&self, folder: &Path) -> Result<(), DiskError> {
@@ -168,7 +210,10 @@ impl Disks<'_> {
 
     /// A loop device keeps its size until it is told that its file has grown.
     pub async fn refresh_size(&self, device: &str) -> Result<(), DiskError> {
-        if files::resolve(device.as_ref()).await.is_ok_and(|device| loop_backing_file(&device).is_some()) {
+        let is_loop = |device: &Path| {
+            Ok(BlockDevice::at(device).as_ref().and_then(loop_device::backing_path).is_some())
+        };
+        if off_thread_within(SHORT, Path::new(device), is_loop).await? {
             self.run(&["losetup", "--set-capacity", device], SHORT, &[0]).await?;
         }
         Ok(())
@@ -176,8 +221,8 @@ impl Disks<'_> {
 
     /// Returns the loop device over a file or another device, making one if there is none.
     pub async fn attach_loop(&self, backing: &Path, read_only: bool) -> Result<PathBuf, DiskError> {
-        if let Some(known) = loop_over(backing) {
-            return Ok(known);
+        if let Some(known) = loop_device::with_backing_path(backing) {
+            return Ok(known.path());
         }
         let mode: &[&str] = if read_only { &["--read-only"] } else { &[] };
         let backing = backing.to_string_lossy();
@@ -187,33 +232,20 @@ impl Disks<'_> {
     }
 
     pub async fn detach_loop(&self, backing: &Path) -> Result<(), DiskError> {
-        if let Some(device) = loop_over(backing) {
-            self.run(&["losetup", "--detach", &device.to_string_lossy()], SHORT, &[0]).await?;
+        if let Some(device) = loop_device::with_backing_path(backing) {
+            self.run(&["losetup", "--detach", &device.path().to_string_lossy()], SHORT, &[0]).await?;
         }
         Ok(())
     }
 }
 
 /// fsck cannot tell that an image file is mounted, and would replay the journal under the kernel's feet.
-async fn is_in_use(device: &str) -> Result<bool, HostError> {
-    let device = files::resolve(device.as_ref()).await?;
-    Ok(loop_over(&device).is_some() || mountinfo::read()?.iter().any(|mount| mount.source == device))
-}
-
-pub fn loop_over(backing: &Path) -> Option<PathBuf> {
-    let names = files::list(Path::new("/sys/block")).ok()?;
-    let mut devices = names.iter().map(|name| Path::new("/dev").join(files::name_of(name)));
-    devices.find(|device| loop_backing_file(device).is_some_and(|file| Path::new(&file) == backing))
+pub async fn is_in_use(device: &str) -> Result<bool, HostError> {
+    Ok(!DiskSet::named(device.as_ref(), false).await?.busy().await?.is_empty())
 }
 
 fn summary(output: &str) -> String {
     abbreviate(&output.split_whitespace().collect::<Vec<_>>().join(" "), 500)
-}
-
-fn loop_backing_file(device: &Path) -> Option<String> {
-    let file =
-        std::fs::read_to_string(Path::new("/sys/block").join(device.file_name()?).join("loop/backing_file"));
-    Some(file.ok()?.trim_end_matches('\n').to_owned())
 }
 
 pub fn size(device: &Path) -> Result<u64, HostError> {
@@ -224,11 +256,11 @@ fn ends_are_zero(device: &Path) -> Result<bool, HostError> {
     let size = size(device)?;
     let file = File::open(device).during("open", device)?;
     let mut span = vec![0; size.min(BLANK_SPAN) as usize];
+    let mut are_zero = true;
+    // Both ends are read in any case. A read error may be the reason that blkid found no signature.
     for offset in [0, size.saturating_sub(BLANK_SPAN)] {
         file.read_exact_at(&mut span, offset).during("read", device)?;
-        if span.iter().any(|byte| *byte != 0) {
-            return Ok(false);
-        }
+        are_zero &= span.iter().all(|byte| *byte == 0);
     }
-    Ok(true)
+    Ok(are_zero)
 }

@@ -66,12 +66,47 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> 
 
 /// It refuses when a mount would move along.
 pub fn move_to(path: &Path, destination: &Path) -> Result<(), HostError> {
-    if let Some(mount) = mountinfo::under(path)?.first() {
-        let cause = format!("{} is still mounted: unmount it", mount.point.display());
-        return Err(io::Error::other(cause)).during("move", path);
-    }
+    refuse_if_mounted(path, "move")?;
     create_folders(destination.parent().unwrap_or(destination), 0o700)?;
     fs::rename(path, destination).during("move", path)
+}
+
+fn refuse_if_mounted(path: &Path, action: &'static str) -> Result<(), HostError> {
+    let Some(mount) = mountinfo::under(path)?.into_iter().next() else { return Ok(()) };
+    Err(io::Error::other(format!("{} is still mounted: unmount it", mount.point.display())))
+        .during(action, path)
+}
+
+/// Removes a folder that was a mount point. What it holds, apart from empty folders, is moved into `keep`,
+/// and the result says whether there was any.
+///
+/// When a mount point is removed, the kernel detaches the copies of its mount in every other namespace. A
+/// rename would leave them. The call waits while their filesystem writes out its last data.
+pub fn remove_mount_point(folder: &Path, keep: &Path) -> Result<bool, HostError> {
+    match remove_entry(folder) {
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
+        outcome => return outcome.map(|()| false),
+    }
+    refuse_if_mounted(folder, "remove")?;
+    remove_empty_children(folder)?;
+    let entries = list(folder)?;
+    for entry in &entries {
+        create_folders(keep, 0o700)?;
+        fs::rename(entry, keep.join(entry.file_name().unwrap_or_default())).during("move", entry)?;
+    }
+    remove_entry(folder).map(|()| !entries.is_empty())
+}
+
+/// Like [`remove_mount_point`], for a folder that has to stay. It has no effect on one that holds files.
+pub fn renew_mount_point(folder: &Path) -> Result<(), HostError> {
+    refuse_if_mounted(folder, "remove")?;
+    remove_empty_children(folder)?;
+    if fs::remove_dir(folder).is_ok() { create_folders(folder, 0o750) } else { Ok(()) }
+}
+
+/// Some drivers mount on a folder beneath the one that they are given.
+fn remove_empty_children(folder: &Path) -> Result<(), HostError> {
+    list(folder).map(|entries| entries.iter().for_each(|entry| drop(fs::remove_dir(entry))))
 }
 
 /// Removes a file or a symlink, if it is there.

@@ -1,11 +1,16 @@
 //! The node itself: namespaces, mounts, processes, cgroups and disks. All `unsafe` is here.
 
+pub mod block_device;
 pub mod call_lock;
 pub mod cgroup;
 pub mod container;
 pub mod disk;
+pub mod disk_set;
 pub mod files;
+pub mod health;
+pub mod holders;
 pub mod kubelet;
+pub mod loop_device;
 pub mod memory;
 pub mod mount;
 pub mod mountinfo;
@@ -13,9 +18,11 @@ pub mod namespaces;
 pub mod ownership;
 pub mod process;
 pub mod runner;
+pub mod superblock;
 pub mod supervisor;
 #[cfg(test)]
 pub mod testing;
+pub mod unmount;
 
 use std::{
     io,

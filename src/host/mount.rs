@@ -120,15 +120,20 @@ pub fn make_read_only(target: &Path) -> Result<(), HostError> {
 pub enum Unmount {
     /// Fails while the mount is in use.
     Gently,
-    /// Detaches a mount that is in use. Right for a bind or a tmpfs, which have nothing to flush.
+    /// Detaches a mount that is in use. Its filesystem lives on until its last user has gone.
     Detach,
-    /// Also aborts pending requests, for every user of the filesystem. Only for one that is dead.
+    /// Also aborts pending requests, for every user of the filesystem, and so discards their writes.
     Force,
 }
 
 /// Detaches the topmost mount at the path, and those beneath it.
 pub fn detach(path: &Path) -> Result<(), HostError> {
     rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).during("unmount", path)
+}
+
+/// Unmounts the topmost mount at the path, unless it is in use or has mounts beneath it.
+pub fn unmount(path: &Path) -> Result<(), HostError> {
+    rustix::mount::unmount(path, UnmountFlags::NOFOLLOW).during("unmount", path)
 }
 
 /// Unmounts everything at or beneath the path, innermost first.

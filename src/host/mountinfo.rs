@@ -8,9 +8,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{During, HostError};
+use super::{During, HostError, block_device::BlockDevice};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mount {
     /// The filesystem's `major:minor`.
     pub device: String,
@@ -30,8 +30,12 @@ impl Mount {
         self.options.split(',').any(|own| own == option)
     }
 
+    pub fn has_fs_option(&self, option: &str) -> bool {
+        self.fs_options.split(',').any(|own| own == option)
+    }
+
     pub fn is_read_only(&self) -> bool {
-        self.has_option("ro") || self.fs_options.split(',').any(|option| option == "ro")
+        self.has_option("ro") || self.has_fs_option("ro")
     }
 }
 
@@ -55,6 +59,20 @@ pub fn under(path: &Path) -> Result<Vec<Mount>, HostError> {
 /// The topmost mount at exactly this canonical path.
 pub fn at(path: &Path) -> Result<Option<Mount>, HostError> {
     Ok(select(|mount| mount.point == path)?.pop())
+}
+
+/// The mounts of the filesystems on these devices, each with its device.
+pub fn of_devices(devices: &[BlockDevice]) -> Result<Vec<(BlockDevice, Mount)>, HostError> {
+    let numbers: Vec<String> = devices.iter().map(BlockDevice::number).collect();
+    let mounts = select(|mount| mount.fs_type == "btrfs" || numbers.contains(&mount.device))?;
+    let with_device = mounts.into_iter().filter_map(|mount| Some((BlockDevice::of_mount(&mount)?, mount)));
+    Ok(with_device.filter(|(device, _)| devices.contains(device)).collect())
+}
+
+/// The table of another process's namespace. It is empty if the process has gone.
+pub fn of_process(pid: i32) -> Vec<Mount> {
+    let table = File::open(format!("/proc/{pid}/mountinfo"));
+    table.and_then(|table| parse(BufReader::new(table), |_| true)).unwrap_or_default()
 }
 
 fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result<Vec<Mount>> {

@@ -130,7 +130,7 @@ impl Drivers {
         &self,
         driver: &DriverName,
         namespace: &str,
-        options: &BTreeMap<String, String>,
+        options: &[&str],
     ) -> Result<(), CatalogueError> {
         let Offer { resource, spec, .. } = self.offer(driver).await?.0;
         let driver = driver.clone();
@@ -151,8 +151,10 @@ impl Drivers {
                 });
             }
         }
-        match options.keys().find(|key| !policy.allows_option(key)) {
-            Some(option) => Err(CatalogueError::OptionClosed { driver, resource, option: option.clone() }),
+        match options.iter().find(|key| !policy.allows_option(key)) {
+            Some(option) => {
+                Err(CatalogueError::OptionClosed { driver, resource, option: (*option).to_owned() })
+            }
             None => Ok(()),
         }
     }

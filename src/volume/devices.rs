@@ -1,4 +1,4 @@
-//! An attached volume's device: made ready for its first pod on the node, and released after its last.
+//! Making an attached volume's device ready for its first pod on the node.
 
 use std::path::{Path, PathBuf};
 
@@ -8,27 +8,43 @@ use super::{
     request::Publish,
 };
 use crate::{
-    flex::{FlexError, device::DeviceMount, driver::Caller, mount::is_dead, options::VolumeSpec},
-    host::{files, mountinfo, process},
+    api::Problem,
+    flex::{
+        FlexError,
+        device::DeviceMount,
+        driver::Caller,
+        filesystem::{Access, Filesystem},
+        options::VolumeSpec,
+    },
+    host::{disk::DiskError, files, health, mountinfo, process},
 };
+
+#[derive(Clone, Copy)]
+pub(super) struct DeviceRequest<'a> {
+    pub caller: &'a Caller,
+    pub request: &'a Publish,
+    pub assume_blank: bool,
+}
 
 impl Volumes {
     pub(super) async fn prepare_device(
         &self,
-        caller: &Caller,
-        request: &Publish,
+        wanted: DeviceRequest<'_>,
         publication: &Publication,
         volume: &FlexVolume,
     ) -> Result<Device, VolumeError> {
+        let DeviceRequest { caller, request, .. } = wanted;
         let folder = self.device_folder(publication, volume);
         let earlier: Option<Device> = self.records.get(&folder);
         self.records.claim(&folder);
+        self.clear_stuck_device(&folder);
         let is_shared = self.users_of(&folder).iter().any(|user| user.target != publication.target);
         // With no other user, a mount that has died, or that a reader made, can simply be made anew.
-        let is_dead = is_dead(&folder).await;
-        if is_dead && is_shared {
-            return Err(FlexError::DeviceDead.into());
-        }
+        let is_dead = match health::fault(&folder).await {
+            Some(fault) if !fault.is_dead() => return Err(FlexError::DeviceNotAnswering(fault).into()),
+            Some(_) if is_shared => return Err(FlexError::DeviceDead.into()),
+            fault => fault.is_some(),
+        };
         let is_unfit = !is_shared
             && (is_dead
                 || (!volume.spec.read_only && earlier.as_ref().is_some_and(|old| old.spec.read_only)));
@@ -49,7 +65,7 @@ impl Volumes {
                     is_inline: volume.is_inline,
                     progress: DeviceProgress { is_formatting, ..DeviceProgress::default() },
                 };
-                self.make_device(caller, request, &mut device, is_shared).await?;
+                self.make_device(wanted, &mut device, is_shared).await?;
                 device
             }
         };
@@ -67,21 +83,26 @@ impl Volumes {
             caller.disks().remount_writable(&device.folder).await?;
             device.spec.read_only = false;
             self.records.save(device.clone()).await?;
+            let path = device.progress.path.as_deref().unwrap_or_default();
+            self.report_if_not_grown(request, &device, caller.fill_device(path, &device.folder).await.err());
         }
         Ok(device)
     }
 
     async fn make_device(
         &self,
-        caller: &Caller,
-        request: &Publish,
+        wanted: DeviceRequest<'_>,
         device: &mut Device,
         is_shared: bool,
     ) -> Result<(), VolumeError> {
+        let DeviceRequest { caller, request, .. } = wanted;
         let (node, spec, folder) = (&self.around.node, device.spec.clone(), device.folder.clone());
         let attached = {
-            let _turn = self.locks.take(&attachment_key(device)).await;
+            let _turn = self.locks.take(&device.attachment_key()).await;
             self.records.save(device.clone()).await?;
+            if !device.is_inline {
+                self.note_attached(&device.volume_id, &device.driver.name, &spec.name).await;
+            }
             files::create_folders(&folder, 0o750)?;
             match device.is_inline {
                 true => caller.attach(&spec, node).await?,
@@ -92,20 +113,27 @@ impl Volumes {
         self.records.save(device.clone()).await?;
         let path = caller.wait_for_attach(&spec, &attached).await?;
         device.progress.path = Some(path.clone());
-        if !device.is_block {
-            // What an attempt that failed or was cut short has mounted cannot be trusted.
-            if !is_shared {
+        if device.is_block {
+            caller.wait_for_block(&path).await?;
+            self.note_named_disk(device, &path).await?;
+        } else {
+            // A mount that has died, or that an attempt which failed has left, cannot be trusted.
+            if !is_shared && holds_a_mount(&folder)? {
+                self.note_mounted_disks(&device.volume_id, &folder).await?;
                 caller.unmount_device(&folder).await?;
+                self.renew_device_folder(&folder).await?;
+                // Otherwise the new mount would join the old filesystem, with no check.
+                self.refuse_if_held(&device.volume_id).await?;
             }
             device.progress.mounted_by = match holds_a_mount(&folder)?
                 || caller.mount_device(&spec, &folder, &path).await? == DeviceMount::Done
             {
                 true => holds_a_mount(&folder)?.then_some(Mounter::Driver),
-                false => self
-                    .format_and_mount(caller, request, device, &path)
-                    .await
-                    .map(|()| Some(Mounter::Flexor))?,
+                false => {
+                    self.format_and_mount(wanted, device, &path).await.map(|()| Some(Mounter::Flexor))?
+                }
             };
+            self.note_mounted_disks(&device.volume_id, &folder).await?;
         }
         device.progress.boot_id = Some(process::boot_id());
         Ok(self.records.save(device.clone()).await?)
@@ -120,7 +148,8 @@ impl Volumes {
         let (volume_id, boot_id) = (request.volume_id.clone(), process::boot_id());
         let since =
             self.records.get(volume_id.as_ref()).filter(|since: &Reattachment| since.boot_id == boot_id);
-        let known = since.map_or_else(|| request.attachment.device.clone(), |since| since.device);
+        let known =
+            since.map_or_else(|| request.attachment.clone().unwrap_or_default().device, |since| since.device);
         let device = caller.confirm_attached(spec, &self.around.node, known.clone()).await?;
         if device != known {
             self.records.save(Reattachment { volume_id, device: device.clone(), boot_id }).await?;
@@ -130,15 +159,18 @@ impl Volumes {
 
     async fn format_and_mount(
         &self,
-        caller: &Caller,
-        request: &Publish,
+        wanted: DeviceRequest<'_>,
         device: &mut Device,
         path: &str,
     ) -> Result<(), VolumeError> {
+        let DeviceRequest { caller, request, assume_blank } = wanted;
         // Two volumes may name one device, and must not both find it blank.
         let resolved = files::resolve(path.as_ref()).await.unwrap_or(path.into());
         let _turn = self.locks.take(&format!("\0{resolved:?}")).await;
-        let plan = caller.plan_filesystem(&device.spec, path, device.progress.is_formatting).await?;
+        // If a format of Flexor's own was cut short, data with no signature is what it left.
+        let plan =
+            caller.plan_filesystem(&device.spec, path, assume_blank || device.progress.is_formatting).await?;
+        self.note_named_disk(device, path).await?;
         if plan.needs_format {
             device.progress.is_formatting = true;
             self.records.save(device.clone()).await?;
@@ -148,36 +180,31 @@ impl Volumes {
         if std::mem::take(&mut device.progress.is_formatting) {
             self.records.save(device.clone()).await?;
         }
-        Ok(caller
-            .mount_filesystem(
-                &device.spec,
-                &device.folder,
-                path,
-                &plan.fs_type,
-                &request.filesystem_options(),
-            )
-            .await?)
+        let access = match (device.spec.read_only, request.is_volume_read_only()) {
+            (false, _) => Access::Writable,
+            (true, false) => Access::ReadOnlyForNow,
+            (true, true) => Access::ReadOnly,
+        };
+        let options = &request.filesystem_options();
+        let filesystem =
+            Filesystem { device: path, folder: &device.folder, fs_type: &plan.fs_type, options, access };
+        let not_grown =
+            caller.mount_filesystem(&filesystem, |point| self.around.layout.is_volume_folder(point)).await?;
+        self.report_if_not_grown(request, device, not_grown);
+        Ok(())
     }
 
-    /// The caller holds the volume's lock, and has seen to it that no pod uses the device.
-    pub(super) async fn release_device(&self, device: Device) -> Result<(), VolumeError> {
-        self.wait_for_calls(&device.volume_id).await?;
-        let caller = self.caller(&device.driver, &device.volume_id, None).await?;
-        match device.is_block {
-            true => caller.release_block(&device.folder).await?,
-            false => caller.unmount_device(&device.folder).await?,
+    /// The pod still starts, since its data is there.
+    fn report_if_not_grown(&self, request: &Publish, device: &Device, error: Option<DiskError>) {
+        if let Some(error) = error {
+            let message = format!(
+                "The filesystem of the volume {:?} is smaller than its device, and could not be grown: {error}",
+                device.spec.name
+            );
+            self.around
+                .events
+                .warning(request.context.pod.reference(), Problem::new("VolumeResizeFailed", message));
         }
-        let _turn = self.locks.take(&attachment_key(&device)).await;
-        let namesakes = self.records.find::<Device>(|other| {
-            other.folder != device.folder && attachment_key(other) == attachment_key(&device)
-        });
-        if device.is_inline && namesakes.is_empty() {
-            let node = &self.around.node;
-            let marker = self.around.layout.detach_marker(&device.driver.name, &device.spec.name, node);
-            caller.detach(&device.spec, node, device.progress.path.is_some(), &marker).await?;
-        }
-        self.remove_folder(&device.folder, None)?;
-        Ok(self.records.remove(&device).await?)
     }
 
     pub(super) fn device_folder(&self, publication: &Publication, volume: &FlexVolume) -> PathBuf {
@@ -199,12 +226,5 @@ fn holds_a_mount(folder: &Path) -> Result<bool, VolumeError> {
 }
 
 fn is_ready(device: &Device) -> Result<bool, VolumeError> {
-    let DeviceProgress { boot_id, mounted_by, .. } = &device.progress;
-    Ok(*boot_id == Some(process::boot_id()) && (mounted_by.is_none() || holds_a_mount(&device.folder)?))
-}
-
-/// `detach` is told only a name, so to a driver all of a node's volumes of one name are one attachment. It
-/// is detached with the last of them.
-fn attachment_key(device: &Device) -> String {
-    format!("\0{}\0{}", device.driver.name, device.spec.name)
+    Ok(device.is_of_this_boot() && (device.progress.mounted_by.is_none() || holds_a_mount(&device.folder)?))
 }

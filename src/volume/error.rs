@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use super::{catalogue::CatalogueError, layout::PathError, request::RequestError};
+use super::{catalogue::CatalogueError, layout::PathError, request::RequestError, stuck::SelectionError};
 use crate::{
     flex::{FlexError, driver::CallError, options::OptionsError},
-    host::{HostError, disk::DiskError},
+    host::{HostError, disk::DiskError, holders::InUse, unmount::UnmountError},
     projection::ProjectionError,
 };
 
@@ -29,7 +29,23 @@ pub enum VolumeError {
     #[error("the volume {0:?} is not published at that path")]
     NotFound(String),
     #[error("the volume is still mounted at {}: wait for its pod to end", .0.display())]
-    InUse(PathBuf),
+    StillPublished(PathBuf),
+    #[error("another volume on this node has the same disk mounted, at {}: wait for its pods to end", .0.display())]
+    DiskShared(PathBuf),
+    #[error(
+        "{0} has an inline volume with this PersistentVolume's name, and the driver's detach cannot tell the two \
+         apart: end that pod, and give its volume another name"
+    )]
+    InlineNamesake(String),
+    #[error(
+        "the volume is attached read-only to this node, for pods that only read it, and this pod writes: wait for \
+         the readers on all nodes to end, or set readOnly: true beside its claimName"
+    )]
+    AttachedForReaders,
+    #[error("the volume is not attached to this node yet: see kubectl get volumeattachments")]
+    NotAttached,
+    #[error(transparent)]
+    Selection(#[from] SelectionError),
     #[error(
         "another volume, with the handle {0:?}, still has this PersistentVolume's name on the node: wait for its pods to end"
     )]
@@ -48,6 +64,18 @@ pub enum VolumeError {
 impl From<CallError> for VolumeError {
     fn from(error: CallError) -> Self {
         Self::Flex(error.into())
+    }
+}
+
+impl From<UnmountError> for VolumeError {
+    fn from(error: UnmountError) -> Self {
+        Self::Flex(error.into())
+    }
+}
+
+impl From<InUse> for VolumeError {
+    fn from(error: InUse) -> Self {
+        UnmountError::from(error).into()
     }
 }
 

@@ -6,11 +6,12 @@ use std::{
 };
 
 use super::{
-    VolumeError, Volumes,
+    Removal, VolumeError, Volumes,
+    devices::DeviceRequest,
     layout::Target,
-    record::{DriverUse, FlexVolume, Kind, Phase, Publication},
+    record::{Device, DriverUse, FlexVolume, Kind, Mounter, Phase, Publication},
     request::Publish,
-    siblings,
+    siblings, target,
 };
 use crate::{
     api::Problem,
@@ -18,14 +19,15 @@ use crate::{
     flex::{
         FlexError,
         driver::Caller,
-        mount::is_dead,
-        options::{self, VolumeSpec},
+        options::{self, ASSUME_BLANK, Attributes, VolumeSpec},
         redact::Redactor,
     },
     host::{
         call_lock::CallLock,
-        files, mount, mountinfo, off_thread, off_thread_within,
+        disk_set::DiskSet,
+        files, health, mount, mountinfo, off_thread, off_thread_within,
         ownership::{self, FsGroup},
+        unmount,
     },
     support::{fail_point, lock},
 };
@@ -41,7 +43,8 @@ impl Volumes {
         target: &Target,
         earlier: Option<Publication>,
     ) -> Result<(), VolumeError> {
-        let (driver, options) = options::parse_attributes(request.attributes.clone())?;
+        let Attributes { driver, options, assume_blank } =
+            options::parse_attributes(request.attributes.clone())?;
         let spec = VolumeSpec {
             name: target.name.clone(),
             namespace: Some(request.context.pod.namespace.clone()).filter(|namespace| !namespace.is_empty()),
@@ -53,7 +56,7 @@ impl Volumes {
             Some(Publication { phase: Phase::Ready, kind: Kind::Flex(volume), .. }) => Some(volume),
             Some(Publication { phase: Phase::Ready, .. }) => return Err(VolumeError::Incompatible),
             Some(unfinished) => self
-                .remove(unfinished)
+                .remove(unfinished, Removal::Normal)
                 .await
                 .map(|()| None)
                 .map_err(|error| VolumeError::Kept(Box::new(error)))?,
@@ -68,8 +71,13 @@ impl Volumes {
             return if is_same { Ok(()) } else { Err(VolumeError::Incompatible) };
         }
         if request.is_inline {
-            self.around.drivers.admit_inline(&driver, &request.context.pod.namespace, &spec.options).await?;
+            let keys = spec.options.keys().map(String::as_str).chain(assume_blank.then_some(ASSUME_BLANK));
+            self.around
+                .drivers
+                .admit_inline(&driver, &request.context.pod.namespace, &keys.collect::<Vec<_>>())
+                .await?;
         }
+        request.check_attachment()?;
         let drivers = &self.around.drivers;
         let pinned = Some(if in_use.is_some() {
             drivers.pin(&driver).await?
@@ -88,7 +96,7 @@ impl Volumes {
         };
         self.records.save(publication.clone()).await?;
         self.learn_secrets(request, &target.path);
-        let outcome = self.make_flex(request, &publication, &volume).await;
+        let outcome = self.make_flex(request, &publication, &volume, assume_blank).await;
         self.settle(publication, outcome).await
     }
 
@@ -97,10 +105,14 @@ impl Volumes {
         request: &Publish,
         publication: &Publication,
         volume: &FlexVolume,
+        assume_blank: bool,
     ) -> Result<(), VolumeError> {
         let caller = self.caller(&volume.driver, &publication.volume_id, Some(&publication.target)).await?;
         let device = match caller.driver.capabilities.attach {
-            true => Some(self.prepare_device(&caller, request, publication, volume).await?),
+            true => {
+                let wanted = DeviceRequest { caller: &caller, request, assume_blank };
+                Some(self.prepare_device(wanted, publication, volume).await?)
+            }
             false if volume.is_block => return Err(FlexError::NoBlockDevice.into()),
             false if !request.filesystem_options().is_empty() => {
                 return Err(FlexError::MountOptionsRefused.into());
@@ -115,7 +127,7 @@ impl Volumes {
         }
         let folder = self.pod_folder(publication, volume);
         let was_in_use = publication.phase == Phase::Ready;
-        if was_in_use && is_dead(&folder).await {
+        if was_in_use && health::is_dead(&folder).await {
             caller.unmount(&folder).await?;
         }
         if mountinfo::under(&folder)?.is_empty() {
@@ -145,6 +157,13 @@ impl Volumes {
                 }
                 outcome => outcome?,
             }
+        }
+        // A second mount of a disk joins the filesystem of the first, even one that has stopped.
+        if health::disk_fault(&folder)?.is_some() {
+            return Err(FlexError::StillShutDown.into());
+        }
+        if device.is_some() {
+            self.note_mounted_disks(&publication.volume_id, &folder).await?;
         }
         if let Some(gid) =
             request.context.fs_group.filter(|_| caller.driver.capabilities.fs_group && !volume.spec.read_only)
@@ -177,7 +196,7 @@ impl Volumes {
         let walked = folder.clone();
         let dies = async {
             tokio::time::sleep(WALK_CHECK_PERIOD).await;
-            while !is_dead(&folder).await {
+            while health::fault(&folder).await.is_none() {
                 tokio::time::sleep(WALK_CHECK_PERIOD).await;
             }
         };
@@ -196,17 +215,29 @@ impl Volumes {
         Ok(())
     }
 
-    /// The target has been cleared. `was` is the phase that the publication had reached.
+    /// `was` is the phase that the publication had reached.
     pub(super) async fn remove_flex(
         &self,
         publication: &Publication,
         volume: &FlexVolume,
         was: Phase,
+        how: Removal,
     ) -> Result<(), VolumeError> {
         let folder = self.pod_folder(publication, volume);
-        self.wait_for_calls(&publication.volume_id).await?;
+        let device: Option<Device> = self.records.get(&self.device_folder(publication, volume));
+        if how == Removal::Forced {
+            unmount::by_force(&publication.target).await?;
+        }
+        target::clear_flex(&publication.target).await?;
+        if how == Removal::Normal {
+            self.wait_for_calls(&publication.volume_id).await?;
+        }
+        let owner = device.as_ref().map_or(&publication.volume_id, |device| &device.volume_id);
+        self.note_mounted_disks(owner, &folder).await?;
+        if how == Removal::Forced {
+            unmount::by_force(&folder).await?;
         // Like the kubelet, a mount that failed and left nothing gets no unmount.
-        if files::is_occupied(&folder)?
+        } else if files::is_occupied(&folder)?
             || (was != Phase::Making && mount::state(&folder)? != mount::State::Missing)
         {
             self.caller(&volume.driver, &publication.volume_id, Some(&publication.target))
@@ -214,12 +245,17 @@ impl Volumes {
                 .unmount(&folder)
                 .await?;
         }
-        self.remove_folder(&folder, Some(publication))?;
+        self.remove_folder(&folder, Some(publication)).await?;
         siblings::unlink_if_unused(&self.around.layout, &publication.pod.uid)?;
-        if volume.is_inline
-            && let Some(device) = self.records.get(&self.device_folder(publication, volume))
-        {
-            self.release_inline_device(device).await?;
+        match device {
+            Some(device) if volume.is_inline => self.release_inline_device(device, how).await?,
+            Some(device) if was != Phase::Making => self.refuse_if_files_are_open(&device).await?,
+            Some(_) => {}
+            // The driver has no `detach`. Its pod has to wait instead, since that pod's successor would take the disk.
+            None => {
+                self.refuse_if_held(&publication.volume_id).await?;
+                self.forget_disks_unless_attached(&publication.volume_id).await?;
+            }
         }
         let mut redactors = lock(&self.redactors);
         redactors.remove(&*publication.target.to_string_lossy());
@@ -230,24 +266,41 @@ impl Volumes {
         Ok(())
     }
 
+    /// A PersistentVolume's device is unmounted only after its last pod has gone. If a file is open on it, that
+    /// pod stays instead, since it is where people look for the reason. This is only for Flexor's own mounts: a
+    /// driver may have a daemon with open files, which its `unmountdevice` ends.
+    async fn refuse_if_files_are_open(&self, device: &Device) -> Result<(), VolumeError> {
+        let layout = &self.around.layout;
+        if device.progress.mounted_by != Some(Mounter::Flexor) || self.users_of(&device.folder).len() > 1 {
+            return Ok(());
+        }
+        let disks = DiskSet::mounted_under(&device.folder, |point| layout.is_volume_folder(point))?;
+        let is_anothers = |point: &Path| layout.is_volume_folder(point) && !point.starts_with(&device.folder);
+        if disks.mount_points()?.iter().any(|point| is_anothers(point)) {
+            return Ok(());
+        }
+        disks.open_files().await?.map_or(Ok(()), |in_use| Err(in_use.into()))
+    }
+
     /// Removes a folder that a driver was given. Files that it left there may be data, and so they stay.
-    pub(super) fn remove_folder(&self, folder: &Path, user: Option<&Publication>) -> Result<(), VolumeError> {
-        match files::remove_entry(folder) {
-            Err(error) if error.kind() == std::io::ErrorKind::DirectoryNotEmpty => {
-                let kept = self.around.layout.leftovers_of(folder);
-                files::move_to(folder, &kept)?;
-                let message = format!(
-                    "The driver left files in the volume's folder. They are kept on the node in {}: remove them if they are of no value",
-                    kept.display()
-                );
-                match user.filter(|user| !user.pod.name.is_empty()) {
-                    Some(user) => {
-                        self.around.events.warning(user.pod.reference(), Problem::new("FilesLeft", message))
-                    }
-                    None => tracing::warn!("{message}"),
+    pub(super) async fn remove_folder(
+        &self,
+        folder: &Path,
+        user: Option<&Publication>,
+    ) -> Result<(), VolumeError> {
+        let kept = self.around.layout.leftovers_of(folder);
+        let (from, to) = (folder.to_owned(), kept.clone());
+        if off_thread(move || files::remove_mount_point(&from, &to)).await? {
+            let message = format!(
+                "The driver left files in the volume's folder. They are kept on the node in {}: remove them if they are of no value",
+                kept.display()
+            );
+            match user.filter(|user| !user.pod.name.is_empty()) {
+                Some(user) => {
+                    self.around.events.warning(user.pod.reference(), Problem::new("FilesLeft", message))
                 }
+                None => tracing::warn!("{message}"),
             }
-            outcome => outcome?,
         }
         files::remove_empty_parents(folder, &self.around.layout.state);
         Ok(())

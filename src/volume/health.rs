@@ -1,9 +1,10 @@
-//! Telling a pod that its volume has died: a FUSE daemon that has gone or stalls, or a stale share.
+//! Telling a pod that its volume has died: a FUSE daemon that has gone or stalls, a stale share, or a
+//! filesystem that the kernel has stopped.
 
 use std::{
     collections::BTreeMap,
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
@@ -16,21 +17,23 @@ use super::{
 use crate::{
     api::Problem,
     host::{
-        HostError,
+        health::{self, Fault},
         mount::{self, State},
-        mountinfo, off_thread,
+        mountinfo::{self, Mount},
+        off_thread,
     },
 };
 
 const PERIOD: Duration = Duration::from_secs(10);
-/// These answer a `stat` from memory, so asking would prove nothing.
-const LOCAL_FILESYSTEMS: [&str; 8] = ["ext2", "ext3", "ext4", "xfs", "btrfs", "tmpfs", "devtmpfs", "overlay"];
 
 #[derive(Default)]
 struct Watched {
-    points: Vec<PathBuf>,
+    /// The mounts that have to be asked.
+    probed: Vec<Mount>,
+    /// The mounts whose faults the mount table shows.
+    on_disk: Vec<Mount>,
     /// One at a time, so that a mount that never answers holds one thread.
-    probe: Option<(Instant, JoinHandle<Option<String>>)>,
+    probe: Option<(Instant, JoinHandle<Option<Fault>>)>,
     is_reported: bool,
 }
 
@@ -43,32 +46,39 @@ impl Volumes {
                 |found: &Publication| found.phase == Phase::Ready && matches!(found.kind, Kind::Flex(_));
             let targets = self.records.keys(is_wanted);
             watched.retain(|target, _| targets.contains(target));
-            let mut table = None;
+            let table = LazyLock::new(|| mountinfo::read().unwrap_or_default());
             for target in targets {
                 // After a reboot, what to watch is known only when the kubelet has had it mounted again.
                 if !watched.contains_key(&target) && !mount::state(&target).is_ok_and(State::is_mount) {
                     continue;
                 }
                 let volume = watched.entry(target.clone()).or_insert_with(|| {
-                    let mounts = table.get_or_insert_with(|| mountinfo::read().unwrap_or_default()).iter();
-                    let remote = mounts.filter(|mount| {
-                        mount.point.starts_with(&target) && !LOCAL_FILESYSTEMS.contains(&&*mount.fs_type)
-                    });
+                    let mounts = || table.iter().filter(|mount| mount.point.starts_with(&target)).cloned();
                     Watched {
-                        points: remote.map(|mount| mount.point.clone()).collect(),
+                        probed: mounts().filter(health::needs_probe).collect(),
+                        on_disk: mounts().filter(health::is_on_disk).collect(),
                         ..Watched::default()
                     }
                 });
-                let fault = volume.fault().await;
+                let is_shut_down = |known: &Mount| {
+                    let now = table.iter().find(|mount| mount.point == known.point);
+                    now.is_some_and(|mount| health::is_shut_down(mount, &table))
+                };
+                let fault = if volume.on_disk.iter().any(is_shut_down) {
+                    Some(Fault::ShutDown)
+                } else {
+                    volume.fault().await
+                };
                 let is_news = !std::mem::replace(&mut volume.is_reported, fault.is_some());
                 self.around.troubles.set_ailing(&target, fault.is_some());
                 if let Some((fault, publication)) =
                     fault.filter(|_| is_news).zip(self.records.get::<Publication>(&target))
                 {
-                    let message = format!(
-                        "The volume {:?} {fault}. Delete the pod to have it mounted anew",
-                        publication.name
-                    );
+                    let remedy = match fault.is_dead() {
+                        true => "Delete its pods on this node to have it mounted again",
+                        false => "It may recover by itself",
+                    };
+                    let message = format!("The volume {:?} {fault}. {remedy}", publication.name);
                     let pod = self.around.pods.id_of(&publication.pod.uid).unwrap_or(publication.pod);
                     self.around.troubles.report(&target, &pod, Problem::new("VolumeBroken", message));
                 }
@@ -79,33 +89,21 @@ impl Volumes {
 
 impl Watched {
     /// What the last probe found, or finds at once.
-    async fn fault(&mut self) -> Option<String> {
-        if self.points.is_empty() {
+    async fn fault(&mut self) -> Option<Fault> {
+        if self.probed.is_empty() {
             return None;
         }
-        let points = self.points.clone();
+        let mounts = self.probed.clone();
         let (began, probe) = self.probe.get_or_insert_with(|| {
             (
                 Instant::now(),
-                tokio::spawn(async { off_thread(move || first_fault(&points)).await.ok().flatten() }),
+                tokio::spawn(async { off_thread(move || health::probe(&mounts)).await.ok().flatten() }),
             )
         });
         match tokio::time::timeout(Duration::from_millis(100), probe).await {
             Ok(fault) => self.probe.take().and(fault.ok().flatten()),
             Err(_) if began.elapsed() < PERIOD && !self.is_reported => None,
-            Err(_) => Some("does not answer: its daemon or its server has stalled".to_owned()),
+            Err(_) => Some(Fault::Stalled),
         }
     }
-}
-
-fn first_fault(points: &[PathBuf]) -> Result<Option<String>, HostError> {
-    for point in points {
-        if let State::Broken(errno) = mount::probe(point)? {
-            return Ok(Some(format!(
-                "is broken, since its daemon or its server has gone: {}",
-                std::io::Error::from(errno)
-            )));
-        }
-    }
-    Ok(None)
 }

@@ -90,6 +90,18 @@ impl Layout {
             .join(DEVICE_FOLDERS)
     }
 
+    /// The UID of the pod that an inline volume's device folder belongs to.
+    pub fn inline_pod_of(&self, device_folder: &Path) -> Option<String> {
+        let rest = device_folder.strip_prefix(self.state.join("inline")).ok()?;
+        Some(rest.iter().next()?.to_string_lossy().into_owned())
+    }
+
+    /// Whether the path lies in a folder that a driver was given, for any volume.
+    pub fn is_volume_folder(&self, path: &Path) -> bool {
+        let rest = path.strip_prefix(&self.state).unwrap_or(Path::new(""));
+        rest.iter().count() > 2 && ["pods", "inline", DEVICE_FOLDERS].iter().any(|top| rest.starts_with(top))
+    }
+
     /// An administrator may move the root, or these folders of it, behind a symlink.
     fn kubelet_folder(&self, folder: &str) -> PathBuf {
         let (top, rest) = folder.split_once('/').unwrap_or((folder, ""));

@@ -10,11 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{VolumeError, Volumes, record::Device};
-use crate::{
-    host::mountinfo,
-    support::{describe, lock},
-};
+use super::{Removal, VolumeError, Volumes, record::Device};
+use crate::{host::mountinfo, support::lock};
 
 /// Enough for a device that is busy for a moment to be free before its pod's successor wants it.
 const TRIES_WITH_THE_POD: u32 = 5;
@@ -46,7 +43,11 @@ impl Failures {
 
 impl Volumes {
     /// Passes also when the device has to stay. Its record then stays too, and it is tried again as an orphan.
-    pub(super) async fn release_inline_device(&self, mut device: Device) -> Result<(), VolumeError> {
+    pub(super) async fn release_inline_device(
+        &self,
+        mut device: Device,
+        how: Removal,
+    ) -> Result<(), VolumeError> {
         let (folder, mut tried) = (device.folder.clone(), device.clone());
         // The remedy is a mended driver, which the volume's own revision would never reach.
         if self.failures.is_lasting(&folder)
@@ -54,20 +55,25 @@ impl Volumes {
         {
             tried.driver.pinned = Some(serving);
         }
-        let Err(error) = self.release_device(tried).await else {
+        let Err(error) = self.release_device(tried, how).await else {
             lock(&self.failures.0).remove(&folder);
             return Ok(());
         };
-        self.failures.note(&folder, Instant::now());
-        if !self.failures.is_lasting(&folder) {
-            return Err(error);
-        }
         // A pod that has yet to start may want it again, and a failed detach may have done half its work.
         if mountinfo::under(&folder)?.is_empty() && device.progress.boot_id.take().is_some() {
             self.records.save(device.clone()).await?;
         }
+        // A pod waits for as long as its disk is in use. Only a driver's failures let it go.
+        let is_in_use = matches!(&error, VolumeError::Flex(error) if error.is_in_use());
+        if !is_in_use {
+            self.failures.note(&folder, Instant::now());
+        }
+        let has_pod = !self.users_of(&folder).is_empty();
+        if has_pod && (is_in_use || how == Removal::Forced || !self.failures.is_lasting(&folder)) {
+            return Err(error);
+        }
         tracing::warn!(?folder, %error, "a device stays behind its pod");
-        self.report_stuck_device(&device.driver.name, &device.spec.name, &describe(&error));
+        self.report_stuck_device(&device, &error);
         Ok(())
     }
 }

@@ -15,11 +15,11 @@ use super::{
 use crate::{
     cluster::pod::PodId,
     flex::shim::Pin,
-    host::call_lock::CallLock,
+    host::{call_lock::CallLock, mount},
     support::{lock, metrics},
 };
 
-/// One volume of one pod. `flexor volumes --output json` prints it, so its fields are a promise.
+/// One volume of one pod, or a device that cannot leave after its pods. `flexor volumes --output json` prints it, so its fields are a promise.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
@@ -93,6 +93,13 @@ impl Volumes {
             }
             all.insert(found.entry.target.clone(), found);
         }
+        // The kubelet removes a native device's folder without a call, once nothing is mounted on it.
+        let is_there = |entry: &Entry| {
+            entry.kind != Type::Supervised
+                || mount::state(&entry.target).is_ok_and(|state| state != mount::State::Missing)
+        };
+        let devices = self.stuck.devices().into_iter().filter(|device| is_there(&device.entry));
+        all.extend(devices.map(|device| (device.entry.target.clone(), device)));
         let mut entries: Vec<Entry> = all.into_values().map(|found| self.completed(found)).collect();
         entries.sort_by(|a, b| {
             (&a.pod.namespace, &a.pod.name, &a.volume).cmp(&(&b.pod.namespace, &b.pod.name, &b.volume))
@@ -112,9 +119,7 @@ impl Volumes {
             // A shim keeps no phase.
             (_, Type::Supervised, Some("mount")) => State::Mounting,
             (_, Type::Supervised, Some("unmount")) => State::Unmounting,
-            (State::Ready, Type::Supervised, _) if lock(&self.stuck).contains(&entry.target) => {
-                State::Unmounting
-            }
+            (State::Ready, Type::Supervised, _) if self.stuck.has_target(&entry.target) => State::Unmounting,
             (State::Ready, Type::Live, _) if trouble.is_ailing => State::Stale,
             (State::Ready, ..) if trouble.is_ailing => State::Broken,
             (state, ..) => state,
@@ -152,8 +157,8 @@ impl Volumes {
 
     pub(super) fn forget(&self, target: &Path) {
         lock(&self.attempts).remove(target);
-        lock(&self.stuck).remove(target);
-        self.around.troubles.forget(target);
+        self.stuck.forget_target(target);
+        self.clear_stuck_device(target);
     }
 
     pub(super) fn export_metrics(self: &Arc<Self>) {

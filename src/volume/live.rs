@@ -1,7 +1,7 @@
 //! Publishing a live volume.
 
 use super::{
-    VolumeError, Volumes,
+    Removal, VolumeError, Volumes,
     layout::Target,
     record::{Kind, Phase, Publication},
     request::Publish,
@@ -41,7 +41,7 @@ impl Volumes {
                     _ => Err(VolumeError::Incompatible),
                 };
             }
-            Some(earlier) => self.remove(earlier).await?,
+            Some(earlier) => self.remove(earlier, Removal::Normal).await?,
             None => {}
         }
         let volume =

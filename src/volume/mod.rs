@@ -1,7 +1,9 @@
 //! The node's table of volumes: what is mounted for whom, on disk and under one lock for each volume.
 
 pub mod catalogue;
+mod detach;
 mod devices;
+mod disk_use;
 mod error;
 mod flex;
 mod health;
@@ -11,6 +13,7 @@ mod lingering;
 pub mod listing;
 mod live;
 mod native;
+mod operations;
 mod persistent;
 mod record;
 mod records;
@@ -18,6 +21,8 @@ mod recovery;
 pub mod request;
 mod salvage;
 mod siblings;
+pub mod stuck;
+mod target;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -27,6 +32,7 @@ use std::{
 };
 
 use kube::Client;
+use tokio::sync::Notify;
 
 pub use self::error::VolumeError;
 use self::{
@@ -35,21 +41,18 @@ use self::{
     layout::{Layout, Target},
     lingering::Failures,
     listing::{Draft, Entry, Type},
-    record::{Kind, Phase, Publication},
+    record::{Device, Kind, Phase, Publication},
     records::Records,
     request::{Plugin, Publish},
+    stuck::Stuck,
 };
 use crate::{
-    api::{DRIVER_ATTRIBUTE, DriverName, Problem},
+    api::{DRIVER_ATTRIBUTE, DriverName},
     cluster::{events::Events, pod::PodId, pods::Pods, troubles::Troubles},
     flex::redact::Redactor,
-    host::{
-        HostError, files, memory,
-        mount::{self, Unmount, Usage},
-        off_thread,
-    },
+    host::{HostError, files, memory, mount::Usage},
     projection::Projector,
-    support::{Task, describe, fail_point, lock},
+    support::{Task, describe, lock},
 };
 
 const TRIM_DELAY: Duration = Duration::from_secs(2);
@@ -80,11 +83,22 @@ pub struct Volumes {
     followers: Mutex<HashMap<PathBuf, Task>>,
     /// By target, and by volume ID for the calls that concern no one pod.
     redactors: Mutex<HashMap<String, Redactor>>,
-    /// The targets whose pods have been told that their volume cannot be removed.
-    stuck: Mutex<BTreeSet<PathBuf>>,
+    stuck: Stuck,
     /// By target, those that are being mounted, or failed to be. They may have no record.
     attempts: Mutex<BTreeMap<PathBuf, Draft>>,
     failures: Failures,
+    /// A device has left the node, and another may have been waiting for that.
+    devices_changed: Notify,
+    /// An administrator has released a volume, so a detach that failed may pass now.
+    pub released: Notify,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Removal {
+    Normal,
+    /// By an administrator's word. The driver's `unmount` and `unmountdevice` are not called, and its `detach`
+    /// may fail.
+    Forced,
 }
 
 impl Volumes {
@@ -99,9 +113,11 @@ impl Volumes {
             measurements: Jobs::default(),
             followers: Mutex::default(),
             redactors: Mutex::default(),
-            stuck: Mutex::default(),
+            stuck: Stuck::default(),
             attempts: Mutex::default(),
             failures: Failures::default(),
+            devices_changed: Notify::new(),
+            released: Notify::new(),
         });
         volumes.salvage_all();
         volumes.resume_live_volumes();
@@ -184,7 +200,14 @@ impl Volumes {
                 Some(publication) => volumes.remove_and_report(publication).await,
                 // What is mounted there is not Flexor's to remove.
                 None if volumes.is_another_drivers(&target, plugin) => Ok(()),
-                None => Ok(clear_target(target.path.clone()).await.map(|()| volumes.forget(&target.path))?),
+                None => {
+                    match plugin {
+                        Plugin::Live => target::clear_live(&target.path).await?,
+                        Plugin::Flex => target::clear_flex(&target.path).await?,
+                    }
+                    volumes.forget(&target.path);
+                    Ok(())
+                }
             }
         };
         self.changes.run(work, unpublish).await
@@ -192,7 +215,7 @@ impl Volumes {
 
     async fn remove_and_report(&self, publication: Publication) -> Result<(), VolumeError> {
         let Publication { pod, name, target, .. } = publication.clone();
-        let outcome = self.remove(publication).await;
+        let outcome = self.remove(publication, Removal::Normal).await;
         match &outcome {
             Err(error) => self.report_stuck(&pod, &name, &target, &describe(error)),
             Ok(()) => self.forget(&target),
@@ -200,40 +223,17 @@ impl Volumes {
         outcome
     }
 
-    /// The kubelet only logs a failed teardown, so a pod that stays Terminating would not say why.
-    fn report_stuck(&self, pod: &PodId, volume: &str, target: &Path, error: &str) {
-        self.around.troubles.set_ailing(target, true);
-        if lock(&self.stuck).insert(target.to_owned()) && !pod.name.is_empty() {
-            let message = format!("The volume {volume:?} cannot be removed yet, and is tried again: {error}");
-            self.around.troubles.report(target, pod, Problem::new("FailedUnmount", message));
-        }
-        self.around.troubles.note(target, error);
-    }
-
-    /// By now the device's last pod has gone, so the event is the driver's.
-    fn report_stuck_device(&self, driver: &DriverName, volume: &str, error: &str) {
-        if let Some(reference) = self.around.drivers.reference(driver) {
-            let node = &self.around.node;
-            let message =
-                format!("The volume {volume:?} cannot leave {node} yet, and is tried again: {error}");
-            self.around.events.warning(reference, Problem::new("FailedUnmountDevice", message));
-        }
-    }
-
     /// Undoes a publication in any phase. The caller holds the volume's lock.
-    async fn remove(&self, mut publication: Publication) -> Result<(), VolumeError> {
+    async fn remove(&self, mut publication: Publication, how: Removal) -> Result<(), VolumeError> {
         let was = std::mem::replace(&mut publication.phase, Phase::Removing);
-        // A full disk must not keep volumes mounted.
-        if let Err(error) = self.records.save(publication.clone()).await {
-            tracing::warn!(%error, "a volume is removed without a record of that");
-        }
+        self.records.save_or_remember(publication.clone()).await;
         let follower = lock(&self.followers).remove(&publication.target);
         if let Some(follower) = follower {
             follower.stop().await;
         }
-        clear_target(publication.target.clone()).await?;
-        if let Kind::Flex(volume) = &publication.kind {
-            Box::pin(self.remove_flex(&publication, volume, was)).await?;
+        match &publication.kind {
+            Kind::Live(_) => target::clear_live(&publication.target).await?,
+            Kind::Flex(volume) => Box::pin(self.remove_flex(&publication, volume, was, how)).await?,
         }
         Ok(self.records.remove(&publication).await?)
     }
@@ -259,26 +259,19 @@ impl Volumes {
         if publication.phase == Phase::Ready {
             return Err(VolumeError::Kept(Box::new(cause)));
         }
-        match self.remove(publication).await {
+        match self.remove(publication, Removal::Normal).await {
             Ok(()) => Err(cause),
             Err(undo) => Err(VolumeError::NotUndone { cause: Box::new(cause), undo: Box::new(undo) }),
         }
     }
 
+    /// The volume ID of the publication or the device that has this path.
+    fn recorded_volume_id(&self, key: &Path) -> Option<String> {
+        let published = self.records.get(key).map(|found: Publication| found.volume_id);
+        published.or_else(|| self.records.get(key).map(|found: Device| found.volume_id))
+    }
+
     fn publication(&self, volume_id: &str, target: &Target, plugin: Plugin) -> Option<Publication> {
         self.records.get(&target.path).or_else(|| self.salvage(volume_id, target, plugin))
     }
-}
-
-/// A target is only ever a bind or a tmpfs, so detaching it loses nothing.
-async fn clear_target(target: PathBuf) -> Result<(), HostError> {
-    off_thread(move || {
-        // One mount is the usual case, and needs no look at the mount table, which grows with the volumes.
-        mount::detach(&target).and_then(|()| files::remove_entry(&target)).or_else(|_| {
-            mount::unmount_all(&target, Unmount::Detach).and_then(|()| files::remove_entry(&target))
-        })
-    })
-    .await?;
-    fail_point("target cleared");
-    Ok(())
 }

@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use super::{
-    Volumes,
+    VolumeError, Volumes,
     listing::{Draft, Entry, Type},
 };
 use crate::{
     api::DriverName,
     cluster::pod::PodId,
     flex::{reports::Verdict, shim},
-    host::files,
+    host::{
+        disk_set::{DiskSet, DiskState},
+        files, off_thread, unmount,
+    },
 };
 
 impl Volumes {
@@ -23,10 +26,32 @@ impl Volumes {
                 self.report_stuck(&pod, &entry.volume, &folder, &error);
             }
             ("unmountdevice", _, Some(error)) => {
-                self.report_stuck_device(&driver, &files::name_of(&folder), &error)
+                let entry = Entry::new(PodId::default(), &files::name_of(&folder), Type::Supervised, &folder);
+                let lock_key = shim::lock_key(&driver, &folder.to_string_lossy());
+                self.list_stuck_device(
+                    Draft { entry: Entry { driver: Some(driver.to_string()), ..entry }, lock_key },
+                    &error,
+                );
             }
+            ("mountdevice" | "unmountdevice", _, None) => self.clear_stuck_device(&folder),
             _ => {}
         }
+    }
+
+    /// The kubelet's next try finds nothing mounted, and passes.
+    pub(super) async fn release_native(&self, folder: &Path) -> Result<(), VolumeError> {
+        let disks = DiskSet::mounted_under(folder, |point| point.starts_with(folder))?;
+        if let Some(in_use) = disks.open_files().await? {
+            return Err(in_use.into());
+        }
+        unmount::by_force(folder).await?;
+        let owned = folder.to_owned();
+        off_thread(move || files::renew_mount_point(&owned)).await?;
+        if let DiskState::Held(in_use) = disks.settle(|_| true).await? {
+            return Err(in_use.into());
+        }
+        self.clear_stuck_device(folder);
+        Ok(())
     }
 
     /// `None` unless the folder is a pod's: `pods/<UID>/volumes/<vendor>~<name>/<volume>`.

@@ -1,4 +1,4 @@
-//! What is asked about a volume as a whole: by the controller, and by the kubelet once it is published.
+//! What the kubelet asks about a PersistentVolume once it is published: its usage, its growth and its unstaging.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -7,100 +7,28 @@ use kube::Api;
 
 use super::{
     Shared, VolumeError, Volumes,
-    record::{Device, DriverUse, FlexVolume, Kind, Phase, Publication, Reattachment},
+    record::{Device, FlexVolume, Kind, Phase, Publication},
 };
 use crate::{
-    api::{Action, Amount, Operation},
+    api::Amount,
     cluster::call,
-    flex::options::{OptionsError, VolumeSpec},
     host::{
         HostError, disk,
         mount::{self, Usage},
         off_thread, off_thread_within,
     },
-    support::{describe, lock},
+    support::describe,
 };
 
 impl Volumes {
-    /// Makes an attach, detach or expand call. Returns the device of an attach.
-    pub async fn perform(&self, operation: &Operation) -> Result<String, VolumeError> {
-        let (volume, node) = (&operation.volume, &operation.node);
-        let _turn = self.locks.take(&volume.handle).await;
-        let name = volume.driver.parse().map_err(OptionsError::from)?;
-        let pinned = Some(self.around.drivers.pin(&name).await?);
-        // Before its first attach the driver has been told no secret.
-        let driver =
-            DriverUse { name, pinned, saw_secrets: volume.has_secrets && operation.action != Action::Attach };
-        let caller = self.caller(&driver, &volume.handle, None).await?;
-        let spec = VolumeSpec {
-            name: volume.name.clone(),
-            namespace: volume.namespace.clone(),
-            fs_type: volume.fs_type.clone(),
-            read_only: volume.read_only,
-            options: volume.options.clone(),
-        };
-        let is_own = *node == self.around.node;
-        if let Some(outdated) = self.records.get::<Reattachment>(volume.handle.as_ref()).filter(|_| is_own) {
-            self.records.remove(&outdated).await?;
-        }
-        match operation.action {
-            Action::Attach if caller.driver.capabilities.attach => {
-                return Ok(caller.attach(&spec, node).await?);
-            }
-            Action::Attach => {}
-            Action::Detach => {
-                if is_own {
-                    self.release_devices_of(&volume.handle).await?;
-                }
-                let marker = self.around.layout.detach_marker(&driver.name, &spec.name, node);
-                caller.detach(&spec, node, !operation.never_attached, &marker).await?;
-                lock(&self.redactors).remove(&volume.handle);
-            }
-            Action::Expand => {
-                let folder = self.around.layout.device_folder(&driver.name, &spec.name, None);
-                caller
-                    .expand_volume(
-                        &spec,
-                        &folder,
-                        operation.new_bytes.unwrap_or(0),
-                        operation.old_bytes.unwrap_or(0),
-                    )
-                    .await?;
-            }
-        }
-        Ok(String::new())
-    }
-
     pub async fn unstage(self: &Arc<Self>, volume_id: String) -> Shared<()> {
         let volumes = self.clone();
         let work = format!("unstage {volume_id}");
         let unstage = async move {
             let _turn = volumes.locks.take(&volume_id).await;
-            let outcome = volumes.release_devices_of(&volume_id).await;
-            if let Err(error) = &outcome
-                && !matches!(error, VolumeError::InUse(_))
-            {
-                for device in volumes.records.find::<Device>(|device| device.volume_id == volume_id) {
-                    volumes.report_stuck_device(&device.driver.name, &device.spec.name, &describe(error));
-                }
-            }
-            outcome
+            volumes.release_devices_of(&volume_id).await
         };
         self.changes.run(work, unstage).await
-    }
-
-    async fn release_devices_of(&self, volume_id: &str) -> Result<(), VolumeError> {
-        for user in self.records.find::<Publication>(|user| user.volume_id == volume_id) {
-            // One that is not mounted was lost in a reboot, and the kubelet may never ask about it again.
-            if mount::state(&user.target)?.is_mount() && user.phase == Phase::Ready {
-                return Err(VolumeError::InUse(user.target));
-            }
-            self.remove(user).await?;
-        }
-        for device in self.records.find::<Device>(|device| device.volume_id == volume_id) {
-            self.release_device(device).await?;
-        }
-        Ok(())
     }
 
     /// The flex volume that is published at a path, or anywhere when the path is its staging path.

@@ -8,6 +8,7 @@ use crate::{
     api::{Capabilities, DriverName},
     cluster::pod::PodId,
     flex::options::VolumeSpec,
+    host::{disk_set::DiskSet, process},
 };
 
 /// One volume, at one target.
@@ -63,6 +64,12 @@ pub struct Device {
     pub progress: DeviceProgress,
 }
 
+impl Device {
+    pub fn is_of_this_boot(&self) -> bool {
+        self.progress.boot_id == Some(process::boot_id())
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct DeviceProgress {
@@ -110,4 +117,16 @@ pub struct Reattachment {
     pub volume_id: String,
     pub device: String,
     pub boot_id: String,
+}
+
+/// The disks that a volume has used on this node. It outlasts the volume's mounts, until the `detach`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DiskUse {
+    pub volume_id: String,
+    pub boot_id: String,
+    pub disks: DiskSet,
+    /// The driver and the name of a PersistentVolume that is attached, even if no pod has mounted it yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attached_as: Option<(DriverName, String)>,
 }

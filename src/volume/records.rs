@@ -11,7 +11,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     layout::Layout,
-    record::{Device, DriverUse, Kind, Publication, Reattachment},
+    record::{Device, DiskUse, DriverUse, Kind, Publication, Reattachment},
 };
 use crate::{
     api::DriverName,
@@ -34,6 +34,7 @@ pub struct Tables {
     publications: BTreeMap<PathBuf, Publication>,
     devices: BTreeMap<PathBuf, Device>,
     reattachments: BTreeMap<PathBuf, Reattachment>,
+    disk_uses: BTreeMap<PathBuf, DiskUse>,
     /// The keys of records from before this process, which the kubelet has not asked about since.
     inherited: BTreeSet<PathBuf>,
 }
@@ -80,6 +81,18 @@ impl Record for Reattachment {
     }
 }
 
+impl Record for DiskUse {
+    const FOLDER: &str = "disks";
+
+    fn key(&self) -> &Path {
+        self.volume_id.as_ref()
+    }
+
+    fn table(tables: &mut Tables) -> &mut BTreeMap<PathBuf, Self> {
+        &mut tables.disk_uses
+    }
+}
+
 impl Records {
     pub fn load(layout: &Layout) -> Result<Self, HostError> {
         let mut records =
@@ -87,6 +100,7 @@ impl Records {
         records.load_all::<Publication>()?;
         records.load_all::<Device>()?;
         records.load_all::<Reattachment>()?;
+        records.load_all::<DiskUse>()?;
         Ok(records)
     }
 
@@ -173,6 +187,14 @@ impl Records {
         R::table(&mut lock(&self.tables)).insert(record.key().to_owned(), record);
         fail_point("recorded");
         Ok(())
+    }
+
+    /// For the steps of a removal, which a full disk must not stop. The record is then kept in memory only.
+    pub async fn save_or_remember<R: Record>(&self, record: R) {
+        if let Err(error) = self.save(record.clone()).await {
+            tracing::warn!(%error, "a record is kept in memory only");
+            R::table(&mut lock(&self.tables)).insert(record.key().to_owned(), record);
+        }
     }
 
     pub async fn remove<R: Record>(&self, record: &R) -> Result<(), HostError> {

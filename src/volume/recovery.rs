@@ -8,8 +8,9 @@ use std::{
 };
 
 use super::{
-    VolumeError, Volumes,
-    record::{Device, Publication, Reattachment},
+    Removal, VolumeError, Volumes,
+    record::{Device, DiskUse, Publication, Reattachment},
+    records::Record,
 };
 use crate::{
     host::{container, process},
@@ -22,12 +23,9 @@ const EAGER_PERIOD: Duration = Duration::from_secs(5);
 
 impl Volumes {
     pub(super) async fn clean_up_orphans(self: Arc<Self>) {
-        for outdated in self.records.find(|found: &Reattachment| found.boot_id != process::boot_id()) {
-            self.records
-                .remove(&outdated)
-                .await
-                .unwrap_or_else(|error| tracing::warn!(%error, "an outdated record stays"));
-        }
+        let boot_id = process::boot_id();
+        self.remove_outdated(|found: &Reattachment| found.boot_id != boot_id).await;
+        self.remove_outdated(|found: &DiskUse| found.boot_id != boot_id).await;
         let mut pods = self.around.pods.clone();
         while !matches!(pods.health(), Some(Ok(()))) {
             pods.changed().await;
@@ -56,8 +54,23 @@ impl Volumes {
             }
             self.forget_the_gone();
             self.around.troubles.remind();
-            tokio::time::sleep(period).await;
-            period = (period * 2).min(PERIOD);
+            tokio::select! {
+                () = tokio::time::sleep(period) => period = (period * 2).min(PERIOD),
+                // A burst of removals needs only one more pass.
+                () = self.devices_changed.notified() => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    async fn remove_outdated<R: Record + Sync>(&self, is_outdated: impl Fn(&R) -> bool) {
+        for key in self.records.keys(&is_outdated) {
+            // Their key is the volume's ID. A publication may have written the record again by now.
+            let _turn = self.locks.take(&key.to_string_lossy()).await;
+            if let Some(outdated) = self.records.get(&key).filter(&is_outdated)
+                && let Err(error) = self.records.remove(&outdated).await
+            {
+                tracing::warn!(%error, "an outdated record stays");
+            }
         }
     }
 
@@ -80,12 +93,7 @@ impl Volumes {
 
     /// Decides again under the volume's lock.
     async fn remove_orphan(&self, key: &Path) -> Result<(), VolumeError> {
-        let volume_id = self.records.get(key).map(|found: Publication| found.volume_id);
-        let Some(volume_id) =
-            volume_id.or_else(|| self.records.get(key).map(|found: Device| found.volume_id))
-        else {
-            return Ok(());
-        };
+        let Some(volume_id) = self.recorded_volume_id(key) else { return Ok(()) };
         let _turn = self.locks.take(&volume_id).await;
         // A pod that was deleted by force may still run.
         let is_idle =
@@ -94,18 +102,18 @@ impl Volumes {
             self.records.get(key).filter(|found| self.is_abandoned(found) && is_idle(found))
         {
             tracing::info!(target = ?key, "removing a volume whose pod is gone");
-            self.remove(publication).await?;
+            self.remove_and_report(publication).await?;
             for device in
                 self.records.find::<Device>(|found| found.volume_id == volume_id && !found.is_inline)
             {
                 if self.users_of(&device.folder).is_empty() {
-                    self.release_device(device).await?;
+                    self.release_persistent_device(device).await?;
                 }
             }
         } else if let Some(device) = self.records.get(key).filter(|found| self.is_unused(found)) {
             match device.is_inline {
-                true => self.release_inline_device(device).await?,
-                false => self.release_device(device).await?,
+                true => self.release_inline_device(device, Removal::Normal).await?,
+                false => self.release_persistent_device(device).await?,
             }
         }
         Ok(())

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::layout::Target;
+use super::{VolumeError, layout::Target};
 use crate::{
-    api::{AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER},
+    api::{Access, AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER},
     flex::options::MountContext,
 };
 
@@ -36,9 +36,11 @@ pub struct Publish {
     pub is_block: bool,
     pub fs_type: String,
     pub mount_options: Vec<String>,
-    /// The pod, or the access mode, allows no writes.
+    /// The pod allows no writes.
     pub read_only: bool,
-    pub attachment: AttachmentMetadata,
+    /// The PersistentVolume's first access mode is for readers. CSI does not pass on the others.
+    pub has_reader_mode: bool,
+    pub attachment: Option<AttachmentMetadata>,
     pub context: MountContext,
 }
 
@@ -83,8 +85,26 @@ impl Publish {
         })
     }
 
+    /// Only the controller may give a PersistentVolume to a node, since only it knows the other nodes.
+    pub(super) fn check_attachment(&self) -> Result<(), VolumeError> {
+        match &self.attachment {
+            None if !self.is_inline => Err(VolumeError::NotAttached),
+            Some(attachment) if attachment.access == Some(Access::ReadersOnly) && !self.read_only => {
+                Err(VolumeError::AttachedForReaders)
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn forbids_writes(&self) -> bool {
-        self.read_only || self.attachment.read_only || self.options().any(|option| option == "ro")
+        self.read_only || self.is_volume_read_only()
+    }
+
+    /// Whether no pod on this node may write, whatever it asks for.
+    pub(super) fn is_volume_read_only(&self) -> bool {
+        let by_attachment = self.attachment.as_ref().is_some_and(|attachment| attachment.read_only);
+        let by_mode = self.has_reader_mode && self.attachment.as_ref().is_none_or(|own| own.access.is_none());
+        by_attachment || by_mode || self.options().any(|option| option == "ro")
     }
 
     /// The mount options other than `ro` and `rw`, which Flexor honours whoever mounts.
@@ -94,5 +114,25 @@ impl Publish {
 
     fn options(&self) -> impl Iterator<Item = &str> {
         self.mount_options.iter().flat_map(|options| options.split(',')).map(str::trim)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_access_mode_counts_only_for_an_attachment_of_the_first_release() {
+        let request = |context: &[(&str, &str)]| {
+            let context = context.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+            Publish {
+                has_reader_mode: true,
+                attachment: AttachmentMetadata::from_map(&context),
+                ..Default::default()
+            }
+        };
+        assert!(request(&[("device", ""), ("readOnly", "false")]).forbids_writes());
+        assert!(!request(&[("device", ""), ("readOnly", "false"), ("access", "Write")]).forbids_writes());
+        assert!(matches!(request(&[]).check_attachment(), Err(VolumeError::NotAttached)));
     }
 }

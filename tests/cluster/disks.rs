@@ -39,6 +39,19 @@ pub fn released(driver: &Driver, volume: &str) {
     assert!(!driver.home("attached-twice").exists());
 }
 
+/// The size of the filesystem at a path in the pod.
+pub fn mebibytes(pod: &Pod, path: &str) -> u32 {
+    pod.exec(&format!("df -m {path} | awk 'END {{ print $2 }}'")).parse().unwrap()
+}
+
+/// A pod that has the claim as the raw device `/dev/disk`.
+pub fn run_raw<'a>(case: &'a Case, name: &str, claim: &str, read_only: bool) -> Pod<'a> {
+    let container =
+        merged(case.container(&[]), json!({"volumeDevices": [{"name": "disk", "devicePath": "/dev/disk"}]}));
+    let volume = merged(claimed("disk", claim), json!({"persistentVolumeClaim": {"readOnly": read_only}}));
+    case.launch(name, NODE1, &[volume], json!({"spec": {"containers": [container]}})).running()
+}
+
 fn may_grow_ext4() -> bool {
     const CAP_SYS_RESOURCE: u64 = 1 << 24;
     u64::from_str_radix(&NODE2.run("awk '/^CapEff/ { print $2 }' /proc/self/status"), 16).unwrap()
@@ -61,17 +74,21 @@ fn formats_grows_and_moves(fs_type: &str) {
     let second = second.running();
     second.shows("/data/file", "moved");
 
-    if fs_type != "ext4" || may_grow_ext4() {
-        grow(&case, &second, &claim, "640Mi");
-        let mebibytes: u32 = second.exec("df -m /data | awk 'END { print $2 }'").parse().unwrap();
-        assert!(mebibytes > 500, "{mebibytes}");
+    let grown = if fs_type != "ext4" || may_grow_ext4() {
+        second
     } else {
-        announce("NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE, which this machine withholds");
+        announce("NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE. It is grown at its next mount.");
         grow_until(&case, &second, &claim, "640Mi", |status| {
             status.to_string().contains("resize2fs: Permission denied")
         });
-    }
-    second.delete();
+        second.delete();
+        released(&driver, &claim);
+        case.run("third", NODE2, &[claimed("data", &claim)])
+    };
+    grow(&case, &grown, &claim, "640Mi");
+    assert!(mebibytes(&grown, "/data") > 500);
+    grown.shows("/data/file", "moved");
+    grown.delete();
     released(&driver, &claim);
 }
 
@@ -166,11 +183,7 @@ fn pods_on_one_node_share_a_device_and_each_has_its_own_access() {
     let driver = case.install("disk", "", DISK);
     let claim = case.claim("pv", &driver, "16Mi", json!({}));
     NODE1.run(&format!("mkfs.ext4 -q {} 16M", driver.home(&format!("{claim}.img")).display()));
-    let reader = case.run(
-        "reader",
-        NODE2,
-        &[merged(claimed("data", &claim), json!({"persistentVolumeClaim": {"readOnly": true}}))],
-    );
+    let reader = case.run("reader", NODE2, &[claimed_read_only("data", &claim)]);
     let writer = case.run("writer", NODE2, &[claimed("data", &claim)]);
     writer.exec("echo shared >/data/file");
     writer.delete();
@@ -189,21 +202,7 @@ fn a_block_volume_is_the_device_itself() {
     for (name, branches) in [("device", ""), ("file", file_as_device)] {
         let driver = case.install(name, branches, DISK);
         let claim = case.claim(name, &driver, "8Mi", json!({"volumeMode": "Block"}));
-        let run = |pod_name: &str, read_only| {
-            let container = merged(
-                case.container(&[]),
-                json!({"volumeDevices": [{"name": "disk", "devicePath": "/dev/disk"}]}),
-            );
-            let volume =
-                merged(claimed("disk", &claim), json!({"persistentVolumeClaim": {"readOnly": read_only}}));
-            case.launch(
-                &format!("{name}-{pod_name}"),
-                NODE1,
-                &[volume],
-                json!({"spec": {"containers": [container]}}),
-            )
-            .running()
-        };
+        let run = |role: &str, read_only| run_raw(&case, &format!("{name}-{role}"), &claim, read_only);
         let writer = run("writer", false);
         writer.exec("echo raw | dd of=/dev/disk conv=fsync");
         grow(&case, &writer, &claim, "16Mi");
@@ -319,11 +318,7 @@ fn a_device_mount_that_a_reader_made_or_that_died_is_made_anew_for_the_next_pod(
                       mountdevice) try bindfs -o "$(option "$4" kubernetes.io/readwrite)" "$home/data" "$2"; ok ;;"#;
     let driver = case.install("disk", branches, DISK);
     let claim = case.claim("pv", &driver, "8Mi", json!({}));
-    let reader = case.run(
-        "reader",
-        NODE1,
-        &[merged(claimed("data", &claim), json!({"persistentVolumeClaim": {"readOnly": true}}))],
-    );
+    let reader = case.run("reader", NODE1, &[claimed_read_only("data", &claim)]);
     let writer = case.launch("writer", NODE1, &[claimed("data", &claim)], json!({}));
     writer.event("wait for that pod to end");
     reader.delete();

@@ -1,6 +1,7 @@
 //! Flexor on a real cluster. `scripts/test` starts one, installs Flexor in it, and runs these inside it.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step is a failed test")]
 
+mod access_modes;
 mod admission;
 mod chart;
 mod csi;
@@ -8,9 +9,11 @@ mod detaching;
 mod disks;
 mod disruptive;
 mod docs;
+mod filesystems;
 mod flex;
 mod flex_parity;
 mod harness;
+mod holders;
 mod install;
 mod live;
 mod live_attributes;

@@ -268,3 +268,52 @@ fn loop_images_grow_move_and_stay_in_their_namespace() {
     api::delete("Pod", &case.name, "");
     becomes(|| NODE1.list(&format!("{store}/attached")), Vec::<String>::new());
 }
+
+/// `flexor/loop` under another name, with a store that the nodes do not share.
+fn local_loop(case: &Case) -> drivers::Driver<'_> {
+    let script = std::fs::read_to_string(repository().join("manifests/drivers/loop.sh")).unwrap();
+    let script = script.replace("store=/var/lib/flexor-loop", &format!("store=/srv/node/{}", case.name));
+    case.declare("loop", &script, json!({})).ready()
+}
+
+#[test]
+fn a_loop_volume_fails_on_a_node_that_does_not_have_its_image() {
+    let case = Case::new("loop-away");
+    let disk = [claimed("data", &case.claim("pv", &local_loop(&case), "8Mi", json!({})))];
+    let first = case.run("first", NODE1, &disk);
+    first.exec("echo here >/data/file");
+    first.delete();
+    let moved = case.launch("moved", NODE2, &disk, json!({}));
+    moved.event("its data is on node1");
+    moved.delete();
+    assert_eq!(NODE2.list(&format!("/srv/node/{0}/images/{0}", case.name)), Vec::<String>::new());
+    case.run("back", NODE1, &disk).shows("/data/file", "here");
+}
+
+#[test]
+fn a_reader_and_a_writer_share_a_loop_image_whichever_comes_first() {
+    let case = Case::new("loop-reader");
+    let driver = local_loop(&case);
+    let claim = case.claim("pv", &driver, "8Mi", json!({}));
+    let volumes = |read_only: bool| {
+        [
+            merged(claimed("a", &claim), json!({"persistentVolumeClaim": {"readOnly": read_only}})),
+            merged(driver.inline("b", json!({"size": "8M"})), json!({"csi": {"readOnly": read_only}})),
+        ]
+    };
+    NODE1.run(&format!(
+        "mkdir -p /srv/node/{0}/images/{0}; cd /srv/node/{0}/images/{0}; mkfs.ext4 -q b.img 8M; mkfs.ext4 -q {claim}.img 8M",
+        case.name
+    ));
+    let early = case.run("early", NODE1, &volumes(true));
+    let writer = case.run("writer", NODE1, &volumes(false));
+    let late = case.run("late", NODE1, &volumes(true));
+    writer.exec("echo one >/a/file; echo two >/b/file");
+    for reader in [&early, &late] {
+        reader.shows("/a/file /b/file", "one\ntwo");
+        assert_eq!(reader.exec("touch /a/new /b/new 2>&1 | grep -c Read-only"), "2");
+    }
+    api::delete("Pod", &case.name, "");
+    [early, writer, late].into_iter().for_each(Pod::delete);
+    becomes(|| NODE1.run("losetup --list").contains(&case.name), false);
+}

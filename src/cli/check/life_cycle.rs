@@ -12,13 +12,16 @@ use crate::{
         FlexError,
         device::DeviceMount,
         driver::Caller,
+        filesystem::{Access, Filesystem},
         options::{MountContext, VolumeSpec},
         preflight,
     },
     host::{
+        disk_set::DiskSet,
         files,
         mount::{self, Unmount},
         mountinfo, off_thread_within, process, supervisor,
+        unmount::UnmountError,
     },
     support::{describe, lock},
     volume::layout::Layout,
@@ -31,6 +34,7 @@ pub struct Rehearsal {
     pub caller: Caller,
     pub volume: VolumeSpec,
     pub context: MountContext,
+    pub assume_blank: bool,
     /// From and to, in bytes.
     pub grow: Option<(i64, i64)>,
     pub layout: Layout,
@@ -82,12 +86,18 @@ impl Rehearsal {
         let device =
             caller.wait_for_attach(volume, &caller.confirm_attached(volume, node, device).await?).await?;
         if caller.mount_device(volume, &folder, &device).await? == DeviceMount::Fallback {
-            let plan = caller.plan_filesystem(volume, &device, false).await?;
+            let plan = caller.plan_filesystem(volume, &device, self.assume_blank).await?;
             if plan.needs_format {
                 lock(&self.report).note(format!("{device} is blank, and is formatted as {}", plan.fs_type));
                 caller.disks().format(&device, &plan.fs_type).await?;
             }
-            caller.mount_filesystem(volume, &folder, &device, &plan.fs_type, &[]).await?;
+            let access = if volume.read_only { Access::ReadOnly } else { Access::Writable };
+            let filesystem =
+                Filesystem { device: &device, folder: &folder, fs_type: &plan.fs_type, options: &[], access };
+            if let Some(error) = caller.mount_filesystem(&filesystem, |_| false).await? {
+                lock(&self.report)
+                    .note(format!("the filesystem could not be grown to fill {device}: {error}"));
+            }
         }
         Ok(device)
     }
@@ -95,6 +105,7 @@ impl Rehearsal {
     /// Not with Flexor's own code, which would hide what the driver leaves.
     async fn unmount_device(&self) -> Result<(), FlexError> {
         let folder = self.device_folder();
+        let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(&folder))?;
         let is_mounted = || mountinfo::under(&folder).map(|mounts| !mounts.is_empty());
         if is_mounted()?
             && self.caller.call(&["unmountdevice", &folder.to_string_lossy()]).await?.is_some()
@@ -104,7 +115,9 @@ impl Rehearsal {
                 .trip("unmountdevice replied Success, but left a mount: the volume would stay attached");
         }
         let unmount = |folder: &Path| mount::unmount_all(folder, Unmount::Gently);
-        Ok(off_thread_within(self.caller.driver.timeout, &folder, unmount).await?)
+        off_thread_within(self.caller.driver.timeout, &folder, unmount).await?;
+        let holder = self.caller.holder_of(&disks, &folder).await?;
+        holder.map_or(Ok(()), |in_use| Err(UnmountError::from(in_use).into()))
     }
 
     async fn expand(&self, device: &str, (old, new): (i64, i64)) -> Result<(), FlexError> {

@@ -114,7 +114,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let content = std::fs::read(&executable)
         .with_context(|| format!("cannot read the driver {}", executable.display()))?;
     let (name, secrets) = (arguments.driver_name(&executable)?, arguments.secrets()?);
-    let options = arguments.options.iter().cloned().collect();
+    let mut options = arguments.options.iter().cloned().collect();
+    let assume_blank = options::take_assume_blank(&mut options)?;
     options::check_keys(&options).context("an --option is not allowed")?;
     namespaces::isolate_mounts()?;
     // Daemons that the driver leaves then stay within reach.
@@ -148,6 +149,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         uid: format!("{:08x}-0000-4000-8000-000000000000", fastrand::u32(..)),
     };
     let mut rehearsal = Rehearsal {
+        assume_blank,
         caller: Caller { driver, lock: layout.state.join("lock"), redactor },
         volume: VolumeSpec {
             name: "flexor-check".into(),

@@ -55,7 +55,7 @@ pub async fn write_grants(
         }
         (None, None) => {
             let mut new =
-                FlexNode::new(&name, FlexNodeSpec { drivers: plan.grants.clone(), operations: vec![] });
+                FlexNode::new(&name, FlexNodeSpec { drivers: plan.grants.clone(), ..Default::default() });
             let uid = node.uid().unwrap_or_default();
             new.metadata.owner_references = Some(vec![OwnerReference {
                 api_version: "v1".into(),

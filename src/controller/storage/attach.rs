@@ -9,10 +9,13 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::{Routes, any_node_for, capabilities_on, reference};
+use super::{Routes, access::Policy, any_node_for, capabilities_on, reference};
 use crate::{
-    api::{Action, AttachmentMetadata, Operation, PersistentVolumeRef, owner_of},
-    controller::world::Snapshot,
+    api::{Access, Action, AttachmentMetadata, Operation, PersistentVolumeRef, owner_of},
+    controller::{
+        objects::{LAST_NODE_ANNOTATION, Volume},
+        world::Snapshot,
+    },
     support::abbreviate,
 };
 
@@ -20,12 +23,19 @@ use crate::{
 pub const FINALIZER: &str = "flexor.dev/detach";
 /// What the driver was told, so that it can be detached when the PersistentVolume has gone.
 pub const VOLUME_ANNOTATION: &str = "flexor.dev/volume";
+/// The access that was decided for the node. The first release did not write it.
+pub const ACCESS_ANNOTATION: &str = "flexor.dev/access";
+/// Tells `attach` where the volume was last attached, so that a driver with node-local storage can refuse to
+/// make an empty volume elsewhere. Drivers ignore the keys under this prefix that they do not know.
+const LAST_NODE_OPTION: &str = "kubernetes.io/flexor.lastNode";
 pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 /// The API server's limit for an error's message.
 const MESSAGE_LIMIT: usize = 1024;
 
 pub enum AttachStep<'a> {
-    Begin(&'a VolumeAttachment, PersistentVolumeRef),
+    Begin(&'a VolumeAttachment, PersistentVolumeRef, Option<Access>),
+    /// Notes on a PersistentVolume the node that it is attached to.
+    NoteNode(&'a Volume, &'a str),
     Report(&'a VolumeAttachment, VolumeAttachmentStatus),
     Release(&'a VolumeAttachment),
 }
@@ -39,21 +49,89 @@ pub fn begun(attachment: &VolumeAttachment) -> Option<PersistentVolumeRef> {
     serde_json::from_str(text?).ok()
 }
 
-pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
-    // By handle, every node that has the volume or may.
-    let mut holders: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-    for (attachment, volume) in now.attachments.values().filter_map(|own| Some((own, begun(own)?))) {
-        holders.entry(volume.handle).or_default().push(&attachment.spec.node_name);
+fn volume_of<'a>(attachment: &VolumeAttachment, now: &'a Snapshot) -> Option<&'a Volume> {
+    now.volumes.get(attachment.spec.source.persistent_volume_name.as_ref()?).map(|volume| &**volume)
+}
+
+fn is_attached(attachment: &VolumeAttachment) -> bool {
+    attachment.status.as_ref().is_some_and(|status| status.attached)
+}
+
+/// What the node was told when the attach succeeded.
+fn metadata_of(attachment: &VolumeAttachment) -> Option<AttachmentMetadata> {
+    AttachmentMetadata::from_map(attachment.status.as_ref()?.attachment_metadata.as_ref()?)
+}
+
+fn is_for_readers(attachment: &VolumeAttachment) -> bool {
+    metadata_of(attachment).is_some_and(|metadata| metadata.access == Some(Access::ReadersOnly))
+}
+
+/// Whether the node has the volume for readers, and has only writers left.
+fn is_outgrown(attachment: &VolumeAttachment, now: &Snapshot, routes: &mut Routes) -> bool {
+    let volume = volume_of(attachment, now).filter(|_| is_for_readers(attachment));
+    volume
+        .and_then(|volume| routes.ask(&attachment.spec.node_name, volume, now))
+        .is_some_and(|used| !used.has_reader)
+}
+
+/// A node that has a volume, or may have it.
+struct Holder<'a> {
+    node: &'a str,
+    is_read_only: bool,
+    shares: bool,
+}
+
+/// By the volume's handle.
+type Holders<'a> = BTreeMap<String, Vec<Holder<'a>>>;
+
+fn holders(now: &Snapshot) -> Holders<'_> {
+    let mut holders = Holders::new();
+    for attachment in now.attachments.values() {
+        let (volume, begun, metadata) =
+            (volume_of(attachment, now), begun(attachment), metadata_of(attachment));
+        let (handle, is_read_only) =
+            match (&begun, volume.and_then(|volume| volume.spec.csi.as_ref()), &metadata) {
+                (Some(begun), ..) => (&begun.handle, begun.read_only),
+                (None, Some(csi), Some(metadata)) => (&csi.volume_handle, metadata.read_only),
+                _ => continue,
+            };
+        // For an attachment of the first release, the agent goes by the volume's first access mode.
+        let is_read_only = is_read_only
+            || metadata.is_some_and(|metadata| metadata.access.is_none())
+                && volume
+                    .and_then(|volume| volume.spec.access_modes.first())
+                    .is_some_and(|mode| mode == "ReadOnlyMany");
+        let policy = volume.and_then(|volume| Policy::of(volume, begun.is_some(), now));
+        let shares = policy.map_or(is_read_only, |policy| policy.shares(is_read_only));
+        holders.entry(handle.clone()).or_default().push(Holder {
+            node: &attachment.spec.node_name,
+            is_read_only,
+            shares,
+        });
     }
-    let mut steps = vec![];
+    holders
+}
+
+pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
+    let (mut holders, mut steps) = (holders(now), vec![]);
     for attachment in now.attachments.values().map(|attachment| &**attachment) {
         let status = attachment.status.clone().unwrap_or_default();
         let is_deleted = attachment.metadata.deletion_timestamp.is_some();
+        // A node that had the volume for readers, and now has only writers, gets it again from the start:
+        // first `attached` is cleared, then the driver detaches it, and last its metadata is cleared.
+        let is_changing = !status.attached && is_for_readers(attachment);
         let outcome = match begun(attachment) {
-            Some(volume) if is_deleted => detach(attachment, volume, now, routes),
-            _ if is_deleted || status.attached => continue,
-            Some(volume) => attach(attachment, volume, now, routes),
-            None => begin(attachment, now, &mut holders),
+            Some(volume) if is_deleted || is_changing => detach(attachment, volume, now, routes),
+            _ if is_deleted => continue,
+            None if is_changing => Ok(Some(AttachStep::Report(attachment, Default::default()))),
+            _ if is_outgrown(attachment, now, routes) => Ok(Some(AttachStep::Report(
+                attachment,
+                VolumeAttachmentStatus { attached: false, ..status.clone() },
+            ))),
+            Some(volume) if status.attached => Ok(note_node(attachment, &volume, &holders, now)),
+            None if status.attached => continue,
+            Some(volume) => attach(attachment, volume, &holders, now, routes),
+            None => begin(attachment, &mut holders, now, routes),
         };
         steps.extend(outcome.unwrap_or_else(|message| {
             failure(attachment, status, is_deleted, abbreviate(&message, MESSAGE_LIMIT))
@@ -67,15 +145,16 @@ type Outcome<'a> = Result<Option<AttachStep<'a>>, String>;
 
 fn begin<'a>(
     attachment: &'a VolumeAttachment,
+    holders: &mut Holders<'a>,
     now: &Snapshot,
-    holders: &mut BTreeMap<String, Vec<&'a str>>,
+    routes: &mut Routes,
 ) -> Outcome<'a> {
     let (node, name) = (
         &attachment.spec.node_name,
         attachment.spec.source.persistent_volume_name.as_deref().unwrap_or_default(),
     );
     let found =
-        now.volumes.get(name).ok_or_else(|| format!("the PersistentVolume {name:?} was not found"))?;
+        volume_of(attachment, now).ok_or_else(|| format!("the PersistentVolume {name:?} was not found"))?;
     let volume = reference(found).map_err(|error| error.to_string())?;
     let driver = &volume.driver;
     let declared = owner_of(now.drivers.values().map(|declared| &**declared), driver).ok_or_else(|| {
@@ -92,25 +171,69 @@ fn begin<'a>(
         .get(node)
         .is_some_and(|own| own.spec.drivers.iter().any(|grant| grant.driver == *driver));
     let capabilities = capabilities_on(node, driver, now).filter(|_| is_granted);
-    if !capabilities.ok_or_else(|| format!("the driver {driver} does not serve on {node}: {see}"))?.attach {
-        return Ok(Some(attached(attachment, &volume, String::new())));
-    }
+    let attaches =
+        capabilities.ok_or_else(|| format!("the driver {driver} does not serve on {node}: {see}"))?.attach;
+    let policy = Policy::of(found, attaches, now)
+        .ok_or("the volume's claim was not found, and its access modes decide who may write")?;
+    let access = match policy {
+        Policy::OneNode(access) | Policy::ManyNodes(access) => access,
+        Policy::ReadersOrWriter => match routes.ask(node, found, now) {
+            Some(used) if used.has_writer => Access::Write,
+            Some(_) => Access::ReadersOnly,
+            None => return Ok(None),
+        },
+    };
+    let is_read_only = access != Access::Write;
+    let own = Holder { node, is_read_only, shares: policy.shares(is_read_only) };
     let holders = holders.entry(volume.handle.clone()).or_default();
-    let is_shared = found.spec.access_modes.iter().any(|mode| mode.ends_with("Many"));
-    if let Some(other) = holders.iter().find(|other| **other != node && !is_shared) {
-        return Err(format!("the volume is still attached to {other}, and its access mode allows one node"));
+    if let Some(other) = holders.iter().find(|other| other.node != node && !(other.shares && own.shares)) {
+        let allowed =
+            if policy == Policy::OneNode(access) { "one node" } else { "many readers or one writer" };
+        let purpose = if other.is_read_only { "reading" } else { "writing" };
+        return Err(format!(
+            "the volume is still attached to {} for {purpose}, and its access modes allow {allowed}",
+            other.node
+        ));
     }
-    holders.push(node);
-    Ok(Some(AttachStep::Begin(attachment, volume)))
+    holders.push(own);
+    let volume = PersistentVolumeRef { read_only: is_read_only, ..volume };
+    Ok(Some(match attaches {
+        true => AttachStep::Begin(attachment, with_last_node(volume, found), Some(access)),
+        false => attached(attachment, &volume, Some(access), String::new()),
+    }))
+}
+
+fn with_last_node(mut volume: PersistentVolumeRef, found: &Volume) -> PersistentVolumeRef {
+    volume.options.remove(LAST_NODE_OPTION);
+    let last = found.annotations().get(LAST_NODE_ANNOTATION).filter(|node| !node.is_empty());
+    volume.options.extend(last.map(|node| (LAST_NODE_OPTION.to_owned(), node.clone())));
+    volume
+}
+
+/// `None` if the PersistentVolume already names one of the nodes that have it.
+fn note_node<'a>(
+    attachment: &'a VolumeAttachment,
+    volume: &PersistentVolumeRef,
+    holders: &Holders,
+    now: &'a Snapshot,
+) -> Option<AttachStep<'a>> {
+    let found = volume_of(attachment, now)?;
+    let noted = found.annotations().get(LAST_NODE_ANNOTATION).map(String::as_str);
+    let is_noted = holders.get(&volume.handle)?.iter().any(|holder| Some(holder.node) == noted);
+    (!is_noted).then_some(AttachStep::NoteNode(found, &attachment.spec.node_name))
 }
 
 fn operation(action: Action, attachment: &VolumeAttachment, volume: PersistentVolumeRef) -> Operation {
-    let id = format!("{action:?}-{}", attachment.uid().unwrap_or_default()).to_lowercase();
+    // An agent reads each operation once, so one with another option needs another id.
+    let last_node = volume.options.get(LAST_NODE_OPTION).map(|node| format!("-after-{node}"));
+    let id = format!("{action:?}-{}{}", attachment.uid().unwrap_or_default(), last_node.unwrap_or_default())
+        .to_lowercase();
     Operation {
         id,
         action,
         never_attached: action == Action::Detach
-            && !attachment.status.as_ref().is_some_and(|status| status.attached),
+            && !is_attached(attachment)
+            && metadata_of(attachment).is_none(),
         volume,
         node: attachment.spec.node_name.clone(),
         new_bytes: None,
@@ -121,13 +244,23 @@ fn operation(action: Action, attachment: &VolumeAttachment, volume: PersistentVo
 fn attach<'a>(
     attachment: &'a VolumeAttachment,
     volume: PersistentVolumeRef,
-    now: &Snapshot,
+    holders: &Holders,
+    now: &'a Snapshot,
     routes: &mut Routes,
 ) -> Outcome<'a> {
-    match routes.send(&attachment.spec.node_name, operation(Action::Attach, attachment, volume.clone()), now)
-    {
-        Some(result) if result.done => Ok(Some(attached(attachment, &volume, result.device.clone()))),
-        result => result.and_then(|result| result.error.clone()).map_or(Ok(None), Err),
+    let access = attachment.annotations().get(ACCESS_ANNOTATION).and_then(|name| Access::named(name));
+    let operation = operation(Action::Attach, attachment, volume.clone());
+    let Some(result) = routes.send(&attachment.spec.node_name, operation, now) else { return Ok(None) };
+    if result.done {
+        // The node is noted before any pod can write there.
+        let report = || attached(attachment, &volume, access, result.device.clone());
+        return Ok(Some(note_node(attachment, &volume, holders, now).unwrap_or_else(report)));
+    }
+    // An administrator may have changed the last node, since the driver refused because of it.
+    let changed = volume_of(attachment, now).map(|found| with_last_node(volume.clone(), found));
+    match changed.filter(|changed| *changed != volume) {
+        Some(changed) => Ok(Some(AttachStep::Begin(attachment, changed, access))),
+        None => result.error.clone().map_or(Ok(None), Err),
     }
 }
 
@@ -159,9 +292,10 @@ fn detach<'a>(
 fn attached<'a>(
     attachment: &'a VolumeAttachment,
     volume: &PersistentVolumeRef,
+    access: Option<Access>,
     device: String,
 ) -> AttachStep<'a> {
-    let metadata = AttachmentMetadata { device, read_only: volume.read_only };
+    let metadata = AttachmentMetadata { device, read_only: volume.read_only, access };
     AttachStep::Report(
         attachment,
         VolumeAttachmentStatus {
@@ -191,55 +325,4 @@ fn failure(
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use serde_json::{Value, from_value, json};
-
-    use super::*;
-
-    /// Two nodes, each with a new attachment of the same disk under another PersistentVolume.
-    fn rivals(mode: &str) -> Snapshot {
-        fn object<K: serde::de::DeserializeOwned>(name: &str, mut value: Value) -> (String, Arc<K>) {
-            value["metadata"] = json!({"name": name});
-            (name.to_owned(), Arc::new(from_value(value).unwrap()))
-        }
-        let mut now = Snapshot {
-            drivers: [object("d", json!({"spec": {"driver": "a/b", "source": {}}}))].into(),
-            ..Default::default()
-        };
-        for name in ["one", "two"] {
-            let csi = json!({"driver": "", "volumeHandle": "disk", "volumeAttributes": {"flexor.dev/driver": "a/b"}});
-            now.volumes.extend([object(name, json!({"spec": {"accessModes": [mode], "csi": csi}}))]);
-            now.attachments.extend([object(
-                name,
-                json!({"spec": {"attacher": "", "nodeName": name, "source": {"persistentVolumeName": name}}}),
-            )]);
-            let (name, mut node) = object::<crate::api::FlexNode>(
-                name,
-                json!({"spec": {"drivers": [{"name": "d", "driver": "a/b", "revision": "1"}]}}),
-            );
-            let report = crate::api::DriverReport {
-                driver: "a/b".into(),
-                revision: Some("1".into()),
-                capabilities: Some(Default::default()),
-                ..Default::default()
-            };
-            Arc::make_mut(&mut node).status.get_or_insert_default().drivers.push(report);
-            now.flex_nodes.insert(name, node);
-        }
-        now
-    }
-
-    #[test]
-    fn a_single_node_volume_is_begun_on_one_node_only() {
-        for (mode, expected) in [("ReadWriteOnce", 1), ("ReadWriteOncePod", 1), ("ReadWriteMany", 2)] {
-            let now = rivals(mode);
-            let begun = plan(&now, &mut Routes::default())
-                .iter()
-                .filter(|step| matches!(step, AttachStep::Begin(..)))
-                .count();
-            assert_eq!(begun, expected, "{mode}");
-        }
-    }
-}
+mod tests;

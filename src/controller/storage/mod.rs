@@ -1,5 +1,6 @@
 //! The CSI attacher and resizer. Only nodes have the drivers, so each call is routed to an agent by its FlexNode.
 
+mod access;
 mod attach;
 mod resize;
 
@@ -10,18 +11,19 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
 };
+use serde::Serialize;
 use serde_json::json;
 
 use self::{attach::AttachStep, resize::ResizeStep};
 use super::{
     Pass, Reconciler,
-    objects::Volume,
+    objects::{LAST_NODE_ANNOTATION, Volume},
     world::{Snapshot, World},
 };
 use crate::{
-    api::{Capabilities, Operation, OperationResult, PersistentVolumeRef},
+    api::{Access, Capabilities, ClaimUse, Operation, OperationResult, PersistentVolumeRef},
     cluster::{ApiError, call, events::Events},
-    flex::options::{self, OptionsError},
+    flex::options::{self, Attributes, OptionsError},
 };
 
 pub struct Storage<'a> {
@@ -30,11 +32,28 @@ pub struct Storage<'a> {
     events: Events,
 }
 
-/// The operations that each node is to make.
+/// What each node is asked for, by the node's name.
 #[derive(Default)]
-struct Routes(BTreeMap<String, Vec<Operation>>);
+struct Routes(BTreeMap<String, Requests>);
+
+#[derive(Default, Serialize)]
+struct Requests {
+    operations: Vec<Operation>,
+    claims: Vec<String>,
+}
 
 impl Routes {
+    /// Asks a node how its pods use a volume's claim. Returns `None` until the node has a pod that does.
+    fn ask(&mut self, node: &str, volume: &Volume, now: &Snapshot) -> Option<ClaimUse> {
+        let claim = volume.claim()?;
+        self.0.entry(node.to_owned()).or_default().claims.push(claim.clone());
+        match &now.flex_nodes.get(node)?.status.as_ref()?.claims {
+            Some(uses) => uses.iter().find(|own| own.claim == claim).cloned(),
+            // The first release's agent cannot say, so its node gets the volume to itself.
+            None => Some(ClaimUse { claim, has_reader: true, has_writer: true }),
+        }
+    }
+
     /// Gives a node an operation. Returns what that node has said of it so far.
     fn send<'a>(
         &mut self,
@@ -43,7 +62,7 @@ impl Routes {
         now: &'a Snapshot,
     ) -> Option<&'a OperationResult> {
         let result = now.flex_nodes.get(node).and_then(|found| found.result_of(&operation.id));
-        self.0.entry(node.to_owned()).or_default().push(operation);
+        self.0.entry(node.to_owned()).or_default().operations.push(operation);
         result
     }
 }
@@ -81,8 +100,8 @@ fn any_node_for<'a>(
 
 fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
     let csi = volume.spec.csi.clone().unwrap_or_default();
-    let (driver, options) = options::parse_attributes(csi.volume_attributes.unwrap_or_default())?;
-    let mut mount_options = volume.spec.mount_options.iter().flat_map(|options| options.split(','));
+    let Attributes { driver, options, .. } =
+        options::parse_attributes(csi.volume_attributes.unwrap_or_default())?;
     Ok(PersistentVolumeRef {
         name: volume.name_any(),
         namespace: volume.spec.claim_ref.as_ref().and_then(|claim| claim.namespace.clone()),
@@ -90,11 +109,17 @@ fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
         driver: driver.into(),
         options,
         fs_type: csi.fs_type.unwrap_or_default(),
-        read_only: csi.read_only == Some(true)
-            || volume.spec.access_modes == ["ReadOnlyMany"]
-            || mount_options.any(|option| option.trim() == "ro"),
+        read_only: is_declared_read_only(volume),
         has_secrets: csi.node_publish_secret_ref.is_some(),
     })
+}
+
+/// Whether the PersistentVolume itself allows no writes, whatever its claim asks for.
+fn is_declared_read_only(volume: &Volume) -> bool {
+    let mut mount_options = volume.spec.mount_options.iter().flat_map(|options| options.split(','));
+    volume.spec.csi.as_ref().is_some_and(|csi| csi.read_only == Some(true))
+        || volume.spec.access_modes == ["ReadOnlyMany"]
+        || mount_options.any(|option| option.trim() == "ro")
 }
 
 /// A PersistentVolume that is attached to a node, or may be.
@@ -122,11 +147,18 @@ impl<'a> Storage<'a> {
     async fn attach(&self, step: AttachStep<'_>) -> Result<(), ApiError> {
         let attachments = &self.world.attachments;
         match step {
-            AttachStep::Begin(attachment, volume) => {
-                let annotations = json!({attach::VOLUME_ANNOTATION: json!(volume).to_string()});
+            AttachStep::Begin(attachment, volume, access) => {
+                let annotations = json!({
+                    attach::VOLUME_ANNOTATION: json!(volume).to_string(),
+                    attach::ACCESS_ANNOTATION: access.map(Access::name),
+                });
                 attachments
                     .set_finalizer(attachment, attach::FINALIZER, true, json!({"annotations": annotations}))
                     .await
+            }
+            AttachStep::NoteNode(volume, node) => {
+                let patch = json!({"metadata": {"annotations": {LAST_NODE_ANNOTATION: node}}});
+                self.world.volumes.merge(&volume.name_any(), patch).await
             }
             AttachStep::Report(attachment, status) => {
                 attachments.replace_status(&attachment.name_any(), &status).await
@@ -169,13 +201,13 @@ impl Reconciler for Storage<'_> {
         pass.write_all("a growing volume", resizing.into_iter().map(|step| self.resize(step))).await;
         let wanted =
             now.flex_nodes.iter().map(|(name, node)| (name, node, routes.0.remove(name).unwrap_or_default()));
-        let changed = wanted.filter(|(_, node, operations)| node.spec.operations != *operations);
+        let changed = wanted.filter(|(_, node, wanted)| {
+            node.spec.operations != wanted.operations || node.spec.claims != wanted.claims
+        });
         let flex_nodes = &self.world.flex_nodes;
         pass.write_all(
             "a FlexNode",
-            changed.map(|(name, _, operations)| {
-                flex_nodes.merge(name, json!({"spec": {"operations": operations}}))
-            }),
+            changed.map(|(name, _, wanted)| flex_nodes.merge(name, json!({"spec": wanted}))),
         )
         .await;
     }

@@ -13,7 +13,7 @@ fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
     killed.exec("echo precious >/fuse/marker");
     let daemon = |pod: &Pod| NODE1.run(&format!("pgrep -f '^bindfs.*{}'", pod.uid));
     let sleeper = daemon(&stopped);
-    let _wake = Undo::after(
+    let wake = Undo::after(
         NODE1,
         &format!("kill -KILL {}; kill -STOP {sleeper}", daemon(&killed)),
         &format!("kill -CONT {sleeper}"),
@@ -44,6 +44,9 @@ fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
     );
     behind.event("did not appear on the node");
     api::delete("Pod", &case.name, "");
-    [killed, stopped, healthy, behind].into_iter().for_each(Pod::delete);
+    [killed, healthy].into_iter().for_each(Pod::delete);
+    stopped.event("FailedUnmount");
+    drop(wake);
+    [stopped, behind].into_iter().for_each(Pod::delete);
     assert_eq!(driver.read("data/marker"), "precious");
 }

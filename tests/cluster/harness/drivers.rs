@@ -54,6 +54,12 @@ impl Case {
 
     #[track_caller]
     pub fn claim_with(&self, name: &str, attributes: Value, size: &str, more: Value) -> String {
+        self.claim_as(name, attributes, size, more, json!({}))
+    }
+
+    /// `asked` is merged into the claim's spec.
+    #[track_caller]
+    pub fn claim_as(&self, name: &str, attributes: Value, size: &str, more: Value, asked: Value) -> String {
         let name = format!("{}-{name}", self.name);
         let spec = json!({
             "storageClassName": "flexor",
@@ -70,7 +76,7 @@ impl Case {
             "volumeName": name,
             "resources": {"requests": {"storage": size}},
         });
-        self.create("PersistentVolumeClaim", &name, json!({"spec": claim}));
+        self.create("PersistentVolumeClaim", &name, json!({"spec": merged(claim, asked)}));
         until(|| self.get("PersistentVolumeClaim", &name), |claim| claim["status"]["phase"] == "Bound");
         name
     }
@@ -78,6 +84,10 @@ impl Case {
 
 pub fn claimed(name: &str, claim: &str) -> Value {
     volume(name, "persistentVolumeClaim", json!({"claimName": claim}))
+}
+
+pub fn claimed_read_only(name: &str, claim: &str) -> Value {
+    merged(claimed(name, claim), json!({"persistentVolumeClaim": {"readOnly": true}}))
 }
 
 impl Driver<'_> {

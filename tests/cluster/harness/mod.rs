@@ -5,6 +5,7 @@ mod case;
 pub mod detour;
 pub mod drivers;
 pub mod grpc;
+mod holders;
 pub mod node;
 mod pods;
 pub mod servers;
@@ -20,6 +21,7 @@ pub use serde_json::{Value, json};
 
 pub use self::{
     case::Case,
+    holders::OpenFile,
     node::{NODE1, NODE2, NODES, Node},
     pods::{Pod, live, volume},
 };

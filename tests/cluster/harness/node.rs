@@ -99,8 +99,20 @@ impl Node {
 
     /// What `flexor volumes` prints in this format.
     pub fn volumes(&self, format: &str) -> String {
+        self.flexor(&format!("volumes --output {format}")).unwrap()
+    }
+
+    /// The entries of `flexor volumes` for one driver.
+    pub fn volumes_of(&self, driver: &str) -> Vec<Value> {
+        let all: Vec<Value> = serde_json::from_str(&self.volumes("json")).unwrap();
+        all.into_iter().filter(|entry| entry["driver"] == driver).collect()
+    }
+
+    /// Runs the `flexor` command in the agent's pod.
+    pub fn flexor(&self, arguments: &str) -> Result<String, String> {
         let agent = text(&self.agent()["metadata"]["name"]);
-        super::kubectl(&format!("exec -n flexor-system {agent} -- flexor volumes --output {format}"))
+        let command = format!("kubectl exec -n flexor-system {agent} -- flexor {arguments}");
+        try_lab(&command.split(' ').collect::<Vec<_>>())
     }
 
     pub fn metrics(&self) -> String {

@@ -118,6 +118,11 @@ impl Pod<'_> {
         format!("{}/pods/{}/volumes/kubernetes.io~csi/{volume}/mount", self.node.kubelet_root, self.uid)
     }
 
+    /// Starts its deletion, and does not wait.
+    pub fn terminate(&self) {
+        api::delete("Pod", &self.case.name, &self.name);
+    }
+
     /// Deletes it, and sees that it leaves no mount, folder or record on its node.
     #[track_caller]
     pub fn delete(self) {

@@ -1,0 +1,29 @@
+//! `flexor release`: an administrator's way out for a volume that cannot leave the node.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use super::volumes::ask_agent;
+use crate::{agent::inquiries::Inquiry, volume::stuck::Selection};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The name in the VOLUME column of `flexor volumes`
+    volume: String,
+    /// The volume's pod, if several stuck volumes have that name
+    #[arg(long, value_name = "NAMESPACE/NAME or UID")]
+    pod: Option<String>,
+}
+
+pub fn run(Arguments { volume, pod }: Arguments) -> anyhow::Result<ExitCode> {
+    for entry in ask_agent(&Inquiry::Release(Selection { volume, pod }), "release VOLUME")? {
+        writeln!(
+            io::stdout(),
+            "Released {:?}. Its driver may have left something behind, such as an attachment: check its storage.",
+            entry.volume
+        )?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

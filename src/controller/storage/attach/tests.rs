@@ -1,0 +1,208 @@
+use std::sync::Arc;
+
+use serde_json::{Value, from_value, json};
+
+use super::{super::Requests, *};
+use crate::api::{Capabilities, ClaimUse, DriverReport, FlexNode, OperationResult};
+
+const RWO: &str = "ReadWriteOnce";
+const ROX: &str = "ReadOnlyMany";
+const RWX: &str = "ReadWriteMany";
+/// Whether a node has a reader, and whether it has a writer.
+type Users = (bool, bool);
+const READER: Users = (true, false);
+const WRITER: Users = (false, true);
+const NODES: [&str; 2] = ["one", "two"];
+
+fn object<K: serde::de::DeserializeOwned>(name: &str, mut value: Value) -> (String, Arc<K>) {
+    value["metadata"] = json!({"name": name});
+    (name.to_owned(), Arc::new(from_value(value).unwrap()))
+}
+
+/// Two nodes, each with a new attachment of the same disk under a PersistentVolume of its own.
+struct Cluster {
+    now: Snapshot,
+    users: BTreeMap<&'static str, Users>,
+    /// Each call that a node has made, such as `Attach one ro`.
+    calls: Vec<String>,
+}
+
+impl Cluster {
+    fn new(offered: &[&str], asked: &[&str], attach: bool, users: [Users; 2]) -> Self {
+        let drivers = [object("d", json!({"spec": {"driver": "a/b", "source": {}}}))].into();
+        let mut cluster =
+            Self { now: Snapshot { drivers, ..Default::default() }, users: [].into(), calls: vec![] };
+        for (name, users) in NODES.into_iter().zip(users) {
+            let now = &mut cluster.now;
+            let csi = json!({"driver": "", "volumeHandle": "disk", "volumeAttributes": {"flexor.dev/driver": "a/b"}});
+            let volume =
+                json!({"accessModes": offered, "csi": csi, "claimRef": {"namespace": "n", "name": "c"}});
+            now.volumes.extend([object(name, json!({"spec": volume}))]);
+            now.claims.extend([object("n/c", json!({"spec": {"accessModes": asked}}))]);
+            let attachment =
+                json!({"attacher": "", "nodeName": name, "source": {"persistentVolumeName": name}});
+            now.attachments.extend([object(name, json!({"spec": attachment}))]);
+            now.nodes.extend([object(
+                name,
+                json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}),
+            )]);
+            let (_, mut node) = object::<FlexNode>(
+                name,
+                json!({"spec": {"drivers": [{"name": "d", "driver": "a/b", "revision": "1"}]}}),
+            );
+            Arc::make_mut(&mut node).status.get_or_insert_default().drivers.push(DriverReport {
+                driver: "a/b".into(),
+                revision: Some("1".into()),
+                capabilities: Some(Capabilities { attach, ..Default::default() }),
+                ..Default::default()
+            });
+            now.flex_nodes.insert(name.into(), node);
+            cluster.set_users(name, users);
+            cluster.perform(name, Requests::default());
+        }
+        cluster
+    }
+
+    fn set_users(&mut self, node: &'static str, users: Users) {
+        self.users.insert(node, users);
+    }
+
+    /// Applies steps, with agents whose every call succeeds, until nothing changes.
+    fn settle(&mut self) {
+        for _ in 0..20 {
+            let (mut routes, before) = (Routes::default(), self.now.flex_nodes.clone());
+            let (mut attachments, mut volumes) = (self.now.attachments.clone(), self.now.volumes.clone());
+            let steps = plan(&self.now, &mut routes);
+            let has_steps = !steps.is_empty();
+            for step in steps {
+                let mut edit = |old: &VolumeAttachment, edit: &dyn Fn(&mut VolumeAttachment)| {
+                    edit(Arc::make_mut(attachments.get_mut(&old.name_any()).unwrap()));
+                };
+                match step {
+                    AttachStep::Begin(old, volume, access) => edit(old, &|new| {
+                        new.finalizers_mut().push(FINALIZER.into());
+                        new.annotations_mut().insert(VOLUME_ANNOTATION.into(), json!(volume).to_string());
+                        new.annotations_mut().insert(ACCESS_ANNOTATION.into(), access.unwrap().name().into());
+                    }),
+                    AttachStep::Report(old, status) => edit(old, &|new| new.status = Some(status.clone())),
+                    AttachStep::Release(old) => edit(old, &|new| new.finalizers_mut().clear()),
+                    AttachStep::NoteNode(old, node) => {
+                        let volume = Arc::make_mut(volumes.get_mut(&old.name_any()).unwrap());
+                        volume.annotations_mut().insert(LAST_NODE_ANNOTATION.into(), node.into());
+                    }
+                }
+            }
+            (self.now.attachments, self.now.volumes) = (attachments, volumes);
+            NODES.iter().for_each(|node| self.perform(node, routes.0.remove(*node).unwrap_or_default()));
+            if !has_steps && self.now.flex_nodes == before {
+                return;
+            }
+        }
+        panic!("the attachments do not settle");
+    }
+
+    fn perform(&mut self, name: &str, Requests { operations, claims }: Requests) {
+        let node = Arc::make_mut(self.now.flex_nodes.get_mut(name).unwrap());
+        for Operation { action, volume, .. } in
+            operations.iter().filter(|own| node.result_of(&own.id).is_none())
+        {
+            let last = volume.options.get(LAST_NODE_OPTION).map(|node| format!(" after {node}"));
+            let mode = if volume.read_only { "ro" } else { "rw" };
+            self.calls.push(format!("{action:?} {name} {mode}{}", last.unwrap_or_default()));
+        }
+        let done = |own: Operation| OperationResult { id: own.id, done: true, ..Default::default() };
+        let status = node.status.get_or_insert_default();
+        status.operations = operations.into_iter().map(done).collect();
+        // A node with no entry in `users` has the first release's agent.
+        status.claims = self.users.get(name).map(|&(has_reader, has_writer)| {
+            let uses = claims.into_iter().map(|claim| ClaimUse { claim, has_reader, has_writer });
+            uses.filter(|_| has_reader || has_writer).collect()
+        });
+    }
+
+    fn accesses(&mut self) -> [Option<Access>; 2] {
+        self.settle();
+        let access = |attachment: &VolumeAttachment| {
+            metadata_of(attachment).filter(|_| is_attached(attachment))?.access
+        };
+        NODES.map(|name| access(self.now.attachments.get(name)?))
+    }
+}
+
+#[test]
+fn the_claims_modes_decide_in_any_order() {
+    let [write, read, readers] = [Access::Write, Access::Read, Access::ReadersOnly].map(Some);
+    let all = [RWO, ROX, RWX];
+    for (offered, asked, users, expected) in [
+        (&[RWO][..], &[RWO][..], [WRITER; 2], [write, None]),
+        (&["ReadWriteOncePod"], &["ReadWriteOncePod"], [READER; 2], [write, None]),
+        (&[RWX], &[RWX], [WRITER; 2], [write, write]),
+        (&[RWO, ROX], &[RWO], [WRITER, READER], [write, None]),
+        (&[RWO, ROX], &[ROX], [WRITER; 2], [read, read]),
+        (&all, &[ROX, RWX], [WRITER, READER], [write, write]),
+        (&[RWO, ROX], &[RWO, ROX], [WRITER; 2], [write, None]),
+        (&[RWO, ROX], &[RWO, ROX], [WRITER, READER], [write, None]),
+        (&[RWO, ROX], &[RWO, ROX], [READER, WRITER], [readers, None]),
+        (&[RWO, ROX], &[RWO, ROX], [READER; 2], [readers, readers]),
+        (&[RWO, ROX], &[RWO, ROX], [(false, false), READER], [None, readers]),
+    ] {
+        let reversed = |modes: &[&'static str]| modes.iter().rev().copied().collect::<Vec<_>>();
+        for attach in [true, false] {
+            for (offered, asked) in [(offered, asked), (&reversed(offered), &reversed(asked))] {
+                assert_eq!(
+                    Cluster::new(offered, asked, attach, users).accesses(),
+                    expected,
+                    "{offered:?} {asked:?} {attach}"
+                );
+            }
+        }
+    }
+    // Only a share is safe on many nodes without being claimed so.
+    assert_eq!(Cluster::new(&all, &[RWO], true, [WRITER; 2]).accesses(), [write, None]);
+    assert_eq!(Cluster::new(&all, &[RWO], false, [WRITER; 2]).accesses(), [write, write]);
+}
+
+#[test]
+fn nothing_is_attached_on_a_guess() {
+    let mut unclaimed = Cluster::new(&[RWO, ROX], &[ROX], true, [READER; 2]);
+    unclaimed.now.claims.clear();
+    assert_eq!(unclaimed.accesses(), [None; 2]);
+
+    let mut old_agent = Cluster::new(&[RWO, ROX], &[RWO, ROX], true, [READER; 2]);
+    old_agent.users.remove("one");
+    old_agent.perform("one", Requests::default());
+    assert_eq!(old_agent.accesses(), [Some(Access::Write), None]);
+}
+
+#[test]
+fn a_writer_follows_the_readers_on_its_node_once_the_other_nodes_have_left() {
+    for attach in [true, false] {
+        let mut cluster = Cluster::new(&[RWO, ROX], &[RWO, ROX], attach, [READER; 2]);
+        cluster.settle();
+        cluster.set_users("one", (true, true));
+        assert_eq!(cluster.accesses(), [Some(Access::ReadersOnly); 2]);
+        cluster.set_users("one", WRITER);
+        assert_eq!(cluster.accesses(), [None, Some(Access::ReadersOnly)]);
+        cluster.now.attachments.remove("two");
+        assert_eq!(cluster.accesses(), [Some(Access::Write), None]);
+        let calls = "Attach one ro, Attach two ro, Detach one ro, Attach one rw after one";
+        assert_eq!(cluster.calls.join(", "), if attach { calls } else { "" });
+    }
+}
+
+#[test]
+fn an_attachment_of_the_first_release_keeps_its_node_and_its_meaning() {
+    for (offered, expected) in [([RWO, ROX], None), ([ROX, RWO], Some(Access::Read))] {
+        let mut cluster = Cluster::new(&offered, &[ROX], true, [READER; 2]);
+        let volume = json!(reference(&cluster.now.volumes["one"]).unwrap()).to_string();
+        let old = Arc::make_mut(cluster.now.attachments.get_mut("one").unwrap());
+        old.finalizers_mut().push(FINALIZER.into());
+        old.annotations_mut().insert(VOLUME_ANNOTATION.into(), volume);
+        let status =
+            json!({"attached": true, "attachmentMetadata": {"device": "/dev/a", "readOnly": "false"}});
+        old.status = from_value(status.clone()).unwrap();
+        assert_eq!(cluster.accesses()[1], expected, "{offered:?}");
+        assert_eq!(json!(cluster.now.attachments["one"].status), status);
+        assert_eq!(cluster.now.volumes["one"].annotations()[LAST_NODE_ANNOTATION], "one");
+    }
+}

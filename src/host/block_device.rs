@@ -1,0 +1,137 @@
+//! Block devices as sysfs shows them, and the kernel's answer to whether one is in use.
+
+use std::{
+    fs,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{Mode, OFlags},
+    io::Errno,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{During, HostError, files, mountinfo::Mount};
+
+const SYSFS: &str = "/sys/class/block";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BlockDevice {
+    /// The kernel's name, such as `sdb1`, `dm-4` or `loop0`.
+    name: String,
+    /// The kernel gives a free name to the next disk. This number tells the two disks apart.
+    instance: u64,
+}
+
+impl BlockDevice {
+    fn named(name: String) -> Option<Self> {
+        // Sysfs gives each new entry a new inode number. Loop and NBD devices keep their own entry when they
+        // are connected again, but get a new `loop` or `pid` entry inside it.
+        let folder = Path::new(SYSFS).join(&name);
+        let entry = ["loop", "pid", "."].iter().find_map(|entry| fs::metadata(folder.join(entry)).ok())?;
+        Some(Self { name, instance: entry.ino() })
+    }
+
+    /// `number` is written as `major:minor`.
+    fn numbered(number: &str) -> Option<Self> {
+        Self::named(files::name_of(&fs::read_link(Path::new("/sys/dev/block").join(number)).ok()?))
+    }
+
+    /// `None` if the path does not lead to a block device.
+    pub fn at(path: &Path) -> Option<Self> {
+        let node = fs::metadata(path).ok().filter(|node| node.file_type().is_block_device())?;
+        Self::numbered(&number_of(node.rdev()))
+    }
+
+    /// The device that holds a mounted filesystem.
+    pub fn of_mount(mount: &Mount) -> Option<Self> {
+        match &*mount.fs_type {
+            // The mount table gives btrfs a number that belongs to no device.
+            "btrfs" => Self::at(&mount.source),
+            _ if mount.device.starts_with("0:") => None,
+            _ => Self::numbered(&mount.device),
+        }
+    }
+
+    pub fn all() -> Vec<Self> {
+        Self::listed_in(Path::new(SYSFS)).collect()
+    }
+
+    fn listed_in(folder: &Path) -> impl Iterator<Item = Self> + use<> {
+        let entries = files::list(folder).unwrap_or_default();
+        entries.into_iter().filter_map(|entry| Self::named(files::name_of(&entry)))
+    }
+
+    pub fn path(&self) -> PathBuf {
+        Path::new("/dev").join(self.name.replace('!', "/"))
+    }
+
+    /// Its `major:minor`.
+    pub fn number(&self) -> String {
+        self.attribute("dev").unwrap_or_default()
+    }
+
+    /// The text of one of its files in sysfs.
+    pub fn attribute(&self, file: &str) -> Option<String> {
+        let text = fs::read_to_string(self.folder().join(file)).ok()?;
+        Some(text.trim_end_matches('\n').to_owned())
+    }
+
+    fn folder(&self) -> PathBuf {
+        Path::new(SYSFS).join(&self.name)
+    }
+
+    pub fn exists(&self) -> bool {
+        Self::named(self.name.clone()).as_ref() == Some(self)
+    }
+
+    /// The devices at the top of the stack that is built on this one, or this one if there is no stack.
+    ///
+    /// A LUKS, LVM or multipath mapping claims the device beneath it for as long as the mapping exists, even if
+    /// nothing uses it. So only the top of a stack can show whether the disk is in use.
+    pub fn tops(&self) -> Vec<Self> {
+        if !self.exists() {
+            return vec![];
+        }
+        let holders = |device: &Self| Self::listed_in(&device.folder().join("holders"));
+        let mut above: Vec<Self> = holders(self).collect();
+        let partitions: Vec<Self> = Self::listed_in(&self.folder()).collect();
+        if partitions.iter().any(|partition| holders(partition).next().is_some()) {
+            above.extend(partitions);
+        }
+        if above.is_empty() { vec![self.clone()] } else { above.iter().flat_map(Self::tops).collect() }
+    }
+
+    /// Whether a filesystem has the device, in any mount namespace or in none, as after a lazy unmount. The
+    /// kernel refuses an exclusive open until that filesystem has written its last block.
+    pub fn is_claimed(&self) -> Result<bool, HostError> {
+        if !self.exists() {
+            return Ok(false);
+        }
+        // Such a loop device goes with its last user, so it has a user for as long as it exists.
+        if self.attribute("loop/autoclear").as_deref() == Some("1") {
+            return Ok(true);
+        }
+        let flags = OFlags::RDONLY | OFlags::EXCL | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        match rustix::fs::open(self.path(), flags, Mode::empty()) {
+            Ok(_) | Err(Errno::NXIO | Errno::NODEV | Errno::NOMEDIUM) => Ok(false),
+            Err(Errno::BUSY) => Ok(self.exists()),
+            Err(_) if !self.exists() => Ok(false),
+            Err(errno) => Err(errno).during("open", self.path()),
+        }
+    }
+
+    /// Writes out what was written to the device itself. The kernel does that only at the last close, which a
+    /// process that merely reads the device can put off.
+    pub fn flush(&self) {
+        if let Err(error) = fs::File::open(self.path()).and_then(|device| device.sync_all()) {
+            tracing::warn!(%error, device = self.name, "a device could not be flushed");
+        }
+    }
+}
+
+/// A device number as sysfs and the mount table write it.
+pub fn number_of(device: u64) -> String {
+    format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device))
+}

@@ -1,0 +1,103 @@
+use std::{
+    fs::{self, File},
+    io::Read,
+    process::{Child, Command, Stdio},
+};
+
+use super::*;
+use crate::host::{files, loop_device::TemporaryLoop, mount, testing::PrivateTmpfs};
+
+/// A filesystem in an image, which is mounted on `volumes/a`.
+struct Mounted {
+    root: PrivateTmpfs,
+    folder: PathBuf,
+    disks: DiskSet,
+}
+
+impl Mounted {
+    fn new(fs_type: &str) -> Self {
+        let root = PrivateTmpfs::new(256 << 20);
+        let script = format!(
+            "mkdir -p volumes/a; truncate -s 128M image; mkfs.{fs_type} -q image; mount image volumes/a"
+        );
+        run(&root, &script);
+        let folder = root.join("volumes/a");
+        let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(root.join("volumes"))).unwrap();
+        assert!(!disks.is_empty());
+        Self { root, folder, disks }
+    }
+
+    async fn state(&self) -> String {
+        match self.disks.settle(|point| point.starts_with(self.root.join("volumes"))).await.unwrap() {
+            DiskState::Free => "free".to_owned(),
+            DiskState::Shared(_, point) => format!("shared with {}", files::name_of(&point)),
+            DiskState::Held(in_use) => in_use.to_string(),
+        }
+    }
+}
+
+fn run(folder: &Path, script: &str) {
+    let output = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+/// A process in a mount namespace of its own. It ends when its input is closed.
+fn copy_namespace() -> Child {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", "echo; exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    child
+}
+
+#[tokio::test]
+async fn a_lazy_unmount_does_not_free_a_disk() {
+    for fs_type in ["ext4", "btrfs"] {
+        let volume = Mounted::new(fs_type);
+        let file = File::create(volume.folder.join("file")).unwrap();
+        mount::detach(&volume.folder).unwrap();
+        let state = volume.state().await;
+        assert!(state.contains(&format!("process {} ", std::process::id())), "{fs_type}: {state}");
+        drop(file);
+        assert_eq!(volume.state().await, "free");
+    }
+}
+
+#[tokio::test]
+async fn removing_the_mount_point_frees_a_disk_that_another_namespace_has_a_copy_of() {
+    let volume = Mounted::new("ext4");
+    let mut other = copy_namespace();
+    mount::unmount(&volume.folder).unwrap();
+    fs::write(volume.folder.join("note"), "left by the driver").unwrap();
+    let state = volume.state().await;
+    assert!(state.contains(&format!("whose namespace has it mounted at {:?}", volume.folder)), "{state}");
+    assert!(files::remove_mount_point(&volume.folder, &volume.root.join("kept")).unwrap());
+    assert_eq!(volume.state().await, "free");
+    assert_eq!(fs::read_to_string(volume.root.join("kept/note")).unwrap(), "left by the driver");
+    other.wait().unwrap();
+}
+
+#[tokio::test]
+async fn a_disk_belongs_to_the_volume_that_mounted_it_first() {
+    let volume = Mounted::new("ext4");
+    run(&volume.root, "mkdir host volumes/b; mount --bind volumes/a volumes/b; umount volumes/a");
+    assert_eq!(volume.state().await, "shared with b");
+    run(&volume.root, "mount --bind volumes/b host; umount volumes/b; mount --bind host volumes/a");
+    let is_volume_folder = |point: &Path| point.starts_with(volume.root.join("volumes"));
+    assert!(DiskSet::mounted_under(&volume.folder, is_volume_folder).unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn an_image_is_in_use_for_as_long_as_its_loop_device_is() {
+    let volume = Mounted::new("ext4");
+    let path = volume.root.join("image");
+    let image = DiskSet::named(&path, false).await.unwrap();
+    assert!(TemporaryLoop::unless_present(&path).unwrap().is_none());
+    mount::unmount(&volume.folder).unwrap();
+    assert_eq!(volume.state().await, "free");
+    // It may get the same name as the first loop device, but it is not that one.
+    let second = TemporaryLoop::unless_present(&path).unwrap().unwrap();
+    assert_eq!((image.busy().await.unwrap().len(), volume.state().await), (1, "free".to_owned()));
+    drop(second);
+    assert!(matches!(image.settle(|_| false).await.unwrap(), DiskState::Free));
+}

@@ -1,0 +1,165 @@
+//! Telling a dead filesystem from a slow one. A slow one may still write out what it holds, so only a dead one
+//! may be unmounted against its driver's wish.
+
+use std::{fmt, io, path::Path, time::Duration};
+
+use rustix::io::Errno;
+
+use super::{
+    HostError,
+    mount::{self, State},
+    mountinfo::{self, Mount},
+    off_thread_within,
+};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// These stop for good after an error that they cannot repair while they are mounted.
+const DISK_FILESYSTEMS: [&str; 5] = ["ext2", "ext3", "ext4", "xfs", "btrfs"];
+/// These answer a `stat` from memory, so asking would prove nothing.
+const NEVER_PROBED: [&str; 7] = ["ext2", "ext3", "ext4", "btrfs", "tmpfs", "devtmpfs", "overlay"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// It gives no answer.
+    Stalled,
+    /// It gives an error that can pass, as when a server cannot be reached.
+    Failing(Errno),
+    /// Its FUSE daemon has ended, or its server no longer has the share.
+    Disconnected(Errno),
+    /// The kernel has stopped it, after an error on its disk.
+    ShutDown,
+}
+
+impl Fault {
+    /// Whether no write can land any more.
+    pub fn is_dead(self) -> bool {
+        matches!(self, Self::Disconnected(_) | Self::ShutDown)
+    }
+
+    fn of_error(errno: Errno, mount: &Mount) -> Self {
+        match errno {
+            Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE | Errno::NOENT => Self::Disconnected(errno),
+            _ if is_on_disk(mount) => Self::ShutDown,
+            _ => Self::Failing(errno),
+        }
+    }
+}
+
+/// It completes a sentence that begins with the volume.
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Stalled => f.write_str("does not answer: its daemon or its server has stalled"),
+            Self::Failing(errno) => {
+                write!(
+                    f,
+                    "gives errors, since its daemon or its server has a fault: {}",
+                    io::Error::from(errno)
+                )
+            }
+            Self::Disconnected(errno) => {
+                write!(f, "is broken, since its daemon or its server has gone: {}", io::Error::from(errno))
+            }
+            Self::ShutDown => {
+                f.write_str("is broken, since the kernel has stopped its filesystem: see dmesg on the node")
+            }
+        }
+    }
+}
+
+pub fn is_on_disk(mount: &Mount) -> bool {
+    DISK_FILESYSTEMS.contains(&&*mount.fs_type)
+}
+
+pub fn needs_probe(mount: &Mount) -> bool {
+    !NEVER_PROBED.contains(&&*mount.fs_type)
+}
+
+/// Whether the mount table shows that the kernel has stopped this mount's filesystem.
+pub fn is_shut_down(mount: &Mount, table: &[Mount]) -> bool {
+    let has = |option| mount.has_fs_option(option);
+    // Older kernels, and btrfs, only make the filesystem read-only. Its mounts then still say `rw`.
+    let was_writable = || table.iter().any(|other| other.device == mount.device && other.has_option("rw"));
+    is_on_disk(mount)
+        && (["abort", "emergency_ro", "shutdown"].into_iter().any(has) || has("ro") && was_writable())
+}
+
+/// Asks each filesystem, and so can hang. A fault that can pass counts before one that cannot.
+pub fn probe(mounts: &[Mount]) -> Result<Option<Fault>, HostError> {
+    let mut faults = vec![];
+    for mount in mounts {
+        if let State::Broken(errno) = mount::probe(&mount.point)? {
+            faults.push(Fault::of_error(errno, mount));
+        }
+    }
+    Ok(faults.into_iter().min_by_key(|fault| fault.is_dead()))
+}
+
+/// The fault of the filesystems at or beneath the folder, from the mount table and the kernel's caches alone.
+pub fn disk_fault(folder: &Path) -> Result<Option<Fault>, HostError> {
+    let table = mountinfo::read()?;
+    let mut mounts = table.iter().filter(|mount| mount.point.starts_with(folder) && is_on_disk(mount));
+    let gives_errors =
+        |mount: &Mount| mount.point == folder && matches!(mount::state(folder), Ok(State::Broken(_)));
+    Ok(mounts.any(|mount| is_shut_down(mount, &table) || gives_errors(mount)).then_some(Fault::ShutDown))
+}
+
+/// The fault of the filesystems at or beneath the folder. It waits up to ten seconds for them to answer.
+pub async fn fault(folder: &Path) -> Option<Fault> {
+    let look = |folder: &Path| Ok(probe(&mountinfo::under(folder)?)?.or(disk_fault(folder)?));
+    off_thread_within(PROBE_TIMEOUT, folder, look)
+        .await
+        .unwrap_or_else(|error| (error.kind() == io::ErrorKind::TimedOut).then_some(Fault::Stalled))
+}
+
+pub async fn is_dead(folder: &Path) -> bool {
+    fault(folder).await.is_some_and(Fault::is_dead)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mount(options: &str, fs_type: &str, fs_options: &str) -> Mount {
+        let [options, fs_type, fs_options] = [options, fs_type, fs_options].map(str::to_owned);
+        Mount { device: "7:0".into(), options, fs_type, fs_options, ..Mount::default() }
+    }
+
+    #[test]
+    fn each_kernels_sign_of_a_stopped_filesystem_is_read() {
+        for (options, fs_type, fs_options, expected) in [
+            ("rw", "ext4", "rw,errors=remount-ro", false),
+            ("rw", "ext4", "rw,abort,emergency_ro", true),
+            ("ro", "ext4", "rw,shutdown", true),
+            ("rw,noatime", "ext4", "ro", true),
+            ("rw", "btrfs", "ro,subvol=/", true),
+            ("ro", "ext4", "ro", false),
+            ("rw", "squashfs", "ro", false),
+        ] {
+            let table = [mount(options, fs_type, fs_options)];
+            assert_eq!(is_shut_down(&table[0], &table), expected, "{table:?}");
+        }
+        let [reader, device] = [mount("ro", "ext4", "ro"), mount("rw", "ext4", "ro")];
+        assert!(is_shut_down(&reader, &[device, reader.clone()]));
+    }
+
+    #[test]
+    fn a_server_that_may_come_back_is_not_dead() {
+        for (fs_type, errno, expected) in [
+            ("nfs4", Errno::IO, false),
+            ("nfs4", Errno::TIMEDOUT, false),
+            ("cifs", Errno::HOSTDOWN, false),
+            ("fuse.s3fs", Errno::IO, false),
+            ("fuse.s3fs", Errno::NOTCONN, true),
+            ("nfs4", Errno::STALE, true),
+            ("xfs", Errno::IO, true),
+        ] {
+            assert_eq!(
+                Fault::of_error(errno, &mount("rw", fs_type, "rw")).is_dead(),
+                expected,
+                "{fs_type} {errno}"
+            );
+        }
+        assert!(!Fault::Stalled.is_dead());
+    }
+}
