@@ -197,7 +197,7 @@ fn help_and_version_describe_the_program() {
         .collect();
     assert_eq!(
         (code, &commands[..]),
-        (Some(0), &["agent", "controller", "check", "volumes", "crds", "help"][..])
+        (Some(0), &["agent", "controller", "check", "volumes", "release", "crds", "help"][..])
     );
     let manual = include_str!("../docs/install.md");
     for command in ["agent", "controller"] {

@@ -13,7 +13,7 @@ groups:
     for: 1m
     labels: {severity: critical}
     annotations:
-      summary: Volumes on {{ $labels.instance }} have lost their daemon or server. `flexor volumes` names the pods to delete.
+      summary: Volumes on {{ $labels.instance }} have lost their daemon, server or disk. `flexor volumes` names the pods to delete.
   - alert: FlexorDriverCallsFailing
     expr: |
       sum by (driver, call) (rate(flexor_driver_calls_total{outcome=~"failure|timeout"}[15m]))

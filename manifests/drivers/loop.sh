@@ -44,6 +44,17 @@ lock() {
   try flock 9
 }
 
+# Flexor names the node that had a PersistentVolume last. Neither a new image nor an old copy may stand in for its data.
+# Each node that has had an image leaves a file under seen/, which tells a shared store from a node's own.
+check_last_node() {
+  last=$(option kubernetes.io/flexor.lastNode) seen=$store/seen/$1/$namespace~$name
+  [ -n "$last" ] || return 0
+  [ -s "$image" ] || fail "$1 does not have $image: its data is on $last. Give the PersistentVolume a nodeAffinity for \
+that node, or copy the image here. To start again with an empty disk, remove its annotation flexor.dev/last-node"
+  [ ! -e "$seen" ] || [ -e "$store/seen/$last/$namespace~$name" ] || [ -L "$store/attached/$1/$volume/$namespace~$name" ] ||
+    fail "$image on $1 is an old copy: its data is on $last. Copy the image here, and then remove $seen"
+}
+
 case $1 in
   init) echo '{"status": "Success", "capabilities": {"supportsMetrics": true}}' ;;
   attach)
@@ -52,15 +63,11 @@ case $1 in
     lock
     holder=$(find "$store/attached" -mindepth 3 -name "$namespace~$name" ! -path "$store/attached/$3/*" -printf '%P\n' | cut -d / -f 1)
     [ -z "$holder" ] || fail "the image $name is attached to $holder: it can be on one node at a time"
-    # Flexor names the node that had a PersistentVolume last. A new, empty image must not stand in for its data.
-    last=$(option kubernetes.io/flexor.lastNode)
-    if [ -n "$last" ] && ! [ -s "$image" ]; then
-      fail "$3 does not have $image: its data is on $last. Give the PersistentVolume a nodeAffinity for that node, \
-or copy the image here. To start again with an empty disk, remove its annotation flexor.dev/last-node"
-    fi
+    check_last_node "$3"
     try mkdir -p "$store/images/$namespace" "$store/attached/$3/$volume"
     try ln -sfn "$image" "$store/attached/$3/$volume/$namespace~$name"
     [ -s "$image" ] || grow "$size"
+    try install -D /dev/null "$store/seen/$3/$namespace~$name"
     jq -cn --arg device "$image" '{status: "Success", device: $device}'
     ;;
   detach)

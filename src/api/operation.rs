@@ -92,11 +92,17 @@ pub enum Access {
     Read,
     /// The claim allows many readers or one writer, and this node has it for readers. A writer has to wait.
     ReadersOnly,
+    /// The readers have gone and a writer waits, so the volume is being detached. No pod may use it.
+    Detaching,
+    /// That detach is done, and the volume is yet to be attached again. No pod may use it.
+    Detached,
 }
 
 impl Access {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Write, Self::Read, Self::ReadersOnly].into_iter().find(|access| access.name() == name)
+        [Self::Write, Self::Read, Self::ReadersOnly, Self::Detaching, Self::Detached]
+            .into_iter()
+            .find(|access| access.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -104,6 +110,8 @@ impl Access {
             Self::Write => "Write",
             Self::Read => "Read",
             Self::ReadersOnly => "ReadersOnly",
+            Self::Detaching => "Detaching",
+            Self::Detached => "Detached",
         }
     }
 }
@@ -116,12 +124,11 @@ impl AttachmentMetadata {
         others.into_iter().chain(access).collect()
     }
 
-    /// `None` for the empty map of a VolumeAttachment that is not attached yet.
-    pub fn from_map(map: &BTreeMap<String, String>) -> Option<Self> {
-        (!map.is_empty()).then(|| Self {
+    pub fn from_map(map: &BTreeMap<String, String>) -> Self {
+        Self {
             device: map.get("device").cloned().unwrap_or_default(),
             read_only: map.get("readOnly").is_some_and(|value| value == "true"),
             access: map.get("access").and_then(|name| Access::named(name)),
-        })
+        }
     }
 }

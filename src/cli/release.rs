@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::volumes::ask_agent;
-use crate::{agent::inquiries::Inquiry, volume::stuck::Selection};
+use crate::{
+    agent::inquiries::Inquiry,
+    volume::{listing::Type, stuck::Selection},
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,9 +22,10 @@ pub struct Arguments {
 
 pub fn run(Arguments { volume, pod }: Arguments) -> anyhow::Result<ExitCode> {
     for entry in ask_agent(&Inquiry::Release(Selection { volume, pod }), "release VOLUME")? {
+        let when = if entry.kind == Type::Supervised { ", from the kubelet's next try on" } else { "" };
         writeln!(
             io::stdout(),
-            "Released {:?}. Its driver may have left something behind, such as an attachment: check its storage.",
+            "Released {:?}{when}. Its driver may have left something behind, such as an attachment: check its storage.",
             entry.volume
         )?;
     }

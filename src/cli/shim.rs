@@ -27,7 +27,7 @@ use crate::{
         shim::{Config, Pin, is_kubelets, lock_key},
         store::Store,
     },
-    host::{disk_set::DiskSet, files, kubelet, mountinfo, namespaces, runner::Runner},
+    host::{disk_set::DiskSet, files, kubelet, mountinfo, namespaces, runner::Runner, unmount},
     support::{Backoff, describe, versioned::DecodeError},
     volume::layout::Layout,
 };
@@ -177,7 +177,10 @@ impl Call<'_> {
         let pinned = pin.and_then(|pin| self.caller(&pin.revision, given, redactor.clone()).ok());
         let caller = pinned.map_or_else(|| self.caller(&self.config.revision, given, redactor), Ok)?;
         let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(&folder))?;
-        let outcome = caller.release_as(call, &folder, given).await;
+        let outcome = match Pin::is_released(state, &folder) {
+            true => unmount::by_force(&folder).await.map_err(FlexError::from),
+            false => caller.release_as(call, &folder, given).await,
+        };
         if mountinfo::under(&folder)?.is_empty() {
             self.wait_until_free(&caller, &disks, call, &folder).await;
         }

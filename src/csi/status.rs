@@ -31,6 +31,7 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::NameTaken(_)
         | VolumeError::DiskShared(_)
         | VolumeError::InlineNamesake(_)
+        | VolumeError::PersistentNamesake
         | VolumeError::AttachedForReaders
         | VolumeError::NotAttached
         | VolumeError::Selection(_) => Code::FailedPrecondition,

@@ -62,6 +62,9 @@ impl Caller {
         let busy = DiskSet::named(device.as_ref(), false).await?.busy().await?;
         let mut mounts = mountinfo::of_devices(&busy)?.into_iter().map(|(_, mount)| mount);
         let other = mounts.find(|mount| is_volume_folder(&mount.point));
+        if fs_type == "btrfs" {
+            disks.separate_btrfs_copy(device, access == Access::Writable).await?;
+        }
         if access != Access::Writable {
             return match other.is_some_and(|other| !other.has_fs_option("ro")) {
                 // The pod's own mount is read-only in any case.
@@ -73,9 +76,6 @@ impl Caller {
             disks.remount_writable(&other.point).await?;
         }
         disks.check(device, fs_type).await?;
-        if fs_type == "btrfs" {
-            disks.separate_btrfs_copy(device).await?;
-        }
         disks.mount(device, folder, fs_type, options).await?;
         match self.fill_device(device, folder).await {
             Err(error) if fs_type.starts_with("ext") && busy.is_empty() => {

@@ -127,12 +127,27 @@ impl Pin {
     }
 
     pub fn save(&self, state: &Path) -> Result<(), HostError> {
+        files::remove_file(&Self::release_marker(state, &self.folder))?;
         let file = Self::file(state, &self.folder);
         files::replace(&file, &versioned::encode(self).during("encode", &file)?, 0o600)
     }
 
     pub fn remove(state: &Path, folder: &Path) -> Result<(), HostError> {
+        files::remove_file(&Self::release_marker(state, folder))?;
         files::remove_file(&Self::file(state, folder))
+    }
+
+    fn release_marker(state: &Path, folder: &Path) -> PathBuf {
+        Self::file(state, folder).with_extension("released")
+    }
+
+    /// Tells the next `unmount` or `unmountdevice` of the folder to go on without the driver.
+    pub fn release(state: &Path, folder: &Path) -> Result<(), HostError> {
+        files::replace(&Self::release_marker(state, folder), b"", 0o600)
+    }
+
+    pub fn is_released(state: &Path, folder: &Path) -> bool {
+        Self::release_marker(state, folder).exists()
     }
 
     /// The driver's revisions that are pinned. Pins whose folders went without a shim's call are removed, or

@@ -41,6 +41,11 @@ pub enum DiskError {
     Damaged { device: String, output: String },
     #[error("cannot grow a {0} filesystem: implement expandfs in the driver, or use ext4, xfs or btrfs")]
     CannotGrow(String),
+    #[error(
+        "{0} is a copy of a btrfs filesystem that this node has mounted, and this kernel cannot tell the two \
+         apart: mount the copy writable once, which gives it an ID of its own"
+    )]
+    BtrfsCopy(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -162,12 +167,15 @@ impl Disks<'_> {
 
     /// Before Linux 6.7, btrfs takes a restored copy for a second path to its mounted original. On such a
     /// kernel the copy gets an ID of its own, which changes only its superblock.
-    pub async fn separate_btrfs_copy(&self, device: &str) -> Result<(), DiskError> {
+    pub async fn separate_btrfs_copy(&self, device: &str, may_write: bool) -> Result<(), DiskError> {
         if Path::new(BTRFS_SYSFS).join("features/temp_fsid").exists() || is_in_use(device).await? {
             return Ok(());
         }
         let (_, id) = self.run(&["blkid", "-p", "-s", "UUID", "-o", "value", device], SHORT, &[0]).await?;
         if Path::new(BTRFS_SYSFS).join(id).join("devices").exists() {
+            if !may_write {
+                return Err(DiskError::BtrfsCopy(device.to_owned()));
+            }
             self.run(&["btrfstune", "-m", device], LONG, &[0]).await?;
         }
         Ok(())

@@ -5,7 +5,7 @@
 //! kernel is asked about each of them afterwards.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -16,10 +16,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     During, HostError,
     block_device::{BlockDevice, number_of},
+    files,
     holders::{Holders, InUse},
-    loop_device,
-    mountinfo::{self, Mount},
-    off_thread_within,
+    loop_device, mountinfo, off_thread_within,
 };
 
 /// The kernel ends a filesystem, and removes its loop device, a moment after the last unmount.
@@ -32,6 +31,11 @@ pub struct DiskSet {
     devices: BTreeSet<BlockDevice>,
     /// Devices that a pod writes to directly. Such a writer does not claim the device, as a filesystem does.
     raw_devices: BTreeSet<BlockDevice>,
+    /// The processes that wrote to a raw device before any pod had it, such as the daemon behind an NBD device.
+    driver_pids: BTreeSet<i32>,
+    /// By mount point, the devices that the node or the driver mounted first, and that the volume is a bind of.
+    /// Such a device has to be free only once that mount has gone.
+    bound: BTreeMap<PathBuf, BlockDevice>,
     /// Files that are used through loop devices.
     images: BTreeSet<PathBuf>,
     /// The `major:minor` that btrfs shows for its mounts and files. It serves only to find processes.
@@ -52,18 +56,18 @@ impl FromIterator<BlockDevice> for DiskSet {
 }
 
 impl DiskSet {
-    /// The disks whose filesystems are mounted at or beneath the folder, and belong to the volume.
+    /// The disks whose filesystems are mounted at or beneath the folder.
     ///
     /// The mount table lists mounts from the oldest to the newest. If a filesystem's oldest mount is not in a
-    /// volume's folder, it is the node's own or the driver's own, and it is meant to stay mounted.
+    /// volume's folder, it is the node's own or the driver's own, and it may be meant to stay mounted.
     pub fn mounted_under(folder: &Path, is_volume_folder: impl Fn(&Path) -> bool) -> Result<Self, HostError> {
         let (table, mut disks) = (mountinfo::read()?, Self::default());
-        let is_volumes = |mount: &&Mount| {
-            let oldest = table.iter().find(|other| other.device == mount.device);
-            oldest.is_some_and(|oldest| is_volume_folder(&oldest.point))
-        };
-        for mount in table.iter().filter(|mount| mount.point.starts_with(folder)).filter(is_volumes) {
-            disks.devices.extend(BlockDevice::of_mount(mount));
+        for mount in table.iter().filter(|mount| mount.point.starts_with(folder)) {
+            let Some(device) = BlockDevice::of_mount(mount) else { continue };
+            match table.iter().find(|other| other.device == mount.device).unwrap_or(mount) {
+                oldest if is_volume_folder(&oldest.point) => _ = disks.devices.insert(device),
+                oldest => _ = disks.bound.insert(oldest.point.clone(), device),
+            }
             if mount.fs_type == "btrfs" {
                 disks.btrfs_numbers.insert(mount.device.clone());
                 disks.btrfs_numbers.extend(mount.point.metadata().ok().map(|root| number_of(root.dev())));
@@ -72,12 +76,20 @@ impl DiskSet {
         Ok(disks)
     }
 
-    /// The device or the image file that a driver named.
+    /// Leaves out the disks that the volume is only a bind of.
+    pub fn without_bound(self) -> Self {
+        if self.devices.is_empty() { Self::default() } else { Self { bound: BTreeMap::new(), ..self } }
+    }
+
+    /// The device or the image file that a driver named, before a pod has it.
     pub async fn named(path: &Path, is_raw: bool) -> Result<Self, HostError> {
         off_thread_within(CHECK_TIMEOUT, path, move |path| {
             let mut disks = Self::default();
             match BlockDevice::at(path) {
-                Some(device) if is_raw => disks.raw_devices.insert(device),
+                Some(device) if is_raw => {
+                    disks.driver_pids = Holders::writers_of(&device.number()).pids();
+                    disks.raw_devices.insert(device)
+                }
                 Some(device) => disks.devices.insert(device),
                 None => disks.images.insert(path.canonicalize().during("resolve", path)?),
             };
@@ -96,10 +108,15 @@ impl DiskSet {
 
     /// Adds the other set, and forgets the devices that have gone.
     pub fn add(&mut self, other: Self) {
-        for (own, more) in [(&mut self.devices, other.devices), (&mut self.raw_devices, other.raw_devices)] {
-            own.retain(BlockDevice::exists);
-            own.extend(more);
+        self.devices.retain(BlockDevice::exists);
+        self.raw_devices.retain(BlockDevice::exists);
+        // At a later mount of the same device, a writer may be one that an earlier pod has left.
+        if !other.raw_devices.is_subset(&self.raw_devices) {
+            self.driver_pids = other.driver_pids;
         }
+        self.devices.extend(other.devices);
+        self.raw_devices.extend(other.raw_devices);
+        self.bound.extend(other.bound);
         self.images.extend(other.images);
         self.btrfs_numbers.extend(other.btrfs_numbers);
     }
@@ -109,7 +126,9 @@ impl DiskSet {
         self.off_thread(|disks| {
             let loops: Vec<BlockDevice> =
                 disks.images.iter().flat_map(|image| loop_device::over(image)).collect();
-            let all = disks.devices.iter().chain(&disks.raw_devices).chain(&loops);
+            let unbound = disks.unmounted_bound()?;
+            let all =
+                disks.devices.iter().chain(&disks.raw_devices).chain(&loops).chain(unbound.into_values());
             let mut busy = BTreeSet::new();
             for device in all.flat_map(BlockDevice::tops) {
                 if device.is_claimed()? {
@@ -117,7 +136,7 @@ impl DiskSet {
                 }
             }
             for device in disks.raw_devices.iter().filter(|device| device.exists()) {
-                match Holders::writers_of(&device.number()).is_empty() {
+                match Holders::writers_of(&device.number()).without(&disks.driver_pids).is_empty() {
                     true => device.flush(),
                     false => _ = busy.insert(device.clone()),
                 }
@@ -127,9 +146,31 @@ impl DiskSet {
         .await
     }
 
+    fn unmounted_bound(&self) -> Result<BTreeMap<&PathBuf, &BlockDevice>, HostError> {
+        let devices: Vec<BlockDevice> =
+            self.bound.values().filter(|device| device.exists()).cloned().collect();
+        let mounts = if devices.is_empty() { vec![] } else { mountinfo::of_devices(&devices)? };
+        let is_unmounted =
+            |device| devices.contains(device) && mounts.iter().all(|(mounted, _)| mounted != device);
+        Ok(self.bound.iter().filter(|(_, device)| is_unmounted(device)).collect())
+    }
+
+    /// Detaches other namespaces' copies of the mounts that the driver made in folders of its own.
+    fn drop_bound_copies(&self) -> Result<(), HostError> {
+        for (point, device) in self.unmounted_bound()? {
+            if device.is_claimed()? && mountinfo::under(point)?.is_empty() {
+                files::renew_folder(point)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Waits a moment for the disks to become free. The volume's own mounts are gone by now, so a mount in a
     /// volume's folder is another volume's.
     pub async fn settle(&self, is_volume_folder: impl Fn(&Path) -> bool) -> Result<DiskState, HostError> {
+        if !self.bound.is_empty() {
+            self.off_thread(Self::drop_bound_copies).await?;
+        }
         let began = Instant::now();
         loop {
             let busy = if self.is_empty() { vec![] } else { self.busy().await? };
@@ -143,7 +184,11 @@ impl DiskSet {
                 (None, Some((_, mount))) => return Ok(DiskState::Shared(busy, mount.point.clone())),
                 (Some(held), _) if began.elapsed() > SETTLE_TIME => {
                     let numbers = self.numbers_with([held]);
-                    let holders = self.off_thread(move |_| Ok(Holders::of_devices(&numbers))).await?;
+                    let holders = self
+                        .off_thread(
+                            move |disks| Ok(Holders::of_devices(&numbers).without(&disks.driver_pids)),
+                        )
+                        .await?;
                     return Ok(DiskState::Held(InUse { path: held.path(), holders }));
                 }
                 _ => tokio::time::sleep((began.elapsed() / 2).max(Duration::from_millis(5))).await,
@@ -157,12 +202,12 @@ impl DiskSet {
         Ok(mounts.into_iter().map(|(_, mount)| mount.point).collect())
     }
 
-    /// The processes that have a file open on disks that are still mounted.
-    pub async fn open_files(&self) -> Result<Option<InUse>, HostError> {
-        let Some(path) = self.devices.first().map(BlockDevice::path) else { return Ok(None) };
-        let numbers = self.numbers_with(&self.devices);
-        let holders = self.off_thread(move |_| Ok(Holders::of_files_on(&numbers))).await?;
-        Ok((!holders.is_empty()).then_some(InUse { path, holders }))
+    /// The processes that have a file open on disks that are still mounted. It is no proof if there are none,
+    /// since a search that takes too long is given up.
+    pub async fn open_files(&self) -> Option<InUse> {
+        let (path, numbers) = (self.devices.first()?.path(), self.numbers_with(&self.devices));
+        let holders = self.off_thread(move |_| Ok(Holders::of_files_on(&numbers))).await.ok()?;
+        (!holders.is_empty()).then_some(InUse { path, holders })
     }
 
     fn numbers_with<'a>(&self, devices: impl IntoIterator<Item = &'a BlockDevice>) -> BTreeSet<String> {
@@ -174,7 +219,8 @@ impl DiskSet {
         &self,
         work: impl FnOnce(&Self) -> Result<T, HostError> + Send + 'static,
     ) -> Result<T, HostError> {
-        let devices = self.devices.iter().chain(&self.raw_devices).map(BlockDevice::path);
+        let devices =
+            self.devices.iter().chain(&self.raw_devices).chain(self.bound.values()).map(BlockDevice::path);
         let (name, disks) = (devices.chain(self.images.clone()).next().unwrap_or_default(), self.clone());
         off_thread_within(CHECK_TIMEOUT, &name, move |_| work(&disks)).await
     }

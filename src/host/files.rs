@@ -3,7 +3,7 @@
 use std::{
     fs::{self, DirBuilder, File, Permissions},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -101,7 +101,18 @@ pub fn remove_mount_point(folder: &Path, keep: &Path) -> Result<bool, HostError>
 pub fn renew_mount_point(folder: &Path) -> Result<(), HostError> {
     refuse_if_mounted(folder, "remove")?;
     remove_empty_children(folder)?;
-    if fs::remove_dir(folder).is_ok() { create_folders(folder, 0o750) } else { Ok(()) }
+    renew_folder(folder)
+}
+
+/// Removes an empty folder and makes it again, with the same owner and mode.
+pub fn renew_folder(folder: &Path) -> Result<(), HostError> {
+    let Ok(old) = fs::symlink_metadata(folder).and_then(|old| fs::remove_dir(folder).map(|()| old)) else {
+        return Ok(());
+    };
+    create_folders(folder, 0o700)?;
+    std::os::unix::fs::chown(folder, Some(old.uid()), Some(old.gid()))
+        .and_then(|()| fs::set_permissions(folder, old.permissions()))
+        .during("restore", folder)
 }
 
 /// Some drivers mount on a folder beneath the one that they are given.
@@ -162,7 +173,6 @@ pub struct Fingerprint(Option<(u64, u64, i64, i64)>);
 
 impl Fingerprint {
     pub fn of(path: &Path) -> Self {
-        use std::os::unix::fs::MetadataExt;
         Self(fs::metadata(path).ok().map(|stat| (stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec())))
     }
 }

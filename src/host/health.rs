@@ -78,8 +78,11 @@ pub fn needs_probe(mount: &Mount) -> bool {
 /// Whether the mount table shows that the kernel has stopped this mount's filesystem.
 pub fn is_shut_down(mount: &Mount, table: &[Mount]) -> bool {
     let has = |option| mount.has_fs_option(option);
-    // Older kernels, and btrfs, only make the filesystem read-only. Its mounts then still say `rw`.
-    let was_writable = || table.iter().any(|other| other.device == mount.device && other.has_option("rw"));
+    // Older kernels, and btrfs, only make the filesystem read-only, while its first mount still says `rw`.
+    // A later mount proves nothing: the kubelet clears the `ro` of a subPath's bind.
+    let was_writable = || {
+        table.iter().find(|other| other.device == mount.device).is_some_and(|first| first.has_option("rw"))
+    };
     is_on_disk(mount)
         && (["abort", "emergency_ro", "shutdown"].into_iter().any(has) || has("ro") && was_writable())
 }
@@ -140,7 +143,9 @@ mod tests {
             assert_eq!(is_shut_down(&table[0], &table), expected, "{table:?}");
         }
         let [reader, device] = [mount("ro", "ext4", "ro"), mount("rw", "ext4", "ro")];
-        assert!(is_shut_down(&reader, &[device, reader.clone()]));
+        assert!(is_shut_down(&reader, &[device.clone(), reader.clone()]));
+        let sub_path = device;
+        assert!(!is_shut_down(&sub_path, &[reader, sub_path.clone()]));
     }
 
     #[test]

@@ -49,9 +49,9 @@ impl Holders {
         })
     }
 
-    /// Those that have open one of these devices, or a file on one. Each is given as `major:minor`.
+    /// Those that have a file open on one of these devices. Each is given as `major:minor`.
     pub fn of_files_on(devices: &BTreeSet<String>) -> Self {
-        Self::with_open(|link| devices_of(link).any(|device| devices.contains(&device)))
+        Self::with_open(|link| devices_of(link).next().is_some_and(|device| devices.contains(&device)))
     }
 
     /// Those that have the device itself open for writing.
@@ -62,10 +62,10 @@ impl Holders {
         Self::with_open(|link| devices_of(link).nth(1).as_deref() == Some(device) && writes(link))
     }
 
-    /// [`Self::of_files_on`], or failing that, one process of each namespace that has such a device mounted,
-    /// and those that have a file on one mapped into memory.
+    /// Those that have open one of these devices, or a file on one. Failing that, one process of each namespace
+    /// that has such a device mounted, and those that have a file on one mapped into memory.
     pub fn of_devices(devices: &BTreeSet<String>) -> Self {
-        let with_files = Self::of_files_on(devices);
+        let with_files = Self::with_open(|link| devices_of(link).any(|device| devices.contains(&device)));
         if !with_files.is_empty() {
             return with_files;
         }
@@ -93,6 +93,15 @@ impl Holders {
             descriptors.map(|entry| entry.path()).chain(others).any(|link| is_wanted(&link))
         };
         Self(process::all_ids().filter(holds).filter_map(|pid| Holder::new(pid, None)).collect())
+    }
+
+    pub fn pids(&self) -> BTreeSet<i32> {
+        self.0.iter().map(|holder| holder.pid).collect()
+    }
+
+    pub fn without(mut self, pids: &BTreeSet<i32>) -> Self {
+        self.0.retain(|holder| !pids.contains(&holder.pid));
+        self
     }
 
     pub fn is_empty(&self) -> bool {

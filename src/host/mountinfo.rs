@@ -45,7 +45,7 @@ pub fn read() -> Result<Vec<Mount>, HostError> {
 
 /// Line by line: the table of a busy node is large, and many calls read it at once.
 fn select(wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
-    const PATH: &str = "/proc/self/mountinfo";
+    const PATH: &str = "/proc/thread-self/mountinfo";
     File::open(PATH).and_then(|table| parse(BufReader::new(table), wanted)).during("read", PATH)
 }
 

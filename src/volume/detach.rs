@@ -4,15 +4,12 @@ use std::path::Path;
 
 use super::{
     Removal, VolumeError, Volumes,
-    record::{Device, DeviceProgress, DiskUse, Phase, Publication},
+    record::{Device, DeviceProgress, Phase, Publication},
 };
 use crate::{
     api::{DriverName, Operation},
     flex::block,
-    host::{
-        disk_set::{DiskSet, DiskState},
-        files, mount, unmount,
-    },
+    host::{disk_set::DiskState, files, mount, unmount},
     support::sha256_hex,
 };
 
@@ -48,7 +45,9 @@ impl Volumes {
                 DiskState::Shared(busy, _) if !namesakes.iter().any(|other| is_left_to(other, &busy)) => {
                     waiting = Some(self.leave_waiting(&device).await?);
                 }
-                _ if namesakes.is_empty() && !self.has_persistent_namesake(&device) => {
+                _ if namesakes.is_empty()
+                    && self.persistent_namesake(&device.driver.name, &device.spec.name).is_none() =>
+                {
                     self.detach_inline(&device, how).await?;
                 }
                 _ => {}
@@ -71,9 +70,9 @@ impl Volumes {
         if device.is_block {
             // An earlier release published it, and noted no disks.
             if let Some(path) = progress.path.as_ref().filter(|_| self.is_unnoted(device))
-                && let Ok(disks) = DiskSet::named(path.as_ref(), true).await
+                && let Err(error) = self.note_named_disk(device, path).await
             {
-                self.edit_disk_use(volume_id, |known| known.disks.add(disks)).await;
+                tracing::warn!(%error, "a raw device is not checked before its detach");
             }
             let own_loops = block::own_loops(folder);
             self.edit_disk_use(volume_id, |known| known.disks.add(own_loops)).await;
@@ -119,11 +118,6 @@ impl Volumes {
         Ok(waiting)
     }
 
-    fn has_persistent_namesake(&self, device: &Device) -> bool {
-        let name = Some((device.driver.name.clone(), device.spec.name.clone()));
-        !self.records.keys(|known: &DiskUse| known.attached_as == name).is_empty()
-    }
-
     async fn detach_inline(&self, device: &Device, how: Removal) -> Result<(), VolumeError> {
         let node = &self.around.node;
         let marker = self.around.layout.detach_marker(&device.driver.name, &device.spec.name, node);
@@ -167,7 +161,10 @@ impl Volumes {
             return Err(VolumeError::DiskShared(point));
         }
         let namesakes = self.records.find::<Device>(|other| other.is_inline && other.attachment_key() == key);
-        let Some(namesake) = namesakes.first() else { return Ok(()) };
+        // A released volume gets no call, so it takes nothing from its namesakes.
+        let Some(namesake) = namesakes.first().filter(|_| !self.stuck.is_released(operation)) else {
+            return Ok(());
+        };
         Err(VolumeError::InlineNamesake(match self.users_of(&namesake.folder).first() {
             Some(user) => format!("the pod {}/{}", user.pod.namespace, user.pod.name),
             None => "a pod that has ended".to_owned(),

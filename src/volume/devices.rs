@@ -101,7 +101,7 @@ impl Volumes {
             let _turn = self.locks.take(&device.attachment_key()).await;
             self.records.save(device.clone()).await?;
             if !device.is_inline {
-                self.note_attached(&device.volume_id, &device.driver.name, &spec.name).await;
+                self.note_attached(&device.volume_id, &device.driver.name, &spec).await;
             }
             files::create_folders(&folder, 0o750)?;
             match device.is_inline {
@@ -148,8 +148,7 @@ impl Volumes {
         let (volume_id, boot_id) = (request.volume_id.clone(), process::boot_id());
         let since =
             self.records.get(volume_id.as_ref()).filter(|since: &Reattachment| since.boot_id == boot_id);
-        let known =
-            since.map_or_else(|| request.attachment.clone().unwrap_or_default().device, |since| since.device);
+        let known = since.map_or_else(|| request.attachment.device.clone(), |since| since.device);
         let device = caller.confirm_attached(spec, &self.around.node, known.clone()).await?;
         if device != known {
             self.records.save(Reattachment { volume_id, device: device.clone(), boot_id }).await?;

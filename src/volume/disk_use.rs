@@ -4,10 +4,11 @@ use std::path::Path;
 
 use super::{
     VolumeError, Volumes,
-    record::{Device, DiskUse},
+    record::{AttachedVolume, Device, DiskUse},
 };
 use crate::{
     api::DriverName,
+    flex::options::VolumeSpec,
     host::{
         disk_set::{DiskSet, DiskState},
         process,
@@ -35,13 +36,16 @@ impl Volumes {
     /// Notes the disks that are mounted under one of the volume's folders.
     pub(super) async fn note_mounted_disks(&self, volume_id: &str, folder: &Path) -> Result<(), VolumeError> {
         let disks = DiskSet::mounted_under(folder, |point| self.around.layout.is_volume_folder(point))?;
+        // Most drivers that do not attach bind a folder of the node's own disk, and need no record for that.
+        let attaches = !self.records.keys(|device: &Device| device.volume_id == volume_id).is_empty();
+        let disks = if attaches { disks } else { disks.without_bound() };
         if !disks.is_empty() {
             self.edit_disk_use(volume_id, |known| known.disks.add(disks)).await;
         }
         Ok(())
     }
 
-    /// Notes the device that the driver named, before Flexor uses it. If something holds it already, that is
+    /// Notes the device that the driver named, before Flexor uses it. If something claims it already, that is
     /// the driver's own doing, and only its `detach` may end it.
     pub(super) async fn note_named_disk(&self, device: &Device, path: &str) -> Result<(), VolumeError> {
         let disks = DiskSet::named(path.as_ref(), device.is_block).await?;
@@ -67,10 +71,22 @@ impl Volumes {
         if is_attached { Ok(()) } else { self.forget_disks(volume_id).await }
     }
 
+    /// The PersistentVolume that is attached to this node under an inline volume's name.
+    pub(super) fn persistent_namesake(&self, driver: &DriverName, name: &str) -> Option<AttachedVolume> {
+        let is_namesake = |known: &DiskUse| {
+            known.attached_as.as_ref().is_some_and(|own| own.driver == *driver && own.name == name)
+        };
+        self.records.find(is_namesake).pop()?.attached_as
+    }
+
     /// The caller holds the locks of the volume and of its attachment.
-    pub(super) async fn note_attached(&self, volume_id: &str, driver: &DriverName, name: &str) {
-        self.edit_disk_use(volume_id, |known| known.attached_as = Some((driver.clone(), name.to_owned())))
-            .await;
+    pub(super) async fn note_attached(&self, volume_id: &str, driver: &DriverName, spec: &VolumeSpec) {
+        let attached = AttachedVolume {
+            driver: driver.clone(),
+            name: spec.name.clone(),
+            namespace: spec.namespace.clone(),
+        };
+        self.edit_disk_use(volume_id, |known| known.attached_as = Some(attached)).await;
     }
 
     pub(super) async fn forget_disks(&self, volume_id: &str) -> Result<(), VolumeError> {

@@ -38,11 +38,18 @@ pub enum VolumeError {
     )]
     InlineNamesake(String),
     #[error(
+        "another namespace's PersistentVolume has this volume's name on the node, and the driver's detach cannot \
+         tell the two apart: give the volume another name"
+    )]
+    PersistentNamesake,
+    #[error(
         "the volume is attached read-only to this node, for pods that only read it, and this pod writes: wait for \
          the readers on all nodes to end, or set readOnly: true beside its claimName"
     )]
     AttachedForReaders,
-    #[error("the volume is not attached to this node yet: see kubectl get volumeattachments")]
+    #[error(
+        "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
+    )]
     NotAttached,
     #[error(transparent)]
     Selection(#[from] SelectionError),

@@ -78,6 +78,15 @@ impl Volumes {
                 .await?;
         }
         request.check_attachment()?;
+        // It would keep that volume from being detached for as long as this pod runs.
+        if request.is_inline
+            && in_use.is_none()
+            && self
+                .persistent_namesake(&driver, &spec.name)
+                .is_some_and(|other| other.namespace != spec.namespace)
+        {
+            return Err(VolumeError::PersistentNamesake);
+        }
         let drivers = &self.around.drivers;
         let pinned = Some(if in_use.is_some() {
             drivers.pin(&driver).await?
@@ -279,7 +288,7 @@ impl Volumes {
         if disks.mount_points()?.iter().any(|point| is_anothers(point)) {
             return Ok(());
         }
-        disks.open_files().await?.map_or(Ok(()), |in_use| Err(in_use.into()))
+        disks.open_files().await.map_or(Ok(()), |in_use| Err(in_use.into()))
     }
 
     /// Removes a folder that a driver was given. Files that it left there may be data, and so they stay.

@@ -5,21 +5,31 @@ use std::path::Path;
 use super::{
     VolumeError, Volumes,
     listing::{Draft, Entry, Type},
+    stuck::SelectionError,
 };
 use crate::{
     api::DriverName,
     cluster::pod::PodId,
-    flex::{reports::Verdict, shim},
-    host::{
-        disk_set::{DiskSet, DiskState},
-        files, off_thread, unmount,
+    flex::{
+        reports::Verdict,
+        shim::{self, Pin},
     },
+    host::{files, mountinfo},
 };
 
 impl Volumes {
     pub fn hear_from_shim(&self, Verdict { driver, call, folder, error }: Verdict) {
         match (call.as_str(), self.native(&driver, &folder), error) {
-            ("mount", Some(attempt), error) => self.attempted(attempt, error),
+            ("mount", Some(attempt), error) => {
+                // The kubelet calls no `mountdevice` for a device that it failed to unmount.
+                let devices = self.stuck.devices().into_iter().map(|device| device.entry);
+                let is_wanted = |device: &Entry| {
+                    (device.kind, &device.driver, &device.volume)
+                        == (Type::Supervised, &attempt.entry.driver, &attempt.entry.volume)
+                };
+                devices.filter(is_wanted).for_each(|device| self.clear_stuck_device(&device.target));
+                self.attempted(attempt, error);
+            }
             ("unmount", Some(_), None) => self.forget(&folder),
             ("unmount", Some(Draft { entry, .. }), Some(error)) => {
                 let pod = self.around.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
@@ -38,20 +48,13 @@ impl Volumes {
         }
     }
 
-    /// The kubelet's next try finds nothing mounted, and passes.
-    pub(super) async fn release_native(&self, folder: &Path) -> Result<(), VolumeError> {
-        let disks = DiskSet::mounted_under(folder, |point| point.starts_with(folder))?;
-        if let Some(in_use) = disks.open_files().await? {
-            return Err(in_use.into());
+    /// The shim does the work at the kubelet's next call. Only that call can hold back the kubelet while the
+    /// disk is still in use.
+    pub(super) fn release_native(&self, folder: &Path) -> Result<(), VolumeError> {
+        if mountinfo::under(folder)?.is_empty() {
+            return Err(SelectionError::NotMounted.into());
         }
-        unmount::by_force(folder).await?;
-        let owned = folder.to_owned();
-        off_thread(move || files::renew_mount_point(&owned)).await?;
-        if let DiskState::Held(in_use) = disks.settle(|_| true).await? {
-            return Err(in_use.into());
-        }
-        self.clear_stuck_device(folder);
-        Ok(())
+        Ok(Pin::release(&self.around.layout.state, folder)?)
     }
 
     /// `None` unless the folder is a pod's: `pods/<UID>/volumes/<vendor>~<name>/<volume>`.

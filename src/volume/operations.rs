@@ -59,7 +59,7 @@ impl Volumes {
             return Ok(String::new());
         }
         let _turn = self.locks.take(&attachment_key(driver, &volume.name)).await;
-        self.note_attached(&volume.handle, driver, &volume.name).await;
+        self.note_attached(&volume.handle, driver, &spec_of(volume)).await;
         Ok(caller.attach(&spec_of(volume), &operation.node).await?)
     }
 

@@ -126,7 +126,15 @@ pub struct DiskUse {
     pub volume_id: String,
     pub boot_id: String,
     pub disks: DiskSet,
-    /// The driver and the name of a PersistentVolume that is attached, even if no pod has mounted it yet.
+    /// Present for a PersistentVolume that is attached, even if no pod has mounted it yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub attached_as: Option<(DriverName, String)>,
+    pub attached_as: Option<AttachedVolume>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AttachedVolume {
+    pub driver: DriverName,
+    pub name: String,
+    /// Its claim's.
+    pub namespace: Option<String>,
 }

@@ -264,6 +264,7 @@ mod tests {
         assert_whole::<Publication>(&records);
         assert_whole::<Device>(&records);
         assert_whole::<Reattachment>(&records);
+        assert_whole::<DiskUse>(&records);
         let (used, _) = records.uses_of(&"example/disk".parse().unwrap()).remove(0);
         assert_eq!(
             Store(copy.path().join("drivers")).load(&used.pinned.unwrap().revision).unwrap().parts().count(),

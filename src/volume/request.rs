@@ -40,7 +40,7 @@ pub struct Publish {
     pub read_only: bool,
     /// The PersistentVolume's first access mode is for readers. CSI does not pass on the others.
     pub has_reader_mode: bool,
-    pub attachment: Option<AttachmentMetadata>,
+    pub attachment: AttachmentMetadata,
     pub context: MountContext,
 }
 
@@ -85,13 +85,11 @@ impl Publish {
         })
     }
 
-    /// Only the controller may give a PersistentVolume to a node, since only it knows the other nodes.
+    /// Whether the controller lets this pod have the volume now. Only the controller knows the other nodes.
     pub(super) fn check_attachment(&self) -> Result<(), VolumeError> {
-        match &self.attachment {
-            None if !self.is_inline => Err(VolumeError::NotAttached),
-            Some(attachment) if attachment.access == Some(Access::ReadersOnly) && !self.read_only => {
-                Err(VolumeError::AttachedForReaders)
-            }
+        match self.attachment.access {
+            Some(Access::Detaching | Access::Detached) => Err(VolumeError::NotAttached),
+            Some(Access::ReadersOnly) if !self.read_only => Err(VolumeError::AttachedForReaders),
             _ => Ok(()),
         }
     }
@@ -102,9 +100,9 @@ impl Publish {
 
     /// Whether no pod on this node may write, whatever it asks for.
     pub(super) fn is_volume_read_only(&self) -> bool {
-        let by_attachment = self.attachment.as_ref().is_some_and(|attachment| attachment.read_only);
-        let by_mode = self.has_reader_mode && self.attachment.as_ref().is_none_or(|own| own.access.is_none());
-        by_attachment || by_mode || self.options().any(|option| option == "ro")
+        self.attachment.read_only
+            || (self.has_reader_mode && self.attachment.access.is_none())
+            || self.options().any(|option| option == "ro")
     }
 
     /// The mount options other than `ro` and `rw`, which Flexor honours whoever mounts.
@@ -133,6 +131,9 @@ mod tests {
         };
         assert!(request(&[("device", ""), ("readOnly", "false")]).forbids_writes());
         assert!(!request(&[("device", ""), ("readOnly", "false"), ("access", "Write")]).forbids_writes());
-        assert!(matches!(request(&[]).check_attachment(), Err(VolumeError::NotAttached)));
+        assert!(matches!(
+            request(&[("access", "Detaching")]).check_attachment(),
+            Err(VolumeError::NotAttached)
+        ));
     }
 }

@@ -66,6 +66,8 @@ pub enum SelectionError {
     NotStuck(State),
     #[error("several stuck volumes have that name: add --pod with one of {0}")]
     Ambiguous(String),
+    #[error("the volume is unmounted already, and waits for what its last error names")]
+    NotMounted,
 }
 
 impl Selection {
@@ -174,7 +176,7 @@ impl Volumes {
     async fn release_entry(&self, entry: &Entry) -> Result<(), VolumeError> {
         let key = &entry.target;
         if entry.kind == Type::Supervised {
-            return self.release_native(key).await;
+            return self.release_native(key);
         }
         let Some(volume_id) = self.recorded_volume_id(key) else { return self.release_detach(key).await };
         // The volume may have left, or have been mounted again, while this waited for the lock.

@@ -65,6 +65,11 @@ fn a_persistent_volume_is_not_detached_under_an_inline_volume_of_its_name() {
     let claim = case.claim("pv", &driver, "8Mi", json!({}));
     let persistent = case.run("persistent", NODE1, &[claimed("data", &claim)]);
     let inline = case.run("inline", NODE1, &[driver.inline(&claim, json!({}))]);
+    let neighbour = Case::beside("neighbour");
+    crate::ready_made::all_refused(
+        &neighbour,
+        vec![(driver.inline(&claim, json!({})), "give the volume another name")],
+    );
     persistent.delete();
     until(|| driver.events(), |events| events.contains(&format!("the pod {}/inline", case.name)));
     assert_eq!(driver.calls_of("detach").len(), 0);

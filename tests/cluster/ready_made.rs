@@ -285,9 +285,17 @@ fn a_loop_volume_fails_on_a_node_that_does_not_have_its_image() {
     first.delete();
     let moved = case.launch("moved", NODE2, &disk, json!({}));
     moved.event("its data is on node1");
+    let images = format!("/srv/node/{0}/images/{0}", case.name);
+    assert_eq!(NODE2.list(&images), Vec::<String>::new());
+
+    // The remedy that the error names. The image that stays behind is then out of date.
+    let image = format!("{images}/{}-pv.img", case.name);
+    std::fs::copy(NODE1.path(&image), NODE2.path(&format!("/srv/node/{}/copy", case.name))).unwrap();
+    NODE2.run(&format!("mkdir -p {images}; mv /srv/node/{}/copy {image}", case.name));
+    let moved = moved.running();
+    moved.shows("/data/file", "here");
     moved.delete();
-    assert_eq!(NODE2.list(&format!("/srv/node/{0}/images/{0}", case.name)), Vec::<String>::new());
-    case.run("back", NODE1, &disk).shows("/data/file", "here");
+    case.launch("back", NODE1, &disk, json!({})).event("is an old copy: its data is on node2");
 }
 
 #[test]

@@ -164,3 +164,14 @@ fn a_retained_driver_that_is_in_conflict_can_be_deleted() {
         .iter()
         .for_each(|node| drop(node.run(&format!("rm -rf {}/{}", node.plugin_folder, driver.folder()))));
 }
+
+#[test]
+fn an_administrator_can_release_a_native_volume() {
+    let case = Case::new("native-stuck");
+    let driver = supervised(&case, "unmount) fail 'not today' ;;", json!({}));
+    let pod = case.run("user", NODE1, &[driver.native("stuck", json!({}))]);
+    pod.terminate();
+    pod.event("not today");
+    assert_has(&NODE1.flexor(&format!("release stuck --pod {}", pod.uid)).unwrap(), "next try");
+    pod.delete();
+}

@@ -6,6 +6,11 @@ spec:
   storageClassName: flexor
   accessModes: [ReadWriteOnce]
   capacity: {storage: 1Gi}
+  # The image is made on the first pod's node, and the volume fails on any other. To keep its pods there, add:
+  # nodeAffinity:
+  #   required:
+  #     nodeSelectorTerms:
+  #     - matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [NODE]}]
   csi:
     driver: flex.flexor.dev
     volumeHandle: example-loop

@@ -57,18 +57,26 @@ fn is_attached(attachment: &VolumeAttachment) -> bool {
     attachment.status.as_ref().is_some_and(|status| status.attached)
 }
 
-/// What the node was told when the attach succeeded.
+/// What the node was told when the attach succeeded. `None` if the volume has been detached since.
 fn metadata_of(attachment: &VolumeAttachment) -> Option<AttachmentMetadata> {
-    AttachmentMetadata::from_map(attachment.status.as_ref()?.attachment_metadata.as_ref()?)
+    let metadata = AttachmentMetadata::from_map(attachment.status.as_ref()?.attachment_metadata.as_ref()?);
+    (metadata.access != Some(Access::Detached)).then_some(metadata)
 }
 
-fn is_for_readers(attachment: &VolumeAttachment) -> bool {
-    metadata_of(attachment).is_some_and(|metadata| metadata.access == Some(Access::ReadersOnly))
+fn has_access(attachment: &VolumeAttachment, access: Access) -> bool {
+    metadata_of(attachment).is_some_and(|metadata| metadata.access == Some(access))
+}
+
+/// The kubelet passes on the metadata even if `attached` is false, so the metadata has to say no as well.
+fn withdrawn(attachment: &VolumeAttachment, access: Access) -> AttachStep<'_> {
+    let metadata = AttachmentMetadata { device: String::new(), read_only: true, access: Some(access) };
+    let attachment_metadata = Some(metadata.to_map());
+    AttachStep::Report(attachment, VolumeAttachmentStatus { attachment_metadata, ..Default::default() })
 }
 
 /// Whether the node has the volume for readers, and has only writers left.
 fn is_outgrown(attachment: &VolumeAttachment, now: &Snapshot, routes: &mut Routes) -> bool {
-    let volume = volume_of(attachment, now).filter(|_| is_for_readers(attachment));
+    let volume = volume_of(attachment, now).filter(|_| has_access(attachment, Access::ReadersOnly));
     volume
         .and_then(|volume| routes.ask(&attachment.spec.node_name, volume, now))
         .is_some_and(|used| !used.has_reader)
@@ -84,7 +92,7 @@ struct Holder<'a> {
 /// By the volume's handle.
 type Holders<'a> = BTreeMap<String, Vec<Holder<'a>>>;
 
-fn holders(now: &Snapshot) -> Holders<'_> {
+fn holders<'a>(now: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
     let mut holders = Holders::new();
     for attachment in now.attachments.values() {
         let (volume, begun, metadata) =
@@ -95,13 +103,18 @@ fn holders(now: &Snapshot) -> Holders<'_> {
                 (None, Some(csi), Some(metadata)) => (&csi.volume_handle, metadata.read_only),
                 _ => continue,
             };
-        // For an attachment of the first release, the agent goes by the volume's first access mode.
-        let is_read_only = is_read_only
-            || metadata.is_some_and(|metadata| metadata.access.is_none())
-                && volume
-                    .and_then(|volume| volume.spec.access_modes.first())
-                    .is_some_and(|mode| mode == "ReadOnlyMany");
         let policy = volume.and_then(|volume| Policy::of(volume, begun.is_some(), now));
+        // The first release attached readers' volumes as writable. If those counted as writers, no further
+        // reader could start after an upgrade until every one of them had ended.
+        let is_old_reader = metadata.is_some_and(|metadata| metadata.access.is_none())
+            && match policy.zip(volume) {
+                Some((Policy::ManyNodes(Access::Read), _)) => true,
+                Some((Policy::ReadersOrWriter, volume)) => {
+                    routes.ask(&attachment.spec.node_name, volume, now).is_some_and(|used| !used.has_writer)
+                }
+                _ => false,
+            };
+        let is_read_only = is_read_only || is_old_reader;
         let shares = policy.map_or(is_read_only, |policy| policy.shares(is_read_only));
         holders.entry(handle.clone()).or_default().push(Holder {
             node: &attachment.spec.node_name,
@@ -113,21 +126,17 @@ fn holders(now: &Snapshot) -> Holders<'_> {
 }
 
 pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
-    let (mut holders, mut steps) = (holders(now), vec![]);
+    let (mut holders, mut steps) = (holders(now, routes), vec![]);
     for attachment in now.attachments.values().map(|attachment| &**attachment) {
         let status = attachment.status.clone().unwrap_or_default();
         let is_deleted = attachment.metadata.deletion_timestamp.is_some();
-        // A node that had the volume for readers, and now has only writers, gets it again from the start:
-        // first `attached` is cleared, then the driver detaches it, and last its metadata is cleared.
-        let is_changing = !status.attached && is_for_readers(attachment);
+        // A node that had the volume for readers, and now has only writers, is detached and starts again.
+        let is_changing = has_access(attachment, Access::Detaching);
         let outcome = match begun(attachment) {
             Some(volume) if is_deleted || is_changing => detach(attachment, volume, now, routes),
             _ if is_deleted => continue,
-            None if is_changing => Ok(Some(AttachStep::Report(attachment, Default::default()))),
-            _ if is_outgrown(attachment, now, routes) => Ok(Some(AttachStep::Report(
-                attachment,
-                VolumeAttachmentStatus { attached: false, ..status.clone() },
-            ))),
+            None if is_changing => Ok(Some(withdrawn(attachment, Access::Detached))),
+            _ if is_outgrown(attachment, now, routes) => Ok(Some(withdrawn(attachment, Access::Detaching))),
             Some(volume) if status.attached => Ok(note_node(attachment, &volume, &holders, now)),
             None if status.attached => continue,
             Some(volume) => attach(attachment, volume, &holders, now, routes),

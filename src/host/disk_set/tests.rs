@@ -78,13 +78,23 @@ async fn removing_the_mount_point_frees_a_disk_that_another_namespace_has_a_copy
 }
 
 #[tokio::test]
-async fn a_disk_belongs_to_the_volume_that_mounted_it_first() {
-    let volume = Mounted::new("ext4");
+async fn a_disk_may_stay_mounted_for_whoever_mounted_it_first() {
+    let mut volume = Mounted::new("ext4");
     run(&volume.root, "mkdir host volumes/b; mount --bind volumes/a volumes/b; umount volumes/a");
     assert_eq!(volume.state().await, "shared with b");
     run(&volume.root, "mount --bind volumes/b host; umount volumes/b; mount --bind host volumes/a");
     let is_volume_folder = |point: &Path| point.starts_with(volume.root.join("volumes"));
-    assert!(DiskSet::mounted_under(&volume.folder, is_volume_folder).unwrap().is_empty());
+    volume.disks = DiskSet::mounted_under(&volume.folder, is_volume_folder).unwrap();
+    mount::unmount(&volume.folder).unwrap();
+    assert_eq!(volume.state().await, "free");
+
+    // Once the driver's own mount has gone too, an open file holds the disk. Another namespace's copy does not.
+    let (mut other, file) = (copy_namespace(), File::create(volume.root.join("host/file")).unwrap());
+    mount::detach(&volume.root.join("host")).unwrap();
+    assert!(volume.state().await.contains("is still in use"));
+    drop(file);
+    assert_eq!((volume.state().await, volume.root.join("host").is_dir()), ("free".to_owned(), true));
+    other.wait().unwrap();
 }
 
 #[tokio::test]
@@ -100,4 +110,22 @@ async fn an_image_is_in_use_for_as_long_as_its_loop_device_is() {
     assert_eq!((image.busy().await.unwrap().len(), volume.state().await), (1, "free".to_owned()));
     drop(second);
     assert!(matches!(image.settle(|_| false).await.unwrap(), DiskState::Free));
+}
+
+#[tokio::test]
+async fn a_daemon_that_has_the_device_open_from_the_start_is_no_holder() {
+    let volume = Mounted::new("ext4");
+    let device = volume.disks.devices.first().unwrap().path();
+    let writer = || {
+        let input = File::options().write(true).open(&device).unwrap();
+        Command::new("cat").stdin(Stdio::piped()).stderr(input).spawn().unwrap()
+    };
+    let mut daemon = writer();
+    assert!(volume.disks.open_files().await.is_none());
+    let raw = DiskSet::named(&device, true).await.unwrap();
+    let mut late = writer();
+    let writers =
+        Holders::writers_of(&volume.disks.devices.first().unwrap().number()).without(&raw.driver_pids).pids();
+    assert!(writers.contains(&late.id().cast_signed()) && !writers.contains(&daemon.id().cast_signed()));
+    daemon.wait().and(late.wait()).unwrap();
 }

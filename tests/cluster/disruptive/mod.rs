@@ -6,6 +6,7 @@ mod fail_points;
 mod helm;
 mod installs;
 mod kubelet;
+mod moving_log;
 mod node_faults;
 mod ready_made;
 mod records;

@@ -9,7 +9,10 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use fastrand::Rng;
 
-use super::*;
+use super::{
+    moving_log::{MovingLog, SEPARATE_DEVICES},
+    *,
+};
 
 const PODS_AT_ONCE: usize = 12;
 /// Each with one of its attributes.
@@ -158,6 +161,57 @@ fn holdings(node: Node) -> (String, bool) {
     (node.run(&count), node.try_run("pgrep -f '^bindf[s]|supervis[e]'").is_ok())
 }
 
+fn forms_of(secret: &str) -> [String; 2] {
+    [secret.to_owned(), BASE64_STANDARD_NO_PAD.encode(secret)]
+}
+
+/// The folders in which Flexor, the kubelet and the runtime write.
+fn folders_of(node: Node) -> [&'static str; 3] {
+    ["/var/lib/flexor", "/var/log", node.kubelet_root]
+}
+
+fn log_folder_of(node: Node) -> String {
+    lab_folder().join(node.name).display().to_string()
+}
+
+/// Each kind of object, journal and file that holds the secret, plain or encoded.
+fn places_that_show(case: &Case, secret: &str) -> Vec<String> {
+    let forms = forms_of(secret);
+    let mut texts = Vec::from(
+        [("Event", &*case.name), ("FlexNode", ""), ("FlexDriver", "")]
+            .map(|(kind, namespace)| (kind.to_owned(), json!(api::list(kind, namespace, "")).to_string())),
+    );
+    texts.push(("journal".to_owned(), NODE2.run("journalctl --no-pager")));
+    texts.retain(|(_, text)| forms.iter().any(|form| text.contains(form)));
+    let files = NODES.map(|node| {
+        let folders = format!("{}/ {}/*.log", folders_of(node).join("/ "), log_folder_of(node));
+        node.run(&format!("grep -rlF -D skip -e {} -e {} {folders} 2>/dev/null || :", forms[0], forms[1]))
+    });
+    texts
+        .into_iter()
+        .map(|(place, _)| place)
+        .chain(files.iter().flat_map(|found| found.lines().map(Into::into)))
+        .collect()
+}
+
+/// The search ignores files that vanish under it, so it has to show that it reads any at all.
+fn the_search_finds_a_planted_secret(case: &Case) {
+    let decoy = format!("decoy-{:x}", fastrand::u128(..));
+    let forms = forms_of(&decoy);
+    let about = json!({"kind": "Namespace", "namespace": case.name, "name": case.name});
+    case.create("Event", "planted", json!({"involvedObject": about, "message": forms[0]}));
+    NODE2.run(&format!("echo {} | systemd-cat", forms[1]));
+    let (mut expected, mut planted) = (vec!["Event".to_owned(), "journal".to_owned()], vec![]);
+    for (node, form) in NODES.into_iter().zip(&forms) {
+        for folder in folders_of(node).map(str::to_owned).into_iter().chain([log_folder_of(node)]) {
+            let file = format!("{folder}/planted-on-{}.log", node.name);
+            planted.push(Undo::after(node, &format!("echo {form} >{file}"), &format!("rm {file}")));
+            expected.push(file);
+        }
+    }
+    until(|| places_that_show(case, &decoy), |found| expected.iter().all(|place| found.contains(place)));
+}
+
 #[test]
 fn a_soak_leaves_everything_right_and_nothing_over() {
     let case = Case::alone("soak");
@@ -167,6 +221,7 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     case.secret("db", json!({"password": canary}));
     let drivers =
         [0, 1, 2].map(|index| case.declare(FLEX_VOLUMES[index], &driver_script(index, 0), json!({})).ready());
+    let mover = case.install("mover", SEPARATE_DEVICES, DISK);
     let at_rest = NODES.map(|node| until(|| holdings(node), |(_, has_calls)| !has_calls));
     let mut soak = Soak {
         case: &case,
@@ -181,7 +236,10 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     };
 
     let end = Instant::now() + Duration::from_secs(seconds);
-    while Instant::now() < end {
+    let mut logs = [0, 1].map(|turn| MovingLog::start(&case, &mover, turn));
+    // However short the soak is, it has holders of both kinds.
+    while Instant::now() < end || logs.iter().any(|log| log.moves == 0) {
+        logs.iter_mut().for_each(|log| _ = log.step(true));
         soak.launch();
         soak.edits += 1;
         case.edit("ConfigMap", "app", json!({"edit": soak.edits.to_string()}));
@@ -200,6 +258,8 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
         soak.retire();
     }
 
+    let moves: usize = logs.iter().map(|log| log.moves).sum();
+    let synced: usize = logs.map(MovingLog::finish).iter().sum();
     becomes(|| api::list("Pod", &case.name, "").len(), 0);
     becomes(secret_watches, "0");
     let [share, fuse, disk] = &soak.drivers;
@@ -217,13 +277,6 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
         );
     }
     assert!(!NODE1.run("losetup --list").contains(&case.name));
-    let mut written =
-        [api::list("Event", &case.name, ""), api::list("FlexNode", "", ""), api::list("FlexDriver", "", "")]
-            .concat()
-            .iter()
-            .map(Value::to_string)
-            .collect::<String>();
-    let forms = [soak.canary.clone(), BASE64_STANDARD_NO_PAD.encode(&soak.canary)];
     for (node, at_rest) in NODES.into_iter().zip(at_rest) {
         becomes(
             || (node.mounts("/var/lib/flexor/"), node.mounts("kubernetes.io~csi"), node.records("")),
@@ -231,31 +284,19 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
         );
         becomes(
             || {
-                ["pods", "inline", "locks"]
+                ["pods", "inline", "locks", "disks"]
                     .map(|folder| node.list(&format!("/var/lib/flexor/{folder}")).len())
             },
-            [0; 3],
+            [0; 4],
         );
         becomes(|| holdings(node), at_rest);
-        written += &node.run("journalctl --no-pager 2>&1 || :");
-        let folders = format!(
-            "/var/lib/flexor /var/log {}/ {}/{}/*.log",
-            node.kubelet_root,
-            lab_folder().display(),
-            node.name
-        );
-        assert_eq!(
-            node.run(&format!(
-                "grep -rlF -D skip -e {} -e {} {folders} 2>/dev/null || :",
-                forms[0], forms[1]
-            )),
-            ""
-        );
     }
-    assert!(forms.iter().all(|form| !written.contains(form)));
+    assert_eq!(places_that_show(&case, &soak.canary), Vec::<String>::new());
+    the_search_finds_a_planted_secret(&case);
     let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len());
     announce(&format!(
-        "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {:?}",
+        "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {moves} moves of held disks \
+         with {synced} synced entries, {:?}",
         soak.edits, soak.done
     ));
 }

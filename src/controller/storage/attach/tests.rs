@@ -191,9 +191,13 @@ fn a_writer_follows_the_readers_on_its_node_once_the_other_nodes_have_left() {
 }
 
 #[test]
-fn an_attachment_of_the_first_release_keeps_its_node_and_its_meaning() {
-    for (offered, expected) in [([RWO, ROX], None), ([ROX, RWO], Some(Access::Read))] {
-        let mut cluster = Cluster::new(&offered, &[ROX], true, [READER; 2]);
+fn an_attachment_of_the_first_release_is_left_as_it_is_and_blocks_only_if_it_has_a_writer() {
+    for (asked, user, expected) in [
+        (&[ROX][..], WRITER, Some(Access::Read)),
+        (&[RWO, ROX], READER, Some(Access::ReadersOnly)),
+        (&[RWO, ROX], WRITER, None),
+    ] {
+        let mut cluster = Cluster::new(&[RWO, ROX], asked, true, [user, READER]);
         let volume = json!(reference(&cluster.now.volumes["one"]).unwrap()).to_string();
         let old = Arc::make_mut(cluster.now.attachments.get_mut("one").unwrap());
         old.finalizers_mut().push(FINALIZER.into());
@@ -201,7 +205,7 @@ fn an_attachment_of_the_first_release_keeps_its_node_and_its_meaning() {
         let status =
             json!({"attached": true, "attachmentMetadata": {"device": "/dev/a", "readOnly": "false"}});
         old.status = from_value(status.clone()).unwrap();
-        assert_eq!(cluster.accesses()[1], expected, "{offered:?}");
+        assert_eq!(cluster.accesses()[1], expected, "{asked:?}");
         assert_eq!(json!(cluster.now.attachments["one"].status), status);
         assert_eq!(cluster.now.volumes["one"].annotations()[LAST_NODE_ANNOTATION], "one");
     }
