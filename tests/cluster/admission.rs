@@ -1,11 +1,13 @@
 //! The policy that makes existing pods' volumes live.
 
-use std::sync::Once;
+use std::{collections::BTreeSet, sync::Once};
 
 use crate::harness::*;
 
+const EXCLUDES: &str = "backup.velero.io/backup-volumes-excludes";
+
 /// The pod as admission leaves it. Nothing is created.
-fn admitted(namespace: &str, metadata: Value, spec: Value) -> Value {
+pub fn admitted(namespace: &str, metadata: Value, spec: Value) -> Value {
     let spec = merged(
         json!({"containers": [{"name": "main", "image": "any"}], "automountServiceAccountToken": false}),
         spec,
@@ -18,7 +20,7 @@ fn admitted(namespace: &str, metadata: Value, spec: Value) -> Value {
 }
 
 /// The live volumes of a pod, each as `name<source`.
-fn live_volumes(pod: &Value) -> String {
+pub fn live_volumes(pod: &Value) -> String {
     let volumes = items(&pod["spec"]["volumes"])
         .into_iter()
         .filter(|volume| volume["csi"]["driver"] == "projected.flexor.dev");
@@ -30,11 +32,11 @@ fn live_volumes(pod: &Value) -> String {
         .join(" ")
 }
 
-fn map(name: &str) -> Value {
+pub fn map(name: &str) -> Value {
     volume(name, "configMap", json!({"name": "app"}))
 }
 
-fn opted(value: &str) -> Value {
+pub fn opted(value: &str) -> Value {
     json!({"labels": {"flexor.dev/live": value}})
 }
 
@@ -55,7 +57,10 @@ fn with_policy(name: &str) -> Case {
 fn both_versions_of_the_policy_are_one() {
     let [stable, beta] = ["live", "live-v1beta1"]
         .map(|name| kubectl(&format!("kustomize {}/manifests/components/{name}", repository().display())));
-    assert_eq!((beta.matches("k8s.io/v1beta1").count(), beta.replace("/v1beta1", "/v1")), (3, stable));
+    // kustomize sorts the objects by their API version.
+    let objects = |yaml: &str| yaml.split("\n---\n").map(str::to_owned).collect::<BTreeSet<_>>();
+    assert_eq!(beta.matches("k8s.io/v1beta1").count(), 5);
+    assert_eq!(objects(&beta.replace("/v1beta1", "/v1")), objects(&stable));
 }
 
 #[test]
@@ -164,4 +169,154 @@ fn a_labelled_namespaces_workloads_go_live_under_restricted_pod_security() {
     case.edit("ConfigMap", "app", json!({"color": "green"}));
     becomes(|| pods.iter().map(log).collect::<Vec<_>>(), ["red\ngreen\n"; 3]);
     becomes(|| case.get("Job", "job")["status"]["succeeded"].take(), 1);
+}
+
+#[test]
+fn every_empty_field_and_many_volumes_are_admitted() {
+    let case = with_policy("empty");
+    let projected = |name, sources| volume(name, "projected", json!({"sources": sources}));
+    let volumes = [
+        projected("none", json!([])),
+        // As a controller sends an empty list.
+        projected("null", Value::Null),
+        volume("absent", "projected", json!({})),
+        projected("blank", json!([{}])),
+        projected("no-items", json!([{"downwardAPI": {}}, {"secret": {"name": "db", "items": []}}])),
+        volume("downward", "downwardAPI", json!({"items": []})),
+        volume("csi", "csi", json!({"driver": "projected.flexor.dev"})),
+        json!({"name": "bare"}),
+    ];
+    for metadata in
+        [json!({}), json!({"annotations": {}}), json!({"annotations": {"live.flexor.dev/signal": ""}})]
+    {
+        let spec = json!({"volumes": volumes, "nodeSelector": {}});
+        let pod = admitted(&case.name, merged(opted("true"), metadata), spec);
+        assert_eq!(live_volumes(&pod), "csi< no-items<no-items-source downward<downward-source");
+    }
+    assert_eq!(live_volumes(&admitted(&case.name, opted("true"), json!({"volumes": []}))), "");
+
+    let many: Vec<Value> = (0..200).map(|number| map(&format!("volume-{number}"))).collect();
+    let annotations =
+        json!({"annotations": {"live.flexor.dev/signal": "HUP", "live.flexor.dev/volume-1.render": ".t"}});
+    let pod = admitted(&case.name, merged(opted("true"), annotations), json!({"volumes": many}));
+    assert_eq!(live_volumes(&pod).split(' ').count(), 200);
+}
+
+#[test]
+fn an_attribute_can_be_for_one_volume_and_velero_is_told_to_skip_each() {
+    let case = with_policy("attributes");
+    let annotations = json!({"annotations": {
+        "live.flexor.dev/signal": "HUP",
+        "live.flexor.dev/b.signal": "USR1",
+        "live.flexor.dev/b.render": ".tmpl",
+        "live.flexor.dev/b.sourceVolume": "a-source",
+        "live.flexor.dev/c.signal": "",
+        EXCLUDES: "cache,b",
+    }});
+    let volumes = json!({"volumes": [map("a"), map("b"), map("c")]});
+    let pod = admitted(&case.name, merged(opted("true"), annotations), volumes);
+    let attributes = [3, 4, 5].map(|index| pod["spec"]["volumes"][index]["csi"]["volumeAttributes"].clone());
+    let expected = [
+        json!({"sourceVolume": "a-source", "signal": "HUP"}),
+        json!({"sourceVolume": "b-source", "signal": "USR1", "render": ".tmpl"}),
+        json!({"sourceVolume": "c-source"}),
+    ];
+    assert_eq!((attributes, &pod["metadata"]["annotations"][EXCLUDES]), (expected, &json!("cache,b,a,c")));
+    let by_hand = json!({"volumes": live("own", "configMap", json!({"name": "app"}), json!({}))});
+    becomes(
+        || admitted(&case.name, json!({}), by_hand.clone())["metadata"]["annotations"][EXCLUDES].take(),
+        "own",
+    );
+}
+
+/// Runs kubectl on a manifest. Returns all that it printed, warnings included.
+fn with_manifest(case: &Case, command: &str, manifest: &Value) -> Result<String, String> {
+    let script = format!(r#"printf %s "$1" | "$0" kubectl -n {} {command} -f - 2>&1"#, case.name);
+    try_lab(&[
+        "run",
+        "sh",
+        "-c",
+        &script,
+        repository().join("lab/lab").to_str().unwrap(),
+        &manifest.to_string(),
+    ])
+}
+
+/// A pod that no node runs.
+fn bare_pod(name: &str, metadata: Value, volumes: &[Value]) -> Value {
+    let spec = json!({"schedulerName": "none", "containers": [{"name": "main", "image": "any"}], "volumes": volumes});
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": merged(json!({"name": name}), metadata), "spec": spec})
+}
+
+#[test]
+fn a_bare_pod_can_be_applied_again_and_no_update_converts_one() {
+    let case = with_policy("again");
+    let sources =
+        json!({"sources": [{"secret": {"name": "db"}}, {"serviceAccountToken": {"path": "token"}}]});
+    let volumes = [
+        map("a"),
+        volume("scratch", "emptyDir", json!({})),
+        volume("b", "projected", sources),
+        map(&"x".repeat(63)),
+    ];
+    for (name, command) in [("client", "apply"), ("server", "apply --server-side"), ("replaced", "replace")] {
+        let metadata = merged(opted("true"), json!({"annotations": {EXCLUDES: "scratch"}}));
+        let mut pod = bare_pod(name, metadata, &volumes);
+        // Kubernetes itself refuses to replace a pod to which it has added a volume.
+        pod["spec"]["automountServiceAccountToken"] = (command != "replace").into();
+        pod["spec"]["serviceAccountName"] = "default".into();
+        pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
+        with_manifest(&case, &command.replace("replace", "create"), &pod).unwrap();
+        let first = case.get("Pod", name);
+        pod["metadata"]["labels"]["added"] = "later".into();
+        becomes(|| with_manifest(&case, command, &pod).err(), None);
+        let second = case.get("Pod", name);
+        assert_eq!(
+            (&second["spec"], &second["metadata"]["labels"]["added"]),
+            (&first["spec"], &json!("later"))
+        );
+        assert_eq!(second["metadata"]["annotations"][EXCLUDES], format!("scratch,a,b,{}", "x".repeat(63)));
+        pod["spec"]["volumes"][0]["configMap"]["name"] = "other".into();
+        assert_has(&with_manifest(&case, command, &pod).unwrap_err(), "Forbidden");
+    }
+    with_manifest(&case, "apply", &bare_pod("plain", json!({}), &volumes)).unwrap();
+    with_manifest(&case, "apply", &bare_pod("plain", opted("true"), &volumes)).unwrap();
+    assert_eq!(live_volumes(&case.get("Pod", "plain")), "");
+}
+
+#[test]
+fn a_label_or_a_name_is_read_as_it_was_meant_or_gets_a_warning() {
+    let case = with_policy("spelling");
+    case.patch("Namespace", &case.name, json!({"metadata": opted("True")}));
+    let is_live =
+        |metadata| !live_volumes(&admitted(&case.name, metadata, json!({"volumes": [map("a")]}))).is_empty();
+    becomes(|| is_live(json!({})), true);
+    let warnings = |manifest: &Value| {
+        let said = with_manifest(&case, "create --dry-run=server", manifest).unwrap();
+        said.lines().filter(|line| line.starts_with("Warning")).collect::<String>()
+    };
+    let as_pod = |metadata| warnings(&bare_pod("any", metadata, &[map("a")]));
+    until(|| as_pod(opted("ture")), |said| said.contains(r#"is "ture", which counts as "false""#));
+    for (value, expected) in [("True", true), ("yes", true), ("False", false), ("no", false), ("0", false)] {
+        assert_eq!((is_live(opted(value)), as_pod(opted(value))), (expected, String::new()), "{value}");
+    }
+    assert!(!is_live(opted("ture")));
+
+    let annotated = |key: &str, value: &str| json!({"labels": {"a": "b"}, "annotations": {key: value}});
+    assert_eq!(as_pod(annotated("flexor.dev/live-volumes", "\ta,\n")), "");
+    assert_has(
+        &as_pod(annotated("live.flexor.dev/tsl.signal", "HUP")),
+        "live.flexor.dev/tsl.signal names no",
+    );
+    let template = json!({"metadata": annotated("flexor.dev/live-volumes", "a, confg"), "spec": bare_pod("", json!({}), &[map("a")])["spec"]});
+    let deployment = json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": merged(json!({"name": "any"}), opted("true")),
+        "spec": {"selector": {"matchLabels": {"a": "b"}}, "template": template},
+    });
+    let said = warnings(&deployment);
+    ["names confg, but", "put it on the pod template"].iter().for_each(|part| assert_has(&said, part));
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": merged(json!({"name": "any"}), opted("live"))});
+    assert_has(&warnings(&namespace), r#"is "live""#);
 }

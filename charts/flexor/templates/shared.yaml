@@ -10,7 +10,9 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
   {{- if eq .Values.serve "flex" }}
     {{- fail "live.policy would give pods volumes that no agent serves: turn it off, or set serve to all" }}
   {{- end }}
-  {{- $files = append $files "manifests/components/live/policy" }}
+  {{- range list "policy" "upkeep" "warnings" }}
+    {{- $files = append $files (print "manifests/components/live/" .) }}
+  {{- end }}
 {{- end }}
 
 {{- $group := "admissionregistration.k8s.io" }}

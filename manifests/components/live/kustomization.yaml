@@ -3,3 +3,5 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
 - policy.yaml
+- upkeep.yaml
+- warnings.yaml

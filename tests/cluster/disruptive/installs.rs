@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::*;
-use crate::live::app_and_db;
+use crate::{admission, live::app_and_db};
 
 pub fn rolled_out() {
     for workload in ["daemonset/flexor-agent", "deployment/flexor-controller"] {
@@ -190,10 +190,22 @@ fn an_uninstall_in_the_wrong_order_is_recovered_from_and_the_right_one_leaves_no
     let pod = case.run("user", NODE1, &[&app_and_db(&case, json!({}))[..], &flex].concat());
     let delete = format!("delete -k {}/manifests --ignore-not-found", repository().display());
 
+    // A policy that is left behind must not give new pods volumes that nothing serves.
+    let policy = format!("-k {}/manifests/components/live-v1beta1", repository().display());
+    kubectl(&format!("delete --ignore-not-found {policy}"));
+    kubectl(&format!("apply {policy}"));
+    let converts = || {
+        let spec = json!({"volumes": [admission::map("a")]});
+        !admission::live_volumes(&admission::admitted(&case.name, admission::opted("true"), spec)).is_empty()
+    };
+    becomes(converts, true);
+
     kubectl(&format!("{delete} --wait=false"));
     becomes(|| api::get("Namespace", "", "flexor-system"), Value::Null);
+    becomes(converts, false);
     assert_eq!(pod.exec("echo kept | tee /share/a /native/b >/disk/c; cat /config/color"), "red");
     reinstall();
+    becomes(converts, true);
     case.edit("ConfigMap", "app", json!({"color": "green"}));
     pod.shows("/config/color", "green");
     pod.delete();
