@@ -130,7 +130,9 @@ spec:
                                 nullable: true
                                 type: string
                               path:
-                                description: The file to take, when the download is a .tar.gz.
+                                description: >-
+                                  The file to take, when the download is a zip or a tar archive. A tar archive,
+                                  or the file alone, may be compressed with gzip, xz or zstd.
                                 nullable: true
                                 type: string
                               sha256:
@@ -358,7 +360,7 @@ spec:
                 nullable: true
                 properties:
                   maxUnavailable:
-                    description: "How many nodes may be changing revision at once: a count, or a percentage of the selected nodes, rounded down but at least one. A node whose probe fails holds its place, and so halts the rollout. Absent: 10%."
+                    description: "How many nodes may be changing revision at once: a count, or a percentage of the selected nodes, rounded down but at least one. A node whose probe fails, or that becomes unreachable, holds its place, and so halts the rollout. Absent: 10%."
                     nullable: true
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -460,7 +462,9 @@ spec:
                           nullable: true
                           type: string
                         path:
-                          description: The file to take, when the download is a .tar.gz.
+                          description: >-
+                            The file to take, when the download is a zip or a tar archive. A tar archive,
+                            or the file alone, may be compressed with gzip, xz or zstd.
                           nullable: true
                           type: string
                         sha256:

@@ -197,7 +197,7 @@ spec:
                 type: array
               conditions:
                 default: []
-                description: "Ready: both CSI drivers are registered with the kubelet, and the agent can read the node's pods."
+                description: "Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the agent's own pod is Ready."
                 items:
                   description: One aspect of the resource's state.
                   properties:

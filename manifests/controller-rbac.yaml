@@ -13,6 +13,8 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers], verbs: [list, watch, patch]}
 - {apiGroups: [flexor.dev], resources: [flexdrivers/status], verbs: [patch]}
 - {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [list, watch, create, patch, delete]}
+# To say that an agent is unreachable.
+- {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
 # patch is for the ready labels and the startup taint.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}

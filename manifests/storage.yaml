@@ -2,6 +2,9 @@ apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: flex.flexor.dev
+  labels:
+    # Without it, OpenShift allows inline volumes only in privileged namespaces.
+    security.openshift.io/csi-ephemeral-volume-profile: restricted
 spec:
   attachRequired: true
   podInfoOnMount: true
@@ -12,6 +15,9 @@ apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: projected.flexor.dev
+  labels:
+    # Without it, OpenShift allows inline volumes only in privileged namespaces.
+    security.openshift.io/csi-ephemeral-volume-profile: restricted
 spec:
   attachRequired: false
   podInfoOnMount: true

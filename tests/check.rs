@@ -68,6 +68,26 @@ fn a_good_driver_passes_and_its_secrets_are_not_shown() {
 }
 
 #[test]
+fn a_short_secret_hides_no_other_text() {
+    let (code, output) = check("", BIND, &["--option", "path=/srv/share", "--secret", "user=s"]);
+    assert!(code == Some(0) && output.contains(r#""path":"/srv/share""#), "{output}");
+    assert!(
+        output.contains("Success, exit code 0") && output.contains(r#"secret/user":"[redacted]"#),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_script_that_is_not_executable_is_checked_and_left_as_it_is() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let driver = write_driver(folder.path(), "", BIND);
+    fs::set_permissions(&driver, fs::Permissions::from_mode(0o644)).unwrap();
+    let (code, output) = flexor(&["check", &driver], folder.path());
+    assert!(code == Some(0) && output.contains("the file is not executable"), "{output}");
+    assert_eq!(fs::metadata(&driver).unwrap().permissions().mode() & 0o777, 0o644);
+}
+
+#[test]
 fn an_attaching_driver_goes_through_every_fallback() {
     let (code, report) = check(
         "",

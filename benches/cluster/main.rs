@@ -9,15 +9,17 @@ mod harness;
 mod node;
 mod socket;
 mod starts;
+mod tenants;
 mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 5] = [
+const PARTS: [(&str, fn()); 6] = [
     ("drivers", starts::drivers),
     ("node", node::run),
     ("starts", starts::pods),
     ("socket", socket::run),
+    ("tenants", tenants::run),
     ("fleet", fleet::run),
 ];
 

@@ -58,6 +58,18 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: '{{ $labels.flexdriver }} has been rolling out, or waiting to be deleted, for an hour.'
+  - alert: FlexorNodeNotReady
+    expr: flexor_nodes{state!="ready"} > 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: Some nodes have no working agent, so their live volumes are frozen. See `kubectl get flexnodes`.
+  - alert: FlexorVolumeStuck
+    expr: flexor_volumes{state="unmounting"} > 0
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: Volumes cannot leave {{ $labels.instance }}. `flexor volumes` says why.
   - alert: FlexorHasNoLeader
     expr: absent(flexor_controller_leader == 1)
     for: 5m

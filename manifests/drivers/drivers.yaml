@@ -30,7 +30,7 @@ metadata:
 spec:
   driver: flexor/loop
   source: {configMap: {name: flexor-drivers, key: loop.sh}}
-  requires: [jq, losetup, flock, numfmt, blkid, mkfs.ext4]
+  requires: [jq, losetup, flock, blkid, mkfs.ext4]
   kubeletPlugin: None
   inlineVolumes:
     namespaceSelector: {}

@@ -38,13 +38,19 @@ read_options() {
   esac
 }
 
+# A clone has only branches and tags, and knows a branch by another name than refs/heads/NAME.
+fetch() {
+  git check-ref-format --allow-onelevel "$revision" && git fetch --quiet origin "$revision" 2>/dev/null &&
+    git rev-parse --quiet --verify 'FETCH_HEAD^{commit}'
+}
+
 check_out() {
   cd "$work/volume" || fail "cannot enter $work/volume"
   try git clone --quiet --no-checkout --template= -- "$repository" "./$directory"
   cd "./$directory" || fail "cannot enter $directory"
   [ -n "$revision" ] || revision=HEAD
-  commit=$(git rev-parse --quiet --verify "$revision^{commit}" || git rev-parse --quiet --verify "origin/$revision^{commit}") ||
-    fail "the repository has no revision '$revision': write a branch, a tag or a commit"
+  commit=$(git rev-parse --quiet --verify "$revision^{commit}" || git rev-parse --quiet --verify "origin/$revision^{commit}" || fetch) ||
+    fail "the repository has no revision '$revision': write a branch, a tag, a commit or a full ref"
   try git checkout --quiet --detach "$commit"
 }
 

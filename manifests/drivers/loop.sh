@@ -10,7 +10,11 @@ reply() { jq -cn --arg status "$1" --arg message "$2" '{status: $status, message
 fail() { reply Failure "$1"; exit 1; }
 try() { output=$("$@" 2>&1) || fail "$output"; }
 option() { printf %s "$json" | jq -j --arg key "$1" '.[$key] // ""'; }
-bytes() { printf %s "$1" | tr k K | numfmt --from=auto 2>/dev/null; }
+# Reads a Kubernetes quantity, such as 10Gi, 0.5G or 1e8. It may end in B. Prints nothing for other text.
+bytes() {
+  printf %s "$1" | jq -Rr 'capture("^ *(?<number>[0-9]*[.]?[0-9]+([eE][0-9]+)?) *(?<unit>[kKMGT]?)(?<binary>i?)B? *$") |
+    (.number | tonumber) * pow(if .binary == "i" then 1024 else 1000 end; {"": 0, k: 1, K: 1, M: 2, G: 3, T: 4}[.unit]) | ceil'
+}
 
 read_options() {
   unknown=$(printf %s "$json" | jq -r 'keys - ["size", "image"] | map(select(startswith("kubernetes.io/") | not))[0] // ""')
@@ -20,7 +24,7 @@ read_options() {
   [ -n "$namespace" ] || fail "the volume has no namespace: use it through flex.flexor.dev, inline or with a claim"
   [ -n "$name" ] || name=$volume
   case $name in [!a-z0-9]* | *[!a-z0-9.-]*) fail "image is '$name': write lower-case letters, digits, '-' and '.'" ;; esac
-  case $(option kubernetes.io/fsType) in
+  case $(option kubernetes.io/fsType | tr -d ' ' | tr '[:upper:]' '[:lower:]') in
     '' | ext4) smallest=1Mi ;;
     btrfs) smallest=128Mi ;;
     xfs) smallest=300Mi ;;

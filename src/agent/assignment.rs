@@ -30,6 +30,7 @@ impl Assignment {
                     Change::Listed(nodes) => nodes.into_iter().next(),
                     Change::Applied(node) => Some(node),
                     Change::Deleted(_) => None,
+                    Change::Resumed => return,
                     Change::Failed(error) => {
                         return tracing::warn!(%error, "cannot read this node's FlexNode");
                     }

@@ -42,6 +42,7 @@ pub struct Settings {
     /// Where `flexor volumes` asks.
     pub inquiries: Option<UnixListener>,
     pub plugins: Vec<Plugin>,
+    pub flex_worker: tokio::runtime::Handle,
 }
 
 pub enum Ending {
@@ -113,6 +114,7 @@ pub async fn run(
         events,
         troubles,
         reader,
+        flex_worker: settings.flex_worker.clone(),
     })?;
     if let Some(listener) = settings.inquiries {
         let answers = inquiries::answer(listener, volumes.clone());
@@ -146,14 +148,15 @@ pub async fn run(
         volumes: volumes.clone(),
     };
     if plugins.contains(&Plugin::Flex) {
-        let plugin_folder = PluginFolder::new(kubelet.plugin_dir, &state, &kubelet.root);
+        let mut plugin_folder = PluginFolder::new(kubelet.plugin_dir, &state, &kubelet.root);
+        plugin_folder.is_guessed = kubelet.is_plugin_dir_guessed;
         let listener = volumes.clone();
         tokio::spawn(async move {
             reports::receive(&state, |verdict| listener.hear_from_shim(verdict))
                 .await
                 .unwrap_or_else(|error| tracing::warn!(%error, "shims' calls give no metrics and no events"));
         });
-        tokio::spawn(operations::run(assignment.clone(), volumes.clone(), results));
+        settings.flex_worker.spawn(operations::run(assignment.clone(), volumes.clone(), results));
         tokio::spawn(
             Installer { client, namespace, store, plugin_folder, runner, volumes, pods, facts, reports }
                 .run(assignment, offers),

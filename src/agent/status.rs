@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::{assignment::Assignment, installer::Progresses, operations::Results};
 use crate::{
-    api::{Condition, DriverReport, FlexNode, FlexNodeStatus, KubeletPaths, Problem},
+    api::{AGENT_UNREACHABLE, Condition, DriverReport, FlexNode, FlexNodeStatus, KubeletPaths, Problem},
     cluster::{self, pods::Pods},
     csi::Registered,
     host::runner::Isolation,
@@ -119,6 +119,8 @@ impl Reporter {
         let readiness = self.readiness();
         let ready = match earlier.conditions.iter().find(|old| old.kind == "Ready") {
             Some(old) if is_starting && readiness.is_err() => old.clone(),
+            // The controller sees what this agent cannot, such as a kubelet that has stopped, and takes it back itself.
+            Some(old) if old.reason == AGENT_UNREACHABLE && readiness.is_ok() && !is_starting => old.clone(),
             _ => condition("Ready", readiness),
         };
         let newer = self.volumes.newer_records();

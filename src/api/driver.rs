@@ -4,7 +4,7 @@ use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ExtraFile, FlexDriverStatus, Rollout, Selector, Source};
+use super::{ExtraFile, FlexDriverStatus, Problem, Rollout, Selector, Source};
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 90;
 /// Holds a deleted FlexDriver until the nodes have given it up.
@@ -103,6 +103,9 @@ pub struct FlexDriverSpec {
     /// pod author's options. Under Supervised it holds for native inline volumes too, when it is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inline_volumes: Option<InlineVolumes>,
+    /// Why some field could not be decoded. That field then has its default, so nothing may be installed.
+    #[serde(skip)]
+    pub decode_error: Option<String>,
 }
 
 fn default_timeout_seconds() -> u32 {
@@ -132,6 +135,16 @@ impl FlexDriverSpec {
     /// The driver's source, then each file's.
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
         [&self.source].into_iter().chain(self.files.iter().map(|file| &file.source))
+    }
+
+    /// What a status says of a spec that cannot be decoded.
+    pub fn decode_problem(&self) -> Option<Problem> {
+        let message = |error| {
+            format!(
+                "The spec cannot be decoded, so every node keeps what it has: {error}. Correct that field, or upgrade Flexor"
+            )
+        };
+        self.decode_error.as_ref().map(|error| Problem::new("InvalidSpec", message(error)))
     }
 
     pub fn timeout(&self) -> Duration {

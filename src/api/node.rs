@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Capabilities, Condition, Operation, OperationResult};
 
+/// The reason of a `Ready` condition that the controller has written, since the agent cannot.
+pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
+
 /// What the controller asks of the node's agent.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -67,7 +70,8 @@ pub struct FlexNodeStatus {
     /// How the node's pods use the claims in spec.claims. Absent if the agent is too old to say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claims: Option<Vec<ClaimUse>>,
-    /// Ready: both CSI drivers are registered with the kubelet, and the agent can read the node's pods.
+    /// Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the
+    /// agent's own pod is Ready.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -124,6 +128,10 @@ pub struct DriverReport {
 }
 
 impl FlexNode {
+    pub fn ready(&self) -> Option<&Condition> {
+        self.status.as_ref()?.conditions.iter().find(|condition| condition.kind == "Ready")
+    }
+
     pub fn reports(&self) -> &[DriverReport] {
         self.status.as_ref().map_or(&[], |status| &status.drivers)
     }

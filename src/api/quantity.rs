@@ -9,6 +9,15 @@ pub struct Amount(u128);
 pub struct InvalidQuantity(String);
 
 impl Amount {
+    /// The bytes of a size that a person typed: a quantity, which may end in `B` as in `100MB` and `16MiB`.
+    pub fn parse_size(text: &str) -> Option<i64> {
+        let text = text.trim().replace(' ', "");
+        let quantity = text.strip_suffix('B').unwrap_or(&text);
+        let quantity = quantity.strip_suffix('K').map_or(quantity.to_owned(), |number| format!("{number}k"));
+        // As a quantity, `100m` is a tenth of a byte. Nobody means that.
+        quantity.parse().ok().map(Self::units).filter(|_| !quantity.ends_with(['n', 'u', 'm']))
+    }
+
     pub fn millis(self) -> i64 {
         self.0.try_into().unwrap_or(i64::MAX)
     }
@@ -76,6 +85,14 @@ mod tests {
         for text in ["", "Mi", "1MB", "-1", "1.2.3", "1e"] {
             assert!(text.parse::<Amount>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_size_may_be_written_with_a_b() {
+        for text in ["100MB", "1e8", "100M", " 100 MB", "100000KB", "0.1GB", "100000000B"] {
+            assert_eq!(Amount::parse_size(text), Some(100_000_000), "{text}");
+        }
+        assert_eq!(["16MiB", "100m", "B"].map(Amount::parse_size), [Some(16 << 20), None, None]);
     }
 
     proptest! {

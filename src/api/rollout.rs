@@ -10,7 +10,8 @@ const DEFAULT_PERCENT: usize = 10;
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
     /// How many nodes may be changing revision at once: a count, or a percentage of the selected nodes, rounded
-    /// down but at least one. A node whose probe fails holds its place, and so halts the rollout. Absent: 10%.
+    /// down but at least one. A node whose probe fails, or that becomes unreachable, holds its place, and so
+    /// halts the rollout. Absent: 10%.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("x-kubernetes-validations" = [{
         "rule": "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]{0,5}|(100|[1-9][0-9]?)%)$')",

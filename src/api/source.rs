@@ -67,7 +67,8 @@ pub struct HttpSource {
     /// The SHA-256 of the download, in hex. Other content is refused.
     #[schemars(length(max = 128), extend("x-kubernetes-validations" = sha256_rule()))]
     pub sha256: String,
-    /// The file to take, when the download is a .tar.gz.
+    /// The file to take, when the download is a zip or a tar archive. A tar archive, or the file alone, may be
+    /// compressed with gzip, xz or zstd.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
 }

@@ -18,6 +18,7 @@ use crate::{
         kubelet::Hints,
         memory,
         namespaces::{self, KeptFolder},
+        process,
     },
     projection::Limits,
     support::probes::Probes,
@@ -91,7 +92,7 @@ fn absolute(text: &str) -> Result<PathBuf, &'static str> {
 }
 
 fn quantity(text: &str, range: RangeInclusive<i64>) -> Option<u64> {
-    text.parse().ok().map(Amount::units).filter(|bytes| range.contains(bytes)).map(i64::cast_unsigned)
+    Amount::parse_size(text).filter(|bytes| range.contains(bytes)).map(i64::cast_unsigned)
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -111,6 +112,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         .ok();
     namespaces::enter_host(arguments.host_pid).context("the agent's pod must be privileged, with hostPID")?;
     memory::keep_the_heap_small();
+    process::raise_descriptor_limit();
+    // Two workers in one runtime would wake each other at every event. These two share no tasks.
+    let start_worker = || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let (runtime, flex_runtime) = (start_worker()?, start_worker()?);
     let live_memory = arguments.live_memory.unwrap_or(memory::total() / 4);
     let settings = Settings {
         node: arguments.node,
@@ -129,14 +134,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             node: arguments.memory_limit.map_or(live_memory, |limit| live_memory.min(limit / 2)),
         },
         inquiries,
+        flex_worker: flex_runtime.handle().clone(),
         plugins: match arguments.serve {
             Serve::All => Plugin::ALL.into(),
             Serve::Flex => vec![Plugin::Flex],
             Serve::Live => vec![Plugin::Live],
         },
     };
-    // A second worker would double the cost of each wake-up. Whatever is slow, or may hang, gets its own thread.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let outcome = runtime.block_on(async {
         let (stop, address) = (termination()?, arguments.http_address);
         let probes = Probes::serve(address)
@@ -148,6 +152,6 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         })
     });
     // Every step is safe to cut short, and a thread may be stuck on a dead mount.
-    runtime.shutdown_timeout(Duration::ZERO);
+    [runtime, flex_runtime].into_iter().for_each(|runtime| runtime.shutdown_timeout(Duration::ZERO));
     outcome
 }

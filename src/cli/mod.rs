@@ -15,7 +15,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::logging::Logging;
-use crate::host::{runner::SUPERVISE, supervisor};
+use crate::host::supervisor::{self, SUPERVISE};
 
 #[derive(Parser)]
 #[command(version, about, propagate_version = true)]

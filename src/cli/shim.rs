@@ -222,7 +222,7 @@ impl Call<'_> {
             runner,
             observer: None,
         };
-        Ok(Caller { driver, lock, redactor })
+        Ok(Caller { driver, lock, redactor, namespace: String::new() })
     }
 }
 

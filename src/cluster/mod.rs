@@ -6,8 +6,11 @@ pub mod events;
 mod exec_plugin;
 pub mod follow;
 pub mod pod;
+mod pod_trim;
 pub mod pods;
+mod stand_ins;
 pub mod troubles;
+mod watch;
 
 use std::{fmt::Debug, time::Duration};
 

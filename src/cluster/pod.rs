@@ -1,9 +1,9 @@
 //! The parts of a Pod that volumes depend on. The full type would hold many times the memory, and would drop
-//! the projection sources that it does not know, which must be refused by name.
+//! the sources and fields of a projection that it does not know, which must be refused by name.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{self, KeyToPath, ObjectReference, ServiceAccountTokenProjection};
+use k8s_openapi::api::core::v1::{self, ObjectReference};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
@@ -37,6 +37,12 @@ pub struct Pod {
     pub metadata: ObjectMeta,
     pub spec: PodSpec,
     pub status: PodStatus,
+    /// Why the agent has only this pod's name, so that none of its volumes can be live.
+    #[serde(skip)]
+    pub refusal: Option<String>,
+    /// About how much memory it takes.
+    #[serde(skip)]
+    pub size: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -56,6 +62,7 @@ pub struct SecurityContext {
     pub run_as_user: Option<u32>,
     pub fs_group: Option<u32>,
     pub fs_group_change_policy: Option<String>,
+    pub se_linux_options: Option<Box<v1::SELinuxOptions>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -87,15 +94,26 @@ pub struct VolumeMount {
 #[serde(default, rename_all = "camelCase")]
 pub struct Volume {
     pub name: String,
-    pub csi: Option<CsiVolume>,
-    pub projected: Option<ProjectedVolume>,
+    pub csi: Option<Box<CsiVolume>>,
+    pub projected: Option<Box<ProjectedVolume>>,
     pub secret: Option<Box<KeyedVolume>>,
     pub config_map: Option<Box<KeyedVolume>>,
     #[serde(rename = "downwardAPI")]
-    pub downward_api: Option<v1::DownwardAPIVolumeSource>,
-    pub persistent_volume_claim: Option<v1::PersistentVolumeClaimVolumeSource>,
+    pub downward_api: Option<Box<DownwardVolume>>,
+    pub persistent_volume_claim: Option<Box<v1::PersistentVolumeClaimVolumeSource>>,
     #[serde(flatten)]
-    pub other: BTreeMap<String, IgnoredAny>,
+    pub other: UnknownField,
+}
+
+/// The name of the first field that the other fields of a type do not cover.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "BTreeMap<String, IgnoredAny>")]
+pub struct UnknownField(pub Option<String>);
+
+impl From<BTreeMap<String, IgnoredAny>> for UnknownField {
+    fn from(fields: BTreeMap<String, IgnoredAny>) -> Self {
+        Self(fields.into_keys().next())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -111,17 +129,57 @@ pub struct CsiVolume {
 pub struct KeyedVolume {
     #[serde(alias = "secretName")]
     pub name: String,
-    pub items: Vec<KeyToPath>,
+    pub items: Vec<KeyItem>,
     pub optional: bool,
     pub default_mode: Option<i32>,
+    pub default_user: Option<u32>,
+    #[serde(flatten)]
+    pub other: UnknownField,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct KeyItem {
+    pub key: String,
+    pub path: String,
+    pub mode: Option<i32>,
+    pub user: Option<u32>,
+    #[serde(flatten)]
+    pub other: UnknownField,
+}
+
+/// A `downwardAPI`, as a volume or as a source of one.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DownwardVolume {
+    pub items: Vec<DownwardItem>,
+    pub default_mode: Option<i32>,
+    pub default_user: Option<u32>,
+    #[serde(flatten)]
+    pub other: UnknownField,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DownwardItem {
+    pub path: String,
+    pub field_ref: Option<v1::ObjectFieldSelector>,
+    pub resource_field_ref: Option<v1::ResourceFieldSelector>,
+    pub mode: Option<i32>,
+    pub user: Option<u32>,
+    #[serde(flatten)]
+    pub other: UnknownField,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ProjectedVolume {
     pub default_mode: Option<i32>,
+    pub default_user: Option<u32>,
     /// Null, not absent, when there are none.
     pub sources: Option<Vec<Projection>>,
+    #[serde(flatten)]
+    pub other: UnknownField,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -130,11 +188,22 @@ pub struct Projection {
     pub secret: Option<Box<KeyedVolume>>,
     pub config_map: Option<Box<KeyedVolume>>,
     #[serde(rename = "downwardAPI")]
-    pub downward_api: Option<v1::DownwardAPIVolumeSource>,
-    pub service_account_token: Option<ServiceAccountTokenProjection>,
+    pub downward_api: Option<Box<DownwardVolume>>,
+    pub service_account_token: Option<Box<TokenProjection>>,
     pub cluster_trust_bundle: Option<Box<TrustBundleProjection>>,
     #[serde(flatten)]
-    pub other: BTreeMap<String, IgnoredAny>,
+    pub other: UnknownField,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TokenProjection {
+    pub audience: Option<String>,
+    pub expiration_seconds: Option<i64>,
+    pub path: String,
+    pub user: Option<u32>,
+    #[serde(flatten)]
+    pub other: UnknownField,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -145,6 +214,9 @@ pub struct TrustBundleProjection {
     pub label_selector: Option<Selector>,
     pub optional: bool,
     pub path: String,
+    pub user: Option<u32>,
+    #[serde(flatten)]
+    pub other: UnknownField,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -1,15 +1,26 @@
 //! This node's pods, from one watch.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use kube::{Api, Client};
 use tokio::sync::watch;
 
 use super::{
-    follow::{self, Change},
+    follow,
     pod::{Pod, PodId},
+    pod_trim,
+    watch::{Event, Watch},
 };
-use crate::api::{ClaimUse, LIVE_CSI_DRIVER};
+use crate::api::ClaimUse;
+
+/// The most memory that one namespace's pods may take in this table. A usual pod takes a few KiB.
+const NAMESPACE_MEMORY: usize = 8 << 20;
+/// For an API server that cannot send a list as a stream. A page is held whole, and a pod can be 1.5 MiB.
+const PAGE_SIZE: u32 = 25;
 
 #[derive(Clone)]
 pub struct Pods(watch::Receiver<PodTable>);
@@ -20,6 +31,10 @@ pub struct PodTable {
     by_uid: HashMap<String, watch::Sender<Arc<Pod>>>,
     /// By UID, for the pods that have claims.
     claims: HashMap<String, Vec<ClaimUse>>,
+    /// By UID, the namespace of each pod and the memory that it takes.
+    sizes: HashMap<String, (String, usize)>,
+    /// The UIDs that the list which is under way has brought so far.
+    found: HashSet<String>,
     is_listed: bool,
     failure: Option<String>,
 }
@@ -35,10 +50,9 @@ pub enum PodError {
 impl Pods {
     pub fn start(client: Client, node: &str) -> Self {
         let (sender, receiver) = watch::channel(PodTable::default());
-        let config = follow::with_field("spec.nodeName", node);
-        tokio::spawn(follow::follow(Api::<Pod>::all(client), config, move |change| {
-            sender.send_if_modified(|table| table.apply(change));
-        }));
+        let config = follow::with_field("spec.nodeName", node).streaming_lists().page_size(PAGE_SIZE);
+        let watch = Watch { api: Api::<Pod>::all(client), config, turns: None };
+        tokio::spawn(watch.run(move |event| _ = sender.send_if_modified(|table| table.apply(event))));
         Self(receiver)
     }
 
@@ -106,27 +120,55 @@ impl Pods {
 
 impl PodTable {
     /// Returns whether anything but the content of a known pod changed.
-    fn apply(&mut self, change: Change<Pod>) -> bool {
-        match change {
-            Change::Listed(pods) => {
-                self.by_uid.retain(|uid, _| pods.iter().any(|pod| pod.metadata.uid.as_ref() == Some(uid)));
-                self.claims.clear();
-                pods.into_iter().for_each(|pod| _ = self.insert(pod));
+    fn apply(&mut self, event: Event<Pod>) -> bool {
+        match event {
+            Event::ListBegan => self.found.clear(),
+            Event::Found(pod) => {
+                self.found.insert(pod.id().uid);
+                return self.insert(pod);
+            }
+            Event::ListEnded => {
+                let found = std::mem::take(&mut self.found);
+                self.retain(|uid| found.contains(uid));
                 (self.is_listed, self.failure) = (true, None);
             }
-            Change::Applied(pod) => return self.insert(pod),
-            Change::Deleted(pod) => {
-                self.by_uid.remove(&pod.id().uid);
-                self.claims.remove(&pod.id().uid);
-            }
-            Change::Failed(error) => self.failure = Some(error.to_string()),
+            Event::Applied(pod) => return self.insert(pod),
+            Event::Deleted(pod) => self.retain(|uid| pod.metadata.uid.as_ref() != Some(uid)),
+            Event::Failed(error) => self.failure = Some(error.to_string()),
+            Event::Resumed => self.failure = None,
         }
         true
     }
 
+    fn retain(&mut self, stays: impl Fn(&String) -> bool) {
+        self.by_uid.retain(|uid, _| stays(uid));
+        self.claims.retain(|uid, _| stays(uid));
+        self.sizes.retain(|uid, _| stays(uid));
+    }
+
+    /// Cuts the pod down to its name if its namespace has no room left for more.
+    fn fit(&mut self, pod: Pod) -> Pod {
+        let (PodId { namespace, uid, .. }, mut pod) = (pod.id(), pod_trim::trimmed(pod));
+        self.sizes.remove(&uid);
+        let others: usize =
+            self.sizes.values().filter(|(own, _)| *own == namespace).map(|(_, size)| size).sum();
+        let mut size = pod_trim::size(&pod);
+        if others + size > NAMESPACE_MEMORY {
+            let refusal = format!(
+                "the specs of this namespace's pods with live volumes take more than {} MiB on this node: list \
+                 fewer volumes or items",
+                NAMESPACE_MEMORY >> 20
+            );
+            (pod, size) = (Pod { refusal: Some(refusal), ..pod_trim::bare(&pod) }, 0);
+        }
+        self.sizes.insert(uid, (namespace, size));
+        pod.size = size;
+        pod
+    }
+
     fn insert(&mut self, pod: Pod) -> bool {
         let claims = claims_of(&pod);
-        let (uid, pod) = (pod.id().uid, Arc::new(essentials(pod)));
+        let (uid, pod) = (pod.id().uid, Arc::new(self.fit(pod)));
         let have_claims_changed = self.claims.remove(&uid).unwrap_or_default() != claims;
         if !claims.is_empty() {
             self.claims.insert(uid.clone(), claims);
@@ -148,7 +190,7 @@ fn claims_of(pod: &Pod) -> Vec<ClaimUse> {
     let uses = pod.spec.volumes.iter().filter(|_| !has_ended).filter_map(|volume| {
         let (name, has_reader) = match &volume.persistent_volume_claim {
             Some(source) => (source.claim_name.clone(), source.read_only == Some(true)),
-            None if volume.other.contains_key("ephemeral") => {
+            None if volume.other.0.as_deref() == Some("ephemeral") => {
                 (format!("{}-{}", pod.id().name, volume.name), false)
             }
             None => return None,
@@ -158,19 +200,41 @@ fn claims_of(pod: &Pod) -> Vec<ClaimUse> {
     uses.filter(|own| own.has_reader || !is_deleted).collect()
 }
 
-fn essentials(mut pod: Pod) -> Pod {
-    pod.metadata.resource_version = None;
-    if pod
-        .spec
-        .volumes
-        .iter()
-        .any(|volume| volume.csi.as_ref().is_some_and(|csi| csi.driver == LIVE_CSI_DRIVER))
-    {
-        return pod;
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(namespace: &str, uid: usize, items: usize) -> Pod {
+        let items: Vec<_> = (0..items).map(|n| json!({"key": "k", "path": format!("{n:01000}")})).collect();
+        let live = json!({"driver": "projected.flexor.dev", "volumeAttributes": {"sourceVolume": "source"}});
+        let volumes = json!([
+            {"name": "live", "csi": live},
+            {"name": "source", "configMap": {"name": "app", "items": items}},
+            {"name": "native", "configMap": {"name": "app"}},
+        ]);
+        let metadata =
+            json!({"namespace": namespace, "name": "p", "uid": uid.to_string(), "annotations": {"a": "b"}});
+        serde_json::from_value(json!({"metadata": metadata, "spec": {"volumes": volumes}})).unwrap()
     }
-    let mut bare = Pod::default();
-    (bare.metadata.namespace, bare.metadata.name, bare.metadata.uid) =
-        (pod.metadata.namespace, pod.metadata.name, pod.metadata.uid);
-    bare.spec.security_context = pod.spec.security_context;
-    bare
+
+    #[test]
+    fn one_namespaces_large_pods_take_bounded_memory_and_refuse_only_themselves() {
+        let mut table = PodTable::default();
+        (0..20).for_each(|uid| _ = table.apply(Event::Applied(pod("greedy", uid, 1000))));
+        table.apply(Event::Applied(pod("modest", 20, 1)));
+        let kept = |table: &PodTable, uid: usize| table.by_uid[&uid.to_string()].borrow().clone();
+        assert_eq!((0..20).filter(|uid| kept(&table, *uid).refusal.is_none()).count(), 3);
+        assert!(kept(&table, 19).spec.volumes.is_empty());
+        let modest = kept(&table, 20);
+        assert_eq!(
+            (&modest.refusal, modest.spec.volumes.len(), &modest.metadata.annotations),
+            (&None, 2, &None)
+        );
+
+        table.apply(Event::Deleted(pod("greedy", 0, 0)));
+        table.apply(Event::Applied(pod("greedy", 19, 1000)));
+        assert_eq!(kept(&table, 19).refusal, None);
+    }
 }

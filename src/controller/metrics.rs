@@ -1,4 +1,4 @@
-//! The state of rollouts, which only the leader knows and so exports.
+//! The state of rollouts and of nodes, which only the leader knows and so exports.
 
 use std::sync::{Arc, Mutex};
 
@@ -6,16 +6,18 @@ use kube::ResourceExt;
 
 use super::mirror::Objects;
 use crate::{
-    api::{FlexDriver, FlexDriverStatus},
+    api::{AGENT_UNREACHABLE, FlexDriver, FlexDriverStatus, FlexNode},
     support::{
         lock,
         metrics::{self, Labels},
     },
 };
 
-/// The FlexDrivers as last seen, or `None` unless this controller leads.
+type Seen = (Objects<FlexDriver>, Objects<FlexNode>);
+
+/// The FlexDrivers and the FlexNodes as last seen, or `None` unless this controller leads.
 #[derive(Clone, Default)]
-pub struct Exported(Arc<Mutex<Option<Objects<FlexDriver>>>>);
+pub struct Exported(Arc<Mutex<Option<Seen>>>);
 
 impl Exported {
     pub fn start() -> Self {
@@ -23,6 +25,10 @@ impl Exported {
         let own = exported.clone();
         metrics::gauge("controller_leader", "1 for the controller that leads", move || {
             vec![(vec![], lock(&own.0).is_some().into())]
+        });
+        let own = exported.clone();
+        metrics::gauge("nodes", "The nodes on which an agent has run", move || {
+            lock(&own.0).iter().flat_map(|(_, nodes)| count_nodes(nodes)).collect()
         });
         exported.for_each_driver("driver_nodes", "A FlexDriver's nodes", "state", |status| {
             let FlexDriverStatus { desired_nodes, updated_nodes, ready_nodes, unreachable_nodes, .. } =
@@ -42,8 +48,8 @@ impl Exported {
         exported
     }
 
-    pub fn set(&self, drivers: Option<Objects<FlexDriver>>) {
-        *lock(&self.0) = drivers;
+    pub fn set(&self, seen: Option<Seen>) {
+        *lock(&self.0) = seen;
     }
 
     fn for_each_driver(
@@ -56,7 +62,7 @@ impl Exported {
         let own = self.clone();
         metrics::gauge(name, help, move || {
             let mut series: Vec<(Labels, u64)> = vec![];
-            for driver in lock(&own.0).iter().flat_map(Objects::values) {
+            for driver in lock(&own.0).iter().flat_map(|(drivers, _)| drivers.values()) {
                 let names = [("flexdriver", driver.name_any()), ("driver", driver.spec.driver.to_string())];
                 for (kind, value) in driver.status.iter().flat_map(read) {
                     series.push(([&names[..], &[(label, kind.to_owned())]].concat(), value.into()));
@@ -65,4 +71,16 @@ impl Exported {
             series
         });
     }
+}
+
+fn count_nodes(nodes: &Objects<FlexNode>) -> [(Labels, u64); 3] {
+    let state = |node: &FlexNode| match node.ready()? {
+        ready if ready.holds("Ready") => Some("ready"),
+        ready if ready.reason == AGENT_UNREACHABLE => Some("unreachable"),
+        _ => Some("not_ready"),
+    };
+    ["ready", "not_ready", "unreachable"].map(|wanted| {
+        let count = nodes.values().filter(|node| state(node) == Some(wanted)).count();
+        (vec![("state", wanted.to_owned())], count as u64)
+    })
 }

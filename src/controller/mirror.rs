@@ -2,23 +2,22 @@
 
 use std::{
     collections::BTreeMap,
-    fmt::Debug,
     sync::{Arc, Mutex},
 };
 
 use kube::{
-    Api, Resource,
+    Api,
     api::{Patch, PatchParams},
     runtime::watcher,
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::{
     cluster::{
         self, ApiError, call,
-        follow::{self, Change},
+        follow::{self, Change, Watchable},
     },
     support::{Task, lock},
 };
@@ -26,7 +25,7 @@ use crate::{
 /// By name; or by `namespace/name` for a kind that is watched in every namespace.
 pub type Objects<K> = BTreeMap<String, Arc<K>>;
 
-pub trait Mirrored: Resource + Clone + Debug + PartialEq + DeserializeOwned + Send + Sync + 'static {
+pub trait Mirrored: Watchable + PartialEq + Sync {
     /// Drops what the controller never reads. Returns whether the object is of any interest.
     fn trim(&mut self) -> bool {
         self.meta_mut().annotations = None;
@@ -40,55 +39,68 @@ pub trait Mirrored: Resource + Clone + Debug + PartialEq + DeserializeOwned + Se
 
 pub struct Mirror<K> {
     pub api: Api<K>,
-    objects: Arc<Mutex<Option<Objects<K>>>>,
+    state: Arc<Mutex<State<K>>>,
     _watch: Task,
+}
+
+struct State<K> {
+    objects: Objects<K>,
+    /// False before the first list, and while the watch fails.
+    is_current: bool,
 }
 
 impl<K: Mirrored> Mirror<K> {
     pub fn follow(api: Api<K>, config: watcher::Config, changes: &watch::Sender<()>) -> Self {
-        let objects = Arc::new(Mutex::new(None));
-        let (shared, changes, url) = (objects.clone(), changes.clone(), api.resource_url().to_owned());
+        let state = Arc::new(Mutex::new(State { objects: Objects::new(), is_current: false }));
+        let (shared, changes, url) = (state.clone(), changes.clone(), api.resource_url().to_owned());
         let watch = Task::spawn(follow::follow(api.clone(), config, move |change| {
-            let is_news = match (change, &mut *lock(&shared)) {
-                (Change::Listed(all), objects) => {
+            let State { objects, is_current } = &mut *lock(&shared);
+            let is_news = match change {
+                Change::Listed(all) => {
                     let kept = all
                         .into_iter()
                         .filter_map(|mut object| object.trim().then(|| (object.key(), Arc::new(object))));
-                    *objects = Some(kept.collect());
+                    (*objects, *is_current) = (kept.collect(), true);
                     true
                 }
-                (Change::Applied(object), Some(objects)) => put(objects, object),
-                (Change::Deleted(object), Some(objects)) => objects.remove(&object.key()).is_some(),
+                Change::Applied(object) => put(objects, object),
+                Change::Deleted(object) => objects.remove(&object.key()).is_some(),
                 // Nothing is decided on a copy that may have stopped following.
-                (Change::Failed(error), objects) => {
+                Change::Failed(error) => {
                     tracing::warn!(%error, url, "a watch failed");
-                    objects.take().is_some()
+                    std::mem::replace(is_current, false)
                 }
-                (_, None) => false,
+                Change::Resumed => !std::mem::replace(is_current, true),
             };
             if is_news {
                 changes.send_replace(());
             }
         }));
-        Self { api, objects, _watch: watch }
+        Self { api, state, _watch: watch }
     }
 
     pub fn snapshot(&self) -> Option<Objects<K>> {
-        lock(&self.objects).clone()
+        let state = lock(&self.state);
+        state.is_current.then(|| state.objects.clone())
     }
 
     /// Takes in the answer to a write, so that the next pass does not repeat it.
     pub fn wrote(&self, mut object: K) {
         object.meta_mut().managed_fields = None;
-        if let Some(objects) =
-            lock(&self.objects).as_mut().filter(|objects| objects.contains_key(&object.key()))
-        {
+        let objects = &mut lock(&self.state).objects;
+        if objects.contains_key(&object.key()) {
             put(objects, object);
         }
     }
 
     pub async fn merge(&self, name: &str, patch: Value) -> Result<(), ApiError> {
         call(self.api.patch(name, &PatchParams::default(), &Patch::Merge(patch)))
+            .await
+            .map(|object| self.wrote(object))
+    }
+
+    pub async fn merge_status(&self, name: &str, patch: Value) -> Result<(), ApiError> {
+        call(self.api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)))
             .await
             .map(|object| self.wrote(object))
     }

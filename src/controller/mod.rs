@@ -89,7 +89,9 @@ async fn lead_once(
 
 async fn export(exported: &Exported, world: &World, mut changes: watch::Receiver<()>) {
     while changes.changed().await.is_ok() {
-        exported.set(world.drivers.snapshot());
+        exported.set(world.drivers.snapshot().zip(world.flex_nodes.snapshot()));
+        // A copy of every FlexNode is too dear to make at each of a large fleet's changes.
+        tokio::time::sleep(Duration::from_millis(500)).await;
     }
 }
 

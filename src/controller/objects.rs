@@ -11,7 +11,10 @@ use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
 use super::mirror::Mirrored;
-use crate::api::{Amount, FLEX_CSI_DRIVER, FlexDriver, FlexNode};
+use crate::{
+    api::{Amount, FLEX_CSI_DRIVER, FlexDriver, FlexNode},
+    cluster::follow::Watchable,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
 #[resource(inherit = v1::Node)]
@@ -179,6 +182,12 @@ impl Mirrored for VolumeAttachment {
         self.spec.attacher == FLEX_CSI_DRIVER
     }
 }
+
+// These types take only text from fields that the API server validates, so decoding them cannot fail.
+impl Watchable for Node {}
+impl Watchable for AgentPod {}
+impl Watchable for Volume {}
+impl Watchable for StoredRevision {}
 
 impl Mirrored for ConfigMap {}
 impl Mirrored for FlexDriver {}

@@ -20,9 +20,10 @@ const PRIORITY: u8 = 0x20;
 /// `:authority: localhost`, as Go's gRPC encodes it.
 const LOCALHOST: &[u8] = b"\x41\x86\xa0\xe4\x1d\x13\x9d\x09";
 
-pub fn corrected(mut socket: UnixStream) -> DuplexStream {
+/// Returns the server's end, and the work that serves it until the connection ends.
+pub fn corrected(mut socket: UnixStream) -> (DuplexStream, impl Future<Output = ()>) {
     let (server, mut own) = tokio::io::duplex(MAX_FRAME);
-    tokio::spawn(async move {
+    let relay = async move {
         let ((from_client, mut to_client), (mut from_server, to_server)) =
             (socket.split(), tokio::io::split(&mut own));
         // Either side's end, clean or not, is the end of the connection.
@@ -30,8 +31,8 @@ pub fn corrected(mut socket: UnixStream) -> DuplexStream {
             _ = forward(BufReader::new(from_client), to_server) => {}
             _ = tokio::io::copy(&mut from_server, &mut to_client) => {}
         }
-    });
-    server
+    };
+    (server, relay)
 }
 
 struct Frame {

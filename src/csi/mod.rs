@@ -2,7 +2,9 @@
 
 mod authority;
 mod identity;
+mod intake;
 mod node;
+mod pending;
 mod registration;
 mod sockets;
 mod status;

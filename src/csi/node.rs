@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use tonic::{Request, Status};
 
+use super::pending::Pending;
 use super::{
     Answer,
     proto::csi::{
@@ -93,7 +94,9 @@ impl node_server::Node for Node {
     ) -> Answer<NodePublishVolumeResponse> {
         let request = request.into_inner();
         let is_staged = !request.staging_target_path.is_empty();
-        let request = decode_publish(request)?;
+        let mut request = decode_publish(request)?;
+        request.drop_secrets_if_too_large();
+        let _pending = Pending::admit(&request)?;
         if self.plugin == Plugin::Flex && !request.is_inline && !is_staged {
             return Err(Status::failed_precondition(
                 "staging_target_path is required for a persistent volume",
@@ -208,6 +211,7 @@ fn decode_publish(request: NodePublishVolumeRequest) -> Result<Publish, Status> 
         has_reader_mode: matches!(mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly),
         attachment: AttachmentMetadata::from_map(&request.publish_context),
         context,
+        is_too_large: false,
     })
 }
 

@@ -17,8 +17,8 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{service::Routes, transport::Server};
 
 use super::{
-    authority,
     identity::Identity,
+    intake,
     node::Node,
     proto::{
         csi::{identity_server::IdentityServer, node_server::NodeServer},
@@ -113,9 +113,12 @@ impl Socket {
         let listener = UnixListener::bind(&path).during("listen on", &path)?;
         std::fs::set_permissions(&path, Permissions::from_mode(0o600)).during("protect", &path)?;
         let inode = path.metadata().during("inspect", &path)?.ino();
-        let connections = UnixListenerStream::new(listener).map_ok(authority::corrected);
+        let connections = UnixListenerStream::new(listener).and_then(intake::accept_in_turn);
+        let routes =
+            Routes::from(routes.into_axum_router().layer(axum::middleware::from_fn(intake::read_in_turn)));
         let server = Task::spawn(async move {
-            if let Err(error) = Server::builder().add_routes(routes).serve_with_incoming(connections).await {
+            let mut server = Server::builder().initial_stream_window_size(intake::WINDOW);
+            if let Err(error) = server.add_routes(routes).serve_with_incoming(connections).await {
                 tracing::error!(%error, "a gRPC server has failed");
             }
         });

@@ -34,6 +34,7 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::PersistentNamesake
         | VolumeError::AttachedForReaders
         | VolumeError::NotAttached
+        | VolumeError::UnknownAction
         | VolumeError::Selection(_) => Code::FailedPrecondition,
         VolumeError::StillRunning => Code::Aborted,
         VolumeError::Kept(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
@@ -44,7 +45,7 @@ fn catalogue_code(error: &CatalogueError) -> Code {
     use CatalogueError::*;
     match error {
         Unheard | Namespace(_) => Code::Unavailable,
-        Unknown { .. } => Code::NotFound,
+        Unknown { .. } | Misnamed { .. } => Code::NotFound,
         NotGranted { .. } | Leaving { .. } | NotReady { .. } => Code::FailedPrecondition,
         Closed { .. } | NamespaceClosed { .. } | OptionClosed { .. } => Code::PermissionDenied,
     }

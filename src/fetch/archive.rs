@@ -1,4 +1,4 @@
-//! One file out of a tar archive, or out of a stack of image layers. Nothing is ever unpacked to disk.
+//! One file out of a download, or out of a stack of image layers. Nothing is ever unpacked to disk.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -12,6 +12,11 @@ use super::{FILE_CAP, FetchError};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+const XZ: &[u8] = b"\xfd7zXZ\0";
+const BZIP2: &[u8] = b"BZh";
+const ZIP: &[u8] = b"PK\x03\x04";
+/// What `xz -9` needs to be read, in KiB.
+const XZ_MEMORY: u32 = 70 << 10;
 const MAX_LINKS: usize = 40;
 /// Bounds the memory of an archive's index.
 const MAX_INDEX_BYTES: usize = 64 << 20;
@@ -21,7 +26,6 @@ enum Entry {
     /// With its place among the archive's entries.
     File(usize),
     Folder,
-    /// A hard link is read as a symlink from the root.
     Link(String),
     Other,
 }
@@ -42,6 +46,9 @@ fn expanded(mut file: &File) -> io::Result<Box<dyn Read + '_>> {
     Ok(match reader.fill_buf()? {
         start if start.starts_with(GZIP) => Box::new(flate2::bufread::MultiGzDecoder::new(reader)),
         start if start.starts_with(ZSTD) => Box::new(zstd::Decoder::with_buffer(reader)?),
+        start if start.starts_with(XZ) => {
+            Box::new(lzma_rust2::XzReader::new_mem_limit(reader, true, XZ_MEMORY))
+        }
         _ => Box::new(reader),
     })
 }
@@ -119,7 +126,11 @@ impl Layer {
             }
             (None, EntryType::Directory) => _ = self.entries.insert(path, Entry::Folder),
             (None, EntryType::Symlink) => _ = self.entries.insert(path, Entry::Link(target)),
-            (None, EntryType::Link) => _ = self.entries.insert(path, Entry::Link(format!("/{target}"))),
+            // A hard link is the file as this layer has it, whatever later layers do to the other name.
+            (None, EntryType::Link) => {
+                let known = self.entries.get(&names(&target).collect::<Vec<_>>().join("/")).cloned();
+                self.entries.insert(path, known.unwrap_or_else(|| Entry::Link(format!("/{target}"))));
+            }
             (None, _) => _ = self.entries.insert(path, Entry::Other),
         }
     }
@@ -187,7 +198,45 @@ pub fn find(layers: &[Layer], path: &str) -> Result<Option<Vec<u8>>, FetchError>
     Err(missing())
 }
 
+#[derive(PartialEq)]
+enum Packing {
+    Zip,
+    Tar,
+    /// One file, which may be compressed.
+    None,
+}
+
+fn packing(download: &File) -> Result<Packing, FetchError> {
+    let mut start = vec![];
+    expanded(download)
+        .and_then(|content| content.take(512).read_to_end(&mut start))
+        .map_err(FetchError::Unpack)?;
+    // The oldest tar format has no magic number, but every header has a checksum.
+    let is_tar = start.len() == 512
+        && Archive::new(&start[..])
+            .entries()
+            .is_ok_and(|entries| entries.raw(true).next().is_some_and(|first| first.is_ok()));
+    match start {
+        _ if is_tar => Ok(Packing::Tar),
+        _ if start.starts_with(ZIP) => Ok(Packing::Zip),
+        _ if start.starts_with(BZIP2) => Err(FetchError::Bzip2),
+        _ => Ok(Packing::None),
+    }
+}
+
+fn file_of_zip(download: File, path: &str) -> Result<Vec<u8>, FetchError> {
+    let unpack = |error: zip::result::ZipError| FetchError::Unpack(error.into());
+    let mut archive = zip::ZipArchive::new(BufReader::new(download)).map_err(unpack)?;
+    let wanted = names(path).collect::<Vec<_>>().join("/");
+    let index = [format!("./{wanted}"), wanted].iter().find_map(|name| archive.index_for_name(name));
+    let file = index.map(|index| archive.by_index(index)).transpose().map_err(unpack)?;
+    read_capped(file.filter(|file| file.is_file()).ok_or_else(|| FetchError::PathMissing(path.to_owned()))?)
+}
+
 pub fn file_of_archive(download: File, path: &str) -> Result<Vec<u8>, FetchError> {
+    if packing(&download)? == Packing::Zip {
+        return file_of_zip(download, path);
+    }
     let mut archive = Layer::index(download, FILE_CAP)?;
     match archive.escape.take() {
         Some(entry) => Err(FetchError::Escapes(entry)),
@@ -195,10 +244,12 @@ pub fn file_of_archive(download: File, path: &str) -> Result<Vec<u8>, FetchError
     }
 }
 
+/// The download as the file itself, after it is decompressed if need be.
 pub fn whole(download: File) -> Result<Vec<u8>, FetchError> {
-    Some(read_capped(download)?)
-        .filter(|content| !content.starts_with(GZIP) && !content.starts_with(ZSTD))
-        .ok_or(FetchError::NeedsPath)
+    if packing(&download)? != Packing::None {
+        return Err(FetchError::NeedsPath);
+    }
+    read_capped(expanded(&download).map_err(FetchError::Unpack)?)
 }
 
 #[cfg(test)]
@@ -243,6 +294,8 @@ mod tests {
             (&["bin/other=x", "bin=file", "bin/d=low"], "PathMissing"),
             (&["usr/bin/d->../../../opt/real", "bin->/usr/bin opt/real=linked"], "linked"),
             (&["first=hard bin/d=>first"], "hard"),
+            (&["first=newer", "first=hard bin/d=>first"], "hard"),
+            (&[".wh.first=", "./first=hard bin/d=>./first"], "hard"),
             (&["bin/d->d"], "PathMissing"),
             (&["bin/d/inner=x"], "PathMissing"),
         ] {
@@ -250,6 +303,27 @@ mod tests {
                 layers.iter().map(|layer| Layer::index(archive(layer), FILE_CAP).unwrap()).collect();
             assert_eq!(text(find(&stack, "/bin/d")), expected, "{layers:?}");
         }
+    }
+
+    #[test]
+    fn each_usual_way_to_pack_a_driver_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let pack = |command: &str| {
+            let script = format!("mkdir -p v1; echo driver >v1/d; rm -f out; {command}");
+            let status =
+                std::process::Command::new("sh").args(["-ec", &script]).current_dir(&folder).status();
+            assert!(status.unwrap().success(), "{command}");
+            File::open(folder.path().join("out")).unwrap()
+        };
+        for command in ["cp v1/d out", "gzip <v1/d >out", "xz -9 <v1/d >out"] {
+            assert_eq!(text(whole(pack(command)).map(Some)), "driver\n", "{command}");
+        }
+        for command in ["tar cf out v1", "tar czf out ./v1", "tar cJf out v1", "zip -qr - v1 >out"] {
+            assert_eq!(text(file_of_archive(pack(command), "./v1/d").map(Some)), "driver\n", "{command}");
+            assert_eq!(text(file_of_archive(pack(command), "v1").map(Some)), "PathMissing", "{command}");
+            assert!(matches!(whole(pack(command)), Err(FetchError::NeedsPath)), "{command}");
+        }
+        assert!(matches!(whole(pack("printf BZh9 >out")), Err(FetchError::Bzip2)));
     }
 
     #[test]

@@ -1,23 +1,25 @@
 //! Pulling from an OCI registry: only the layers that the wanted file depends on, each capped and checked.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client};
 use reqwest::{RequestBuilder, Response, StatusCode, header};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
     FetchError, Web, architecture,
     archive::{self, Layer},
+    login::{DOCKER_HUB, Login, host_and_path},
     web,
 };
-use crate::{api::ImageSource, cluster::call, support::sha256_hex};
+use crate::{api::ImageSource, host::kubernetes_name, support::sha256_hex};
 
-const DOCKER_HUB: &str = "docker.io";
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+/// How many manifests and indexes are read in the search for this node's.
+const MOST_MANIFESTS: usize = 32;
 const DOCUMENT_CAP: u64 = 4 << 20;
 const LAYER_CAP: u64 = 1 << 30;
 const EXPANDED_LAYER_CAP: u64 = 4 << 30;
@@ -70,54 +72,6 @@ fn hex_of(digest: &str) -> Result<&str, FetchError> {
     hex.ok_or_else(|| FetchError::Invalid(format!("{digest:?} is not a sha256 digest")))
 }
 
-/// A pull secret's users and passwords, by registry.
-#[derive(Default)]
-pub struct Login(BTreeMap<String, (String, String)>);
-
-fn host_of(address: &str) -> &str {
-    match address.split_once("://").map_or(address, |(_, rest)| rest).split('/').next().unwrap_or_default() {
-        "index.docker.io" | "registry-1.docker.io" => DOCKER_HUB,
-        host => host,
-    }
-}
-
-impl Login {
-    pub async fn read(client: &Client, namespace: &str, source: &ImageSource) -> Result<Self, FetchError> {
-        let Some(name) = &source.pull_secret else { return Ok(Self::default()) };
-        let unusable = |cause: String| FetchError::PullSecret { name: name.clone(), cause };
-        let secret = call(Api::<Secret>::namespaced(client.clone(), namespace).get(name)).await.map_err(|error| match error.code() {
-            Some(403) => unusable(format!("let the ServiceAccounts flexor-agent and flexor-controller get it, with a Role in {namespace} that names it")),
-            _ => unusable(error.to_string()),
-        })?;
-        let config = secret
-            .data
-            .unwrap_or_default()
-            .remove(".dockerconfigjson")
-            .and_then(|config| Self::parse(&config.0));
-        config.ok_or_else(|| {
-            unusable(
-                "it holds no .dockerconfigjson: make it with kubectl create secret docker-registry"
-                    .to_owned(),
-            )
-        })
-    }
-
-    fn parse(config: &[u8]) -> Option<Self> {
-        let config: serde_json::Value = serde_json::from_slice(config).ok()?;
-        let login = |(address, entry): (&String, &serde_json::Value)| {
-            let joined = entry["auth"]
-                .as_str()
-                .and_then(|auth| String::from_utf8(BASE64_STANDARD.decode(auth).ok()?).ok());
-            let (user, password) = joined
-                .as_deref()
-                .and_then(|joined| joined.split_once(':'))
-                .or(entry["username"].as_str().zip(entry["password"].as_str()))?;
-            Some((host_of(address).to_owned(), (user.to_owned(), password.to_owned())))
-        };
-        Some(Self(config["auths"].as_object()?.iter().filter_map(login).collect()))
-    }
-}
-
 /// An index or an image's manifest, or the image's config.
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -139,6 +93,20 @@ struct Descriptor {
 struct Platform {
     os: String,
     architecture: String,
+    variant: String,
+}
+
+impl Platform {
+    /// An image or an index entry may name no platform at all.
+    fn may_run_here(&self) -> bool {
+        ["linux", ""].contains(&&*self.os)
+            && [architecture(), ""].contains(&kubernetes_name(&self.architecture))
+    }
+
+    /// The best comes first: one that names the architecture, and then the variant that most processors run.
+    fn rank(&self) -> (bool, &str) {
+        (self.architecture.is_empty(), &self.variant)
+    }
 }
 
 pub struct Registry {
@@ -196,27 +164,32 @@ impl Registry {
         Err(FetchError::PathMissing(path.to_owned()))
     }
 
-    /// The manifest for this node's architecture.
+    /// The manifest for this node. An index may list further indexes.
     async fn manifest(&self) -> Result<Document, FetchError> {
-        let top: Document =
-            self.document("manifests", self.reference.digest.as_deref().unwrap_or_default()).await?;
-        let lacking = |offered: Vec<&str>| FetchError::Architecture {
-            node: architecture(),
-            offered: offered.join(", "),
-        };
-        if let Some(config) = &top.config {
-            let Platform { architecture: built_for, .. } = self.document("blobs", &config.digest).await?;
-            return if [architecture(), ""].contains(&&*built_for) {
-                Ok(top)
-            } else {
-                Err(lacking(vec![&built_for]))
-            };
+        let (mut ahead, mut offered) =
+            (vec![self.reference.digest.clone().unwrap_or_default()], BTreeSet::new());
+        for _ in 0..MOST_MANIFESTS {
+            let Some(digest) = ahead.pop() else { break };
+            let document: Document = self.document("manifests", &digest).await?;
+            if let Some(config) = &document.config {
+                let platform: Platform = self.document("blobs", &config.digest).await?;
+                if platform.may_run_here() {
+                    return Ok(document);
+                }
+                offered.insert(platform.architecture);
+            }
+            let (mut own, others): (Vec<_>, Vec<_>) =
+                document.manifests.into_iter().partition(|entry| entry.platform.may_run_here());
+            own.sort_by(|a, b| a.platform.rank().cmp(&b.platform.rank()));
+            ahead.extend(own.into_iter().rev().map(|entry| entry.digest));
+            offered.extend(
+                others
+                    .into_iter()
+                    .filter(|entry| entry.platform.os == "linux")
+                    .map(|entry| entry.platform.architecture),
+            );
         }
-        let for_linux = || top.manifests.iter().filter(|entry| entry.platform.os == "linux");
-        match for_linux().find(|entry| entry.platform.architecture == architecture()) {
-            Some(own) => self.document("manifests", &own.digest).await,
-            None => Err(lacking(for_linux().map(|entry| &*entry.platform.architecture).collect())),
-        }
+        Err(FetchError::Architecture { node: architecture(), offered: Vec::from_iter(offered).join(", ") })
     }
 
     async fn document<T: DeserializeOwned>(&self, kind: &str, digest: &str) -> Result<T, FetchError> {
@@ -230,24 +203,27 @@ impl Registry {
     async fn get(&self, path: &str) -> Result<Response, FetchError> {
         let mut first_error = None;
         for repository in &self.repositories {
-            match self.get_from(&format!("{repository}/{path}")).await {
+            match self.get_from(repository, path).await {
                 Ok(response) => return Ok(response),
+                // It decides how long the next try has to wait.
+                Err(error @ FetchError::Throttled { .. }) => first_error = Some(error),
                 Err(error) => _ = first_error.get_or_insert(error),
             }
         }
         Err(first_error.unwrap_or_else(|| FetchError::Invalid("the image has no registry".to_owned())))
     }
 
-    async fn get_from(&self, url: &str) -> Result<Response, FetchError> {
+    async fn get_from(&self, repository: &str, path: &str) -> Result<Response, FetchError> {
+        let url = &format!("{repository}/{path}");
         let request = || self.web.get(url).header(header::ACCEPT, MANIFEST_TYPES);
-        let logged_in = |request: RequestBuilder| match self.login.0.get(host_of(url)) {
+        let logged_in = |request: RequestBuilder| match self.login.for_repository(repository) {
             Some((user, password)) => request.basic_auth(user, Some(password)),
             None => request,
         };
         let first = self.web.send(request()).await?;
         // After a redirect the challenge would be another host's, which must not be given this one's password.
-        let is_challenged =
-            first.status() == StatusCode::UNAUTHORIZED && host_of(first.url().as_str()) == host_of(url);
+        let is_challenged = first.status() == StatusCode::UNAUTHORIZED
+            && host_and_path(first.url().as_str()).0 == host_and_path(url).0;
         let challenges = first
             .headers()
             .get(header::WWW_AUTHENTICATE)
@@ -320,13 +296,5 @@ mod tests {
         for text in ["", "a b", "https://quay.io/a", "quay.io/../a", "a:", "a@sha256:12", "a@latest"] {
             assert!(Reference::parse(text).is_err(), "{text}");
         }
-    }
-
-    #[test]
-    fn a_login_is_read_in_either_form_and_kept_to_its_registry() {
-        let config = json!({"auths": {"https://index.docker.io/v1/": {"auth": BASE64_STANDARD.encode("me:p:w")}, "a.example:5000": {"username": "u", "password": "p"}}});
-        let Login(logins) = Login::parse(config.to_string().as_bytes()).unwrap();
-        assert_eq!(logins[host_of("https://registry-1.docker.io/v2/a")], ("me".into(), "p:w".into()));
-        assert_eq!(logins.keys().collect::<Vec<_>>(), ["a.example:5000", "docker.io"]);
     }
 }

@@ -8,11 +8,11 @@ use std::{
     time::Duration,
 };
 
-use reqwest::{NoProxy, Proxy, RequestBuilder, Response, StatusCode, Url};
-use rustls::{ClientConfig, RootCertStore};
+use k8s_openapi::jiff::{Timestamp, fmt::rfc2822};
+use reqwest::{NoProxy, Proxy, RequestBuilder, Response, StatusCode, Url, header};
 use sha2::{Digest, Sha256};
 
-use super::FetchError;
+use super::{FetchError, tls};
 use crate::{host::During, support::describe};
 
 pub struct Web(reqwest::Client);
@@ -26,7 +26,8 @@ impl Web {
             own.chain(names.iter().filter_map(|name| environment.get(name).cloned()))
                 .find(|value| !value.is_empty())
         };
-        let mut builder = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls(ca_bundle)?);
+        let mut builder =
+            reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls::config(ca_bundle)?);
         for (name, proxy) in [("HTTPS_PROXY", Proxy::https as fn(String) -> _), ("HTTP_PROXY", Proxy::http)] {
             // The parser's error would quote the address, which may hold a password.
             if let Some(proxy) = variable(name)
@@ -58,24 +59,6 @@ impl Web {
     }
 }
 
-#[allow(deprecated, reason = "it takes the provider that kube uses too, ring")]
-fn tls(ca_bundle: Option<&str>) -> Result<ClientConfig, FetchError> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    // The controller's image has no files but the binary.
-    if roots.is_empty() {
-        roots.add_parsable_certificates(webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().cloned());
-    }
-    if let Some(bundle) = ca_bundle {
-        let blocks =
-            pem::parse_many(bundle).unwrap_or_default().into_iter().map(|block| block.into_contents().into());
-        if roots.add_parsable_certificates(blocks).0 == 0 {
-            return Err(FetchError::Invalid("caBundle holds no certificate: write it as PEM".to_owned()));
-        }
-    }
-    Ok(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
-}
-
 /// Without its user and its query, either of which may be a credential.
 fn shown(url: &Url) -> String {
     format!("{}{}", url.origin().ascii_serialization(), url.path())
@@ -90,14 +73,28 @@ fn unreachable(error: reqwest::Error) -> FetchError {
 
 pub fn accepted(response: Response) -> Result<Response, FetchError> {
     let url = shown(response.url());
+    let retry_after = response
+        .headers()
+        .get(header::RETRY_AFTER)
+        .and_then(|value| delay_in(value.to_str().ok()?, Timestamp::now()));
     Err(match response.status() {
         StatusCode::OK => return Ok(response),
         StatusCode::NOT_FOUND => FetchError::NotFound { url },
         status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
             FetchError::Refused { url, status: status.as_u16() }
         }
+        status if status == StatusCode::TOO_MANY_REQUESTS || retry_after.is_some() => {
+            FetchError::Throttled { url, status: status.as_u16(), retry_after }
+        }
         status => FetchError::Unreachable { url, cause: format!("the server answered {status}") },
     })
+}
+
+/// `Retry-After` is a number of seconds or a date.
+fn delay_in(header: &str, now: Timestamp) -> Option<Duration> {
+    let until_date =
+        || rfc2822::DateTimeParser::new().parse_timestamp(header).ok()?.duration_since(now).try_into().ok();
+    header.trim().parse().ok().map(Duration::from_secs).or_else(until_date)
 }
 
 /// Passes the body on, and checks it against a SHA-256 in hex if there is one.
@@ -134,4 +131,16 @@ pub async fn save(response: Response, sha256: &str, cap: u64, folder: &Path) -> 
         .await?;
     file.rewind().during("read from", folder)?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_read_in_both_of_its_forms() {
+        let delays = ["120", "Thu, 01 Jan 1970 00:02:00 GMT", "soon"]
+            .map(|text| delay_in(text, Timestamp::UNIX_EPOCH));
+        assert_eq!(delays, [Some(Duration::from_secs(120)), Some(Duration::from_secs(120)), None]);
+    }
 }

@@ -3,7 +3,7 @@
 use std::{os::unix::fs::FileTypeExt, path::Path};
 
 use super::{FlexError, driver::Caller, options::VolumeSpec};
-use crate::host::{files, mountinfo};
+use crate::host::{files, mountinfo, off_thread_within};
 
 /// What `mountdevice` left for Flexor to do.
 #[derive(Debug, PartialEq)]
@@ -49,15 +49,18 @@ impl Caller {
             &new.to_string(),
             &old.to_string(),
         ];
-        let resolved = files::resolve(device.as_ref()).await.ok();
-        // Not a FUSE or network filesystem, and not the node's own under a bound folder.
-        let is_own_disk = |mount: mountinfo::Mount| {
+        let named = device.to_owned();
+        // Not a FUSE or network filesystem, and not the node's own under a bound folder. The source of a FUSE
+        // mount may be any path, even one that never answers.
+        let is_own_disk = move |mounted: &Path| {
+            let Some(mount) = mountinfo::at(mounted)? else { return Ok(false) };
             let is_disk = mount.source.metadata().is_ok_and(|source| source.file_type().is_block_device());
-            is_disk
-                && !device.is_empty()
-                && (mount.root == Path::new("/") || mount.source.canonicalize().ok() == resolved)
+            let is_named = || mount.source.canonicalize().ok() == Path::new(&named).canonicalize().ok();
+            Ok(is_disk && !named.is_empty() && (mount.root == Path::new("/") || is_named()))
         };
-        if self.call(&arguments).await?.is_none() && mountinfo::at(mounted)?.is_some_and(is_own_disk) {
+        if self.call(&arguments).await?.is_none()
+            && off_thread_within(self.driver.timeout, mounted, is_own_disk).await?
+        {
             self.disks().grow(mounted).await?;
         }
         Ok(())

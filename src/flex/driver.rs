@@ -1,9 +1,8 @@
 //! One call of a driver, from its arguments to a reply or a readable error.
 
 use std::{
-    collections::BTreeMap,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -11,6 +10,7 @@ use super::{
     redact::Redactor,
     reply::{self, Reply, Status, WrongType},
     reports,
+    slots::{self, MOST_CALLS},
 };
 use crate::{
     api::{Capabilities, DriverName},
@@ -19,31 +19,10 @@ use crate::{
         runner::Runner,
         supervisor::{End, KEPT_BYTES, Outcome},
     },
-    support::{fail_point, lock, metrics::CallLabels},
+    support::{fail_point, metrics::CallLabels},
 };
 
 const WAIT_FOR_ATTACH_TIMEOUT: Duration = Duration::from_secs(600);
-/// For each driver, so that one which hangs cannot take all of the node's processes, nor another driver's share.
-const MOST_CALLS: usize = 256;
-
-/// One of a driver's running calls.
-struct Slot(DriverName);
-
-static RUNNING: Mutex<BTreeMap<DriverName, usize>> = Mutex::new(BTreeMap::new());
-
-impl Slot {
-    fn take(driver: &DriverName) -> Option<Self> {
-        let mut running = lock(&RUNNING);
-        let count = running.entry(driver.clone()).or_default();
-        (*count < MOST_CALLS).then(|| *count += 1).map(|()| Self(driver.clone()))
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        lock(&RUNNING).entry(self.0.clone()).and_modify(|count| *count -= 1);
-    }
-}
 
 /// Sees each call as it ends: its arguments, its outcome and the time that it took.
 pub type Observer = Arc<dyn Fn(&[&str], &Outcome, Duration) + Send + Sync>;
@@ -67,6 +46,8 @@ pub struct Caller {
     /// The file that keeps these calls from overlapping, even across a restart of the agent.
     pub lock: PathBuf,
     pub redactor: Redactor,
+    /// The volume's, or empty. Each namespace has its own limit of calls.
+    pub namespace: String,
 }
 
 /// Every text in it has been redacted.
@@ -110,7 +91,7 @@ pub enum Fault {
     )]
     TooLarge,
     #[error(
-        "was not started, since {MOST_CALLS} calls of this driver are running on the node: find out why they hang"
+        "was not started, since {MOST_CALLS} such calls of this driver are running for this namespace on the node: find out why they hang"
     )]
     TooMany,
     #[error(
@@ -144,7 +125,7 @@ impl Caller {
         } else {
             self.driver.timeout
         };
-        let _slot = Slot::take(name).ok_or_else(|| CallError {
+        let _slot = slots::take(name, &self.namespace, call).await.ok_or_else(|| CallError {
             driver: name.clone(),
             call: call.to_owned(),
             fault: Fault::TooMany,
@@ -239,15 +220,6 @@ mod tests {
             Ok(answer) => if answer.is_some() { "success" } else { "fallback" }.to_owned(),
             Err(fault) => fault.to_string(),
         }
-    }
-
-    #[test]
-    fn each_driver_has_its_own_limit_of_calls() {
-        let [busy, other] = ["limit/busy", "limit/other"].map(|name| name.parse().unwrap());
-        let mut running: Vec<Slot> = std::iter::from_fn(|| Slot::take(&busy)).collect();
-        assert_eq!((running.len(), Slot::take(&other).is_some()), (MOST_CALLS, true));
-        running.pop();
-        assert!(Slot::take(&busy).is_some());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use crate::host::{
     disk_set::DiskSet,
     files,
     loop_device::TemporaryLoop,
-    mountinfo, off_thread_within, unmount,
+    mountinfo, off_thread_within, selinux, unmount,
 };
 
 const DEFAULT_FS_TYPE: &str = "ext4";
@@ -94,7 +94,11 @@ impl Caller {
             writable = off_thread_within(self.driver.timeout, &image, TemporaryLoop::unless_present).await?;
         }
         let source = writable.as_ref().map_or(device.into(), |own| own.path.to_string_lossy());
-        let options = [options, &["ro".to_owned()]].concat();
+        // A later writer would have the runtime relabel the files, which a label for the whole mount prevents.
+        let is_labelled =
+            access != Access::ReadOnly || options.iter().any(|option| option.contains("context="));
+        let label = selinux::mount_option(None).filter(|_| !is_labelled);
+        let options = [options, &["ro".to_owned()], label.as_slice()].concat();
         Ok(self.disks().mount(&source, folder, fs_type, &options).await?)
     }
 

@@ -13,6 +13,7 @@ pub mod redact;
 pub mod reply;
 pub mod reports;
 pub mod shim;
+mod slots;
 pub mod store;
 mod unescape;
 pub mod unmount;

@@ -128,7 +128,7 @@ impl VolumeSpec {
 }
 
 /// Sorted and compact, with the characters that Go escapes escaped.
-fn encode(entries: &BTreeMap<String, String>) -> String {
+pub fn encode(entries: &BTreeMap<String, String>) -> String {
     let json = serde_json::to_string(entries).unwrap_or_default();
     ['<', '>', '&', '\u{2028}', '\u{2029}']
         .into_iter()

@@ -11,10 +11,9 @@ use rustix::{
     io::Errno,
 };
 
-use super::store::holds;
 use crate::{
     api::{DriverName, ExistingFile},
-    host::{During, HostError, files, if_present, mount, mountinfo},
+    host::{During, HostError, content::Content, files, mount, mountinfo},
     support::{fail_point, sha256_hex},
 };
 
@@ -23,6 +22,8 @@ const MODE: u32 = 0o755;
 #[derive(Clone, Debug)]
 pub struct PluginFolder {
     pub path: PathBuf,
+    /// The path is only a guess. A kubelet makes its plugin folder itself, so one that is missing is not the kubelet's.
+    pub is_guessed: bool,
     /// Holds a file for each that Flexor installed: `vendor~name` for a driver, and `vendor~name+file` for
     /// one beside it. For a file that was taken over, it holds the SHA-256 of what Flexor wrote.
     claims: PathBuf,
@@ -46,6 +47,9 @@ pub enum PluginError {
     #[error("the kubelet's plugin folder {} is mounted noexec, so native flexVolume pods cannot use the driver. CSI \
              volumes work: set kubeletPlugin: None, or remount it with exec", .0.display())]
     NoExec(PathBuf),
+    #[error("the kubelet's plugin folder was not found, and is not {}, so native flexVolume pods cannot use the driver. \
+             CSI volumes work: set kubeletPlugin: None, or pass --kubelet-plugin-dir to the agent", .0.display())]
+    NotFound(PathBuf),
     #[error(transparent)]
     Host(#[from] HostError),
 }
@@ -57,6 +61,7 @@ impl PluginError {
             Self::Overwritten(_) => "FileOverwritten",
             Self::ReadOnly(_) => "PluginFolderReadOnly",
             Self::NoExec(_) => "NoExec",
+            Self::NotFound(_) => "PluginFolderNotFound",
             Self::Host(_) => "InstallFailed",
         }
     }
@@ -69,7 +74,13 @@ impl PluginFolder {
         let identity: PathBuf =
             path.ancestors().find_map(canonical).unwrap_or_default().components().collect();
         let claims = state.join("installed").join(&sha256_hex(identity.as_os_str().as_encoded_bytes())[..32]);
-        Self { path, claims, backups: state.join("backups"), pods: kubelet_root.join("pods") }
+        Self {
+            path,
+            is_guessed: false,
+            claims,
+            backups: state.join("backups"),
+            pods: kubelet_root.join("pods"),
+        }
     }
 
     pub fn folder(&self, driver: &DriverName) -> PathBuf {
@@ -110,16 +121,19 @@ impl PluginFolder {
         &self,
         driver: &DriverName,
         name: &str,
-        content: &[u8],
+        content: &Content,
         policy: Option<ExistingFile>,
     ) -> Result<bool, PluginError> {
         let (executable, claim) = (self.folder(driver).join(name), self.claim(driver, name));
+        if self.is_guessed && !self.path.exists() {
+            return Err(PluginError::NotFound(self.path.clone()));
+        }
         if mount::is_noexec(&executable) {
             return Err(PluginError::NoExec(self.path.clone()));
         }
         let (is_ours, may_take) = (claim.exists(), policy == Some(ExistingFile::Replace));
         // Another installer's identical file serves as well, and stays theirs unless it is to be taken over.
-        if holds(&executable, content, MODE) && (is_ours || !may_take) {
+        if content.is_at(&executable, MODE) && (is_ours || !may_take) {
             return Ok(false);
         }
         if is_overwritten(&claim, &executable) {
@@ -139,25 +153,18 @@ impl PluginFolder {
         let staged = self.path.join(format!(".{}.new", driver.folder()));
         let install = || {
             files::create_folders(&self.path, MODE)?;
-            let old =
-                if is_taken { if_present(fs::read(&executable)).during("read", &executable)? } else { None };
-            if let Some(old) = old.as_ref().filter(|_| is_foreign) {
-                files::replace(
-                    &self.backups.join(driver.folder()).join(format!("{name}.{}", &sha256_hex(old)[..16])),
-                    old,
-                    0o700,
-                )?;
+            let old = Content::File(executable.clone());
+            let old_sum = if is_taken && executable.exists() { old.sha256()? } else { String::new() };
+            if is_foreign && !old_sum.is_empty() {
+                let backup = self.backups.join(driver.folder()).join(format!("{name}.{}", &old_sum[..16]));
+                files::replace_from(&backup, old.open()?, 0o700)?;
             }
-            let own_sum = if is_taken { sha256_hex(content) } else { String::new() };
+            let own_sum = if is_taken { content.sha256()? } else { String::new() };
             if !is_ours || is_taken {
                 // Either content counts as Flexor's until the rename is known to have happened.
-                files::replace(
-                    &claim,
-                    format!("{own_sum} {}", old.map(sha256_hex).unwrap_or_default()).trim().as_bytes(),
-                    0o600,
-                )?;
+                files::replace(&claim, format!("{own_sum} {old_sum}").trim().as_bytes(), 0o600)?;
             }
-            files::write_new(&staged, content, MODE)?;
+            files::write_new(&staged, content.open()?, MODE)?;
             fail_point("driver staged");
             files::create_folders(&self.folder(driver), MODE)?;
             move_into_place(&staged, &executable, content, is_ours || is_foreign)?;
@@ -222,20 +229,20 @@ fn sums_in(claim: &Path) -> String {
 /// Whether the installer that a file was taken from has written it again.
 fn is_overwritten(claim: &Path, file: &Path) -> bool {
     let own = sums_in(claim);
-    !own.is_empty() && fs::read(file).is_ok_and(|found| !own.contains(&sha256_hex(found)))
+    !own.is_empty() && Content::File(file.to_owned()).sha256().is_ok_and(|found| !own.contains(&found))
 }
 
 fn move_into_place(
     staged: &Path,
     executable: &Path,
-    content: &[u8],
+    content: &Content,
     may_replace: bool,
 ) -> Result<(), HostError> {
     let flags = if may_replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
     match rustix::fs::renameat_with(CWD, staged, CWD, executable, flags) {
         // The driver's folder is a mount of its own.
         Err(Errno::XDEV) => {
-            files::remove_file(staged).and_then(|()| files::replace(executable, content, MODE))
+            files::remove_file(staged).and_then(|()| files::replace_from(executable, content.open()?, MODE))
         }
         // The filesystem lacks the flag.
         Err(Errno::INVAL) => fs::rename(staged, executable).during("install", executable),
@@ -258,21 +265,35 @@ mod tests {
     #[test]
     fn only_a_change_is_written_and_always_to_a_new_inode() {
         let (_root, folder, driver) = folder();
-        assert!(folder.publish(&driver, "share", b"one", None).unwrap());
+        assert!(folder.publish(&driver, "share", &"one".into(), None).unwrap());
         let running = fs::File::open(folder.executable(&driver)).unwrap();
-        assert!(!folder.publish(&driver, "share", b"one", None).unwrap());
-        assert!(folder.publish(&driver, "share", b"two", None).unwrap());
+        assert!(!folder.publish(&driver, "share", &"one".into(), None).unwrap());
+        assert!(folder.publish(&driver, "share", &"two".into(), None).unwrap());
         assert_eq!(running.metadata().unwrap().nlink(), 0);
         assert_eq!(std::io::read_to_string(running).unwrap(), "one");
         assert_eq!(files::list(&folder.path).unwrap(), [folder.folder(&driver)]);
     }
 
     #[test]
+    fn a_folder_that_is_only_a_guess_is_never_made() {
+        let (_root, mut folder, driver) = folder();
+        folder.is_guessed = true;
+        assert!(matches!(
+            folder.publish(&driver, "share", &"ours".into(), None),
+            Err(PluginError::NotFound(_))
+        ));
+        assert!(!folder.path.exists());
+    }
+
+    #[test]
     fn a_foreign_file_is_never_claimed() {
         let (_root, folder, driver) = folder();
         files::replace(&folder.executable(&driver), b"theirs", MODE).unwrap();
-        assert!(!folder.publish(&driver, "share", b"theirs", None).unwrap());
-        assert!(matches!(folder.publish(&driver, "share", b"ours", None), Err(PluginError::Conflict(_))));
+        assert!(!folder.publish(&driver, "share", &"theirs".into(), None).unwrap());
+        assert!(matches!(
+            folder.publish(&driver, "share", &"ours".into(), None),
+            Err(PluginError::Conflict(_))
+        ));
         assert_eq!(
             (folder.claimed().unwrap(), fs::read(folder.executable(&driver)).unwrap()),
             (vec![], b"theirs".to_vec())
@@ -282,13 +303,16 @@ mod tests {
     #[test]
     fn a_claim_holds_for_one_folder_however_that_is_spelled() {
         let (root, folder, driver) = folder();
-        folder.publish(&driver, "share", b"ours", None).unwrap();
+        folder.publish(&driver, "share", &"ours".into(), None).unwrap();
         std::os::unix::fs::symlink(&folder.path, root.path().join("link")).unwrap();
         let [same, other] =
             ["link", "other"].map(|name| PluginFolder::new(root.path().join(name), root.path(), root.path()));
-        assert!(same.publish(&driver, "share", b"newer", None).unwrap());
+        assert!(same.publish(&driver, "share", &"newer".into(), None).unwrap());
         files::replace(&other.executable(&driver), b"theirs", MODE).unwrap();
-        assert!(matches!(other.publish(&driver, "share", b"ours", None), Err(PluginError::Conflict(_))));
+        assert!(matches!(
+            other.publish(&driver, "share", &"ours".into(), None),
+            Err(PluginError::Conflict(_))
+        ));
         assert!(other.withdraw(&driver).unwrap());
         assert_eq!(fs::read(other.executable(&driver)).unwrap(), b"theirs");
     }
@@ -296,7 +320,7 @@ mod tests {
     #[test]
     fn a_driver_stays_while_a_native_volume_needs_it_and_siblings_stay_after() {
         let (_root, folder, driver) = folder();
-        folder.publish(&driver, "share", b"ours", None).unwrap();
+        folder.publish(&driver, "share", &"ours".into(), None).unwrap();
         fs::write(folder.folder(&driver).join("config"), "theirs").unwrap();
         let volume = folder.pods.join("uid/volumes/example~share/data");
         fs::create_dir_all(&volume).unwrap();

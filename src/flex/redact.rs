@@ -1,6 +1,9 @@
 //! Keeping secret values out of everything that quotes a driver.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 
@@ -13,15 +16,24 @@ const WINDOW: usize = 12;
 const MARGIN: usize = 8 * WINDOW;
 /// How much of a driver's text is shown.
 const SHOWN_BYTES: usize = 600;
-const WITHHELD: &str =
-    "[withheld: it may repeat secret values, which the agent has not known since it restarted]";
+/// What a value takes in memory besides its bytes.
+const PER_VALUE: u64 = 64;
+const WITHHELD: &str = "[withheld: it may repeat secret values, which the agent does not have since it restarted or ran short of memory]";
 
 #[derive(Clone, Default)]
 pub struct Redactor {
-    /// Every form in which a driver is likely to print a value.
-    forms: Arc<Vec<Vec<u8>>>,
-    /// The driver was given values that this process never saw.
+    secrets: Vec<Arc<Values>>,
+    /// The driver was given values that this process does not have.
     is_blind: bool,
+    /// A value shorter than this is hidden only where it stands as a whole word.
+    shortest_inside_words: usize,
+}
+
+/// One version of a Secret. The forms in which a driver may print the values are many times as large, so they are
+/// made only while a text is searched.
+struct Values {
+    values: Vec<Vec<u8>>,
+    _charge: Box<dyn Send + Sync>,
 }
 
 impl Redactor {
@@ -29,16 +41,29 @@ impl Redactor {
         Self { is_blind: true, ..Self::default() }
     }
 
-    pub fn learn(&mut self, secrets: &Secrets) {
-        let forms = Arc::make_mut(&mut self.forms);
-        forms.extend(secrets.0.values().flat_map(|value| forms_of(value)).filter(|form| !form.is_empty()));
-        forms.sort();
-        forms.dedup();
+    /// For a driver's author, who tries it with values such as `a` and still has to read its output.
+    pub fn for_author() -> Self {
+        Self { shortest_inside_words: 6, ..Self::default() }
     }
 
-    /// All of the text, on one line and safe to show.
-    pub fn whole(&self, text: &str) -> String {
-        self.excerpt(text, 0..text.len())
+    pub fn learn(&mut self, secrets: &Secrets) {
+        self.learn_within(secrets, |_| Some(()));
+    }
+
+    /// Like [`Self::learn`], if `charge` finds room for so many bytes. Otherwise all text is withheld from now on.
+    pub fn learn_within<C: Send + Sync + 'static>(
+        &mut self,
+        secrets: &Secrets,
+        charge: impl FnOnce(u64) -> Option<C>,
+    ) {
+        let values: Vec<Vec<u8>> = BTreeSet::from_iter(secrets.0.values()).into_iter().cloned().collect();
+        if values.is_empty() || self.secrets.iter().any(|known| known.values == values) {
+            return;
+        }
+        match charge(values.iter().map(|value| value.len() as u64 + PER_VALUE).sum()) {
+            Some(charge) => self.secrets.push(Arc::new(Values { values, _charge: Box::new(charge) })),
+            None => self.is_blind = true,
+        }
     }
 
     /// The start of the text, on one line and safe to show.
@@ -76,32 +101,61 @@ impl Redactor {
     }
 
     fn hidden(&self, text: &[u8]) -> Vec<bool> {
-        let mut hidden = self.found_in(text);
-        if !self.forms.is_empty() {
-            let (plain, origins) = unescape(text);
-            let secret = origins.into_iter().zip(self.found_in(&plain)).filter(|(_, is_found)| *is_found);
-            secret.for_each(|(origin, _)| hidden[origin].fill(true));
+        if self.secrets.is_empty() || text.is_empty() {
+            return vec![false; text.len()];
         }
-        hidden
-    }
-
-    fn found_in(&self, text: &[u8]) -> Vec<bool> {
-        let mut hidden = vec![false; text.len()];
-        for form in self.forms.iter() {
-            let width = form.len().min(WINDOW);
-            let mut places: HashMap<&[u8], Vec<usize>> = HashMap::new();
-            text.windows(width)
-                .enumerate()
-                .for_each(|(at, window)| places.entry(window).or_default().push(at));
-            for at in form.windows(width).filter_map(|window| places.remove(window)).flatten() {
-                hidden[at..at + width].fill(true);
+        let (plain, origins) = unescape(text);
+        let [mut as_it_is, mut unescaped] =
+            [text, &plain].map(|text| Search::new(text, self.shortest_inside_words));
+        for form in self.secrets.iter().flat_map(|known| &known.values).flat_map(|value| forms_of(value)) {
+            as_it_is.hide(&form);
+            if plain != text {
+                unescaped.hide(&form);
             }
         }
-        hidden
+        let secret = origins.into_iter().zip(unescaped.hidden).filter(|(_, is_found)| *is_found);
+        secret.for_each(|(origin, _)| as_it_is.hidden[origin].fill(true));
+        as_it_is.hidden
     }
 }
 
-fn forms_of(value: &[u8]) -> Vec<Vec<u8>> {
+/// One text, indexed once for each width of window, so that the work is linear in the size of the secrets.
+struct Search<'a> {
+    text: &'a [u8],
+    shortest_inside_words: usize,
+    places: [Option<HashMap<&'a [u8], Vec<usize>>>; WINDOW],
+    hidden: Vec<bool>,
+}
+
+impl<'a> Search<'a> {
+    fn new(text: &'a [u8], shortest_inside_words: usize) -> Self {
+        Self { text, shortest_inside_words, places: Default::default(), hidden: vec![false; text.len()] }
+    }
+
+    fn hide(&mut self, form: &[u8]) {
+        let (text, width) = (self.text, form.len().min(WINDOW));
+        let Some(places) = width.checked_sub(1).map(|index| &mut self.places[index]) else { return };
+        let places = places.get_or_insert_with(|| {
+            let mut places: HashMap<_, Vec<_>> = HashMap::new();
+            text.windows(width)
+                .enumerate()
+                .for_each(|(at, window)| places.entry(window).or_default().push(at));
+            places
+        });
+        let is_word =
+            |at: Option<usize>| at.and_then(|at| text.get(at)).is_some_and(u8::is_ascii_alphanumeric);
+        for at in form.windows(width).filter_map(|window| places.remove(window)).flatten() {
+            if width >= self.shortest_inside_words
+                || !(is_word(at.checked_sub(1)) || is_word(Some(at + width)))
+            {
+                self.hidden[at..at + width].fill(true);
+            }
+        }
+    }
+}
+
+/// Every form in which a driver is likely to print a value.
+fn forms_of(value: &[u8]) -> BTreeSet<Vec<u8>> {
     let text = String::from_utf8_lossy(value);
     // A shell's `$(...)` drops the final newline that so many secrets have.
     let trimmed = text.trim();
@@ -162,6 +216,31 @@ mod tests {
         ] {
             assert_eq!(knowing(value).head(&format!("pass={printed}, ro")), "pass=[redacted], ro");
         }
+    }
+
+    #[test]
+    fn values_are_charged_once_and_withheld_where_there_is_no_room() {
+        let secrets =
+            Secrets((0..20_000).map(|n| (format!("k{n}"), format!("v{n}x").into_bytes())).collect());
+        let (mut redactor, mut charged) = (Redactor::default(), vec![]);
+        (0..2).for_each(|_| {
+            redactor.learn_within(&secrets, |bytes| {
+                charged.push(bytes);
+                Some(())
+            })
+        });
+        assert_eq!((charged.len(), redactor.head("bad v19999x here").as_str()), (1, "bad [redacted] here"));
+        redactor.learn_within(&Secrets([("k".to_owned(), b"new".to_vec())].into()), |_| None::<()>);
+        assert_eq!(redactor.head("new"), WITHHELD);
+    }
+
+    #[test]
+    fn an_author_sees_the_words_that_only_contain_a_short_value() {
+        let mut redactor = Redactor::for_author();
+        redactor.learn(&Secrets(
+            [("user".to_owned(), b"s".to_vec()), ("key".to_owned(), b"hunter2".to_vec())].into(),
+        ));
+        assert_eq!(redactor.head("Success: user=s, xhunter2x"), "Success: user=[redacted], x[redacted]x");
     }
 
     #[test]

@@ -10,15 +10,19 @@
 
 use std::{
     fs,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use crate::{
     api::{DriverName, Origin, Revision},
-    host::{During, HostError, files, runner::Runner},
-    support::{fail_point, sha256_hex},
+    host::{
+        During, HostError,
+        content::{Content, has_mode},
+        files,
+        runner::Runner,
+    },
+    support::fail_point,
 };
 
 const COMMANDS: &str = ".commands";
@@ -47,10 +51,12 @@ impl Store {
         let (root, folder) = (self.0.join(&id), self.0.join(&id).join(driver.folder()));
         // First, since it is what says whose a half-written revision is.
         files::create_folders(&folder, 0o755)?;
-        write(&root.join("revision.json"), &revision.to_json(), 0o600)?;
+        write(&root.join("revision.json"), &Content::Bytes(revision.to_json()), 0o600)?;
         for (name, origin) in revision.parts() {
             match origin {
-                Origin::Inline(content) => write(&folder.join(name), &content.0, 0o755)?,
+                Origin::Inline(content) => {
+                    write(&folder.join(name), &Content::Bytes(content.0.clone()), 0o755)?
+                }
                 Origin::Preinstalled {} => link(preinstalled, &folder.join(name))?,
                 Origin::Http(_) | Origin::Image(_) => {}
             }
@@ -63,29 +69,29 @@ impl Store {
         id: &str,
         driver: &DriverName,
         name: &str,
-        content: &[u8],
+        content: &Content,
     ) -> Result<(), HostError> {
         write(&self.0.join(id).join(driver.folder()).join(name), content, 0o755)?;
-        write(&self.0.join(id).join(SUMS).join(name), sha256_hex(content).as_bytes(), 0o600)
+        write(&self.0.join(id).join(SUMS).join(name), &content.sha256()?.as_str().into(), 0o600)
     }
 
     /// One of the revision's files. `None` when it has not been fetched, or has been altered since.
-    pub fn content(&self, revision: &Revision, name: &str) -> Option<Vec<u8>> {
+    pub fn content(&self, revision: &Revision, name: &str) -> Option<Content> {
         let root = self.0.join(revision.id());
         let file = root.join(revision.driver.folder()).join(name);
         match revision.parts().find(|(own, _)| *own == name)?.1 {
-            Origin::Inline(content) => Some(content.0.clone()),
-            Origin::Preinstalled {} => fs::read(file).ok(),
+            Origin::Inline(content) => Some(Content::Bytes(content.0.clone())),
+            Origin::Preinstalled {} => file.is_file().then_some(Content::File(file)),
             Origin::Http(_) | Origin::Image(_) => {
                 let sum =
                     fs::read_to_string(root.join(SUMS).join(name)).ok().filter(|_| has_mode(&file, 0o755))?;
-                fs::read(file).ok().filter(|content| sha256_hex(content) == sum)
+                Some(Content::File(file)).filter(|content| content.sha256().is_ok_and(|found| found == sum))
             }
         }
     }
 
     /// The content of the same origin in another revision, which spares fetching it again.
-    pub fn fetched_before(&self, origin: &Origin) -> Option<Vec<u8>> {
+    pub fn fetched_before(&self, origin: &Origin) -> Option<Content> {
         let mut revisions = self.revisions().ok()?.into_iter().filter_map(|(id, _)| self.load(&id));
         revisions
             .find_map(|revision| self.content(&revision, revision.parts().find(|(_, own)| *own == origin)?.0))
@@ -170,9 +176,9 @@ impl Store {
     }
 }
 
-fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> {
-    if !holds(path, content, mode) {
-        files::replace(path, content, mode)?;
+fn write(path: &Path, content: &Content, mode: u32) -> Result<(), HostError> {
+    if !content.is_at(path, mode) {
+        files::replace_from(path, content.open()?, mode)?;
         fail_point("stored");
     }
     Ok(())
@@ -185,13 +191,4 @@ fn link(target: &Path, path: &Path) -> Result<(), HostError> {
     files::create_folders(path.parent().unwrap_or(path), 0o755)?;
     files::remove_file(path)?;
     std::os::unix::fs::symlink(target, path).during("link", path)
-}
-
-fn has_mode(path: &Path, mode: u32) -> bool {
-    path.symlink_metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o7777 == mode)
-}
-
-/// Whether a regular file with exactly this content and mode is at the path.
-pub fn holds(path: &Path, content: &[u8], mode: u32) -> bool {
-    has_mode(path, mode) && fs::read(path).is_ok_and(|found| found == content)
 }

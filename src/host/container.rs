@@ -29,6 +29,12 @@ impl MainProcess {
         self.pinned.signal(signal)
     }
 
+    /// Whether it is process 1 of its namespace. With `shareProcessNamespace` or `hostPID` it is not.
+    pub fn is_init(&self) -> bool {
+        process::status_field(self.process.pid, "NSpid")
+            .is_some_and(|ids| ids.split_whitespace().next_back() == Some("1"))
+    }
+
     /// Whether it has a handler for the signal, or collects it as tini and dumb-init do.
     pub fn handles(&self, signal: Signal) -> bool {
         let in_mask = |field| {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, Permissions},
-    io::{self, Write},
+    io::{self, Read},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -43,11 +43,11 @@ pub fn name_of(path: &Path) -> String {
 }
 
 /// Writes a new file and flushes it to disk. On failure nothing is left.
-pub fn write_new(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> {
+pub fn write_new(path: &Path, mut content: impl Read, mode: u32) -> Result<(), HostError> {
     remove_file(path)?;
-    let write = || -> io::Result<()> {
+    let mut write = || -> io::Result<()> {
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-        file.write_all(content)?;
+        io::copy(&mut content, &mut file)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.sync_all()
     };
@@ -56,6 +56,10 @@ pub fn write_new(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError
 
 /// Replaces a file atomically and durably, by way of a dot-file beside it.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<(), HostError> {
+    replace_from(path, content, mode)
+}
+
+pub fn replace_from(path: &Path, content: impl Read, mode: u32) -> Result<(), HostError> {
     let folder = path.parent().unwrap_or(path);
     let staged = folder.join(format!(".{}.new", name_of(path)));
     create_folders(folder, 0o750)?;

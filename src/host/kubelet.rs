@@ -34,6 +34,10 @@ const KNOWN_KUBECONFIGS: [&str; 8] = [
     "/var/lib/k0s/kubelet.conf",                             // k0s
     "/var/snap/microk8s/current/credentials/kubelet.config", // MicroK8s
 ];
+/// k3s runs its kubelet inside its own process, and hides that process's arguments.
+const K3S_KUBECONFIG: &str = "var/lib/rancher/k3s/agent/kubelet.kubeconfig";
+const K3S_DROP_INS: &str = "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d";
+const K3S_CONFIG: &str = "etc/rancher/k3s/config.yaml";
 /// What systemd tells a service about itself. A driver must not speak for the kubelet's unit.
 const UNIT_VARIABLES: [&str; 7] = [
     "NOTIFY_SOCKET",
@@ -58,6 +62,8 @@ pub struct Hints {
 pub struct Kubelet {
     pub root: PathBuf,
     pub plugin_dir: PathBuf,
+    /// No flag and no running kubelet has named the plugin folder.
+    pub is_plugin_dir_guessed: bool,
     pub kubeconfig: Option<PathBuf>,
     /// What drivers and exec plugins get when the kubelet runs them.
     pub environment: BTreeMap<String, String>,
@@ -99,7 +105,9 @@ pub fn discover(overrides: Hints, memory: &Path) -> Kubelet {
         let kept = files::replace(memory, &serde_json::to_vec(&seen).unwrap_or_default(), 0o600);
         kept.unwrap_or_else(|error| tracing::warn!(%error, "the kubelet's paths will not be remembered"));
     }
-    let seen = seen.or_else(remembered).unwrap_or_default();
+    let seen = seen.or_else(remembered);
+    let is_plugin_dir_guessed = overrides.plugin_dir.is_none() && seen.is_none();
+    let seen = seen.or_else(|| from_k3s(Path::new("/"))).unwrap_or_default();
     let known = |paths: &[&str], sign: &str| {
         paths
             .iter()
@@ -115,6 +123,7 @@ pub fn discover(overrides: Hints, memory: &Path) -> Kubelet {
         plugin_dir: (overrides.plugin_dir.or(seen.plugin_dir))
             .or_else(|| known(&KNOWN_PLUGIN_DIRS, ""))
             .unwrap_or(DEFAULT_PLUGIN_DIR.into()),
+        is_plugin_dir_guessed,
         kubeconfig: overrides.kubeconfig.or(seen.kubeconfig).or_else(|| known(&KNOWN_KUBECONFIGS, "")),
         environment: running.as_ref().map(|process| environment_of(process.pid)).unwrap_or_default(),
         process: running,
@@ -150,18 +159,57 @@ fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path) -> 
     let tidy = |path: &str| working_folder.join(path).components().collect::<PathBuf>();
     let path = |name| flag(arguments, name).filter(|value| !value.is_empty()).map(tidy);
     let inside = |path: PathBuf| root.join(path.strip_prefix("/").unwrap_or(&path));
-    let mut drop_ins =
-        path("config-dir").and_then(|folder| files::list(&inside(folder)).ok()).unwrap_or_default();
-    drop_ins.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
-    drop_ins.sort();
-    let mut configs = path("config").map(inside).into_iter().chain(drop_ins);
-    let configured =
-        || configs.by_ref().rev().find_map(|file| configured_plugin_dir(&file)).map(|dir| tidy(&dir));
+    let drop_ins = path("config-dir").map(|folder| files_under(&inside(folder), "conf")).unwrap_or_default();
+    let from_drop_in = || drop_ins.iter().rev().find_map(|file| configured_plugin_dir(file));
+    // The kubelet resolves a relative path against the main config's folder, but leaves a drop-in's as it is.
+    let from_config = || {
+        let file = path("config")?;
+        let folder = configured_plugin_dir(&inside(file.clone())).filter(|folder| !folder.is_empty())?;
+        Some(file.parent()?.join(folder).to_string_lossy().into_owned())
+    };
+    let configured = || {
+        from_drop_in().or_else(from_config).filter(|folder| !folder.is_empty()).map(|folder| tidy(&folder))
+    };
     Hints {
         root: path("root-dir").or(Some(DEFAULT_ROOT.into())),
         plugin_dir: path("volume-plugin-dir").or_else(configured).or(Some(DEFAULT_PLUGIN_DIR.into())),
         kubeconfig: path("kubeconfig"),
     }
+}
+
+/// The paths of a k3s node, from its config files. `None` on any other node.
+fn from_k3s(root: &Path) -> Option<Hints> {
+    root.join(K3S_KUBECONFIG).exists().then_some(())?;
+    let main = root.join(K3S_CONFIG);
+    let mut given: Vec<String> = vec![];
+    for config in [main.clone()].into_iter().chain(files_under(&main.with_extension("yaml.d"), "yaml")) {
+        let config = read_yaml(&config).unwrap_or_default();
+        // A later file replaces the list, unless its key ends in a plus.
+        for (key, replaces) in [("kubelet-arg", true), ("kubelet-arg+", false)] {
+            let Some(value) = config.get(key) else { continue };
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            given.retain(|_| !replaces);
+            given.extend(
+                values.iter().filter_map(|own| Some(format!("--{}", own.as_str()?.trim_start_matches('-')))),
+            );
+        }
+    }
+    // k3s copies the files of these two flags into its own folder of drop-ins.
+    given.retain(|argument| !argument.starts_with("--config"));
+    given.insert(0, format!("--kubeconfig=/{K3S_KUBECONFIG}"));
+    given.push(format!("--config-dir={K3S_DROP_INS}"));
+    Some(from_command_line(&given.iter().map(String::as_str).collect::<Vec<_>>(), Path::new("/"), root))
+}
+
+/// In the kubelet's order: by name, with each subfolder's files at that subfolder's place.
+fn files_under(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let mut entries = files::list(folder).unwrap_or_default();
+    entries.sort();
+    let files = |entry: PathBuf| match entry.symlink_metadata() {
+        Ok(found) if found.is_dir() => files_under(&entry, extension),
+        _ => Vec::from_iter(entry.extension().is_some_and(|own| own == extension).then_some(entry)),
+    };
+    entries.into_iter().flat_map(files).collect()
 }
 
 /// The last value of a flag, spelled in any way that the kubelet accepts.
@@ -174,17 +222,15 @@ fn flag<'a>(arguments: &[&'a str], name: &str) -> Option<&'a str> {
     })
 }
 
-fn configured_plugin_dir(file: &Path) -> Option<String> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Config {
-        volume_plugin_dir: Option<String>,
-    }
+fn read_yaml(file: &Path) -> Option<serde_json::Value> {
     let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-    let config =
-        serde_saphyr::from_str_with_options::<serde_json::Value>(&fs::read_to_string(file).ok()?, options);
-    let config = config.inspect_err(|_| tracing::warn!(?file, "cannot parse the kubelet's config")).ok()?;
-    Config::deserialize(config).ok()?.volume_plugin_dir.filter(|folder| !folder.is_empty())
+    let config = serde_saphyr::from_str_with_options(&fs::read_to_string(file).ok()?, options);
+    config.inspect_err(|_| tracing::warn!(?file, "cannot parse the kubelet's config")).ok()
+}
+
+/// Empty if the file sets it back to its default.
+fn configured_plugin_dir(file: &Path) -> Option<String> {
+    Some(read_yaml(file)?.get("volumePluginDir")?.as_str().unwrap_or_default().to_owned())
 }
 
 pub fn environment_of(pid: i32) -> BTreeMap<String, String> {
@@ -231,5 +277,38 @@ mod tests {
         ];
         assert_eq!(hints("kubelet --config=/c", &files)[1], "/base");
         assert_eq!(hints("kubelet --config=/c --config-dir=/d", &files)[1], "/ten");
+    }
+
+    #[test]
+    fn drop_ins_in_subfolders_count_and_a_relative_folder_is_resolved_as_the_kubelet_does() {
+        let plugin_dir = |drop_ins: &[(&str, &str)]| {
+            let files = [&[("etc/c", "volumePluginDir: flex/./exec")], drop_ins].concat();
+            hints("kubelet --config=/etc/c --config-dir=/d", &files)[1].clone()
+        };
+        assert_eq!(plugin_dir(&[]), "/etc/flex/exec");
+        assert_eq!(plugin_dir(&[("d/10.conf", "volumePluginDir: own")]), "/srv/own");
+        let nested = ("d/20/inner/a.conf", "volumePluginDir: /nested");
+        assert_eq!(plugin_dir(&[("d/10.conf", "volumePluginDir: /ten"), nested]), "/nested");
+        assert_eq!(plugin_dir(&[nested, ("d/20.conf", "volumePluginDir: null")]), DEFAULT_PLUGIN_DIR);
+    }
+
+    #[test]
+    fn k3s_is_read_from_its_own_files_and_never_from_another_distributions_folder() {
+        let root = tempfile::tempdir().unwrap();
+        let with = |path: &str, content: &str| {
+            files::replace(&root.path().join(path.trim_start_matches('/')), content.as_bytes(), 0o644)
+                .unwrap();
+            from_k3s(root.path())
+                .and_then(|hints| Some(format!("{} {}", hints.root?.display(), hints.plugin_dir?.display())))
+        };
+        assert_eq!(with("var/lib/kubelet/volumeplugins/left-by-rke2", ""), None);
+        assert_eq!(with(K3S_KUBECONFIG, ""), Some(format!("{DEFAULT_ROOT} {DEFAULT_PLUGIN_DIR}")));
+        let drop_in = format!("{K3S_DROP_INS}/20-cli-config-dir/a.conf");
+        assert_eq!(with(&drop_in, "volumePluginDir: /drop-in").unwrap(), "/var/lib/kubelet /drop-in");
+        assert_eq!(with(K3S_CONFIG, "kubelet-arg: [root-dir=/data]").unwrap(), "/data /drop-in");
+        assert_eq!(
+            with(&format!("{K3S_CONFIG}.d/a.yaml"), "kubelet-arg+: volume-plugin-dir=/flag").unwrap(),
+            "/data /flag"
+        );
     }
 }

@@ -4,6 +4,7 @@ pub mod block_device;
 pub mod call_lock;
 pub mod cgroup;
 pub mod container;
+pub mod content;
 pub mod disk;
 pub mod disk_set;
 pub mod files;
@@ -18,17 +19,20 @@ pub mod namespaces;
 pub mod ownership;
 pub mod process;
 pub mod runner;
+pub mod selinux;
 pub mod superblock;
 pub mod supervisor;
 #[cfg(test)]
 pub mod testing;
+mod threads;
 pub mod unmount;
 
 use std::{
     io,
     path::{Path, PathBuf},
-    time::Duration,
 };
+
+pub use self::threads::{blocking, off_thread, off_thread_within};
 
 /// A failed system call, with what it was for.
 #[derive(Debug, thiserror::Error)]
@@ -63,27 +67,6 @@ pub fn if_present<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Opti
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
     }
-}
-
-/// Runs blocking work on a thread of its own, so that a dead mount cannot use up a shared pool.
-pub async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, HostError> + Send + 'static,
-) -> Result<T, HostError> {
-    let (sender, receiver) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().spawn(move || sender.send(work()).is_ok()).during("start", "a thread")?;
-    receiver.await.map_err(io::Error::other).during("wait for", "a thread")?
-}
-
-/// [`off_thread`] for work on a path that may never answer. The thread is abandoned at the deadline.
-pub async fn off_thread_within<T: Send + 'static>(
-    deadline: Duration,
-    path: &Path,
-    work: impl FnOnce(&Path) -> Result<T, HostError> + Send + 'static,
-) -> Result<T, HostError> {
-    let owned = path.to_owned();
-    tokio::time::timeout(deadline, off_thread(move || work(&owned)))
-        .await
-        .during("get an answer from", path)?
 }
 
 /// This machine's architecture, as Kubernetes names it.

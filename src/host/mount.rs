@@ -65,16 +65,20 @@ fn has_no_entry(path: &Path) -> bool {
 }
 
 /// Mounts a tmpfs that holds no devices or setuid files and, where the kernel can promise it, is never swapped.
-pub fn tmpfs(target: &Path, size: u64, mode: u32) -> Result<(), HostError> {
+/// `label` is an SELinux option. It is left out if the node's policy does not know its type.
+pub fn tmpfs(target: &Path, size: u64, mode: u32, label: Option<&str>) -> Result<(), HostError> {
     let mount = |more: &str| -> io::Result<()> {
         let options = CString::new(format!("size={size},mode={mode:o}{more}"))?;
         Ok(rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, &*options)?)
     };
-    match mount(",noswap") {
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => mount(""),
-        outcome => outcome,
-    }
-    .during("mount a tmpfs on", target)
+    let is_unknown = |outcome: &io::Result<()>| {
+        outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+    };
+    let labels = label.map(|label| format!(",{label}")).into_iter().chain([String::new()]);
+    let choices = labels.flat_map(|label| [format!("{label},noswap"), label]);
+    (choices.map(|options| mount(&options)).find(|outcome| !is_unknown(outcome)))
+        .unwrap_or(Err(Errno::INVAL.into()))
+        .during("mount a tmpfs on", target)
 }
 
 pub fn is_tmpfs(folder: impl AsFd) -> bool {

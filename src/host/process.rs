@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, fs, io, os::fd::OwnedFd, time::Duration};
 
-use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,23 @@ pub fn all_ids() -> impl Iterator<Item = i32> {
 
 pub fn all() -> impl Iterator<Item = Process> {
     all_ids().filter_map(Process::find)
+}
+
+/// Each call of a driver takes several descriptors, and the usual limit is 1,024. Children inherit the limit, and
+/// some programs try to close every possible descriptor, so it is not raised as far as it can go.
+pub fn raise_descriptor_limit() {
+    const WANTED: u64 = 65_536;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raised = |maximum: Option<u64>| Rlimit {
+        current: Some(maximum.map_or(WANTED, |most| most.min(WANTED))),
+        maximum,
+    };
+    if current.is_some_and(|current| current < WANTED)
+        && let Err(error) = setrlimit(Resource::Nofile, raised(maximum.map(|most| most.max(WANTED))))
+            .or_else(|_| setrlimit(Resource::Nofile, raised(maximum)))
+    {
+        tracing::warn!(%error, "the limit of open files cannot be raised");
+    }
 }
 
 /// The clock of [`Process::started`].

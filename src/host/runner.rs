@@ -12,15 +12,17 @@ use std::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     process::Command,
+    sync::Semaphore,
 };
 
 use super::{
     HostError, cgroup,
-    supervisor::{End, Outcome, Request},
+    supervisor::{End, LEAVE_CGROUPS, Outcome, Request, SUPERVISE},
 };
 
-/// The hidden subcommand that becomes the supervisor.
-pub const SUPERVISE: &str = "supervise";
+/// A supervisor uses the agent's memory until it has left the agent's cgroup, so only a few start at once.
+static STARTING: Semaphore = Semaphore::const_new(4);
+
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
@@ -117,7 +119,6 @@ impl Runner {
             environment: self.environment.clone(),
             timeout,
             lock: lock.map(|(path, call)| (PathBuf::from(path), call.to_owned())),
-            leave_cgroups: self.own_cgroups.clone(),
             awaited_mount: self.awaited_mount.clone(),
         };
         // The supervisor may wait one timeout for the lock and another for the call.
@@ -151,6 +152,8 @@ impl Runner {
             }
         };
         command.arg(SUPERVISE).env_clear().env("PATH", self.search_path());
+        command.envs(self.own_cgroups.iter().map(|cgroups| (LEAVE_CGROUPS, cgroups)));
+        let turn = STARTING.acquire().await;
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
@@ -163,8 +166,14 @@ impl Runner {
         // If it has died, its stderr says more than the broken pipe would.
         let _ = stdin.write_all(&serde_json::to_vec(request)?).await;
         drop(stdin);
-        let mut answer = String::new();
-        if BufReader::new(stdout).read_line(&mut answer).await? == 0 {
+        let (mut stdout, mut answer) = (BufReader::new(stdout), String::new());
+        stdout.read_line(&mut answer).await?;
+        drop(turn);
+        if answer == "\n" {
+            answer.clear();
+            stdout.read_line(&mut answer).await?;
+        }
+        if answer.is_empty() {
             stderr.read_to_string(&mut answer).await?;
             return Err(io::Error::other(format!(
                 "its supervisor ended without an answer: {}",

@@ -1,10 +1,12 @@
 //! The process that stands between the agent and one call of a driver or a disk tool.
 //!
 //! It is a process, outside the agent's cgroup, so that the deadline, the volume's lock and the reading end of
-//! the call's pipes all outlive the agent. It reads a [`Request`] on stdin and writes an [`Outcome`] on stdout.
+//! the call's pipes all outlive the agent. It reads a [`Request`] on stdin. On stdout it writes an empty line when it
+//! has started, and then an [`Outcome`].
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    convert::Infallible,
     fs::File,
     io::{self, Read, Write},
     os::{fd::OwnedFd, unix::process::CommandExt},
@@ -27,6 +29,10 @@ use super::{call_lock::CallLock, cgroup, mountinfo, process};
 
 /// How much of the start, and of the end, of each stream is kept.
 pub const KEPT_BYTES: usize = 256 * 1024;
+/// The hidden subcommand that becomes the supervisor.
+pub const SUPERVISE: &str = "supervise";
+/// The environment variable with the agent's cgroups, which the supervisor must leave.
+pub const LEAVE_CGROUPS: &str = "FLEXOR_LEAVE_CGROUPS";
 const TICK: Duration = Duration::from_millis(20);
 
 #[derive(Serialize, Deserialize)]
@@ -37,8 +43,6 @@ pub struct Request {
     pub timeout: Duration,
     /// Locked while the call runs, so that no other call on the volume overlaps it; and the call's name.
     pub lock: Option<(PathBuf, String)>,
-    /// The agent's cgroups, which the call must leave.
-    pub leave_cgroups: Option<String>,
     /// After a success, the processes that the call left running have the rest of the timeout to mount here.
     pub awaited_mount: Option<PathBuf>,
 }
@@ -78,6 +82,11 @@ impl Outcome {
 }
 
 pub fn serve() -> io::Result<()> {
+    if let Ok(cgroups) = std::env::var(LEAVE_CGROUPS) {
+        let Err(error) = start_again_outside(&cgroups);
+        return report(&Outcome::not_started(&error));
+    }
+    io::stdout().write_all(b"\n")?;
     let mut input = Vec::new();
     io::stdin().read_to_end(&mut input)?;
     let request: Request = serde_json::from_slice(&input)?;
@@ -110,6 +119,15 @@ pub fn serve() -> io::Result<()> {
     call.discard_output()
 }
 
+/// Memory stays charged to the cgroup in which it was first used. Without a new start, each hung call and each
+/// daemon would count against the agent's memory limit.
+fn start_again_outside(cgroups: &str) -> io::Result<Infallible> {
+    cgroup::leave(cgroups).map_err(io::Error::other)?;
+    // Out of the agent's session too, so that a terminal's signals do not reach the call.
+    rustix::process::setsid()?;
+    Err(Command::new("/proc/self/exe").arg0("flexor").arg(SUPERVISE).env_remove(LEAVE_CGROUPS).exec())
+}
+
 fn report(outcome: &Outcome) -> io::Result<()> {
     let mut line = serde_json::to_vec(outcome)?;
     line.push(b'\n');
@@ -118,11 +136,6 @@ fn report(outcome: &Outcome) -> io::Result<()> {
 
 /// Returns `None` when the lock cannot be had in time.
 fn prepare(request: &Request) -> io::Result<Option<CallLock>> {
-    // Out of the agent's session too, so that a terminal's signals do not reach the call.
-    if let Some(agent) = &request.leave_cgroups {
-        cgroup::leave(agent).map_err(io::Error::other)?;
-        rustix::process::setsid()?;
-    }
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     match &request.lock {
         Some((path, call)) => CallLock::acquire(path, call, request.timeout),

@@ -11,7 +11,7 @@ impl PrivateTmpfs {
     pub fn new(size: u64) -> Self {
         namespaces::isolate_mounts().expect("this test mounts, so it needs root: run scripts/test");
         let folder = tempfile::tempdir().unwrap();
-        mount::tmpfs(folder.path(), size, 0o777).unwrap();
+        mount::tmpfs(folder.path(), size, 0o777, None).unwrap();
         Self(folder)
     }
 }

@@ -76,5 +76,11 @@ pub async fn users_of(folder: &Path) -> Result<InUse, HostError> {
 }
 
 async fn unmount_all(folder: &Path, timeout: Duration, how: Unmount) -> Result<(), HostError> {
-    off_thread_within(timeout, folder, move |folder| mount::unmount_all(folder, how)).await
+    // Two closures, so that a gentle unmount that hangs does not keep the others from starting.
+    match how {
+        Unmount::Gently => {
+            off_thread_within(timeout, folder, |folder| mount::unmount_all(folder, Unmount::Gently)).await
+        }
+        _ => off_thread_within(timeout, folder, move |folder| mount::unmount_all(folder, how)).await,
+    }
 }

@@ -15,7 +15,7 @@ use crate::support::lock;
 type ByHash = Arc<Mutex<BTreeMap<[u8; 32], Weak<Content>>>>;
 
 pub struct Contents {
-    budget: Arc<Budget>,
+    budget: Budget,
     by_hash: ByHash,
 }
 
@@ -29,7 +29,7 @@ struct Content {
 struct Shared(Arc<Content>);
 
 impl Contents {
-    pub fn new(budget: Arc<Budget>) -> Self {
+    pub fn new(budget: Budget) -> Self {
         Self { budget, by_hash: ByHash::default() }
     }
 

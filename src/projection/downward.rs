@@ -2,13 +2,12 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-use k8s_openapi::api::core::v1::DownwardAPIVolumeFile;
 use unicode_general_category::{GeneralCategory, get_general_category};
 
 use super::feed::Entries;
 use crate::{
     api::Amount,
-    cluster::pod::{Pod, Resources},
+    cluster::pod::{DownwardItem, Pod, Resources},
 };
 
 pub enum Field {
@@ -41,7 +40,7 @@ pub enum DownwardError {
 }
 
 impl Field {
-    pub fn new(item: &DownwardAPIVolumeFile, pod: &Pod) -> Result<Self, DownwardError> {
+    pub fn new(item: &DownwardItem, pod: &Pod) -> Result<Self, DownwardError> {
         let unsupported = || DownwardError::Unsupported(item.path.clone());
         if let Some(selector) = &item.resource_field_ref {
             let container = selector.container_name.clone().unwrap_or_default();

@@ -66,6 +66,13 @@ impl Publisher {
         });
     }
 
+    /// The content is current again. A refusal for lack of memory stands, since it ends the watch.
+    pub fn resume(&self) {
+        self.0.send_if_modified(|known| {
+            known.failure.take_if(|(cause, _)| matches!(cause, Cause::Unreadable(_))).is_some()
+        });
+    }
+
     pub fn fail(&self, cause: impl ToString) {
         self.fail_by(Cause::Unreadable(cause.to_string()));
     }

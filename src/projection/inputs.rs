@@ -7,7 +7,7 @@ use futures::FutureExt;
 use super::{
     ProjectionError, Projector,
     feed::{Cause, Content, Feed, Known},
-    memory::{Charge, Need},
+    memory::{Budget, Charge, Need},
     payload::Payload,
     plan::PlanError,
     source::{Kind, Source, SourceError},
@@ -52,12 +52,13 @@ impl Inputs {
     /// `adopted` is what the volume holds already, if it is mounted.
     pub fn new(
         projector: &Projector,
+        budget: &Budget,
         sources: Vec<Source>,
         adopted: Option<&Payload>,
     ) -> Result<Self, ProjectionError> {
         let need = if adopted.is_some() { Need::Swap } else { Need::Growth };
-        let mut charge = projector.budget.empty_charge();
-        charge.try_set(sources.len() as u64 * SOURCE_MEMORY, need)?;
+        let mut charge = budget.empty_charge();
+        charge.try_set(sources.iter().map(|source| SOURCE_MEMORY + source.listed_cost()).sum(), need)?;
         let slot = |(index, source): (usize, Source)| {
             let own =
                 |all: &Payload| all.clone().into_iter().filter(|(_, file)| file.source == index).collect();
@@ -70,7 +71,7 @@ impl Inputs {
                 }
                 _ => None,
             };
-            let mut charge = projector.budget.empty_charge();
+            let mut charge = budget.empty_charge();
             charge.set(files.as_ref().map_or(0, |files| source.cost(files)));
             Ok(Slot { source, feed, taken: Content::Unknown, files, charge })
         };

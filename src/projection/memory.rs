@@ -1,24 +1,45 @@
 //! The memory that tenants can make the agent take: their objects, and their files, which the kernel charges to
-//! the writer. One budget covers the node, so that no number of volumes gets the agent killed.
+//! the writer. One budget covers the node, so that no number of volumes gets the agent killed. No namespace can
+//! take all of it.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
 };
 
 use bytes::Bytes;
 
+use crate::support::lock;
+
 /// What a key or a file takes in the agent's own maps, generously.
 pub const PER_ENTRY: u64 = 512;
 
+// These are in sixteenths of the budget.
+const NODE_GROWTH: u64 = 12;
+const NAMESPACE_GROWTH: u64 = 10;
+const NAMESPACE_SWAP: u64 = 13;
+/// A namespace that has no more than this may grow until the node has [`SMALL_NAMESPACE_GROWTH`]. That is more
+/// than any one namespace can take, so a small one finds room whatever another does.
+const SMALL_NAMESPACE: u64 = 1;
+const SMALL_NAMESPACE_GROWTH: u64 = 14;
+
+/// The node's budget, as one namespace draws on it.
+#[derive(Clone)]
 pub struct Budget {
+    ledger: Arc<Mutex<Ledger>>,
+    /// `None` for what belongs to no one namespace.
+    namespace: Option<Arc<str>>,
+}
+
+struct Ledger {
     limit: u64,
-    used: AtomicU64,
+    used: u64,
+    by_namespace: HashMap<Arc<str>, u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
-    /// More than before, for good. It may not take the last quarter of the budget.
+    /// More than before, for good. It may not take the part of the budget that is kept for edits.
     Growth,
     /// Room for new content beside the old, for a moment, or for what was there before a restart. So a node that
     /// is full still takes edits.
@@ -34,41 +55,78 @@ impl Need {
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
-    "there is no room in the {} MiB of memory for this node's live volumes, of which a quarter is kept for edits: \
-     run fewer or smaller ones here, or raise the agent's memory limit or its --live-memory",
-    .0 >> 20
+    "there is no room in the {} MiB of memory for this node's live volumes, {}: run fewer or smaller ones here, \
+     or raise the agent's memory limit or its --live-memory",
+    .limit >> 20,
+    if *.is_own_share { "of which one namespace may fill five eighths" } else { "of which a quarter is kept for edits" }
 )]
-pub struct OverBudget(u64);
+pub struct OverBudget {
+    limit: u64,
+    is_own_share: bool,
+}
 
 /// A share of the budget, which is given back when it is dropped.
 pub struct Charge {
-    budget: Arc<Budget>,
+    budget: Budget,
     bytes: u64,
 }
 
 impl Budget {
-    pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicU64::new(0) })
+    pub fn new(limit: u64) -> Self {
+        let ledger = Ledger { limit, used: 0, by_namespace: HashMap::new() };
+        Self { ledger: Arc::new(Mutex::new(ledger)), namespace: None }
     }
 
+    pub fn of(&self, namespace: &str) -> Self {
+        Self { ledger: self.ledger.clone(), namespace: Some(namespace.into()) }
+    }
+
+    /// By the whole node.
     pub fn used(&self) -> u64 {
-        self.used.load(Relaxed)
+        lock(&self.ledger).used
     }
 
-    pub fn empty_charge(self: &Arc<Self>) -> Charge {
+    pub fn empty_charge(&self) -> Charge {
         Charge { budget: self.clone(), bytes: 0 }
+    }
+}
+
+impl Ledger {
+    fn check(&self, namespace: Option<&Arc<str>>, more: u64, need: Need) -> Result<(), OverBudget> {
+        let part = |sixteenths: u64| self.limit / 16 * sixteenths;
+        let own = namespace.map(|namespace| self.by_namespace.get(namespace).unwrap_or(&0) + more);
+        let (for_namespace, for_node) = match need {
+            Need::Growth if own.is_some_and(|own| own <= part(SMALL_NAMESPACE)) => {
+                (self.limit, part(SMALL_NAMESPACE_GROWTH))
+            }
+            Need::Growth => (part(NAMESPACE_GROWTH), part(NODE_GROWTH)),
+            Need::Swap => (part(NAMESPACE_SWAP), self.limit),
+        };
+        let is_own_share = own.is_some_and(|own| own > for_namespace);
+        if is_own_share || self.used + more > for_node {
+            return Err(OverBudget { limit: self.limit, is_own_share });
+        }
+        Ok(())
+    }
+
+    fn replace(&mut self, namespace: Option<&Arc<str>>, before: u64, after: u64) {
+        self.used = self.used + after - before;
+        let Some(namespace) = namespace else { return };
+        match self.by_namespace.get(namespace).unwrap_or(&0) + after - before {
+            0 => self.by_namespace.remove(namespace),
+            own => self.by_namespace.insert(namespace.clone(), own),
+        };
     }
 }
 
 impl Charge {
     /// Shrinking is never refused.
     pub fn try_set(&mut self, bytes: u64, need: Need) -> Result<(), OverBudget> {
-        let Budget { limit, used } = &*self.budget;
-        let ceiling = if need == Need::Growth { limit - limit / 4 } else { *limit };
-        let change =
-            |used: u64| Some(used - self.bytes + bytes).filter(|new| *new <= ceiling || bytes <= self.bytes);
-        used.fetch_update(Relaxed, Relaxed, change).map_err(|_| OverBudget(*limit))?;
-        self.bytes = bytes;
+        let (mut ledger, namespace) = (lock(&self.budget.ledger), self.budget.namespace.as_ref());
+        if bytes > self.bytes {
+            ledger.check(namespace, bytes - self.bytes, need)?;
+        }
+        ledger.replace(namespace, std::mem::replace(&mut self.bytes, bytes), bytes);
         Ok(())
     }
 
@@ -78,9 +136,8 @@ impl Charge {
 
     /// For memory that is taken already.
     pub fn set(&mut self, bytes: u64) {
-        // Unsigned arithmetic wraps, so this subtracts too.
-        self.budget.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
-        self.bytes = bytes;
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        lock(&self.budget.ledger).replace(self.budget.namespace.as_ref(), before, bytes);
     }
 
     /// Moves the cost of a value from this charge to the value, where it stays until the last clone has gone.
@@ -120,14 +177,14 @@ mod tests {
 
     #[test]
     fn a_full_node_refuses_growth_and_still_takes_an_edit() {
-        let budget = Budget::new(100);
+        let budget = Budget::new(160);
         let (mut first, mut second) = (budget.empty_charge(), budget.empty_charge());
-        first.try_set(75, Need::Growth).unwrap();
+        first.try_set(120, Need::Growth).unwrap();
         assert!(second.try_set(1, Need::Growth).is_err());
-        first.try_set(100, Need::Swap).unwrap();
-        assert!(first.try_set(101, Need::Swap).is_err());
-        first.try_set(99, Need::Growth).unwrap();
-        assert_eq!(budget.used(), 99);
+        first.try_set(160, Need::Swap).unwrap();
+        assert!(first.try_set(161, Need::Swap).is_err());
+        first.try_set(159, Need::Growth).unwrap();
+        assert_eq!(budget.used(), 159);
     }
 
     #[test]
@@ -145,16 +202,17 @@ mod tests {
     proptest! {
         #![proptest_config(crate::support::seeded(500))]
         #[test]
-        fn charges_add_up_and_never_pass_the_limit(steps in prop::collection::vec((0..4_usize, 0..80_u64), 0..40)) {
-            let budget = Budget::new(100);
-            let mut charges = [(); 4].map(|()| budget.empty_charge());
-            for (index, bytes) in steps {
-                let _ = charges[index].try_set(bytes, if bytes > 40 { Need::Growth } else { Need::Swap });
+        fn whatever_one_namespace_takes_another_can_start_and_edit(steps in prop::collection::vec((0..4_usize, 0..120_u64, any::<bool>()), 0..40)) {
+            let budget = Budget::new(160);
+            let mut charges = [(); 4].map(|()| budget.of("greedy").empty_charge());
+            for (index, bytes, is_swap) in steps {
+                let _ = charges[index].try_set(bytes, if is_swap { Need::Swap } else { Need::Growth });
                 prop_assert_eq!(budget.used(), charges.iter().map(|charge| charge.bytes).sum::<u64>());
-                prop_assert!(budget.used() <= 100);
+                let mut modest = budget.of("modest").empty_charge();
+                prop_assert!(modest.try_set(10, Need::Growth).and(modest.try_set(30, Need::Swap)).is_ok());
             }
             drop(charges);
-            prop_assert_eq!(budget.used(), 0);
+            prop_assert_eq!((budget.used(), lock(&budget.ledger).by_namespace.len()), (0, 0));
         }
     }
 }

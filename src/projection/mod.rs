@@ -22,8 +22,8 @@ use std::sync::{Arc, LazyLock};
 use kube::Client;
 use tokio::sync::Semaphore;
 
-pub use self::live::LiveVolume;
-use self::memory::Budget;
+use self::memory::{Budget, Need};
+pub use self::{live::LiveVolume, memory::Charge};
 use crate::{
     cluster::{
         events::Events,
@@ -31,7 +31,7 @@ use crate::{
         troubles::Troubles,
     },
     host::HostError,
-    support::metrics,
+    support::{Locks, metrics},
 };
 
 /// How many large volumes are worked on at once. Each takes a thread, and up to a size cap of memory.
@@ -56,9 +56,11 @@ pub struct Projector {
     minter: Option<Client>,
     /// The most bytes that one volume may hold.
     size_cap: u64,
-    budget: Arc<Budget>,
+    budget: Budget,
     adopted: adopted::Contents,
     heavy_turns: Semaphore,
+    /// By namespace.
+    turns: Locks,
 }
 
 impl Projector {
@@ -88,16 +90,29 @@ impl Projector {
             adopted: adopted::Contents::new(budget.clone()),
             budget,
             heavy_turns: Semaphore::new(HEAVY_TURNS),
+            turns: Locks::default(),
         })
     }
 
-    /// Does a large volume's work in its turn, and on a thread that no small one waits for.
-    async fn work<T>(&self, is_heavy: bool, work: impl FnOnce() -> T) -> T {
-        if !is_heavy {
-            return work();
+    /// Does one volume's work. Each namespace has one turn at a time, so another namespace's volume waits for
+    /// one of its volumes at most. A large volume gets a thread that no small one waits for.
+    async fn work<T>(&self, namespace: &str, is_heavy: bool, work: impl FnOnce() -> T) -> T {
+        // Heavy work has a line of its own, so that a namespace's small volumes do not wait for its large ones.
+        let _own_turn = self.turns.take(&format!("{namespace} {is_heavy}")).await;
+        if is_heavy {
+            let _turn = self.heavy_turns.acquire().await;
+            return tokio::task::block_in_place(work);
         }
-        let _turn = self.heavy_turns.acquire().await;
-        tokio::task::block_in_place(work)
+        let outcome = work();
+        // The namespace's other volumes line up behind this one, and everything else that is ready runs first.
+        tokio::task::yield_now().await;
+        outcome
+    }
+
+    /// Charges a namespace for other memory that it makes the agent keep. `None` if it has no room.
+    pub fn charge(&self, namespace: &str, bytes: u64) -> Option<Charge> {
+        let mut charge = self.budget.of(namespace).empty_charge();
+        charge.try_set(bytes, Need::Growth).ok().map(|()| charge)
     }
 }
 

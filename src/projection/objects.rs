@@ -80,7 +80,7 @@ type Watches = BTreeMap<Object, (watch::Receiver<Known>, Weak<Task>)>;
 pub struct Objects {
     client: Client,
     node: String,
-    budget: Arc<Budget>,
+    budget: Budget,
     watches: Arc<Mutex<Watches>>,
 }
 
@@ -97,7 +97,7 @@ impl Drop for Unlist {
 }
 
 impl Objects {
-    pub fn new(client: Client, node: &str, budget: Arc<Budget>) -> Self {
+    pub fn new(client: Client, node: &str, budget: Budget) -> Self {
         Self { client, node: node.to_owned(), budget, watches: Arc::default() }
     }
 
@@ -109,11 +109,16 @@ impl Objects {
         {
             return Ok(Feed { known, task });
         }
-        let mut charge = self.budget.empty_charge();
+        let budget = match object {
+            Object::Secret { namespace, .. } | Object::ConfigMap { namespace, .. } => {
+                self.budget.of(namespace)
+            }
+            Object::Node | Object::TrustBundles(_) => self.budget.clone(),
+        };
+        let mut charge = budget.empty_charge();
         charge.try_set(WATCH_MEMORY, need)?;
         let (client, node, unlist) =
             (self.client.clone(), self.node.clone(), Unlist(self.watches.clone(), object.clone()));
-        let budget = self.budget.clone();
         let feed = Feed::spawn(async move |publisher| {
             let (unlist, _charge) = (unlist, charge);
             let outlet = Outlet { publisher, budget, need };
@@ -141,7 +146,7 @@ impl Objects {
 /// Where a watch puts what it finds.
 struct Outlet {
     publisher: Publisher,
-    budget: Arc<Budget>,
+    budget: Budget,
     /// For the first content.
     need: Need,
 }
@@ -177,6 +182,7 @@ async fn follow_one<K: Watchable>(api: Api<K>, name: &str, outlet: Outlet, entri
                 Change::Applied(object) => publish(Some(object)),
                 Change::Deleted(_) => publish(None),
                 Change::Failed(error) => return publisher.fail(error),
+                Change::Resumed => return publisher.resume(),
             };
             if let Err(error) = outcome {
                 publisher.fail_by(Cause::Memory(error));
@@ -234,6 +240,8 @@ struct Node {
 struct NodeStatus {
     allocatable: BTreeMap<String, String>,
 }
+
+impl Watchable for Node {}
 
 fn allocatable(node: Node) -> Entries {
     text_entries(node.status.allocatable)

@@ -2,7 +2,9 @@
 
 use std::{fmt, path::Path};
 
-const MAX_PATH: usize = 4096;
+/// The kernel's limit is 4,096 bytes, and that includes the way to the volume and the generation's folder.
+const MAX_PATH: usize = 4000;
+const MAX_DEPTH: usize = 64;
 const MAX_NAME: usize = 255;
 
 /// Relative, normalised, and clear of the writer's own `..` names.
@@ -22,7 +24,8 @@ impl FilePath {
         let fault = match names.first() {
             _ if text.starts_with('/') => "is absolute",
             _ if text.contains('\0') => "holds a NUL",
-            _ if text.len() > MAX_PATH => "is longer than 4096 bytes",
+            _ if text.len() > MAX_PATH => "is longer than 4000 bytes",
+            _ if names.len() > MAX_DEPTH => "has more than 64 parts",
             _ if names.contains(&"..") => "holds '..'",
             _ if names.iter().any(|name| name.len() > MAX_NAME) => "has a part longer than 255 bytes",
             None => "names no file",
@@ -76,7 +79,12 @@ mod tests {
     #[test]
     fn paths_are_checked_after_they_are_normalised() {
         assert_eq!(FilePath::new("./a//b/./..c/").unwrap().as_str(), "a/b/..c");
-        for text in ["", ".", "./", "./..data", ".//..data/x", "a/../b", "/a", "a\0", &"x".repeat(256)] {
+        let [long, deep] =
+            [(&*"x".repeat(200), 20), ("x", 65)].map(|(name, count)| vec![name; count].join("/"));
+        assert!(FilePath::new(&long[..4000]).is_ok() && FilePath::new(&deep[2..]).is_ok());
+        for text in
+            [&long, &deep, "", ".", "./", "./..data", ".//..data/x", "a/../b", "/a", "a\0", &"x".repeat(256)]
+        {
             assert!(FilePath::new(text).is_err(), "{text}");
         }
     }

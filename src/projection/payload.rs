@@ -1,6 +1,6 @@
 //! The files that a volume is to hold.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
@@ -50,15 +50,21 @@ pub enum PayloadError {
     TooLarge { size: u64, cap: u64 },
 }
 
-pub fn folders(payload: &Payload) -> BTreeSet<&str> {
-    payload.keys().flat_map(FilePath::folders).collect()
+/// Each folder once, and before those inside it.
+pub fn folders(payload: &Payload) -> impl Iterator<Item = &str> {
+    // The files of a folder are next to each other in the payload's order.
+    let before = [""].into_iter().chain(payload.keys().map(FilePath::as_str));
+    payload.keys().zip(before).flat_map(|(path, before)| {
+        path.folders()
+            .filter(move |folder| !before.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/')))
+    })
 }
 
 /// The memory that the payload takes on a tmpfs. An empty file or a folder counts as a page.
 pub fn size(payload: &Payload) -> u64 {
     let page = rustix::param::page_size();
     let pages: usize = payload.values().map(|file| file.content.len().div_ceil(page).max(1)).sum();
-    ((pages + folders(payload).len()) * page) as u64
+    ((pages + folders(payload).count()) * page) as u64
 }
 
 /// [`size`], and the kernel's inodes and links.
@@ -105,6 +111,10 @@ mod tests {
             let payload = of(&paths.iter().map(|path| (path.as_str(), "")).collect::<Vec<_>>());
             let clashes = paths.iter().any(|a| paths.iter().any(|b| b.starts_with(&format!("{a}/"))));
             prop_assert_eq!(check(&payload, u64::MAX).is_err(), clashes);
+            let mut once: Vec<&str> = folders(&payload).collect();
+            once.sort_unstable();
+            let all: std::collections::BTreeSet<&str> = payload.keys().flat_map(FilePath::folders).collect();
+            prop_assert_eq!(once, Vec::from_iter(all));
         }
     }
 }

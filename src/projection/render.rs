@@ -10,8 +10,10 @@ use super::{
 };
 use crate::support::{abbreviate, percent_encode};
 
-/// Filters may read this many times the size cap. They can shrink a value, so output alone bounds no work.
+/// Templates and filters may read this many times the size cap. Filters can shrink a value, so output alone bounds no work.
 const WORK_FACTOR: usize = 4;
+/// A filter can make its input six times as large, before that is compared with the size cap.
+const LARGEST_FILTER_INPUT: usize = 2 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the template {file}, line {line}: {fault}")]
@@ -35,6 +37,8 @@ enum Fault {
     NotText,
     #[error("the output is past the volume's size cap: insert less")]
     TooLarge,
+    #[error("a filter is given more than 2 MiB: filter less")]
+    FilterInput,
     #[error("its name without the suffix is empty, or is another file's: rename it")]
     OutputName,
 }
@@ -123,8 +127,9 @@ fn render(
     insertable: &Insertable,
     allowance: &mut Allowance,
 ) -> Result<Vec<u8>, (usize, Fault)> {
+    spend(&mut allowance.work, template.len()).map_err(|fault| (0, fault))?;
     let (mut output, mut rest) = (Vec::new(), template);
-    while let [first, others @ ..] = rest {
+    while !rest.is_empty() {
         let at = template.len() - rest.len();
         match arguments(rest).map_err(|fault| (at, fault))? {
             Some(arguments) => {
@@ -134,11 +139,15 @@ fn render(
                 rest = after;
             }
             None => {
-                output.push(*first);
-                rest = others;
+                let (literal, after) =
+                    rest.split_at(1 + rest[1..].iter().take_while(|byte| **byte != b'{').count());
+                spend(&mut allowance.output, literal.len()).map_err(|fault| (at, fault))?;
+                output.extend_from_slice(literal);
+                rest = after;
             }
         }
     }
+    output.shrink_to_fit();
     Ok(output)
 }
 
@@ -188,6 +197,9 @@ fn substitute<'a, 'b>(
     let mut value = Cow::Borrowed(insertable.get(name)?);
     for filter in filters {
         spend(&mut allowance.work, value.len())?;
+        if value.len() > LARGEST_FILTER_INPUT {
+            return Err(Fault::FilterInput);
+        }
         value = Cow::Owned(match filter {
             b"trim" => value.trim_ascii().to_vec(),
             b"base64" => BASE64_STANDARD.encode(&value).into_bytes(),
@@ -255,7 +267,7 @@ mod tests {
             (r#"{{ file "../x" }}"#, Fault::NoSuchFile("\"../x\"".into())),
             (r#"{{ file "other" }}"#, Fault::Nested),
             (&format!(r#"{{{{ file "dir/pw" {} }}}}"#, "| base64".repeat(99)), Fault::TooLarge),
-            (&format!(r#"{{{{ file "dir/pw" {} }}}}"#, "| trim".repeat(999)), Fault::TooLarge),
+            (&format!(r#"{{{{ file "dir/pw" {} }}}}"#, "|trim".repeat(700)), Fault::TooLarge),
             (&r#"{{ file "dir/pw" }}"#.repeat(200), Fault::TooLarge),
         ] {
             let (output, errors) = run(&format!("one\ntwo {action}"), "hunter2", false);
@@ -264,6 +276,21 @@ mod tests {
                 ("last good", 2, &fault)
             );
         }
+    }
+
+    #[test]
+    fn literal_text_counts_against_the_size_cap() {
+        let text = "x".repeat(300);
+        let names: Vec<String> = (0..400).map(|n| format!("{n}.tmpl")).collect();
+        let mut files = payload::of(&names.iter().map(|name| (&**name, &*text)).collect::<Vec<_>>());
+        let renderer = Renderer {
+            suffix: ".tmpl",
+            size_cap: 1000,
+            last_good: &Payload::new(),
+            is_confidential: &|_| false,
+        };
+        let errors = renderer.apply(&mut files);
+        assert_eq!((files.len(), errors.len(), &errors[0].fault), (3, 397, &Fault::TooLarge));
     }
 
     #[test]

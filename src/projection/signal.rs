@@ -28,14 +28,21 @@ impl Pending {
         let id = pod.id();
         let changed = *self.changed.get_or_insert_with(process::since_boot);
         self.containers.retain(|container| {
-            let runtime_id = pod.status_of(container).and_then(|status| status.container_id.split_once("://"));
-            let found = runtime_id.map_or(Ok(None), |(_, runtime_id)| container::main_process(&id.uid, runtime_id));
+            let runtime_id =
+                pod.status_of(container).and_then(|status| status.container_id.split_once("://"));
+            let found =
+                runtime_id.map_or(Ok(None), |(_, runtime_id)| container::main_process(&id.uid, runtime_id));
             let sent = match found {
                 Ok(None) => return process::since_boot() < changed + PATIENCE,
                 Ok(Some(main)) if main.process.started > changed => return false,
                 Ok(Some(main)) => {
                     let is_handled = main.handles(signal);
-                    main.signal(signal).map(|()| is_handled)
+                    // The kernel shields only process 1 of a namespace. Any other would die of the signal.
+                    if is_handled || main.is_init() {
+                        main.signal(signal).map(|()| is_handled)
+                    } else {
+                        Ok(false)
+                    }
                 }
                 Err(error) => Err(error),
             };
@@ -44,12 +51,15 @@ impl Pending {
                 Ok(true) => events.normal(id.reference(), Problem::new("Signalled", format!("Sent {what}"))),
                 Ok(false) => {
                     let message = format!(
-                        "Sent {what}, but its main process has no handler for that signal: if a shell starts the \
-                         program, use exec; else choose a signal that it handles"
+                        "Cannot deliver {what}: its main process has no handler for that signal. If a shell \
+                         starts the program, use exec; else choose a signal that it handles"
                     );
                     events.warning(id.reference(), Problem::new("SignalNotHandled", message));
                 }
-                Err(error) => events.warning(id.reference(), Problem::new("SignalFailed", format!("Cannot send {what}: {error}"))),
+                Err(error) => events.warning(
+                    id.reference(),
+                    Problem::new("SignalFailed", format!("Cannot send {what}: {error}")),
+                ),
             }
             false
         });

@@ -15,6 +15,8 @@ use super::{
 };
 use crate::cluster::pod::Pod;
 
+const PER_ITEM: u64 = 128;
+
 pub struct Source {
     /// What has to be watched for it.
     pub object: Option<Object>,
@@ -100,10 +102,25 @@ impl Source {
         }
     }
 
+    /// The memory that the items take which the pod's spec lists for it.
+    pub fn listed_cost(&self) -> u64 {
+        let cost = |text: usize, item: &Item| PER_ITEM + (text + item.path.as_str().len()) as u64;
+        match &self.kind {
+            Kind::Keys { listed, .. } => listed.iter().map(|(key, item)| cost(key.len(), item)).sum(),
+            Kind::Downward(fields) => fields.iter().map(|(_, item)| cost(PER_ENTRY as usize, item)).sum(),
+            Kind::Token(spec, item) => cost(spec.audience.as_ref().map_or(0, String::len), item),
+            Kind::TrustBundle { item, .. } => cost(0, item),
+        }
+    }
+
     /// The memory that its files take. The values of an object's keys are shared, and charged where they arrive.
     pub fn cost(&self, files: &Payload) -> u64 {
         let is_shared = matches!(self.kind, Kind::Keys { .. });
-        files.values().map(|file| PER_ENTRY + if is_shared { 0 } else { file.content.len() as u64 }).sum()
+        // A path is held by the source, by the written payload and by the kernel.
+        let own = |path: &FilePath, file: &File| {
+            3 * path.as_str().len() + if is_shared { 0 } else { file.content.len() }
+        };
+        files.iter().map(|(path, file)| PER_ENTRY + own(path, file) as u64).sum()
     }
 
     /// `index` is this source's place in the volume. `None` while the content is not known.

@@ -1,5 +1,6 @@
 //! Small tools that every layer uses.
 
+mod locks;
 pub mod metrics;
 #[cfg(test)]
 pub mod mutation;
@@ -13,6 +14,8 @@ use std::{
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use sha2::{Digest, Sha256};
+
+pub use self::locks::Locks;
 
 pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))

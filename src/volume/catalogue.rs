@@ -54,6 +54,10 @@ pub enum CatalogueError {
     )]
     Unknown { driver: DriverName, known: String },
     #[error(
+        "{resource} is the name of a FlexDriver, and a volume has to name its driver: set flexor.dev/driver to {meant}"
+    )]
+    Misnamed { resource: DriverName, meant: DriverName },
+    #[error(
         "the driver {driver} is not on this node: check nodeSelector and the conditions in kubectl describe flexdriver {resource}"
     )]
     NotGranted { driver: DriverName, resource: String },
@@ -165,6 +169,7 @@ impl Drivers {
         driver: &DriverUse,
         lock: PathBuf,
         redactor: Redactor,
+        namespace: &str,
     ) -> Result<Caller, CatalogueError> {
         let stored = |pinned: Pinned| {
             Some((self.store.program(&pinned.revision, &driver.name, &self.runner)?, pinned))
@@ -192,7 +197,7 @@ impl Drivers {
             runner,
             observer: None,
         };
-        Ok(Caller { driver, lock, redactor })
+        Ok(Caller { driver, lock, redactor, namespace: namespace.to_owned() })
     }
 }
 
@@ -204,6 +209,12 @@ fn look_up(
     let all = catalogue.as_ref().ok_or((CatalogueError::Unheard, INSTALL_PATIENCE))?;
     let driver = driver.clone();
     let Some(offer) = all.get(&driver) else {
+        if let Some((meant, _)) = all.iter().find(|(_, offer)| offer.resource == driver.as_str()) {
+            return Err((
+                CatalogueError::Misnamed { resource: driver, meant: meant.clone() },
+                Duration::ZERO,
+            ));
+        }
         let known: Vec<&str> = all.keys().take(20).map(DriverName::as_str).collect();
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
         return Err((CatalogueError::Unknown { driver, known }, ARRIVAL_PATIENCE));

@@ -76,12 +76,15 @@ impl Volumes {
             }
             let own_loops = block::own_loops(folder);
             self.edit_disk_use(volume_id, |known| known.disks.add(own_loops)).await;
-            self.caller(&device.driver, volume_id, None).await?.release_block(folder).await?;
+            self.caller(&device.driver, &device.spec, volume_id, None).await?.release_block(folder).await?;
         } else {
             self.note_mounted_disks(volume_id, folder).await?;
             match how {
                 Removal::Normal => {
-                    self.caller(&device.driver, volume_id, None).await?.unmount_device(folder).await?
+                    self.caller(&device.driver, &device.spec, volume_id, None)
+                        .await?
+                        .unmount_device(folder)
+                        .await?
                 }
                 Removal::Forced => unmount::by_force(folder).await?,
             }
@@ -122,7 +125,7 @@ impl Volumes {
         let node = &self.around.node;
         let marker = self.around.layout.detach_marker(&device.driver.name, &device.spec.name, node);
         let detach = async {
-            let caller = self.caller(&device.driver, &device.volume_id, None).await?;
+            let caller = self.caller(&device.driver, &device.spec, &device.volume_id, None).await?;
             Ok(caller.detach(&device.spec, node, device.progress.path.is_some(), &marker).await?)
         };
         match detach.await {

@@ -51,6 +51,8 @@ pub enum VolumeError {
         "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
     )]
     NotAttached,
+    #[error("the controller asks for an action that this agent does not know: upgrade the agent")]
+    UnknownAction,
     #[error(transparent)]
     Selection(#[from] SelectionError),
     #[error(

@@ -10,7 +10,7 @@ use super::{
     devices::DeviceRequest,
     layout::Target,
     record::{Device, DriverUse, FlexVolume, Kind, Mounter, Phase, Publication},
-    request::Publish,
+    request::{Publish, RequestError},
     siblings, target,
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     flex::{
         FlexError,
         driver::Caller,
-        options::{self, ASSUME_BLANK, Attributes, VolumeSpec},
+        options::{self, ASSUME_BLANK, Attributes, MountContext, VolumeSpec},
         redact::Redactor,
     },
     host::{
@@ -77,6 +77,9 @@ impl Volumes {
                 .admit_inline(&driver, &request.context.pod.namespace, &keys.collect::<Vec<_>>())
                 .await?;
         }
+        if request.is_too_large {
+            return Err(RequestError::TooLarge.into());
+        }
         request.check_attachment()?;
         // It would keep that volume from being detached for as long as this pod runs.
         if request.is_inline
@@ -116,7 +119,9 @@ impl Volumes {
         volume: &FlexVolume,
         assume_blank: bool,
     ) -> Result<(), VolumeError> {
-        let caller = self.caller(&volume.driver, &publication.volume_id, Some(&publication.target)).await?;
+        let caller = self
+            .caller(&volume.driver, &volume.spec, &publication.volume_id, Some(&publication.target))
+            .await?;
         let device = match caller.driver.capabilities.attach {
             true => {
                 let wanted = DeviceRequest { caller: &caller, request, assume_blank };
@@ -249,7 +254,7 @@ impl Volumes {
         } else if files::is_occupied(&folder)?
             || (was != Phase::Making && mount::state(&folder)? != mount::State::Missing)
         {
-            self.caller(&volume.driver, &publication.volume_id, Some(&publication.target))
+            self.caller(&volume.driver, &volume.spec, &publication.volume_id, Some(&publication.target))
                 .await?
                 .unmount(&folder)
                 .await?;
@@ -320,10 +325,11 @@ impl Volumes {
     }
 
     fn learn_secrets(&self, request: &Publish, target: &Path) {
-        if !request.context.secrets.0.is_empty() {
+        let MountContext { secrets, pod, .. } = &request.context;
+        if !secrets.0.is_empty() {
             let mut redactors = lock(&self.redactors);
             let redactor = redactors.entry(request.volume_id.clone()).or_default();
-            redactor.learn(&request.context.secrets);
+            redactor.learn_within(secrets, |bytes| self.around.projector.charge(&pod.namespace, bytes));
             let redactor = redactor.clone();
             redactors.insert(target.to_string_lossy().into_owned(), redactor);
         }
@@ -333,6 +339,7 @@ impl Volumes {
     pub(super) async fn caller(
         &self,
         driver: &DriverUse,
+        spec: &VolumeSpec,
         volume_id: &str,
         target: Option<&Path>,
     ) -> Result<Caller, VolumeError> {
@@ -340,7 +347,16 @@ impl Volumes {
             lock(&self.redactors).get(&*target.map_or(volume_id.into(), Path::to_string_lossy)).cloned();
         let redactor =
             known.unwrap_or_else(|| if driver.saw_secrets { Redactor::blind() } else { Redactor::default() });
-        Ok(self.around.drivers.caller(driver, self.around.layout.call_lock(volume_id), redactor).await?)
+        Ok(self
+            .around
+            .drivers
+            .caller(
+                driver,
+                self.around.layout.call_lock(volume_id),
+                redactor,
+                spec.namespace.as_deref().unwrap_or_default(),
+            )
+            .await?)
     }
 
     /// A call outlives the agent that began it, and may mount something yet.

@@ -1,12 +1,15 @@
-//! Work that outlives the request which began it, and the locks that order it.
+//! Work that outlives the request which began it.
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use tokio::sync::{Notify, OwnedMutexGuard, watch};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, watch},
+};
 
 use super::{Shared, VolumeError};
 use crate::support::lock;
@@ -23,15 +26,15 @@ type Outcome<T> = watch::Receiver<Option<Shared<T>>>;
 pub struct Jobs<T> {
     running: Arc<Mutex<HashMap<String, Outcome<T>>>>,
     ends: Notify,
-}
-
-impl<T> Default for Jobs<T> {
-    fn default() -> Self {
-        Self { running: Arc::default(), ends: Notify::new() }
-    }
+    runtime: Handle,
 }
 
 impl<T: Clone + Send + Sync + 'static> Jobs<T> {
+    /// The jobs run on that runtime.
+    pub fn new(runtime: Handle) -> Self {
+        Self { running: Arc::default(), ends: Notify::new(), runtime }
+    }
+
     pub async fn run(
         &self,
         key: String,
@@ -59,7 +62,7 @@ impl<T: Clone + Send + Sync + 'static> Jobs<T> {
         work: impl Future<Output = Result<T, VolumeError>> + Send + 'static,
     ) -> Outcome<T> {
         let ((sender, outcome), jobs, work) = (watch::channel(None), self.running.clone(), Box::pin(work));
-        tokio::spawn(async move {
+        self.runtime.spawn(async move {
             let result = work.await.map_err(Arc::new);
             // A success says nothing about later: the volume may have been removed by then.
             if result.is_ok() {
@@ -81,30 +84,13 @@ fn forget<T>(jobs: &Mutex<HashMap<String, Outcome<T>>>, key: &str, outcome: &Out
     }
 }
 
-/// One lock for each key that is in use.
-#[derive(Default)]
-pub struct Locks(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
-
-impl Locks {
-    pub async fn take(&self, key: &str) -> OwnedMutexGuard<()> {
-        let shared = {
-            let mut locks = lock(&self.0);
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let shared = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(key.to_owned(), Arc::downgrade(&shared));
-            shared
-        };
-        shared.lock_owned().await
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
     async fn a_slow_failure_reaches_the_next_retry_and_only_that_one() {
-        let jobs = Jobs::<u8>::default();
+        let jobs = Jobs::<u8>::new(Handle::current());
         let slow = async {
             tokio::time::sleep(ANSWER_WITHIN * 2 + Duration::from_secs(1)).await;
             Err(VolumeError::Incompatible)

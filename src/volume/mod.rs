@@ -32,12 +32,12 @@ use std::{
 };
 
 use kube::Client;
-use tokio::sync::Notify;
+use tokio::{runtime::Handle, sync::Notify};
 
 pub use self::error::VolumeError;
 use self::{
     catalogue::Drivers,
-    jobs::{Jobs, Locks},
+    jobs::Jobs,
     layout::{Layout, Target},
     lingering::Failures,
     listing::{Draft, Entry, Type},
@@ -52,7 +52,7 @@ use crate::{
     flex::redact::Redactor,
     host::{HostError, files, memory, mount::Usage},
     projection::Projector,
-    support::{Task, describe, lock},
+    support::{Locks, Task, describe, lock, sha256_hex},
 };
 
 const TRIM_DELAY: Duration = Duration::from_secs(2);
@@ -71,6 +71,9 @@ pub struct Surroundings {
     pub troubles: Troubles,
     /// Reads as the node.
     pub reader: Client,
+    /// The work on flex volumes starts processes and reads the mount table. It has a worker of its own, so that
+    /// no live volume's edit waits for it.
+    pub flex_worker: Handle,
 }
 
 pub struct Volumes {
@@ -78,6 +81,7 @@ pub struct Volumes {
     records: Records,
     locks: Locks,
     changes: Jobs<()>,
+    live_changes: Jobs<()>,
     measurements: Jobs<Option<(Usage, Usage)>>,
     /// The task of each live volume, by target.
     followers: Mutex<HashMap<PathBuf, Task>>,
@@ -105,12 +109,14 @@ impl Volumes {
     /// Rebuilds the table from the node's disk, which needs no API server.
     pub fn open(around: Surroundings) -> Result<Arc<Self>, HostError> {
         files::create_folders(&around.layout.locks(), 0o700)?;
+        let worker = around.flex_worker.clone();
         let volumes = Arc::new(Self {
             records: Records::load(&around.layout)?,
             around,
             locks: Locks::default(),
-            changes: Jobs::default(),
-            measurements: Jobs::default(),
+            changes: Jobs::new(worker.clone()),
+            live_changes: Jobs::new(Handle::current()),
+            measurements: Jobs::new(worker.clone()),
             followers: Mutex::default(),
             redactors: Mutex::default(),
             stuck: Stuck::default(),
@@ -122,8 +128,8 @@ impl Volumes {
         volumes.salvage_all();
         volumes.resume_live_volumes();
         volumes.export_metrics();
-        tokio::spawn(volumes.clone().clean_up_orphans());
-        tokio::spawn(volumes.clone().watch_health());
+        worker.spawn(volumes.clone().clean_up_orphans());
+        worker.spawn(volumes.clone().watch_health());
         tokio::spawn(volumes.clone().trim_after_changes());
         Ok(volumes)
     }
@@ -133,8 +139,15 @@ impl Volumes {
         loop {
             tokio::time::sleep(TRIM_DELAY).await;
             memory::trim_the_heap();
-            self.changes.ended().await;
+            tokio::select! {
+                () = self.changes.ended() => {}
+                () = self.live_changes.ended() => {}
+            }
         }
+    }
+
+    fn jobs_of(&self, plugin: Plugin) -> &Jobs<()> {
+        if plugin == Plugin::Live { &self.live_changes } else { &self.changes }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -159,7 +172,7 @@ impl Volumes {
     pub async fn publish(self: &Arc<Self>, plugin: Plugin, request: Publish) -> Shared<()> {
         let target = self.around.layout.target(&request.target)?;
         let volumes = self.clone();
-        let work = format!("publish {request:?}");
+        let work = format!("publish {}", sha256_hex(format!("{request:?}")));
         let publish = async move {
             let kind = if plugin == Plugin::Live { Type::Live } else { Type::Flex };
             let pod = PodId { uid: target.pod_uid.clone(), ..request.context.pod.clone() };
@@ -171,7 +184,7 @@ impl Volumes {
             volumes.attempted(attempt, outcome.as_ref().err().map(|error| describe(error)));
             outcome
         };
-        self.changes.run(work, publish).await
+        self.jobs_of(plugin).run(work, publish).await
     }
 
     async fn make(&self, plugin: Plugin, request: &Publish, target: &Target) -> Result<(), VolumeError> {
@@ -210,7 +223,7 @@ impl Volumes {
                 }
             }
         };
-        self.changes.run(work, unpublish).await
+        self.jobs_of(plugin).run(work, unpublish).await
     }
 
     async fn remove_and_report(&self, publication: Publication) -> Result<(), VolumeError> {

@@ -29,6 +29,7 @@ impl Volumes {
         match operation.action {
             Action::Attach => return self.attach(operation, &driver).await,
             Action::Detach => self.detach(operation, &driver).await?,
+            Action::Unknown => return Err(VolumeError::UnknownAction),
             Action::Expand => {
                 let folder = self.around.layout.device_folder(&driver, &volume.name, None);
                 let (new, old) = (operation.new_bytes.unwrap_or(0), operation.old_bytes.unwrap_or(0));
@@ -49,8 +50,13 @@ impl Volumes {
         let pinned = Some(self.around.drivers.pin(driver).await?);
         // Before its first attach the driver has been told no secret.
         let saw_secrets = operation.volume.has_secrets && operation.action != Action::Attach;
-        self.caller(&DriverUse { name: driver.clone(), pinned, saw_secrets }, &operation.volume.handle, None)
-            .await
+        self.caller(
+            &DriverUse { name: driver.clone(), pinned, saw_secrets },
+            &spec_of(&operation.volume),
+            &operation.volume.handle,
+            None,
+        )
+        .await
     }
 
     async fn attach(&self, operation: &Operation, driver: &DriverName) -> Result<String, VolumeError> {

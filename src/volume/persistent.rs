@@ -3,14 +3,14 @@
 use std::{path::PathBuf, sync::Arc};
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::Api;
+use kube::{Api, Resource};
 
 use super::{
     Shared, VolumeError, Volumes,
     record::{Device, FlexVolume, Kind, Phase, Publication},
 };
 use crate::{
-    api::Amount,
+    api::{Amount, Problem},
     cluster::call,
     host::{
         HostError, disk,
@@ -67,7 +67,10 @@ impl Volumes {
             let _turn = volumes.locks.take(&volume_id).await;
             let (publication, volume) = volumes.published(&volume_id, &path)?;
             let outcome = volumes.expand_on_node(&publication, &volume, new_bytes).await;
-            outcome.inspect_err(|error| volumes.around.troubles.note(&publication.target, &describe(error)))
+            if let Err(error) = &outcome {
+                volumes.report_failed_growth(&publication, &volume, &describe(error)).await;
+            }
+            outcome
         };
         self.changes.run(work, expand).await
     }
@@ -78,7 +81,9 @@ impl Volumes {
         volume: &FlexVolume,
         new_bytes: i64,
     ) -> Result<(), VolumeError> {
-        let caller = self.caller(&volume.driver, &publication.volume_id, Some(&publication.target)).await?;
+        let caller = self
+            .caller(&volume.driver, &volume.spec, &publication.volume_id, Some(&publication.target))
+            .await?;
         let device_folder = self.device_folder(publication, volume);
         let device = self
             .records
@@ -101,17 +106,29 @@ impl Volumes {
         Ok(caller.expand_filesystem(&volume.spec, &device, &folder, new_bytes, old_bytes).await?)
     }
 
-    /// The size that the volume's claim has been given so far, which CSI does not pass on.
-    async fn claimed_size(&self, volume: &str) -> Option<i64> {
+    /// The kubelet tells only the pod, and marks the claim only for some errors.
+    async fn report_failed_growth(&self, publication: &Publication, volume: &FlexVolume, error: &str) {
+        self.around.troubles.note(&publication.target, error);
+        let message = format!(
+            "The volume {:?} cannot be grown on {}, and is tried again: {error}",
+            publication.name, self.around.node
+        );
+        let claim = self.claim_of(&publication.name).await.map(|claim| claim.object_ref(&()));
+        for about in claim.into_iter().chain(self.around.drivers.reference(&volume.driver.name)) {
+            self.around.events.warning(about, Problem::new("VolumeResizeFailed", &message));
+        }
+    }
+
+    async fn claim_of(&self, volume: &str) -> Option<PersistentVolumeClaim> {
         let reader = &self.around.reader;
         let claim =
             call(Api::<PersistentVolume>::all(reader.clone()).get(volume)).await.ok()?.spec?.claim_ref?;
-        let claim = call(
-            Api::<PersistentVolumeClaim>::namespaced(reader.clone(), &claim.namespace?).get(&claim.name?),
-        )
-        .await
-        .ok()?;
-        claim.status?.capacity?.get("storage")?.0.parse().ok().map(Amount::units)
+        call(Api::namespaced(reader.clone(), &claim.namespace?).get(&claim.name?)).await.ok()
+    }
+
+    /// The size that the volume's claim has been given so far, which CSI does not pass on.
+    async fn claimed_size(&self, volume: &str) -> Option<i64> {
+        self.claim_of(volume).await?.status?.capacity?.get("storage")?.0.parse().ok().map(Amount::units)
     }
 }
 

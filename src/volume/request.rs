@@ -42,6 +42,8 @@ pub struct Publish {
     pub has_reader_mode: bool,
     pub attachment: AttachmentMetadata,
     pub context: MountContext,
+    /// It cannot be passed to a driver, and its secrets have been dropped.
+    pub is_too_large: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,6 +68,11 @@ pub enum RequestError {
         "the kubelet did not say which pod this is for: the CSIDriver needs podInfoOnMount: true, as in Flexor's manifests"
     )]
     NoPod,
+    #[error(
+        "the volume's options and its Secret exceed the kernel's limit of 128 KiB for a driver's argument: name a \
+         smaller Secret"
+    )]
+    TooLarge,
 }
 
 impl Publish {
@@ -80,7 +87,9 @@ impl Publish {
             }
             Plugin::Live if !self.is_inline => RequestError::NotInline,
             Plugin::Live if !self.read_only => RequestError::NotReadOnly,
-            Plugin::Live if !self.context.secrets.0.is_empty() => RequestError::SecretRef,
+            Plugin::Live if self.is_too_large || !self.context.secrets.0.is_empty() => {
+                RequestError::SecretRef
+            }
             _ => return Ok(()),
         })
     }
@@ -92,6 +101,26 @@ impl Publish {
             Some(Access::ReadersOnly) if !self.read_only => Err(VolumeError::AttachedForReaders),
             _ => Ok(()),
         }
+    }
+
+    /// Many volumes may carry the same large Secret, so it must go before the request waits anywhere. The
+    /// request itself goes on, since it may be for a volume that is mounted already.
+    pub fn drop_secrets_if_too_large(&mut self) {
+        const LARGEST_ARGUMENT: usize = 128 << 10;
+        self.is_too_large = !self.context.secrets.0.is_empty() && self.argument_size() > LARGEST_ARGUMENT;
+        if self.is_too_large {
+            self.context.secrets = Default::default();
+        }
+    }
+
+    /// The least that the attributes and the secrets take in a driver's JSON argument.
+    fn argument_size(&self) -> usize {
+        let attributes =
+            self.attributes.iter().map(|(key, value)| key.len() + value.len() + r#""":"","#.len());
+        let secrets = self.context.secrets.0.iter();
+        let secrets = secrets
+            .map(|(key, value)| key.len() + value.len() * 4 / 3 + r#""kubernetes.io/secret/":"","#.len());
+        attributes.chain(secrets).sum()
     }
 
     pub(super) fn forbids_writes(&self) -> bool {

@@ -114,12 +114,28 @@ fn values_reach_the_workloads_as_text() {
 }
 
 #[test]
+fn the_repository_may_have_a_tag_or_a_digest_of_its_own() {
+    let pinned = format!("registry.example:5000/flexor:7@sha256:{}", "0".repeat(64));
+    let untagged = concat!("registry.example:5000/flexor:", env!("CARGO_PKG_VERSION"));
+    for (repository, expected) in
+        [("a/flexor:7", "a/flexor:7"), (&pinned, &pinned), ("registry.example:5000/flexor", untagged)]
+    {
+        let all = objects(&template(&format!("--set image.repository={repository}")).unwrap());
+        assert_eq!(
+            all["DaemonSet/flexor-agent"]["spec"]["template"]["spec"]["containers"][0]["image"],
+            expected
+        );
+    }
+}
+
+#[test]
 fn a_wrong_value_is_refused_by_name() {
     for (values, cause) in [
         ("kubelet.rootDir=/data", "rootDir"),
         ("kubelet.root=data", "/kubelet/root"),
         ("identity=ServiceAccount", "service-account"),
         ("live.volumeSize=16MB", "/live/volumeSize"),
+        ("image.repository=a/flexor:7,image.tag=8", "remove one of them"),
         ("serve=flex,live.policy=true", "set serve to all"),
     ] {
         assert_has(&template(&format!("--set {values}")).unwrap_err(), cause);

@@ -108,6 +108,17 @@ fn btrfs_is_formatted_grows_and_moves() {
 }
 
 #[test]
+fn a_filesystem_that_cannot_grow_shows_on_its_claim_and_its_flexdriver() {
+    let case = Case::new("no-growth");
+    let driver = case.install("disk", "expandfs) fail 'no room for inodes' ;;", DISK);
+    let claim = case.claim("pv", &driver, "8Mi", json!({}));
+    let pod = case.run("user", NODE1, &[claimed("data", &claim)]);
+    grow_until(&case, &pod, &claim, "16Mi", |_| case.events(&claim).concat().contains("no room for inodes"));
+    until(|| driver.events(), |events| events.contains("no room for inodes"));
+    pod.delete();
+}
+
+#[test]
 fn only_a_blank_writable_device_is_formatted() {
     let case = Case::new("blank");
     let driver = case.install("disk", "", DISK);
@@ -238,6 +249,12 @@ fn a_persistent_volume_that_cannot_work_says_why() {
             json!({"csi": {"volumeAttributes": {"flexor.dev/driver": "no/such"}}}),
             "unknown driver no/such",
         ),
+        (
+            "misnamed",
+            &plain,
+            json!({"csi": {"volumeAttributes": {"flexor.dev/driver": plain.resource}}}),
+            &format!("set flexor.dev/driver to {}", plain.name),
+        ),
         ("reserved", &plain, json!({"csi": {"volumeAttributes": {"kubernetes.io/x": ""}}}), "is reserved"),
         ("refused", &refusing, json!({}), "quota exceeded"),
     ];
@@ -255,6 +272,11 @@ fn a_persistent_volume_that_cannot_work_says_why() {
         json!({"spec": {"resources": {"requests": {"storage": "1Ti"}}}}),
     );
     assert_has(&case.event(&claim, "VolumeResizeFailed"), "too big");
+    assert_has(&case.get("PersistentVolumeClaim", &claim)["status"]["conditions"].to_string(), "too big");
+    until(
+        || refusing.get()["status"]["warnings"].to_string(),
+        |said| said.contains(&claim) && said.contains("too big"),
+    );
     api::delete("Pod", &case.name, "");
     pods.into_iter().for_each(|(pod, _)| pod.delete());
     let attachments = || {

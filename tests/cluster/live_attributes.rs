@@ -177,3 +177,17 @@ fn spread_seconds_gives_each_pod_its_own_moment() {
     // All three would have to draw the first minutes of a day.
     assert!(pods[2..].iter().any(|pod| pod.exec("cat /config/color") == "red"));
 }
+
+#[test]
+fn a_container_with_no_handler_survives_in_a_shared_process_namespace() {
+    let case = Case::new("shared-pids");
+    let volumes = app_and_db(&case, json!({"signal": "HUP"}));
+    let containers = [case.container(&volumes), listener(&case, "listener", &volumes)];
+    let spec = json!({"shareProcessNamespace": true, "restartPolicy": "Never", "containers": containers});
+    let pod = case.launch("user", NODE1, &volumes, json!({"spec": spec})).running();
+    becomes(|| pod.logs("listener"), "up\n");
+    case.edit("ConfigMap", "app", json!({"color": "green"}));
+    assert_has(&pod.event("SignalNotHandled"), "\"main\"");
+    becomes(|| pod.logs("listener"), "up\nHUP\n");
+    assert_eq!(pod.exec("cat /config/color"), "green");
+}

@@ -7,7 +7,7 @@ use crate::{
     live::app_and_db,
 };
 
-fn leader_metrics() -> String {
+pub fn leader_metrics() -> String {
     let leader = text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
     let path = api::path("Pod", "flexor-system", &format!("{leader}:9848/proxy/metrics"));
     api::send(http::Method::GET, &path, &Value::Null).unwrap_or_default()

@@ -78,7 +78,8 @@ fn git_checks_out_a_revision_and_takes_options_as_text() {
     NODE2.run(&format!(
         "git init -qb main {root}/site.git; cd {root}/site.git; git config user.name test; git config user.email test@example.com
          commit() {{ echo $1 >page; git add page; git commit -qm $1; }}
-         commit first; git tag v1; commit second; git checkout -qb draft; commit third; git checkout -q main; git update-server-info
+         commit first; git tag v1; commit second; git checkout -qb draft; commit third; git checkout -q --detach; commit fourth; git update-ref refs/pull/7/head HEAD
+         git checkout -q main; git update-server-info
          timeout 600 git daemon --export-all --base-path={root} --port=9418 --reuseaddr >/dev/null 2>&1 & echo $! >{root}/pid"
     ));
     let repository = "git://10.96.1.2/site.git";
@@ -97,6 +98,19 @@ fn git_checks_out_a_revision_and_takes_options_as_text() {
     assert_eq!(
         draft.exec("cd /data; cat ./*/*/page; ls -d ./*/*; stat -c %u ./*/*/page"),
         format!("third\n./{odd}\n0")
+    );
+
+    let at = |(name, revision)| {
+        merged(
+            inline("git", json!({"repository": repository, "revision": revision, "directory": "."})),
+            json!({"name": name}),
+        )
+    };
+    let refs =
+        [("pull", "refs/pull/7/head"), ("branch", "refs/heads/draft"), ("tag", "refs/tags/v1")].map(at);
+    assert_eq!(
+        case.run("refs", NODE1, &refs).exec("cat /pull/page /branch/page /tag/page"),
+        "fourth\nthird\nfirst"
     );
 
     let (files, login) = (
@@ -274,6 +288,25 @@ fn local_loop(case: &Case) -> drivers::Driver<'_> {
     let script = std::fs::read_to_string(repository().join("manifests/drivers/loop.sh")).unwrap();
     let script = script.replace("store=/var/lib/flexor-loop", &format!("store=/srv/node/{}", case.name));
     case.declare("loop", &script, json!({})).ready()
+}
+
+#[test]
+fn sizes_and_filesystems_may_be_written_in_the_usual_ways() {
+    let case = Case::new("loop-sizes");
+    let driver = local_loop(&case);
+    let sized =
+        |name, size| merged(driver.inline(name, json!({"size": size})), json!({"csi": {"fsType": "EXT4"}}));
+    let attributes = json!({"flexor.dev/driver": driver.name, "size": "0.3Gi"});
+    let claim = case.claim_with("pv", attributes, "0.3Gi", json!({"csi": {"fsType": "XFS"}}));
+    let pod = case.run("user", NODE1, &[sized("a", "100MB"), sized("b", "1e8"), claimed("data", &claim)]);
+    let image_size = |name: &str| {
+        NODE1.path(&format!("/srv/node/{0}/images/{0}/{name}.img", case.name)).metadata().unwrap().len()
+    };
+    assert!(["a", "b"].map(image_size).iter().all(|size| (100_000_000..101_000_000).contains(size)));
+    // 0.6Gi, which is not a whole number of bytes, as the API server writes it.
+    crate::disks::grow(&case, &pod, &claim, "644245094400m");
+    assert!(image_size(&claim) >= 644_245_095 && crate::disks::mebibytes(&pod, "/data") > 500);
+    pod.delete();
 }
 
 #[test]

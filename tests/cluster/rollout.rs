@@ -195,3 +195,25 @@ fn what_a_driver_wrote_beside_itself_reaches_its_next_revision_and_is_never_dele
     let kept = format!("/var/lib/flexor/leftovers/{}-*", driver.folder());
     assert_eq!(NODES.map(|node| node.run(&format!("cat {kept}/state; rm -r {kept}"))), ["1\n2\n3\n4"; 2]);
 }
+
+#[test]
+fn a_flexdriver_that_cannot_be_decoded_says_so_keeps_serving_and_stops_no_other() {
+    let case = Case::new("undecodable");
+    let driver = declare(&case, json!({}));
+    let too_large = json!({"rollout": {"maxUnavailable": 9_999_999_999_u64}});
+    driver.edit(merged(version(2), too_large.clone()));
+    assert_has(&driver.message("InvalidSpec"), "spec.rollout.maxUnavailable");
+    let newborn = case.declare("newborn", &script("", BIND), too_large);
+    newborn.reports("InvalidSpec");
+
+    let disk = case.install("disk", "", DISK);
+    let claim = case.claim("pv", &disk, "8Mi", json!({}));
+    case.run("user", NODE1, &[driver.inline("a", json!({})), claimed("disk", &claim)]).delete();
+    crate::disks::released(&disk, &claim);
+    assert_eq!((installed(&driver), is_labelled(&driver, NODE1)), ([Some(1); 2], true));
+
+    case.delete("FlexDriver", &newborn.resource);
+    driver.edit(json!({"rollout": null}));
+    driver.reports("Probed");
+    assert_eq!(installed(&driver), [Some(2); 2]);
+}

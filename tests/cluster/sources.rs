@@ -126,6 +126,36 @@ fn a_file_is_taken_from_the_right_image_and_a_tag_stays_at_its_digest() {
 }
 
 #[test]
+fn an_index_may_be_nested_or_name_no_platform_or_several_variants() {
+    let (case, registry) = (Case::new("indexes"), Registry::start());
+    let (good, own) = (script("", BIND), json!({"os": "linux", "architecture": own_architecture()}));
+    let image = |platform: &Value, content: &str| {
+        registry.push_image("any", platform, &[archive(&[("driver", content)])])
+    };
+    let listed =
+        |platform: Value, content: &str| merged(image(&platform, content), json!({"platform": platform}));
+    let index = |tag: &str, manifests: &[Value]| {
+        registry.push_manifest(tag, "index", json!({"manifests": manifests}))
+    };
+    let variant = |name: &str| merged(own.clone(), json!({"variant": name}));
+    index("nested", &[index("inner", &[listed(own.clone(), &good)])]);
+    index(
+        "no-platform",
+        &[image(&json!({"os": "linux", "architecture": "s390x"}), "foreign"), image(&own, &good)],
+    );
+    index("variants", &[listed(variant("v4"), "for newer processors"), listed(variant("v2"), &good)]);
+    let drivers = ["nested", "no-platform", "variants"].map(|tag| {
+        let reference = format!("{}/vendor/installer:{tag}", registry.open);
+        case.declare(
+            tag,
+            "",
+            from("image", json!({"reference": reference, "path": "/driver", "plainHTTP": true})),
+        )
+    });
+    drivers.into_iter().for_each(|driver| assert_eq!(installed(&driver.ready()), [good.as_str(); 2]));
+}
+
+#[test]
 fn a_guarded_registry_needs_its_authority_and_a_granted_pull_secret() {
     let (case, registry) = (Case::new("guarded"), Registry::start());
     registry.push("v1", &[(&own_architecture(), vec![archive(&[("driver", &script("", BIND))])])]);

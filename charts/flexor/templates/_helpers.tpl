@@ -1,7 +1,15 @@
 {{- define "flexor.image" -}}
 {{- $image := .Values.image }}
 {{- $tag := kindIs "string" $image.tag | ternary $image.tag (int64 $image.tag | toString) }}
-{{- printf "%s:%s%s" $image.repository ($tag | default .Chart.AppVersion) (empty $image.digest | ternary "" (print "@" $image.digest)) | quote }}
+{{- /* The repository may be a whole reference, with a tag or a digest of its own. */}}
+{{- $name := regexReplaceAll "@.*$" $image.repository "" }}
+{{- $ownTag := regexFind ":[^:/]+$" $name | trimPrefix ":" }}
+{{- $ownDigest := regexFind "@.*$" $image.repository | trimPrefix "@" }}
+{{- if or (and $ownTag $tag (ne $ownTag $tag)) (and $ownDigest $image.digest (ne $ownDigest $image.digest)) }}
+  {{- fail "image.repository has a tag or a digest, and image.tag or image.digest names another: remove one of them" }}
+{{- end }}
+{{- $digest := $ownDigest | default $image.digest }}
+{{- printf "%s:%s%s" (trimSuffix (print ":" $ownTag) $name) ($ownTag | default $tag | default .Chart.AppVersion) (empty $digest | ternary "" (print "@" $digest)) | quote }}
 {{- end }}
 
 {{/* A list item for each flag, by name, that has a value. Helm reads whole numbers as floats. */}}

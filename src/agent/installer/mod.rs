@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use self::{repair::Policy, worker::Worker};
 use super::assignment::Assignment;
 use crate::{
-    api::{DeletionPolicy, DriverName, DriverReport, FlexDriver, owner_of},
+    api::{DeletionPolicy, DriverName, DriverReport, FlexDriver, Problem, owner_of},
     cluster::pods::Pods,
     flex::{
         plugin_folder::PluginFolder,
@@ -64,6 +64,12 @@ enum Wish {
     #[default]
     Unknown,
     Run(Order),
+    /// The FlexDriver cannot be decoded, as when it is from a newer release. What is installed stays.
+    Unreadable {
+        resource: String,
+        revision: String,
+        problem: Problem,
+    },
     /// `retain` is `None` when the FlexDriver has gone, and only the node remembers its policy.
     Remove {
         retain: Option<bool>,
@@ -109,7 +115,8 @@ impl Installer {
                     let progresses = progresses.borrow_and_update().clone();
                     workers.retain(|driver, (wishes, _)| {
                         let wish = wish(&assignment, driver);
-                        let has_work = progresses.contains_key(driver) || matches!(wish, Wish::Run(_));
+                        let has_work = progresses.contains_key(driver)
+                            || matches!(wish, Wish::Run(_) | Wish::Unreadable { .. });
                         wishes.send_if_modified(|old| std::mem::replace(old, wish.clone()) != wish);
                         has_work
                     });
@@ -139,6 +146,13 @@ fn wish(assignment: &Assignment, driver: &DriverName) -> Wish {
             let Some(declared @ FlexDriver { spec, .. }) = drivers.get(&grant.name) else {
                 return Wish::Unknown;
             };
+            if let Some(problem) = spec.decode_problem() {
+                return Wish::Unreadable {
+                    resource: grant.name.clone(),
+                    revision: grant.revision.clone(),
+                    problem,
+                };
+            }
             let rules = Rules {
                 resource: grant.name.clone(),
                 timeout_seconds: spec.timeout_seconds,
@@ -159,6 +173,7 @@ fn wish(assignment: &Assignment, driver: &DriverName) -> Wish {
             let declared = owner_of(drivers.values(), driver.as_str());
             Wish::Remove {
                 retain: declared
+                    .filter(|declared| declared.spec.decode_error.is_none())
                     .map(|declared| retains(declared) && declared.metadata.deletion_timestamp.is_some()),
             }
         }

@@ -9,19 +9,18 @@ use crate::{
         plugin_folder::PluginError,
         shim::{CONFIG_FILE, Config, Rules},
     },
-    host::{During, HostError, files::Fingerprint},
+    host::{During, HostError, content::Content, files::Fingerprint},
     support::versioned,
 };
 
 const OWN_BINARY: &str = "/proc/self/exe";
 
 /// Names and contents, the executable last, so that the kubelet never finds it without the others.
-type Files = Vec<(String, Vec<u8>)>;
+type Files = Vec<(String, Content)>;
 
 pub enum Repair {
     /// `foreign` is of a driver that someone else installs, a change to which is a new version.
     Whole {
-        files: Watched,
         foreign: Option<Fingerprint>,
     },
     /// An earlier revision's files stay in the plugin folder while native volumes need them, or a shim
@@ -32,11 +31,13 @@ pub enum Repair {
     Failed(Problem),
 }
 
+/// The files that a repair looked at, as they were then.
+#[derive(Default)]
 pub struct Watched(Vec<(PathBuf, Fingerprint)>);
 
 impl Watched {
     pub fn is_unchanged(&self) -> bool {
-        self.0.iter().all(|(path, seen)| Fingerprint::of(path) == *seen)
+        !self.0.is_empty() && self.0.iter().all(|(path, seen)| Fingerprint::of(path) == *seen)
     }
 }
 
@@ -54,8 +55,10 @@ impl Installer {
         driver: &DriverName,
         installation: &Installation,
         policy: Option<&Policy>,
-    ) -> Repair {
-        let Some(revision) = self.store.load(&installation.revision) else { return Repair::Lost };
+    ) -> (Repair, Watched) {
+        let Some(revision) = self.store.load(&installation.revision) else {
+            return (Repair::Lost, Watched::default());
+        };
         let (stored, published) =
             (self.store.executable(&installation.revision, driver), self.plugin_folder.folder(driver));
         let paths =
@@ -63,8 +66,7 @@ impl Installer {
         let paths = paths.chain([published.clone(), published.join(CONFIG_FILE)]);
         // Taken before the files are read, so that a change in between is seen next time.
         let files = Watched(paths.map(|path| (path.clone(), Fingerprint::of(&path))).collect());
-        let whole =
-            Repair::Whole { files, foreign: revision.is_preinstalled().then(|| Fingerprint::of(&stored)) };
+        let whole = Repair::Whole { foreign: revision.is_preinstalled().then(|| Fingerprint::of(&stored)) };
         let put_right = || {
             self.store.ensure(&revision, &self.plugin_folder.executable(driver))?;
             let Some(parts) = self.parts(&revision) else { return Ok(Repair::Lost) };
@@ -81,7 +83,11 @@ impl Installer {
             self.store.link_siblings(&installation.revision, driver, &published)?;
             Ok(if is_done { whole } else { Repair::Waiting })
         };
-        put_right().unwrap_or_else(|error: PluginError| Repair::Failed(Problem::new(error.reason(), error)))
+        (
+            put_right()
+                .unwrap_or_else(|error: PluginError| Repair::Failed(Problem::new(error.reason(), error))),
+            files,
+        )
     }
 
     pub(super) fn parts(&self, revision: &Revision) -> Option<Files> {
@@ -112,7 +118,7 @@ impl Installer {
         let config =
             Config { driver: driver.clone(), revision, capabilities, node: self.facts.clone(), rules };
         let config = versioned::encode(&config).during("encode", CONFIG_FILE)?;
-        let binary = std::fs::read(OWN_BINARY).during("read", OWN_BINARY)?;
+        let (config, binary) = (Content::Bytes(config), Content::File(OWN_BINARY.into()));
         Ok(Some(vec![(CONFIG_FILE.to_owned(), config), (driver.file().to_owned(), binary)]))
     }
 

@@ -10,13 +10,28 @@ use super::Installer;
 use crate::{
     api::{Capabilities, DriverName, KubeletPlugin, Origin, Problem, Revision, revision_object_name},
     cluster::{ApiError, call},
-    fetch::{self, FetchError, Login, Registry, Web},
+    fetch::{self, FetchError, Login, Registry, Retry, Web},
     flex::{
         driver::{Caller, Driver},
         preflight::{self, ProbeError},
     },
-    host::HostError,
+    host::{HostError, content::Content},
 };
+
+/// All of any script, and the headers of a binary.
+const INSPECTED_BYTES: u64 = 1 << 20;
+
+pub struct Failure {
+    pub problem: Problem,
+    /// For a failure that asking again soon would not mend.
+    pub retry: Option<Retry>,
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self { problem, retry: None }
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 enum StageError {
@@ -44,7 +59,7 @@ impl Installer {
         resource: String,
         id: String,
         timeout: Duration,
-    ) -> Result<Capabilities, Problem> {
+    ) -> Result<Capabilities, Failure> {
         let staged = async {
             let revision = match self.store.load(&id) {
                 Some(stored) => stored,
@@ -71,7 +86,8 @@ impl Installer {
                 StageError::Host(_) => "InstallFailed",
                 StageError::Probe(error) => error.reason(),
             };
-            Problem::new(reason, error)
+            let retry = if let StageError::Fetch(error) = &error { error.retry() } else { None };
+            Failure { problem: Problem::new(reason, error), retry }
         })
     }
 
@@ -85,7 +101,7 @@ impl Installer {
         revision.filter(|revision| revision.id() == id).ok_or(StageError::Altered(name))
     }
 
-    async fn fetch(&self, origin: &Origin, driver: &DriverName) -> Result<Vec<u8>, StageError> {
+    async fn fetch(&self, origin: &Origin, driver: &DriverName) -> Result<Content, StageError> {
         let (environment, scratch) = (self.runner.environment(), &self.store.0);
         Ok(match (origin, block_in_place(|| self.store.fetched_before(origin))) {
             (Origin::Inline(_) | Origin::Preinstalled {}, _) => {
@@ -93,11 +109,11 @@ impl Installer {
             }
             (_, Some(content)) => content,
             (Origin::Http(sources), None) => {
-                fetch::over_http(&Web::new(environment, None)?, sources, scratch).await?
+                Content::Bytes(fetch::over_http(&Web::new(environment, None)?, sources, scratch).await?)
             }
             (Origin::Image(source), None) => {
                 let login = Login::read(&self.client, &self.namespace, source).await?;
-                Registry::new(source, login, environment)?.file(&source.path, scratch).await?
+                Content::Bytes(Registry::new(source, login, environment)?.file(&source.path, scratch).await?)
             }
         })
     }
@@ -108,8 +124,8 @@ impl Installer {
             .store
             .program(&id, &revision.driver, &self.runner)
             .unwrap_or_else(|| (Default::default(), self.runner.clone()));
-        let content =
-            block_in_place(|| self.store.content(revision, revision.driver.file())).unwrap_or_default();
+        let start = || self.store.content(revision, revision.driver.file())?.start(INSPECTED_BYTES).ok();
+        let content = block_in_place(start).unwrap_or_default();
         let driver = Driver {
             name: revision.driver.clone(),
             executable,
@@ -123,6 +139,7 @@ impl Installer {
             driver,
             lock: self.volumes.layout().call_lock(&format!("init {id}")),
             redactor: Default::default(),
+            namespace: String::new(),
         };
         let reply = preflight::probe(&caller, &content, &revision.requires).await?;
         // Under Supervised too, since deletionPolicy: Retain puts the driver in the shim's place.

@@ -15,7 +15,8 @@ use super::{
     Installer, Order, Progress, Wish,
     installation::Installation,
     namespaces::Selected,
-    repair::{Policy, Repair},
+    repair::{Policy, Repair, Watched},
+    stage::Failure,
 };
 use crate::{
     api::{Capabilities, DriverName, DriverReport, Problem},
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const REPAIR_PERIOD: Duration = Duration::from_secs(2);
+/// A repair reads all of the driver. One that does not succeed is repeated this rarely in the end, unless a file changes.
+const LONGEST_REPAIR_DELAY: Duration = Duration::from_secs(30);
 /// A serving revision is not ready after this many failed probes in a row, which come at most so far apart.
 const FAILURE_THRESHOLD: u32 = 3;
 const RECHECK: Duration = Duration::from_secs(10);
@@ -39,6 +42,10 @@ pub struct Worker {
     trial: Option<Trial>,
     /// The state of the serving revision's files.
     repair: Option<Repair>,
+    watched: Watched,
+    /// When a repair that did not succeed is due again.
+    next_repair: Instant,
+    repair_backoff: Backoff,
     needs_pruning: bool,
     hold_until: Option<Instant>,
     policy: Option<Policy>,
@@ -47,7 +54,7 @@ pub struct Worker {
 
 struct Trial {
     order: Order,
-    running: Option<BoxFuture<'static, Result<Capabilities, Problem>>>,
+    running: Option<BoxFuture<'static, Result<Capabilities, Failure>>>,
     next: Option<Instant>,
     backoff: Backoff,
     failures: u32,
@@ -63,6 +70,9 @@ impl Worker {
             installation,
             trial: None,
             repair: None,
+            watched: Watched::default(),
+            next_repair: Instant::now(),
+            repair_backoff: Backoff::new(REPAIR_PERIOD, LONGEST_REPAIR_DELAY),
             needs_pruning: true,
             hold_until: None,
             policy: None,
@@ -102,6 +112,10 @@ impl Worker {
             Wish::Unknown => {
                 self.mend();
                 Some(None)
+            }
+            Wish::Unreadable { resource, revision, problem } => {
+                self.mend();
+                Some(Some(self.report(resource, revision, Err(problem))))
             }
             Wish::Run(order) => {
                 self.adopt(*order.policy.clone());
@@ -158,7 +172,8 @@ impl Worker {
         }
         policy.rules.namespaces = self.namespaces.as_ref().and_then(Selected::names);
         if self.policy.replace(policy.clone()) != Some(policy) {
-            self.repair.take_if(|repair| matches!(repair, Repair::Whole { foreign: None, .. }));
+            self.repair.take_if(|repair| matches!(repair, Repair::Whole { foreign: None }));
+            self.next_repair = Instant::now();
         }
     }
 
@@ -193,13 +208,14 @@ impl Worker {
         }
     }
 
-    fn conclude(&mut self, outcome: Result<Capabilities, Problem>) {
+    fn conclude(&mut self, outcome: Result<Capabilities, Failure>) {
+        let retry = outcome.as_ref().err().and_then(|failure| failure.retry);
         let Some(Order { resource, revision, retain, probe_period, .. }) =
             self.trial.as_ref().map(|trial| trial.order.clone())
         else {
             return;
         };
-        let outcome = outcome.and_then(|capabilities| {
+        let outcome = outcome.map_err(|failure| failure.problem).and_then(|capabilities| {
             let new = Installation { resource, revision, capabilities, earlier_revisions: vec![], retain };
             tokio::task::block_in_place(|| self.install(new.after(self.installation.as_ref())))
         });
@@ -208,6 +224,7 @@ impl Worker {
         trial.failures = if outcome.is_ok() { 0 } else { trial.failures + 1 };
         let is_forgiven = trial.verdict == Some(Ok(())) && trial.failures < FAILURE_THRESHOLD;
         trial.next = match &outcome {
+            Err(_) if let Some(retry) = retry => Some(Instant::now() + retry.delay(trial.failures)),
             Ok(()) => {
                 trial.backoff.reset();
                 after(probe_period)
@@ -246,10 +263,20 @@ impl Worker {
     /// Puts the serving revision's files right. At rest it costs a `stat` for each.
     fn mend(&mut self) {
         let Some(installation @ Installation { revision: id, .. }) = &self.installation else { return };
-        if matches!(&self.repair, Some(Repair::Whole { files, .. }) if files.is_unchanged()) {
+        let is_settled = match self.repair {
+            Some(Repair::Whole { .. }) => true,
+            Some(_) => Instant::now() < self.next_repair,
+            None => false,
+        };
+        if is_settled && self.watched.is_unchanged() {
             return;
         }
-        let repair = self.installer.repair(&self.driver, installation, self.policy.as_ref());
+        let repair;
+        (repair, self.watched) = self.installer.repair(&self.driver, installation, self.policy.as_ref());
+        if matches!(repair, Repair::Whole { .. }) {
+            self.repair_backoff.reset();
+        }
+        self.next_repair = Instant::now() + self.repair_backoff.next_delay();
         let has_changed = match (&self.repair, &repair) {
             (Some(Repair::Whole { foreign: before, .. }), Repair::Whole { foreign: now, .. }) => {
                 before != now

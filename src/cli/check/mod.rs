@@ -24,7 +24,7 @@ use crate::{
         options::{self, MountContext, Secrets, VolumeSpec},
         redact::Redactor,
     },
-    host::{files, namespaces, process, runner::Runner},
+    host::{HostError, files, mount, namespaces, process, runner::Runner},
     support::lock,
     volume::layout::Layout,
 };
@@ -73,8 +73,8 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn sizes(text: &str) -> Result<(i64, i64), &'static str> {
-    let bytes = |size: &str| size.parse().ok().map(Amount::units);
-    let sizes = text.split_once(':').and_then(|(old, new)| bytes(old).zip(bytes(new)));
+    let sizes =
+        text.split_once(':').and_then(|(old, new)| Amount::parse_size(old).zip(Amount::parse_size(new)));
     sizes.filter(|(old, new)| old < new).ok_or("write the present size and a larger one, such as 1Gi:2Gi")
 }
 
@@ -108,6 +108,14 @@ impl Arguments {
     }
 }
 
+/// Binds an executable copy over the file, in this namespace alone. The driver keeps its path and its neighbours.
+fn make_executable(driver: &Path, content: &[u8], scratch: &Path) -> Result<(), HostError> {
+    let copy = scratch.join("driver");
+    files::write_new(&copy, content, 0o755)?;
+    mount::bind(&copy, driver)?;
+    files::remove_file(&copy)
+}
+
 pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     // Not resolved, since a driver may choose what to do by the name that it is called by.
     let executable = std::path::absolute(&arguments.path)?;
@@ -126,9 +134,15 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let layout = Layout { state: root.join("state"), kubelet_root: PathBuf::new() };
     files::create_folders(&layout.state, 0o750)?;
 
-    let mut redactor = Redactor::default();
+    let mut redactor = Redactor::for_author();
     redactor.learn(&secrets);
     let report = Arc::new(Mutex::new(Report::new(&name, redactor.clone(), arguments.output == Format::Text)));
+    if rustix::fs::access(&executable, rustix::fs::Access::EXEC_OK).is_err() && !mount::is_noexec(&executable)
+    {
+        make_executable(&executable, &content, &root)?;
+        lock(&report)
+            .note("the file is not executable. Flexor makes a driver executable when it installs it");
+    }
     let observed = report.clone();
     let environment = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
@@ -150,7 +164,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     };
     let mut rehearsal = Rehearsal {
         assume_blank,
-        caller: Caller { driver, lock: layout.state.join("lock"), redactor },
+        caller: Caller { driver, lock: layout.state.join("lock"), redactor, namespace: String::new() },
         volume: VolumeSpec {
             name: "flexor-check".into(),
             namespace: Some(pod.namespace.clone()),

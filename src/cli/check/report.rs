@@ -1,13 +1,13 @@
 //! What `flexor check` found, for people and for programs.
 
-use std::{io::Write, time::Duration};
+use std::{collections::BTreeMap, io::Write, time::Duration};
 
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
     api::{Capabilities, DriverName},
-    flex::{redact::Redactor, reply},
+    flex::{options, redact::Redactor, reply},
     host::supervisor::{End, Outcome},
 };
 
@@ -54,6 +54,17 @@ enum Kind {
     Note,
 }
 
+/// Flexor wrote the argument, so it knows where the secrets are. A search for them would also hide each path
+/// and option that happens to hold the same text.
+fn without_secrets(argument: &str) -> String {
+    let Ok(mut options) = serde_json::from_str::<BTreeMap<String, String>>(argument) else {
+        return argument.to_owned();
+    };
+    let secrets = options.iter_mut().filter(|(key, _)| key.starts_with("kubernetes.io/secret/"));
+    secrets.for_each(|(_, value)| *value = "[redacted]".to_owned());
+    options::encode(&options)
+}
+
 impl Report {
     pub fn new(driver: &DriverName, redactor: Redactor, is_text: bool) -> Self {
         Self {
@@ -76,7 +87,7 @@ impl Report {
             reply::find(&outcome.stdout, &outcome.stderr, outcome.end == End::Exited(0)).and_then(Result::ok);
         let call = Call {
             call: arguments[0].to_owned(),
-            arguments: arguments[1..].iter().map(|argument| self.redactor.whole(argument)).collect(),
+            arguments: arguments[1..].iter().map(|argument| without_secrets(argument)).collect(),
             exit_code: if let End::Exited(code) = outcome.end { Some(code) } else { None },
             status: found.as_ref().map(|reply| self.redactor.head(reply.status.as_str())),
             stdout: self.redactor.tail(&outcome.stdout),

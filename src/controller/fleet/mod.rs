@@ -1,5 +1,6 @@
 //! Drivers across the nodes: revisions, rollouts, status, labels and removal.
 
+mod liveness;
 mod nodes;
 mod plan;
 mod revisions;
@@ -17,6 +18,7 @@ use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 
 use self::{
+    liveness::Liveness,
     plan::{ReadySince, Site},
     status::Summary,
 };
@@ -40,6 +42,7 @@ pub struct Fleet<'a> {
     events: Events,
     revisions: revisions::Revisions,
     memories: BTreeMap<String, Memory>,
+    liveness: Liveness,
 }
 
 #[derive(Default)]
@@ -51,7 +54,7 @@ struct Memory {
 impl<'a> Fleet<'a> {
     pub fn new(client: Client, settings: &'a Settings, world: &'a World, events: Events) -> Self {
         let revisions = revisions::Revisions::new(client, &settings.namespace);
-        Self { world, settings, events, revisions, memories: BTreeMap::new() }
+        Self { world, settings, events, revisions, memories: BTreeMap::new(), liveness: Liveness::default() }
     }
 
     /// `None` when the FlexDriver is on its way out, and needs no status.
@@ -94,7 +97,10 @@ impl<'a> Fleet<'a> {
                 self.world.drivers.set_finalizer(driver, REMOVAL_FINALIZER, true, json!({})).await,
             );
         }
-        let resolved = self.revisions.newest(driver, now, pass).await;
+        let resolved = match driver.spec.decode_problem() {
+            Some(problem) => Err(problem),
+            None => self.revisions.newest(driver, now, pass).await,
+        };
         // A revision that nodes cannot fetch is no use to a new one.
         let is_stored = |id: &&str| {
             resolved.as_deref() == Ok(*id) || now.revisions.contains_key(&revision_object_name(&name, id))
@@ -162,20 +168,22 @@ impl Reconciler for Fleet<'_> {
         let attached = storage::attached_by_driver(now);
         let nodes = now.nodes.iter().filter(|(_, node)| node.can_run_agent());
         let mut sites: Vec<Site> = nodes
-            .map(|(name, node)| Site {
-                name,
-                node,
-                flex_node: nodes::flex_node_of(node, now),
-                is_reachable: now.reachable.contains(name),
-                plan: Default::default(),
+            .map(|(name, node)| {
+                let (flex_node, is_reachable) =
+                    (nodes::flex_node_of(node, now), now.reachable.contains(name));
+                let is_lost = self.liveness.is_lost(name, is_reachable, flex_node, pass);
+                Site { name, node, flex_node, is_reachable, is_lost, plan: Default::default() }
             })
             .collect();
+        self.liveness.keep_only(|name| now.nodes.contains_key(name));
+        let growth_failures = storage::growth_failures(now);
         let mut statuses = vec![];
         for driver in now.drivers.values() {
             let attached = attached.get(&driver.spec.driver).map_or(&[][..], Vec::as_slice);
-            statuses.extend(
-                self.plan(driver, attached, &mut sites, now, pass).await.map(|status| (driver, status)),
-            );
+            if let Some(mut status) = self.plan(driver, attached, &mut sites, now, pass).await {
+                status.warnings.extend(growth_failures.get(&driver.spec.driver).cloned());
+                statuses.push((driver, status));
+            }
         }
         let (world, taint) = (self.world, &self.settings.startup_taint);
         pass.write_all(
@@ -183,6 +191,18 @@ impl Reconciler for Fleet<'_> {
             sites.iter().map(|site| nodes::write_grants(world, site.node, &site.plan, now)),
         )
         .await;
+        let correction = |site: &Site| {
+            let flex_node = site.flex_node?;
+            let status = self.liveness.correction(site.name, site.is_lost, flex_node)?;
+            // It fails if the agent has written meanwhile.
+            let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions}});
+            Some((site.name.to_owned(), patch))
+        };
+        let corrections: Vec<_> = sites.iter().filter_map(correction).collect();
+        let writes = corrections
+            .into_iter()
+            .map(async |(name, patch)| world.flex_nodes.merge_status(&name, patch).await);
+        pass.write_all("a FlexNode's status", writes).await;
         // Before the status, so that whoever waits for Ready finds the labels.
         pass.write_all(
             "a Node",

@@ -15,7 +15,11 @@ use super::{
 };
 use crate::{
     api::{DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, Problem},
-    controller::{Pass, objects::Node, storage::Attached},
+    controller::{
+        Pass,
+        objects::Node,
+        storage::{Attached, OUT_OF_SERVICE},
+    },
 };
 
 /// How long after it joined a node may lack the driver without making it not Ready.
@@ -27,6 +31,8 @@ pub struct Site<'a> {
     pub node: &'a Node,
     pub flex_node: Option<&'a FlexNode>,
     pub is_reachable: bool,
+    /// It has been unreachable for longer than an agent takes to restart.
+    pub is_lost: bool,
     pub plan: NodePlan,
 }
 
@@ -94,7 +100,8 @@ pub fn spread(
             .report(&resource)
             .filter(|report| report.ready)
             .map(|report| report.observed_revision.as_str());
-        let mut is_available = granted.is_some() && granted == ready_on;
+        // What a node said before it fell silent proves nothing about the revision, which may be what silenced it.
+        let mut is_available = site.is_reachable && granted.is_some() && granted == ready_on;
         if let Some(revision) = ready_on
             .filter(|own| is_available && rollout.min_ready_seconds > 0 && Some(*own) != revisions.stable)
         {
@@ -117,11 +124,13 @@ pub fn spread(
         .map(|(site, (is_eligible, is_available))| Member {
             granted: site.grant(&resource).map(|grant| grant.revision.as_str()),
             is_reachable: site.is_reachable,
+            is_out_of_service: site.node.has_taint(OUT_OF_SERVICE),
             is_eligible,
             is_available,
         })
         .collect();
-    let goal = revisions.newest.map(|newest| Goal {
+    // A spec that was decoded only in part may lack its selectors.
+    let goal = revisions.newest.filter(|_| driver.spec.decode_error.is_none()).map(|newest| Goal {
         newest,
         stable: revisions.stable,
         budget: rollout.budget(members.len()),
@@ -140,9 +149,12 @@ pub fn spread(
             driver: driver.spec.driver.clone(),
             revision: id.to_owned(),
         }));
-        site.plan
-            .serving
-            .extend(report.and_then(|report| report.revision.as_ref()).map(|_| resource.clone()));
+        site.plan.serving.extend(
+            report
+                .filter(|_| !site.is_lost)
+                .and_then(|report| report.revision.as_ref())
+                .map(|_| resource.clone()),
+        );
         site.plan.is_blocked |= driver.spec.blocks_startup && !report.is_some_and(|report| report.ready);
         let joined = site
             .node
@@ -158,6 +170,10 @@ pub fn spread(
             is_joining: grace.is_some() && report.is_none_or(|report| report.revision.is_none()),
             granted: revision.unwrap_or_default(),
             is_queued: revision != revisions.newest && member.is_eligible && !rollout.paused,
+            halts_rollout: site.is_lost
+                && revisions.stable.is_some()
+                && revisions.stable != revisions.newest
+                && member.holds_slot(revisions.stable),
             report,
         });
     }

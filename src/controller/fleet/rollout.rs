@@ -12,10 +12,20 @@ pub struct Goal<'a> {
 pub struct Member<'a> {
     pub granted: Option<&'a str>,
     pub is_reachable: bool,
+    /// An administrator has said that it is off.
+    pub is_out_of_service: bool,
     /// The canary selects it, or there is no canary.
     pub is_eligible: bool,
-    /// It has been ready on its granted revision for `minReadySeconds`.
+    /// It is reachable, and has been ready on its granted revision for `minReadySeconds`.
     pub is_available: bool,
+}
+
+impl Member<'_> {
+    /// Whether it counts against the budget. An unreachable node does, since the revision may be what took it down.
+    pub fn holds_slot(&self, stable: Option<&str>) -> bool {
+        let counts = self.is_reachable || (stable.is_some() && !self.is_out_of_service);
+        counts && !self.is_available && self.granted.is_some_and(|own| Some(own) != stable)
+    }
 }
 
 /// One revision for each member, in their order.
@@ -25,9 +35,7 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
     if stable == Some(newest) {
         return vec![newest; members.len()];
     }
-    let holds_slot = |member: &Member| {
-        member.is_reachable && !member.is_available && member.granted.is_some_and(|own| Some(own) != stable)
-    };
+    let holds_slot = |member: &Member| member.holds_slot(stable);
     let mut room = goal.budget.saturating_sub(members.iter().filter(|member| holds_slot(member)).count());
     let mut waiting = vec![];
     let mut grants: Vec<&str> = Vec::with_capacity(members.len());
@@ -35,7 +43,7 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
         grants.push(match member.granted {
             None => stable.unwrap_or(newest),
             Some(own) if !member.is_eligible => {
-                stable.unwrap_or(if member.is_available { own } else { newest })
+                stable.unwrap_or(if member.is_available || !member.is_reachable { own } else { newest })
             }
             Some(own) if own == newest || goal.paused || !member.is_reachable => own,
             // It is failing, or still trying, a revision that has been superseded, and keeps its slot.
@@ -56,12 +64,23 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
     grants
 }
 
-/// Whether the newest revision has proven itself on every node that can be asked. For a driver's first, one node
-/// is enough: else a single broken node would leave the rest with nothing to hold, or to go back to.
+/// Whether the newest revision has proven itself. From then on, a node that returns gets it at once.
+///
+/// For a driver's first revision, one node is enough: else a single broken node would leave the rest with nothing
+/// to hold, or to go back to. For a later one, every reachable node must be ready on it. Nodes that were away all
+/// along may be missing, but only as many as may change at once, and none that a canary or a pause holds back.
 pub fn is_complete(goal: &Goal, members: &[Member]) -> bool {
-    let reachable = || members.iter().filter(|member| member.is_reachable);
     let is_proven = |member: &Member| member.granted == Some(goal.newest) && member.is_available;
-    reachable().any(is_proven) && (goal.stable.is_none() || reachable().all(is_proven))
+    let missing = || {
+        members
+            .iter()
+            .filter(|member| !is_proven(member) && (member.is_reachable || !member.is_out_of_service))
+    };
+    let is_excused = |member: &Member| {
+        !member.is_reachable && !member.holds_slot(goal.stable) && member.is_eligible && !goal.paused
+    };
+    members.iter().any(is_proven)
+        && (goal.stable.is_none() || (missing().all(is_excused) && missing().count() <= goal.budget))
 }
 
 #[cfg(test)]
@@ -78,8 +97,9 @@ mod tests {
             |(granted, is_reachable, is_eligible, is_available)| Member {
                 granted,
                 is_reachable,
+                is_out_of_service: !is_reachable,
                 is_eligible,
-                is_available: is_available && granted.is_some(),
+                is_available: is_available && is_reachable && granted.is_some(),
             },
         );
         prop::collection::vec(member, 0..30)
@@ -100,6 +120,53 @@ mod tests {
 
     fn goal(budget: usize, paused: bool) -> Goal<'static> {
         Goal { newest: "new", stable: Some("stable"), budget, paused }
+    }
+
+    fn healthy(revision: &'static str) -> Member<'static> {
+        Member {
+            granted: Some(revision),
+            is_reachable: true,
+            is_out_of_service: false,
+            is_eligible: true,
+            is_available: true,
+        }
+    }
+
+    fn silent(revision: &'static str) -> Member<'static> {
+        Member { is_reachable: false, is_available: false, ..healthy(revision) }
+    }
+
+    #[test]
+    fn a_revision_that_kills_nodes_gets_no_further_until_they_are_declared_out_of_service() {
+        let mut members = vec![healthy("stable"); 10];
+        let updated = |members: &mut [Member<'static>]| {
+            for _ in 0..10 {
+                step(&goal(2, false), members);
+                let hit =
+                    members.iter_mut().filter(|member| member.granted == Some("new") && member.is_reachable);
+                hit.for_each(|member| *member = silent("new"));
+            }
+            members.iter().filter(|member| member.granted == Some("new")).count()
+        };
+        assert_eq!(updated(&mut members), 2);
+        members[0].is_out_of_service = true;
+        assert_eq!(updated(&mut members), 3);
+    }
+
+    #[test]
+    fn nodes_that_are_merely_unreachable_do_not_make_a_revision_stable() {
+        let outside_the_canary = Member { is_eligible: false, ..silent("stable") };
+        for (others, paused, expected) in [
+            (vec![silent("stable")], false, true),
+            (vec![silent("stable")], true, false),
+            (vec![silent("stable"); 2], false, false),
+            (vec![silent("new")], false, false),
+            (vec![outside_the_canary], false, false),
+            (vec![Member { is_out_of_service: true, ..silent("new") }; 2], false, true),
+        ] {
+            let members = [&[healthy("new")], &others[..]].concat();
+            assert_eq!(is_complete(&goal(1, paused), &members), expected, "{others:?}");
+        }
     }
 
     proptest! {
@@ -131,7 +198,7 @@ mod tests {
 
         #[test]
         fn a_bad_revision_reaches_no_more_nodes_than_the_budget(count in 0..30_usize, budget in 1..6_usize) {
-            let mut members = vec![Member { granted: Some("stable"), is_reachable: true, is_eligible: true, is_available: true }; count];
+            let mut members = vec![healthy("stable"); count];
             (0..5).for_each(|_| step(&goal(budget, false), &mut members));
             prop_assert_eq!(members.iter().filter(|member| member.granted == Some("new")).count(), budget.min(count));
         }

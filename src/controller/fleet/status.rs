@@ -19,6 +19,8 @@ pub struct Standing<'a> {
     pub granted: &'a str,
     /// It is to get the newest revision, and waits for its turn.
     pub is_queued: bool,
+    /// It was lost while it had a revision that is not the stable one, and so keeps its place in the budget.
+    pub halts_rollout: bool,
     pub report: Option<&'a DriverReport>,
 }
 
@@ -105,6 +107,8 @@ impl Summary<'_> {
             counted().filter(|node| node.is_queued || !node.is_ready()).map(|node| node.node).collect();
         let held =
             self.nodes.iter().filter(|node| node.is_reachable && Some(node.granted) != self.newest).count();
+        let lost: Vec<&str> =
+            self.nodes.iter().filter(|node| node.halts_rollout).map(|node| node.node).collect();
         if let Some(blocker) = self.blocker.clone() {
             if self.driver.metadata.deletion_timestamp.is_some() || blocker.reason == RESOLVING {
                 State::Working(blocker)
@@ -122,6 +126,13 @@ impl Summary<'_> {
                 &first.reason,
                 format!("On {}{more}: {}", name_some(&alike), first.message),
             ))
+        } else if !lost.is_empty() {
+            let message = format!(
+                "Lost during the update, and holding up the rollout: {}. If the revision is the cause, go back to \
+                 the earlier spec. If not, bring the node back, delete it, or taint it node.kubernetes.io/out-of-service",
+                name_some(&lost)
+            );
+            State::Failed(Problem::new("NodeLost", message))
         } else if self.nodes.is_empty() {
             State::Idle(Problem::new(
                 "NoNodesSelected",
@@ -202,7 +213,7 @@ mod tests {
 
     use super::*;
 
-    /// Each node is a word: its state, then any of `?` unreachable, `+` joining and `q` queued.
+    /// Each node is a word: its state, then any of `?` unreachable, `!` lost in its update, `+` joining and `q` queued.
     fn ready_reason(nodes: &str) -> (String, String) {
         let spec = serde_json::from_value(json!({"driver": "a/b", "source": {}})).unwrap();
         let report = |ready, reason: &str| DriverReport {
@@ -219,6 +230,7 @@ mod tests {
             is_joining: word.contains('+'),
             granted: "new",
             is_queued: word.contains('q'),
+            halts_rollout: word.contains('!'),
             report: [("ok", &good), ("bad", &bad)]
                 .into_iter()
                 .find(|(name, _)| word.starts_with(name))
@@ -247,6 +259,7 @@ mod tests {
             ("ok silent", "False", "RollingOut"),
             ("silent+", "False", "RollingOut"),
             ("ok okq", "False", "RollingOut"),
+            ("okq ok?!", "False", "NodeLost"),
             ("ok?", "False", "NoReachableNodes"),
             ("", "False", "NoNodesSelected"),
         ] {

@@ -37,6 +37,7 @@ struct Lookup {
     outcome: Result<Digests, Problem>,
     next: Instant,
     backoff: Backoff,
+    failures: u32,
 }
 
 impl Tags {
@@ -73,12 +74,16 @@ impl Tags {
             outcome: Err(Problem::new(RESOLVING, format!("Asking the registry for {}", first.reference))),
             next: Instant::now(),
             backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(60)),
+            failures: 0,
         });
         if let Some(finished) = lookup.running.take_if(|running| running.is_finished())
             && let Ok(outcome) = finished.await
         {
-            (lookup.outcome, lookup.next) =
-                (outcome.map_err(problem), Instant::now() + lookup.backoff.next_delay());
+            lookup.failures += 1;
+            let retry = outcome.as_ref().err().and_then(FetchError::retry);
+            let delay =
+                retry.map_or_else(|| lookup.backoff.next_delay(), |retry| retry.delay(lookup.failures));
+            (lookup.outcome, lookup.next) = (outcome.map_err(problem), Instant::now() + delay);
         }
         if lookup.outcome.is_err() {
             if lookup.running.is_none() && lookup.next <= Instant::now() {

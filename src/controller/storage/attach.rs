@@ -167,9 +167,10 @@ fn begin<'a>(
     let volume = reference(found).map_err(|error| error.to_string())?;
     let driver = &volume.driver;
     let declared = owner_of(now.drivers.values().map(|declared| &**declared), driver).ok_or_else(|| {
-        format!(
-            "unknown driver {driver}: create a FlexDriver with spec.driver: {driver}, or correct the name"
-        )
+        match now.drivers.get(driver).map(|named| &named.spec.driver) {
+            Some(meant) => format!("{driver} is the name of a FlexDriver, and a volume has to name its driver: set flexor.dev/driver to {meant}"),
+            None => format!("unknown driver {driver}: create a FlexDriver with spec.driver: {driver}, or correct the name"),
+        }
     })?;
     let see = format!("see kubectl describe flexdriver {}", declared.name_any());
     if declared.metadata.deletion_timestamp.is_some() {

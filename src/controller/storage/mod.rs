@@ -15,6 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::{attach::AttachStep, resize::ResizeStep};
+pub use self::{attach::OUT_OF_SERVICE, resize::growth_failures};
 use super::{
     Pass, Reconciler,
     objects::{LAST_NODE_ANNOTATION, Volume},

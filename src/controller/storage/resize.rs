@@ -1,5 +1,7 @@
 //! The next step for each claim that asks for more than it has. No I/O.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::{
     api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
@@ -13,6 +15,7 @@ use crate::{
         objects::{Volume, bytes, claim_sizes},
         world::Snapshot,
     },
+    support::abbreviate,
 };
 
 const OWN_CONDITIONS: [&str; 3] = ["Resizing", "ControllerResizeError", "FileSystemResizePending"];
@@ -31,6 +34,30 @@ pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<ResizeStep<'a>> {
     now.claims.values().filter_map(|claim| step(claim, now, routes)).collect()
 }
 
+/// By driver, a warning about the claims whose growth keeps failing, in the controller or on a node.
+pub fn growth_failures(now: &Snapshot) -> BTreeMap<String, String> {
+    let mut failures: BTreeMap<String, Vec<_>> = BTreeMap::new();
+    for (name, claim) in &now.claims {
+        let mut conditions = claim.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let Some(error) = conditions.find(|condition| condition.type_.ends_with("ResizeError")) else {
+            continue;
+        };
+        let volume = claim.spec.as_ref().and_then(|spec| now.volumes.get(spec.volume_name.as_ref()?));
+        if let Some(volume) = volume.and_then(|volume| reference(volume).ok()) {
+            failures
+                .entry(volume.driver)
+                .or_default()
+                .push((name, error.message.as_deref().unwrap_or_default()));
+        }
+    }
+    let warning = |claims: Vec<(&String, &str)>| {
+        let ((first, message), more) = (claims[0], claims.len() - 1);
+        let others = if more == 0 { String::new() } else { format!(", and {more} more") };
+        format!("Cannot grow the claim {first}{others}: {}", abbreviate(message, 300))
+    };
+    failures.into_iter().map(|(driver, claims)| (driver, warning(claims))).collect()
+}
+
 fn step<'a>(
     claim: &'a PersistentVolumeClaim,
     now: &'a Snapshot,
@@ -40,7 +67,14 @@ fn step<'a>(
     let (name, found) = now.volumes.get_key_value(spec.volume_name.as_ref()?)?;
     let (requested, capacity) =
         (&spec.resources.as_ref()?.requests.as_ref()?.get("storage")?.0, found.spec.capacity.get("storage")?);
-    let (volume, (new_bytes, _), old_bytes) = (reference(found).ok()?, claim_sizes(claim)?, bytes(capacity)?);
+    let ((new_bytes, _), old_bytes) = (claim_sizes(claim)?, bytes(capacity)?);
+    let fail = |message: &str| {
+        report(claim, requested, "ControllerResizeInProgress", "ControllerResizeError", message)
+    };
+    let volume = match reference(found) {
+        Ok(volume) => volume,
+        Err(error) => return fail(&error.to_string()),
+    };
     let id = format!("expand-{}-{new_bytes}", claim.uid()?);
     let user = now
         .attachments
@@ -51,9 +85,7 @@ fn step<'a>(
     else {
         let message =
             format!("no reachable node has the driver {}: see kubectl get flexdrivers", volume.driver);
-        return (old_bytes < new_bytes).then(|| {
-            report(claim, requested, "ControllerResizeInProgress", "ControllerResizeError", &message)
-        })?;
+        return (old_bytes < new_bytes).then(|| fail(&message))?;
     };
     if old_bytes >= new_bytes {
         return hand_over(claim, found, capabilities_on(node, &volume.driver, now)?.requires_fs_resize);
@@ -70,9 +102,7 @@ fn step<'a>(
     match routes.send(node, operation, now) {
         Some(result) if result.done => Some(ResizeStep::Grown(name, requested)),
         result => match result.and_then(|result| result.error.as_ref()) {
-            Some(error) => {
-                report(claim, requested, "ControllerResizeInProgress", "ControllerResizeError", error)
-            }
+            Some(error) => fail(error),
             None => report(claim, requested, "ControllerResizeInProgress", "Resizing", ""),
         },
     }

@@ -18,7 +18,7 @@ use super::{
     inputs::{Gathered, Inputs},
     memory::{Charge, Need},
     payload::{self, Payload},
-    plan::Plan,
+    plan::{Plan, PlanError},
     render::Renderer,
     signal::Pending,
     writer::Writer,
@@ -26,7 +26,7 @@ use super::{
 use crate::{
     api::Problem,
     cluster::pod::{Pod, PodId},
-    host::{files, mount},
+    host::{files, mount, selinux},
     support::{Backoff, Task, sleep_until},
 };
 
@@ -42,6 +42,7 @@ const TMPFS_FACTOR: u64 = 4;
 const VOLUME_MEMORY: u64 = 32 << 10;
 /// Larger payloads are handled off the runtime's own thread.
 const SMALL_PAYLOAD: u64 = 256 << 10;
+const SMALL_POD: u64 = 64 << 10;
 
 /// Problems by what they concern, so that each gives one event however its text varies.
 type Problems = BTreeMap<String, ProjectionError>;
@@ -89,7 +90,9 @@ impl Projector {
         attributes: Attributes,
     ) -> Result<LiveVolume, ProjectionError> {
         let pod = self.pods.get(id, POD_PATIENCE).await?;
-        let mut volume = LiveVolume::new(self.clone(), pod, name, target, attributes, false)?;
+        let is_heavy = pod.borrow().size as u64 > SMALL_POD;
+        let open = || LiveVolume::new(self.clone(), pod, name, target, attributes, false);
+        let mut volume = self.work(&id.namespace, is_heavy, open).await?;
         let first = volume.first_payload().await?;
         volume.make_room_for(&first)?;
         volume.first = Some(first);
@@ -109,7 +112,8 @@ impl LiveVolume {
         let current = pod.borrow().clone();
         let mut plan = Plan::new(&current, name, &attributes)?;
         let mut writer = Writer::new(target, attributes.update, &plan, projector.size_cap);
-        let mut charge = projector.budget.empty_charge();
+        let budget = projector.budget.of(&current.id().namespace);
+        let mut charge = budget.empty_charge();
         if is_mounted {
             writer.adopt(&|content| Ok::<_, ProjectionError>(projector.adopted.share(content)?))?;
             charge.try_set(cost(&attributes, writer.memory()), Need::Swap)?;
@@ -117,6 +121,7 @@ impl LiveVolume {
         Ok(Self {
             inputs: Inputs::new(
                 &projector,
+                &budget,
                 std::mem::take(&mut plan.sources),
                 is_mounted.then(|| writer.written()),
             )?,
@@ -174,6 +179,7 @@ impl LiveVolume {
             &self.target,
             self.projector.size_cap.saturating_mul(TMPFS_FACTOR),
             self.plan.root_mode,
+            selinux::mount_option(self.plan.selinux_level.as_deref()).as_deref(),
         )?;
         self.writer.prepare(&self.plan)?;
         self.writer.write(self.first.take().unwrap_or_default())?;
@@ -195,6 +201,11 @@ impl LiveVolume {
 
     fn compose(&mut self, spread: Duration) -> Composed {
         let pod = self.pod.borrow_and_update().clone();
+        // Without the pod's labels and annotations, a downwardAPI source would give empty files.
+        if let Some(refusal) = pod.refusal.clone() {
+            let problems = [("pod".to_owned(), PlanError::Refused(refusal).into())].into();
+            return Composed { payload: None, problems, due: None, heard: None };
+        }
         let Gathered { payload, errors, due, heard } = self.inputs.gather(&pod, spread);
         let mut problems: Problems = errors
             .into_iter()
@@ -236,7 +247,8 @@ impl LiveVolume {
         let (before, after) = (payload::memory(self.writer.written()), payload::memory(payload));
         // What is kept for swaps must come back, and will not if the pod holds on to old files.
         let need = if self.writer.may_keep_old_files() { Need::Growth } else { Need::of(before, after) };
-        Ok(self.charge.try_set(cost(&self.attributes, self.writer.memory() + after), need)?)
+        let on_tmpfs = (self.writer.memory() + after).max(self.writer.reserved_for(after));
+        Ok(self.charge.try_set(cost(&self.attributes, on_tmpfs), need)?)
     }
 
     fn report(&mut self, problems: Problems, consequence: &str) {

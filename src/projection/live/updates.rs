@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Composed, LiveVolume, Problems, SMALL_PAYLOAD, cost};
+use super::{Composed, LiveVolume, Problems, SMALL_PAYLOAD, SMALL_POD, cost};
 use crate::{
     projection::{
         ProjectionError,
@@ -27,8 +27,10 @@ impl LiveVolume {
     pub(super) async fn work<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let is_heavy = self.attributes.render.is_some()
             || self.inputs.entries() > FEW_ENTRIES
+            || self.pod.borrow().size as u64 > SMALL_POD
             || payload::size(self.writer.written()) > SMALL_PAYLOAD;
-        self.projector.clone().work(is_heavy, || work(self)).await
+        let (projector, namespace) = (self.projector.clone(), self.id.namespace.clone());
+        projector.work(&namespace, is_heavy, || work(self)).await
     }
 
     /// Returns the moments at which there is more to do.
@@ -49,7 +51,8 @@ impl LiveVolume {
         }
         self.report(problems, "keeps its last good files");
         let sweep = self.writer.sweep();
-        self.charge.set(cost(&self.attributes, self.writer.memory()));
+        let reserved = self.writer.reserved_for(payload::memory(self.writer.written()));
+        self.charge.set(cost(&self.attributes, self.writer.memory().max(reserved)));
         [due, retry, sweep]
     }
 

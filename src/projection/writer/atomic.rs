@@ -18,7 +18,7 @@ use rustix::{
 
 use super::{FOLDER_MODE, create_file};
 use crate::{
-    host::{During, HostError, files, if_present, mountinfo, namespaces::KeptFolder},
+    host::{During, HostError, blocking, files, if_present, mountinfo, namespaces::KeptFolder},
     projection::payload::{self, Payload},
     support::fail_point,
 };
@@ -99,6 +99,11 @@ impl Generations {
         self.has_sub_path
     }
 
+    /// Whether containers have bound more old generations than the one that each subPath keeps.
+    pub fn has_many_bound(&self) -> bool {
+        self.bound.len() > 1
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.retired.len() >= MOST_RETIRED
             || self.retired.iter().map(|old| old.size).sum::<u64>() >= self.size_cap
@@ -113,7 +118,7 @@ impl Generations {
         while self.next_sweep().is_some_and(|due| due <= Instant::now()) {
             self.bound.extend(self.retired.pop_front());
         }
-        let in_use = if self.has_sub_path { bound_generations(root) } else { BTreeSet::new() };
+        let in_use = if self.has_sub_path { blocking(|| bound_generations(root)) } else { BTreeSet::new() };
         self.bound.extract_if(.., |old| !in_use.contains(&old.name)).for_each(|old| discard(root, &old.name));
     }
 }
@@ -121,7 +126,7 @@ impl Generations {
 /// This and [`swap`] are all that lies between an edit and its readers, so they go by descriptor, in few calls.
 fn fill(root: &KeptFolder, generation: &Path, payload: &Payload) -> Result<(), HostError> {
     // In their order, a folder comes before those inside it.
-    let inner = payload::folders(payload).into_iter().map(|folder| generation.join(folder));
+    let inner = payload::folders(payload).map(|folder| generation.join(folder));
     for folder in [generation.to_owned()].into_iter().chain(inner) {
         mkdirat(root, &folder, Mode::from_raw_mode(FOLDER_MODE)).during("create the folder", &folder)?;
     }

@@ -129,7 +129,17 @@ impl Writer {
 
     /// Whether what a write replaces is likely to stay in memory.
     pub fn may_keep_old_files(&self) -> bool {
-        self.held.is_some() || matches!(&self.style, Style::Atomic(generations) if generations.has_sub_path())
+        self.held.is_some()
+            || matches!(&self.style, Style::Atomic(generations) if generations.has_many_bound())
+    }
+
+    /// The memory that is set aside for a payload that takes this much.
+    ///
+    /// A subPath keeps its generation for the container's life, and each other old one stays for five seconds.
+    /// That is too long to borrow the room from the other volumes' edits, so such a volume has its own.
+    pub fn reserved_for(&self, payload_memory: u64) -> u64 {
+        let has_sub_path = matches!(&self.style, Style::Atomic(generations) if generations.has_sub_path());
+        payload_memory * if has_sub_path { 3 } else { 1 }
     }
 
     fn measure(&mut self, root: &KeptFolder) {

@@ -16,6 +16,7 @@ fn writer(volume: &Path, update: Update) -> Writer {
         mount_points: BTreeSet::new(),
         has_sub_path: false,
         signalled: vec![],
+        selinux_level: None,
     };
     Writer::new(volume, update, &plan, 1 << 20)
 }

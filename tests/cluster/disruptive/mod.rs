@@ -5,6 +5,7 @@ mod dead_mounts;
 mod fail_points;
 mod helm;
 mod installs;
+mod isolation;
 mod kubelet;
 mod moving_log;
 mod node_faults;

@@ -4,6 +4,7 @@ pub mod api;
 mod case;
 pub mod detour;
 pub mod drivers;
+pub mod greedy;
 pub mod grpc;
 mod holders;
 pub mod node;

@@ -171,7 +171,8 @@ impl Registry {
         json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest, "size": content.len()})
     }
 
-    fn push_manifest(&self, tag: &str, kind: &str, manifest: Value) -> Value {
+    /// Returns its descriptor.
+    pub fn push_manifest(&self, tag: &str, kind: &str, manifest: Value) -> Value {
         let kind = format!("application/vnd.oci.image.{kind}.v1+json");
         let body = super::merged(json!({"schemaVersion": 2, "mediaType": kind}), manifest).to_string();
         Self::send(
@@ -183,17 +184,20 @@ impl Registry {
         json!({"mediaType": kind, "digest": format!("sha256:{}", sha256(body.as_bytes())), "size": body.len()})
     }
 
+    /// Pushes one image. Returns its descriptor, which names no platform.
+    pub fn push_image(&self, tag: &str, platform: &Value, layers: &[Vec<u8>]) -> Value {
+        let layers: Vec<Value> =
+            layers.iter().map(|layer| self.push_blob("layer.v1.tar+gzip", layer)).collect();
+        let config = self.push_blob("config.v1+json", platform.to_string().as_bytes());
+        self.push_manifest(tag, "manifest", json!({"config": config, "layers": layers}))
+    }
+
     /// Pushes `vendor/installer:TAG`, and each architecture's own image as `TAG-ARCHITECTURE`. Layers begin with the lowest.
     pub fn push(&self, tag: &str, images: &[(&str, Vec<Vec<u8>>)]) {
         let image = |(architecture, layers): &(&str, Vec<Vec<u8>>)| {
             let platform = json!({"os": "linux", "architecture": architecture});
-            let layers: Vec<Value> =
-                layers.iter().map(|layer| self.push_blob("layer.v1.tar+gzip", layer)).collect();
-            let manifest = json!({"config": self.push_blob("config.v1+json", platform.to_string().as_bytes()), "layers": layers});
-            super::merged(
-                self.push_manifest(&format!("{tag}-{architecture}"), "manifest", manifest),
-                json!({"platform": platform}),
-            )
+            let image = self.push_image(&format!("{tag}-{architecture}"), &platform, layers);
+            super::merged(image, json!({"platform": platform}))
         };
         self.push_manifest(tag, "index", json!({"manifests": images.iter().map(image).collect::<Vec<_>>()}));
     }

@@ -1,0 +1,57 @@
+//! Cutting a pod down to what its volumes need. A pod's author decides its size, and the agent keeps every
+//! pod of its node.
+
+use std::{collections::BTreeSet, fmt::Write};
+
+use super::pod::{Pod, Volume};
+use crate::api::LIVE_CSI_DRIVER;
+
+fn is_live(volume: &Volume) -> bool {
+    volume.csi.as_ref().is_some_and(|csi| csi.driver == LIVE_CSI_DRIVER)
+}
+
+/// Only what names the pod, and its security context.
+pub fn bare(pod: &Pod) -> Pod {
+    let (mut bare, id) = (Pod { refusal: pod.refusal.clone(), ..Pod::default() }, pod.id());
+    (bare.metadata.namespace, bare.metadata.name, bare.metadata.uid) =
+        (Some(id.namespace), Some(id.name), Some(id.uid));
+    bare.spec.security_context = pod.spec.security_context.clone();
+    bare
+}
+
+pub fn trimmed(mut pod: Pod) -> Pod {
+    let live = || pod.spec.volumes.iter().filter(|volume| is_live(volume));
+    let attributes = live().filter_map(|volume| volume.csi.as_ref()?.volume_attributes.get("sourceVolume"));
+    let sources: BTreeSet<String> = attributes.map(|name| name.trim().to_owned()).collect();
+    if live().next().is_none() {
+        return bare(&pod);
+    }
+    pod.spec.volumes.retain(|volume| is_live(volume) || sources.contains(&volume.name));
+    pod.spec.volumes.shrink_to_fit();
+    (pod.metadata.resource_version, pod.metadata.owner_references, pod.metadata.finalizers) =
+        Default::default();
+    let has_downward_source = pod.spec.volumes.iter().any(|volume| {
+        let mut projections =
+            volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+        volume.downward_api.is_some() || projections.any(|projection| projection.downward_api.is_some())
+    });
+    if !has_downward_source {
+        (pod.metadata.labels, pod.metadata.annotations) = (None, None);
+    }
+    pod
+}
+
+/// About how much memory the pod takes. Its debug text has every string in it, and a few words for every field.
+pub fn size(pod: &Pod) -> usize {
+    struct Counter(usize);
+    impl Write for Counter {
+        fn write_str(&mut self, text: &str) -> std::fmt::Result {
+            self.0 += text.len();
+            Ok(())
+        }
+    }
+    let mut counter = Counter(0);
+    // Counting cannot fail.
+    let _ = write!(counter, "{pod:?}");
+    2 * counter.0
+}

@@ -1,0 +1,77 @@
+//! The kinds that Flexor watches, and what takes the place of an object that it cannot decode.
+
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
+    storage::v1::VolumeAttachment,
+};
+use kube::api::{DynamicObject, PartialObjectMeta};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{pod::Pod, watch::Watchable};
+use crate::api::{FlexDriver, FlexNode};
+
+// Part of such an object would look like an edit that removed the rest.
+impl Watchable for Secret {}
+impl Watchable for ConfigMap {}
+impl Watchable for DynamicObject {}
+impl Watchable for PartialObjectMeta<Namespace> {}
+
+/// The object without its status, which others write.
+fn without_status<K: DeserializeOwned>(mut object: Value, error: String) -> Option<K> {
+    tracing::warn!(name = %object["metadata"]["name"], error, "an object cannot be decoded, so its status is ignored");
+    object.as_object_mut()?.remove("status");
+    serde_json::from_value(object).ok()
+}
+
+impl Watchable for FlexNode {
+    fn stand_in(object: Value, error: String) -> Option<Self> {
+        without_status(object, error)
+    }
+}
+
+impl Watchable for VolumeAttachment {
+    fn stand_in(object: Value, error: String) -> Option<Self> {
+        without_status(object, error)
+    }
+}
+
+impl Watchable for PersistentVolumeClaim {
+    fn stand_in(object: Value, error: String) -> Option<Self> {
+        without_status(object, error)
+    }
+}
+
+impl Watchable for Pod {
+    fn stand_in(object: Value, error: String) -> Option<Self> {
+        let metadata = serde_json::from_value(object["metadata"].clone()).ok()?;
+        Some(Self {
+            metadata,
+            refusal: Some(format!("the pod cannot be decoded: {error}")),
+            ..Self::default()
+        })
+    }
+}
+
+impl Watchable for FlexDriver {
+    /// It has each field of the spec that can be decoded, so that the driver's volumes go on working.
+    fn stand_in(object: Value, error: String) -> Option<Self> {
+        let mut spec = json!({"driver": object["spec"]["driver"], "source": {}});
+        let decode = |spec: &Value| {
+            serde_json::from_value::<Self>(json!({"metadata": object["metadata"], "spec": spec}))
+        };
+        let mut has_bad_field = false;
+        for (field, value) in object["spec"].as_object()? {
+            let mut with_field = spec.clone();
+            with_field[field] = value.clone();
+            match decode(&with_field) {
+                Ok(_) => spec = with_field,
+                Err(_) => has_bad_field = true,
+            }
+        }
+        let mut driver = decode(&spec).ok()?;
+        driver.spec.decode_error = has_bad_field.then_some(error);
+        driver.status = serde_json::from_value(object["status"].clone()).ok();
+        Some(driver)
+    }
+}

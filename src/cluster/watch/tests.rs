@@ -1,0 +1,147 @@
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    sync::{Arc, Mutex},
+};
+
+use futures::StreamExt;
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{api::FlexDriver, support::lock};
+
+/// A status code, and the lines of the body. A last line of `null` keeps the stream open.
+type Answer = (u16, Vec<Value>);
+
+/// Runs a watch against these answers. Returns its requests and its events, each in a few words.
+async fn run<K: Watchable>(config: Config, answers: Vec<Answer>, describe: fn(&K) -> String) -> [String; 2]
+where
+    K::DynamicType: Default,
+{
+    let (answers, requests) = (Arc::new(Mutex::new(VecDeque::from(answers))), Arc::new(Mutex::new(vec![])));
+    let seen = requests.clone();
+    let server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+        let query = request.uri().query().unwrap_or_default();
+        lock(&seen).push(
+            match query.split("resourceVersion=").nth(1).and_then(|rest| rest.split('&').next()) {
+                None => "list".to_owned(),
+                Some("") => "stream".to_owned(),
+                Some(version) => format!("watch@{version}"),
+            },
+        );
+        let (code, lines) = lock(&answers).pop_front().unwrap_or((200, vec![Value::Null]));
+        let frames = futures::stream::iter(lines).then(async |line| match line {
+            Value::Null => std::future::pending().await,
+            line => Ok::<_, Infallible>(Frame::data(bytes::Bytes::from(format!("{line}\n")))),
+        });
+        std::future::ready(http::Response::builder().status(code).body(StreamBody::new(Box::pin(frames))))
+    });
+    let (watch, mut events) =
+        (Watch { api: Api::<K>::all(Client::new(server, "")), config, turns: None }, vec![]);
+    let watching = watch.run(|event| {
+        events.push(match event {
+            Event::ListBegan => "[".to_owned(),
+            Event::Found(object) | Event::Applied(object) => describe(&object),
+            Event::ListEnded => "]".to_owned(),
+            Event::Deleted(object) => format!("-{}", describe(&object)),
+            Event::Failed(error) => {
+                format!("failed({})", error.code().map_or(error.to_string(), |code| code.to_string()))
+            }
+            Event::Resumed => "resumed".to_owned(),
+        });
+    });
+    timeout(Duration::from_secs(50), watching).await.unwrap_err();
+    [lock(&requests).join(" "), events.join(" ")]
+}
+
+fn secret(name: &str, version: u32) -> Value {
+    json!({"metadata": {"name": name, "resourceVersion": version.to_string()}})
+}
+
+fn list(version: u32, items: &[Value]) -> Answer {
+    (200, vec![json!({"metadata": {"resourceVersion": version.to_string()}, "items": items})])
+}
+
+fn event(kind: &str, object: Value) -> Value {
+    json!({"type": kind, "object": object})
+}
+
+fn status(code: u16) -> Value {
+    json!({"status": "Failure", "code": code, "message": "no", "reason": "No"})
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_resumes_from_the_last_version_and_only_a_lost_version_lists_again() {
+    let answers = vec![
+        list(1, &[secret("a", 1)]),
+        (
+            200,
+            vec![
+                event("ADDED", secret("b", 2)),
+                event("BOOKMARK", secret("", 3)),
+                event("ERROR", status(500)),
+            ],
+        ),
+        (429, vec![status(429)]),
+        (200, vec![event("DELETED", secret("a", 4)), event("ERROR", status(410))]),
+        list(5, &[secret("b", 2)]),
+        (503, vec![status(503)]),
+        (200, vec![event("MODIFIED", secret("b", 6)), Value::Null]),
+    ];
+    assert_eq!(
+        run(Config::default(), answers, Secret::name_any).await,
+        [
+            "list watch@1 watch@3 watch@3 list watch@5 watch@5",
+            "[ a ] b failed(500) failed(429) -a [ b ] failed(503) b resumed"
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_keeps_failing_is_asked_ever_more_rarely() {
+    let answers = [list(1, &[])].into_iter().chain(vec![(503, vec![status(503)]); 100]).collect();
+    let [requests, _] = run(Config::default(), answers, Secret::name_any).await;
+    assert!((7..13).contains(&requests.matches("watch@1").count()), "{requests}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_comes_as_a_stream_where_the_server_can_send_one() {
+    let config = || Config::default().streaming_lists();
+    let lines = vec![
+        event("ADDED", secret("a", 1)),
+        event("BOOKMARK", secret("", 7)),
+        event("ADDED", secret("b", 8)),
+    ];
+    assert_eq!(run(config(), vec![(200, lines)], Secret::name_any).await, ["stream watch@8", "[ a ] b"]);
+    let answers = vec![(422, vec![status(422)]), list(1, &[secret("a", 1)])];
+    assert_eq!(run(config(), answers, Secret::name_any).await, ["stream list watch@1", "[ a ]"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_object_that_cannot_be_decoded_is_never_taken_for_deleted() {
+    let driver = |name: &str, plugin: &str| {
+        let spec = json!({"driver": "a/b", "source": {}, "timeoutSeconds": 7, "kubeletPlugin": plugin});
+        json!({"metadata": {"name": name, "resourceVersion": "2"}, "spec": spec})
+    };
+    let describe = |driver: &FlexDriver| {
+        let field = driver.spec.decode_error.as_ref().and_then(|error| error.split(':').next());
+        format!("{}({},{})", driver.name_any(), driver.spec.timeout_seconds, field.unwrap_or("whole"))
+    };
+    let answers = vec![
+        list(1, &[driver("new", "Future"), driver("old", "None")]),
+        (200, vec![event("MODIFIED", driver("old", "Future")), Value::Null]),
+    ];
+    let [_, events] = run(Config::default(), answers, describe).await;
+    assert_eq!(events, "[ new(7,spec.kubeletPlugin) old(7,whole) ] old(7,spec.kubeletPlugin)");
+
+    let mut broken = secret("a", 2);
+    broken["data"] = json!({"password": "hunter2 is not base64"});
+    let answers =
+        vec![list(1, &[secret("a", 1)]), (200, vec![event("MODIFIED", broken)]), list(3, &[secret("a", 3)])];
+    let [_, events] = run(Config::default(), answers, Secret::name_any).await;
+    assert_eq!(events, "[ a ] failed(cannot reach the API server: its answer cannot be decoded) [ a ]");
+}
