@@ -103,9 +103,12 @@ pub struct FlexDriverSpec {
     /// pod author's options. Under Supervised it holds for native inline volumes too, when it is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inline_volumes: Option<InlineVolumes>,
-    /// Why some field could not be decoded. That field then has its default, so nothing may be installed.
+    /// Why some field could not be decoded. That field then has its default.
     #[serde(skip)]
     pub decode_error: Option<String>,
+    /// That field is `rollout` alone. The rollout then counts as paused, and the rest of the spec holds.
+    #[serde(skip)]
+    pub is_only_rollout_invalid: bool,
 }
 
 fn default_timeout_seconds() -> u32 {
@@ -135,6 +138,11 @@ impl FlexDriverSpec {
     /// The driver's source, then each file's.
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
         [&self.source].into_iter().chain(self.files.iter().map(|file| &file.source))
+    }
+
+    /// Whether nodes may install the revisions that it had before.
+    pub fn is_usable(&self) -> bool {
+        self.decode_error.is_none() || self.is_only_rollout_invalid
     }
 
     /// What a status says of a spec that cannot be decoded.

@@ -10,12 +10,13 @@ fn is_live(volume: &Volume) -> bool {
     volume.csi.as_ref().is_some_and(|csi| csi.driver == LIVE_CSI_DRIVER)
 }
 
-/// Only what names the pod, and its security context.
+/// Only what names the pod, and its `fsGroupChangePolicy`.
 pub fn bare(pod: &Pod) -> Pod {
     let (mut bare, id) = (Pod { refusal: pod.refusal.clone(), ..Pod::default() }, pod.id());
     (bare.metadata.namespace, bare.metadata.name, bare.metadata.uid) =
         (Some(id.namespace), Some(id.name), Some(id.uid));
-    bare.spec.security_context = pod.spec.security_context.clone();
+    bare.spec.security_context.fs_group_change_policy =
+        pod.spec.security_context.fs_group_change_policy.clone();
     bare
 }
 

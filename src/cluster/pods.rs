@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 
 use super::{
-    follow,
+    call, follow,
     pod::{Pod, PodId},
     pod_trim,
     watch::{Event, Watch},
@@ -21,6 +21,11 @@ use crate::api::ClaimUse;
 const NAMESPACE_MEMORY: usize = 8 << 20;
 /// For an API server that cannot send a list as a stream. A page is held whole, and a pod can be 1.5 MiB.
 const PAGE_SIZE: u32 = 25;
+/// More than a node can attach.
+const MOST_CLAIMS_OF_A_POD: usize = 256;
+/// No object has a longer name.
+const LONGEST_NAME: usize = 253;
+const READMISSION_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Pods(watch::Receiver<PodTable>);
@@ -33,10 +38,19 @@ pub struct PodTable {
     claims: HashMap<String, Vec<ClaimUse>>,
     /// By UID, the namespace of each pod and the memory that it takes.
     sizes: HashMap<String, (String, usize)>,
+    /// By UID, the pods that their namespace had no room for.
+    refused: HashMap<String, Refused>,
     /// The UIDs that the list which is under way has brought so far.
     found: HashSet<String>,
     is_listed: bool,
     failure: Option<String>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Refused {
+    id: PodId,
+    version: Option<String>,
+    size: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +65,7 @@ impl Pods {
     pub fn start(client: Client, node: &str) -> Self {
         let (sender, receiver) = watch::channel(PodTable::default());
         let config = follow::with_field("spec.nodeName", node).streaming_lists().page_size(PAGE_SIZE);
+        tokio::spawn(readmit(client.clone(), sender.clone()));
         let watch = Watch { api: Api::<Pod>::all(client), config, turns: None };
         tokio::spawn(watch.run(move |event| _ = sender.send_if_modified(|table| table.apply(event))));
         Self(receiver)
@@ -118,6 +133,33 @@ impl Pods {
     }
 }
 
+/// Reads refused pods again once their namespace has room. A pod that waits for a volume gets no event of its own.
+async fn readmit(client: Client, sender: watch::Sender<PodTable>) {
+    let mut changes = sender.subscribe();
+    loop {
+        changes.mark_unchanged();
+        let mut next = None;
+        sender.send_if_modified(|table| {
+            next = table.next_to_readmit();
+            false
+        });
+        if let Some(refused) = next {
+            let PodId { namespace, name, uid } = &refused.id;
+            if let Ok(mut pod) = call(Api::<Pod>::namespaced(client.clone(), namespace).get(name)).await {
+                pod.metadata.managed_fields = None;
+                // The watch may have brought a later version, or the deletion.
+                let is_current = |table: &PodTable| table.refused.get(uid) == Some(&refused);
+                sender.send_if_modified(|table| {
+                    is_current(table) && pod.id() == refused.id && table.insert(pod)
+                });
+            }
+        } else if changes.borrow().refused.is_empty() && changes.changed().await.is_err() {
+            return;
+        }
+        tokio::time::sleep(READMISSION_PAUSE).await;
+    }
+}
+
 impl PodTable {
     /// Returns whether anything but the content of a known pod changed.
     fn apply(&mut self, event: Event<Pod>) -> bool {
@@ -144,16 +186,43 @@ impl PodTable {
         self.by_uid.retain(|uid, _| stays(uid));
         self.claims.retain(|uid, _| stays(uid));
         self.sizes.retain(|uid, _| stays(uid));
+        self.refused.retain(|uid, _| stays(uid));
+    }
+
+    /// If the namespace lacks the room, its finished pods that no volume uses give theirs up first.
+    fn has_room(&mut self, namespace: &str, size: usize) -> bool {
+        let used = |table: &Self| -> usize {
+            table.sizes.values().filter(|(own, _)| own == namespace).map(|(_, size)| size).sum()
+        };
+        if used(self) + size > NAMESPACE_MEMORY {
+            for (uid, (_, size)) in self.sizes.iter_mut().filter(|(_, (own, _))| own == namespace) {
+                let is_spare =
+                    |pod: &&watch::Sender<Arc<Pod>>| pod.receiver_count() == 0 && has_ended(&pod.borrow());
+                if let Some(pod) = self.by_uid.get(uid).filter(is_spare) {
+                    pod.send_modify(|pod| *pod = Arc::new(pod_trim::bare(pod)));
+                    *size = 0;
+                }
+            }
+        }
+        used(self) + size <= NAMESPACE_MEMORY
+    }
+
+    fn next_to_readmit(&mut self) -> Option<Refused> {
+        let mut refused: Vec<Refused> = self.refused.values().cloned().collect();
+        // One that cannot be read must not keep the others waiting.
+        fastrand::shuffle(&mut refused);
+        refused.into_iter().find(|pod| self.has_room(&pod.id.namespace, pod.size))
     }
 
     /// Cuts the pod down to its name if its namespace has no room left for more.
     fn fit(&mut self, pod: Pod) -> Pod {
-        let (PodId { namespace, uid, .. }, mut pod) = (pod.id(), pod_trim::trimmed(pod));
+        let (id, version) = (pod.id(), pod.metadata.resource_version.clone());
+        let (PodId { namespace, uid, .. }, mut pod) = (id.clone(), pod_trim::trimmed(pod));
         self.sizes.remove(&uid);
-        let others: usize =
-            self.sizes.values().filter(|(own, _)| *own == namespace).map(|(_, size)| size).sum();
+        self.refused.remove(&uid);
         let mut size = pod_trim::size(&pod);
-        if others + size > NAMESPACE_MEMORY {
+        if !self.has_room(&namespace, size) {
+            self.refused.extend((!has_ended(&pod)).then(|| (uid.clone(), Refused { id, version, size })));
             let refusal = format!(
                 "the specs of this namespace's pods with live volumes take more than {} MiB on this node: list \
                  fewer volumes or items",
@@ -176,7 +245,7 @@ impl PodTable {
         match self.by_uid.get(&uid) {
             Some(known) => {
                 known.send_if_modified(|known| std::mem::replace(known, pod.clone()) != pod);
-                have_claims_changed
+                have_claims_changed || self.refused.contains_key(&uid)
             }
             None => self.by_uid.insert(uid, watch::Sender::new(pod)).is_none(),
         }
@@ -186,8 +255,7 @@ impl PodTable {
 /// A pod that has ended uses no claim. A writer that is being deleted will not ask for its volume any more.
 fn claims_of(pod: &Pod) -> Vec<ClaimUse> {
     let (namespace, is_deleted) = (pod.id().namespace, pod.metadata.deletion_timestamp.is_some());
-    let has_ended = matches!(&*pod.status.phase, "Succeeded" | "Failed");
-    let uses = pod.spec.volumes.iter().filter(|_| !has_ended).filter_map(|volume| {
+    let uses = pod.spec.volumes.iter().filter(|_| !has_ended(pod)).filter_map(|volume| {
         let (name, has_reader) = match &volume.persistent_volume_claim {
             Some(source) => (source.claim_name.clone(), source.read_only == Some(true)),
             None if volume.other.0.as_deref() == Some("ephemeral") => {
@@ -195,9 +263,14 @@ fn claims_of(pod: &Pod) -> Vec<ClaimUse> {
             }
             None => return None,
         };
-        Some(ClaimUse { claim: format!("{namespace}/{name}"), has_reader, has_writer: !has_reader })
+        let claim = (name.len() <= LONGEST_NAME).then(|| format!("{namespace}/{name}"))?;
+        Some(ClaimUse { claim, has_reader, has_writer: !has_reader })
     });
-    uses.filter(|own| own.has_reader || !is_deleted).collect()
+    uses.filter(|own| own.has_reader || !is_deleted).take(MOST_CLAIMS_OF_A_POD).collect()
+}
+
+fn has_ended(pod: &Pod) -> bool {
+    matches!(&*pod.status.phase, "Succeeded" | "Failed")
 }
 
 #[cfg(test)]
@@ -220,6 +293,18 @@ mod tests {
     }
 
     #[test]
+    fn nothing_of_a_tenants_choosing_is_kept_for_a_pod_with_no_live_volume() {
+        let long = "x".repeat(100_000);
+        let spec = json!({
+            "securityContext": {"seLinuxOptions": {"level": long}},
+            "volumes": [{"name": "a", "persistentVolumeClaim": {"claimName": long}}],
+        });
+        let mut table = PodTable::default();
+        table.apply(Event::Applied(serde_json::from_value(json!({"spec": spec})).unwrap()));
+        assert!(table.claims.is_empty() && table.by_uid[""].borrow().size < 10_000);
+    }
+
+    #[test]
     fn one_namespaces_large_pods_take_bounded_memory_and_refuse_only_themselves() {
         let mut table = PodTable::default();
         (0..20).for_each(|uid| _ = table.apply(Event::Applied(pod("greedy", uid, 1000))));
@@ -233,7 +318,11 @@ mod tests {
             (&None, 2, &None)
         );
 
-        table.apply(Event::Deleted(pod("greedy", 0, 0)));
+        assert!(table.next_to_readmit().is_none());
+        let mut finished = pod("greedy", 0, 1000);
+        finished.status.phase = "Succeeded".into();
+        table.apply(Event::Applied(finished));
+        assert!(table.next_to_readmit().is_some());
         table.apply(Event::Applied(pod("greedy", 19, 1000)));
         assert_eq!(kept(&table, 19).refusal, None);
     }

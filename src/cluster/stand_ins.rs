@@ -4,12 +4,13 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
     storage::v1::VolumeAttachment,
 };
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{DynamicObject, PartialObjectMeta};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{pod::Pod, watch::Watchable};
-use crate::api::{FlexDriver, FlexNode};
+use crate::api::{Condition, FlexDriver, FlexNode, FlexNodeStatus, Problem, Rollout};
 
 // Part of such an object would look like an edit that removed the rest.
 impl Watchable for Secret {}
@@ -25,8 +26,12 @@ fn without_status<K: DeserializeOwned>(mut object: Value, error: String) -> Opti
 }
 
 impl Watchable for FlexNode {
+    /// It counts as not ready, so that an alert fires.
     fn stand_in(object: Value, error: String) -> Option<Self> {
-        without_status(object, error)
+        let cause = Problem::new("InvalidStatus", &error);
+        let conditions = vec![Condition::new("Ready", false, cause, None, Timestamp::UNIX_EPOCH)];
+        let status = Some(FlexNodeStatus { conditions, ..FlexNodeStatus::default() });
+        Some(Self { status, ..without_status(object, error)? })
     }
 }
 
@@ -60,17 +65,21 @@ impl Watchable for FlexDriver {
         let decode = |spec: &Value| {
             serde_json::from_value::<Self>(json!({"metadata": object["metadata"], "spec": spec}))
         };
-        let mut has_bad_field = false;
+        let mut bad_fields = vec![];
         for (field, value) in object["spec"].as_object()? {
             let mut with_field = spec.clone();
             with_field[field] = value.clone();
             match decode(&with_field) {
                 Ok(_) => spec = with_field,
-                Err(_) => has_bad_field = true,
+                Err(_) => bad_fields.push(field),
             }
         }
         let mut driver = decode(&spec).ok()?;
-        driver.spec.decode_error = has_bad_field.then_some(error);
+        driver.spec.decode_error = (!bad_fields.is_empty()).then_some(error);
+        if bad_fields == ["rollout"] {
+            driver.spec.rollout = Some(Rollout { paused: true, ..Rollout::default() });
+            driver.spec.is_only_rollout_invalid = true;
+        }
         driver.status = serde_json::from_value(object["status"].clone()).ok();
         Some(driver)
     }

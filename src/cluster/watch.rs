@@ -4,6 +4,7 @@
 //! whole list for one object that cannot be decoded. And it holds a whole page of a list in memory.
 
 use std::{
+    collections::BTreeMap,
     fmt::Debug,
     pin::pin,
     time::{Duration, Instant},
@@ -282,12 +283,28 @@ fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, ApiError> {
 
 fn decode<K: Watchable>(object: &RawValue) -> Result<K, ApiError> {
     let mut decoded = parse::<K>(object.get()).or_else(|failure| {
-        let whole: serde_json::Value = parse(object.get())?;
+        let text = without_managed_fields(object)?;
+        if let Ok(decoded) = parse(&text) {
+            return Ok(decoded);
+        }
+        let whole: serde_json::Value = parse(&text)?;
         let error = serde_path_to_error::deserialize::<_, K>(&whole).err().map(|error| error.to_string());
         K::stand_in(whole, error.unwrap_or_default()).ok_or(failure)
     })?;
     decoded.meta_mut().managed_fields = None;
     Ok(decoded)
+}
+
+/// A tenant can write `managedFields`, with a year or a depth of nesting that the API server takes and Rust's
+/// parsers do not. Flexor never reads them.
+fn without_managed_fields(object: &RawValue) -> Result<String, ApiError> {
+    type Fields<'a> = BTreeMap<String, &'a RawValue>;
+    let mut fields: Fields = parse(object.get())?;
+    let mut metadata: Fields = parse(fields.get("metadata").ok_or_else(undecodable)?.get())?;
+    metadata.remove("managedFields");
+    let metadata = serde_json::value::to_raw_value(&metadata).map_err(|_| undecodable())?;
+    fields.insert("metadata".to_owned(), &metadata);
+    serde_json::to_string(&fields).map_err(|_| undecodable())
 }
 
 /// One watch in the metric, for as long as it lives.

@@ -32,6 +32,8 @@ impl Caller {
                 Ok(self.attach(volume, node).await.ok().filter(|new| !new.is_empty()).unwrap_or(device))
             }
             Ok(_) => Ok(device),
+            // The driver was not asked, so the name may be out of date.
+            Err(error) if matches!(error.fault, Fault::TooMany) => Err(error),
             // As in Kubernetes, a failed check proves nothing.
             Err(error) => {
                 tracing::debug!(%error, "cannot confirm an attachment");
@@ -61,9 +63,14 @@ impl Caller {
             if matches!(error.fault, Fault::TimedOut { .. } | Fault::Overlapped) {
                 return Err(error);
             }
-            let answer = self.call(&["isattached", &volume.json(), node]).await.ok().flatten();
-            let said = answer.and_then(|answer| answer.reply.attached.or(silence_means_no.then_some(false)));
-            if said.unwrap_or(was_attached) || matches!(error.fault, Fault::TooMany) {
+            let answer = self.call(&["isattached", &volume.json(), node]).await;
+            let had_no_turn = |error: &CallError| matches!(error.fault, Fault::TooMany);
+            let is_unasked = had_no_turn(&error) || answer.as_ref().is_err_and(had_no_turn);
+            let said = answer
+                .ok()
+                .flatten()
+                .and_then(|answer| answer.reply.attached.or(silence_means_no.then_some(false)));
+            if said.unwrap_or(was_attached) || is_unasked {
                 if !silence_means_no && said != Some(true) {
                     unmark();
                 }

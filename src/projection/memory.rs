@@ -140,6 +140,11 @@ impl Charge {
         lock(&self.budget.ledger).replace(self.budget.namespace.as_ref(), before, bytes);
     }
 
+    /// Like [`Self::set`], but never gives anything back.
+    pub fn raise_to(&mut self, bytes: u64) {
+        self.set(self.bytes.max(bytes));
+    }
+
     /// Moves the cost of a value from this charge to the value, where it stays until the last clone has gone.
     pub fn attach_to(&mut self, value: Bytes) -> Bytes {
         let bytes = cost(&value).min(self.bytes);

@@ -146,7 +146,7 @@ fn wish(assignment: &Assignment, driver: &DriverName) -> Wish {
             let Some(declared @ FlexDriver { spec, .. }) = drivers.get(&grant.name) else {
                 return Wish::Unknown;
             };
-            if let Some(problem) = spec.decode_problem() {
+            if let Some(problem) = spec.decode_problem().filter(|_| !spec.is_usable()) {
                 return Wish::Unreadable {
                     resource: grant.name.clone(),
                     revision: grant.revision.clone(),
@@ -173,7 +173,7 @@ fn wish(assignment: &Assignment, driver: &DriverName) -> Wish {
             let declared = owner_of(drivers.values(), driver.as_str());
             Wish::Remove {
                 retain: declared
-                    .filter(|declared| declared.spec.decode_error.is_none())
+                    .filter(|declared| declared.spec.is_usable())
                     .map(|declared| retains(declared) && declared.metadata.deletion_timestamp.is_some()),
             }
         }

@@ -58,6 +58,8 @@ struct Trial {
     next: Option<Instant>,
     backoff: Backoff,
     failures: u32,
+    /// The failures that call for a slow retry. An outage before them must not make it slower.
+    lasting_failures: u32,
     verdict: Option<Result<(), Problem>>,
 }
 
@@ -185,6 +187,7 @@ impl Worker {
             next: Some(Instant::now()),
             backoff: Backoff::new(Duration::from_secs(1), Duration::from_secs(60)),
             failures: 0,
+            lasting_failures: 0,
             verdict: None,
         });
         // An edit may be the remedy for a failure, as a longer timeout is.
@@ -222,9 +225,11 @@ impl Worker {
         let Some(trial) = &mut self.trial else { return };
         trial.running = None;
         trial.failures = if outcome.is_ok() { 0 } else { trial.failures + 1 };
+        trial.lasting_failures =
+            if outcome.is_ok() { 0 } else { trial.lasting_failures + u32::from(retry.is_some()) };
         let is_forgiven = trial.verdict == Some(Ok(())) && trial.failures < FAILURE_THRESHOLD;
         trial.next = match &outcome {
-            Err(_) if let Some(retry) = retry => Some(Instant::now() + retry.delay(trial.failures)),
+            Err(_) if let Some(retry) = retry => Some(Instant::now() + retry.delay(trial.lasting_failures)),
             Ok(()) => {
                 trial.backoff.reset();
                 after(probe_period)

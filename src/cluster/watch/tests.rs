@@ -145,3 +145,12 @@ async fn an_object_that_cannot_be_decoded_is_never_taken_for_deleted() {
     let [_, events] = run(Config::default(), answers, Secret::name_any).await;
     assert_eq!(events, "[ a ] failed(cannot reach the API server: its answer cannot be decoded) [ a ]");
 }
+
+#[tokio::test(start_paused = true)]
+async fn managed_fields_that_cannot_be_parsed_are_ignored() {
+    let nested = (0..200).fold(json!({}), |inner, _| json!({"f:a": inner}));
+    let items = [json!({"time": "9999-12-31T23:59:59Z"}), json!({"fieldsV1": nested})]
+        .map(|entry| json!({"metadata": {"name": "a", "resourceVersion": "1", "managedFields": [entry]}}));
+    let answers = vec![list(1, &items), (200, vec![Value::Null])];
+    assert_eq!(run(Config::default(), answers, Secret::name_any).await[1], "[ a a ]");
+}

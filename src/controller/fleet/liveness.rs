@@ -72,6 +72,7 @@ impl Liveness {
                     return None;
                 }
                 self.written.insert(name.to_owned(), Instant::now());
+                status.ready_drivers = format!("0/{}", flex_node.spec.drivers.len());
                 let message = "The node or its agent's pod has not been Ready for a minute: see kubectl get pods -n \
                                flexor-system -o wide";
                 status.conditions.insert(

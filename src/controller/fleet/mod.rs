@@ -195,7 +195,7 @@ impl Reconciler for Fleet<'_> {
             let flex_node = site.flex_node?;
             let status = self.liveness.correction(site.name, site.is_lost, flex_node)?;
             // It fails if the agent has written meanwhile.
-            let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions}});
+            let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions, "readyDrivers": status.ready_drivers}});
             Some((site.name.to_owned(), patch))
         };
         let corrections: Vec<_> = sites.iter().filter_map(correction).collect();

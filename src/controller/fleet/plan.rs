@@ -124,13 +124,14 @@ pub fn spread(
         .map(|(site, (is_eligible, is_available))| Member {
             granted: site.grant(&resource).map(|grant| grant.revision.as_str()),
             is_reachable: site.is_reachable,
-            is_out_of_service: site.node.has_taint(OUT_OF_SERVICE),
+            is_out_of_service: site.node.has_taint(OUT_OF_SERVICE)
+                || site.flex_node.is_none_or(|node| node.status.is_none()),
             is_eligible,
             is_available,
         })
         .collect();
     // A spec that was decoded only in part may lack its selectors.
-    let goal = revisions.newest.filter(|_| driver.spec.decode_error.is_none()).map(|newest| Goal {
+    let goal = revisions.newest.filter(|_| driver.spec.is_usable()).map(|newest| Goal {
         newest,
         stable: revisions.stable,
         budget: rollout.budget(members.len()),

@@ -12,7 +12,7 @@ pub struct Goal<'a> {
 pub struct Member<'a> {
     pub granted: Option<&'a str>,
     pub is_reachable: bool,
-    /// An administrator has said that it is off.
+    /// An administrator has said that it is off, or no agent has ever run on it.
     pub is_out_of_service: bool,
     /// The canary selects it, or there is no canary.
     pub is_eligible: bool,
@@ -68,7 +68,8 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
 ///
 /// For a driver's first revision, one node is enough: else a single broken node would leave the rest with nothing
 /// to hold, or to go back to. For a later one, every reachable node must be ready on it. Nodes that were away all
-/// along may be missing, but only as many as may change at once, and none that a canary or a pause holds back.
+/// along may be missing, but only a minority or as many as may change at once, and none that a canary or a pause
+/// holds back.
 pub fn is_complete(goal: &Goal, members: &[Member]) -> bool {
     let is_proven = |member: &Member| member.granted == Some(goal.newest) && member.is_available;
     let missing = || {
@@ -79,8 +80,9 @@ pub fn is_complete(goal: &Goal, members: &[Member]) -> bool {
     let is_excused = |member: &Member| {
         !member.is_reachable && !member.holds_slot(goal.stable) && member.is_eligible && !goal.paused
     };
-    members.iter().any(is_proven)
-        && (goal.stable.is_none() || (missing().all(is_excused) && missing().count() <= goal.budget))
+    let proven = members.iter().filter(|member| is_proven(member)).count();
+    let are_few = missing().count() <= goal.budget || missing().count() < proven;
+    proven > 0 && (goal.stable.is_none() || (missing().all(is_excused) && are_few))
 }
 
 #[cfg(test)]
@@ -160,6 +162,7 @@ mod tests {
             (vec![silent("stable")], false, true),
             (vec![silent("stable")], true, false),
             (vec![silent("stable"); 2], false, false),
+            ([vec![silent("stable"); 2], vec![healthy("new"); 2]].concat(), false, true),
             (vec![silent("new")], false, false),
             (vec![outside_the_canary], false, false),
             (vec![Member { is_out_of_service: true, ..silent("new") }; 2], false, true),

@@ -156,7 +156,14 @@ impl Summary<'_> {
                 ),
             ))
         } else {
-            State::Done(Problem::new("Probed", format!("Ready on {ready} of {} nodes", self.nodes.len())))
+            let note = match self.stable == self.newest {
+                true => "",
+                false => ". The revision is not stable yet, so new nodes get the earlier one",
+            };
+            State::Done(Problem::new(
+                "Probed",
+                format!("Ready on {ready} of {} nodes{note}", self.nodes.len()),
+            ))
         }
     }
 

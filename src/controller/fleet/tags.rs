@@ -37,6 +37,7 @@ struct Lookup {
     outcome: Result<Digests, Problem>,
     next: Instant,
     backoff: Backoff,
+    /// The failures that call for a slow retry.
     failures: u32,
 }
 
@@ -79,8 +80,8 @@ impl Tags {
         if let Some(finished) = lookup.running.take_if(|running| running.is_finished())
             && let Ok(outcome) = finished.await
         {
-            lookup.failures += 1;
             let retry = outcome.as_ref().err().and_then(FetchError::retry);
+            lookup.failures += u32::from(retry.is_some());
             let delay =
                 retry.map_or_else(|| lookup.backoff.next_delay(), |retry| retry.delay(lookup.failures));
             (lookup.outcome, lookup.next) = (outcome.map_err(problem), Instant::now() + delay);

@@ -6,6 +6,7 @@ use super::{Composed, LiveVolume, Problems, SMALL_PAYLOAD, SMALL_POD, cost};
 use crate::{
     projection::{
         ProjectionError,
+        memory::Need,
         payload::{self, Payload},
         signal::Pending,
     },
@@ -52,7 +53,14 @@ impl LiveVolume {
         self.report(problems, "keeps its last good files");
         let sweep = self.writer.sweep();
         let reserved = self.writer.reserved_for(payload::memory(self.writer.written()));
-        self.charge.set(cost(&self.attributes, self.writer.memory().max(reserved)));
+        // A volume that the first release mounted has no reserve yet, and there may be no room for one.
+        if self
+            .charge
+            .try_set(cost(&self.attributes, self.writer.memory().max(reserved)), Need::Growth)
+            .is_err()
+        {
+            self.charge.raise_to(cost(&self.attributes, self.writer.memory()));
+        }
         [due, retry, sweep]
     }
 
