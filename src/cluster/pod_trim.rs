@@ -27,7 +27,17 @@ pub fn trimmed(mut pod: Pod) -> Pod {
     if live().next().is_none() {
         return bare(&pod);
     }
-    pod.spec.volumes.retain(|volume| is_live(volume) || sources.contains(&volume.name));
+    // Nearly every pod has the ServiceAccount's volume, and its downwardAPI source would keep the pod's annotations.
+    let may_be_source = |volume: &Volume| {
+        let has_files = volume.projected.is_some()
+            || volume.secret.is_some()
+            || volume.config_map.is_some()
+            || volume.downward_api.is_some();
+        has_files && !volume.name.starts_with("kube-api-access-")
+    };
+    pod.spec
+        .volumes
+        .retain(|volume| is_live(volume) || may_be_source(volume) || sources.contains(&volume.name));
     pod.spec.volumes.shrink_to_fit();
     (pod.metadata.resource_version, pod.metadata.owner_references, pod.metadata.finalizers) =
         Default::default();

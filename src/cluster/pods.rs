@@ -285,7 +285,7 @@ mod tests {
         let volumes = json!([
             {"name": "live", "csi": live},
             {"name": "source", "configMap": {"name": "app", "items": items}},
-            {"name": "native", "configMap": {"name": "app"}},
+            {"name": "kube-api-access-x", "configMap": {"name": "app"}},
         ]);
         let metadata =
             json!({"namespace": namespace, "name": "p", "uid": uid.to_string(), "annotations": {"a": "b"}});
