@@ -4,6 +4,7 @@ FROM --platform=$BUILDPLATFORM rust:1.95 AS build
 ARG TARGETARCH
 WORKDIR /src
 COPY Cargo.toml Cargo.lock build.rs ./
+COPY crates crates
 COPY proto proto
 COPY src src
 # With an explicit target, RUSTFLAGS spares build scripts and procedural macros, which cannot be static.

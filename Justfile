@@ -14,6 +14,10 @@ test *names:
 lint:
     scripts/lint
 
+# Format the code, including the modules that a macro declares
+fmt:
+    cargo fmt --all -- src/volumes/live/sources/*.rs
+
 # Write target/flexor-image.tar
 image:
     scripts/tools buildah static-libc
@@ -31,7 +35,7 @@ crds:
 soak seconds="900" seed="1":
     FLEXOR_SOAK_SECONDS={{seconds}} FLEXOR_SOAK_SEED={{seed}} scripts/test soak
 
-# Measure Flexor beside the kubelet and a bare watch; or only drivers, starts, node, socket or fleet
+# Measure Flexor beside the kubelet and a bare watch; or only drivers, starts, node, socket, tenants or fleet
 bench *parts:
     scripts/bench {{parts}}
 

@@ -1,16 +1,20 @@
 //! Flexor, a volume agent for Kubernetes nodes. `ARCHITECTURE.md` is the map of these modules.
 
 mod agent;
-mod api;
+mod check;
 mod cli;
 mod cluster;
 mod controller;
 mod csi;
-mod fetch;
-mod flex;
+mod drivers;
 mod host;
-mod projection;
+mod protocol;
+mod shim;
+mod state;
 mod support;
-mod volume;
+mod telemetry;
+#[cfg(test)]
+mod tests;
+mod volumes;
 
-pub use cli::run;
+pub use crate::cli::run;

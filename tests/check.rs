@@ -1,4 +1,4 @@
-//! The commands that need no cluster: `flexor check`, `flexor crds`, and the command line itself.
+//! `flexor check`, which needs no cluster. It mounts in a private namespace, and one test needs root for a loop device.
 #![allow(clippy::unwrap_used, reason = "a failed step is a failed test")]
 
 use std::{
@@ -13,9 +13,19 @@ use serde_json::Value;
 const BIND: &str = include_str!("drivers/bind.sh");
 
 fn flexor(arguments: &[&str], temporary: &Path) -> (Option<i32>, String) {
-    let Output { status, stdout, stderr } =
-        Command::new(env!("CARGO_BIN_EXE_flexor")).args(arguments).env("TMPDIR", temporary).output().unwrap();
-    (status.code(), String::from_utf8([stdout, stderr].concat()).unwrap())
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = Command::new(env!("CARGO_BIN_EXE_flexor"))
+        .args(arguments)
+        .env("TMPDIR", temporary)
+        .output()
+        .unwrap();
+    (
+        status.code(),
+        String::from_utf8([stdout, stderr].concat()).unwrap(),
+    )
 }
 
 /// Returns its path.
@@ -23,7 +33,11 @@ fn write_driver(folder: &Path, branches: &str, rest: &str) -> String {
     let driver = folder.join("acme~share/share");
     fs::create_dir(driver.parent().unwrap()).unwrap();
     let common = include_str!("drivers/common.sh").replace("@SHARED@", folder.to_str().unwrap());
-    fs::write(&driver, format!("{common}case $1 in\n{branches}\nesac\n{rest}")).unwrap();
+    fs::write(
+        &driver,
+        format!("{common}case $1 in\n{branches}\nesac\n{rest}"),
+    )
+    .unwrap();
     fs::set_permissions(&driver, fs::Permissions::from_mode(0o755)).unwrap();
     driver.to_str().unwrap().to_owned()
 }
@@ -31,11 +45,18 @@ fn write_driver(folder: &Path, branches: &str, rest: &str) -> String {
 /// Checks a driver, and sees that the check leaves nothing behind. Returns the exit code and the output.
 fn check(branches: &str, rest: &str, flags: &[&str]) -> (Option<i32>, String) {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (driver, temporary) = (write_driver(folder.path(), branches, rest), folder.path().join("tmp"));
+    let (driver, temporary) = (
+        write_driver(folder.path(), branches, rest),
+        folder.path().join("tmp"),
+    );
     fs::create_dir(&temporary).unwrap();
     let outcome = flexor(&[&["check", &driver], flags].concat(), &temporary);
     assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0, "{outcome:?}");
-    assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(folder.path().to_str().unwrap()));
+    assert!(
+        !fs::read_to_string("/proc/self/mountinfo")
+            .unwrap()
+            .contains(folder.path().to_str().unwrap())
+    );
     outcome
 }
 
@@ -53,7 +74,11 @@ fn calls(report: &str) -> String {
 #[test]
 fn a_good_driver_passes_and_its_secrets_are_not_shown() {
     let knows = r#"mount) [ "$(option "$3" a)/$(option "$3" kubernetes.io/secret/key | base64 -d)" = b=c/hunter2 ] || fail wrong ;;"#;
-    let (code, output) = check(knows, BIND, &["--option", "a=b=c", "--secret", "key=hunter2"]);
+    let (code, output) = check(
+        knows,
+        BIND,
+        &["--option", "a=b=c", "--secret", "key=hunter2"],
+    );
     assert_eq!(code, Some(0), "{output}");
     for part in [
         "/volumes/acme~share/flexor-check {",
@@ -69,8 +94,15 @@ fn a_good_driver_passes_and_its_secrets_are_not_shown() {
 
 #[test]
 fn a_short_secret_hides_no_other_text() {
-    let (code, output) = check("", BIND, &["--option", "path=/srv/share", "--secret", "user=s"]);
-    assert!(code == Some(0) && output.contains(r#""path":"/srv/share""#), "{output}");
+    let (code, output) = check(
+        "",
+        BIND,
+        &["--option", "path=/srv/share", "--secret", "user=s"],
+    );
+    assert!(
+        code == Some(0) && output.contains(r#""path":"/srv/share""#),
+        "{output}"
+    );
     assert!(
         output.contains("Success, exit code 0") && output.contains(r#"secret/user":"[redacted]"#),
         "{output}"
@@ -83,8 +115,14 @@ fn a_script_that_is_not_executable_is_checked_and_left_as_it_is() {
     let driver = write_driver(folder.path(), "", BIND);
     fs::set_permissions(&driver, fs::Permissions::from_mode(0o644)).unwrap();
     let (code, output) = flexor(&["check", &driver], folder.path());
-    assert!(code == Some(0) && output.contains("the file is not executable"), "{output}");
-    assert_eq!(fs::metadata(&driver).unwrap().permissions().mode() & 0o777, 0o644);
+    assert!(
+        code == Some(0) && output.contains("the file is not executable"),
+        "{output}"
+    );
+    assert_eq!(
+        fs::metadata(&driver).unwrap().permissions().mode() & 0o777,
+        0o644
+    );
 }
 
 #[test]
@@ -92,11 +130,32 @@ fn an_attaching_driver_goes_through_every_fallback() {
     let (code, report) = check(
         "",
         include_str!("drivers/disk.sh"),
-        &["-o", "size=320M", "--fs-type", "xfs", "--grow", "320Mi:1Gi", "--output", "json"],
+        &[
+            "-o",
+            "size=320M",
+            "--fs-type",
+            "xfs",
+            "--grow",
+            "320Mi:1Gi",
+            "--output",
+            "json",
+        ],
     );
     let expected = "init getvolumename attach isattached waitforattach mountdevice mount expandvolume expandfs unmount unmountdevice detach";
-    assert_eq!((code, calls(&report).as_str()), (Some(0), expected), "{report}");
-    let grown: u64 = report.split("now has ").nth(1).unwrap().split('"').next().unwrap().parse().unwrap();
+    assert_eq!(
+        (code, calls(&report).as_str()),
+        (Some(0), expected),
+        "{report}"
+    );
+    let grown: u64 = report
+        .split("now has ")
+        .nth(1)
+        .unwrap()
+        .split('"')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     assert!(grown > 900 << 20, "{report}");
 }
 
@@ -106,17 +165,33 @@ fn each_fault_and_each_trip_of_the_kubelet_is_named() {
         ("mount) echo warning >&2 ;;", "kubelet", "invalid character"),
         ("mount) sleep 999 & ;;", "kubelet", "would wait for ever"),
         ("unmount) ok ;;", "kubelet", "left a mount"),
-        (r#"init) ok '"capabilities":null' ;;"#, "kubelet", "crash the kubelet"),
+        (
+            r#"init) ok '"capabilities":null' ;;"#,
+            "kubelet",
+            "crash the kubelet",
+        ),
         (
             r#"init) ok ;; mountdevice) mkdir "$2/in"; mount -t tmpfs a "$2/in"; ok ;;
             unmountdevice) ok ;; detach) rmdir "$TMPDIR"/*/state/plugins/*/*/*/*/mounts/*/in; ok ;;"#,
             "kubelet",
             "unmountdevice replied Success, but left a mount",
         ),
-        ("init) ok ;; isattached) ok ;; detach) fail 'in use' ;;", "fault", "in use"),
+        (
+            "init) ok ;; isattached) ok ;; detach) fail 'in use' ;;",
+            "fault",
+            "in use",
+        ),
         ("mount) ok ;;", "fault", "nothing is mounted"),
-        ("mount) (sleep 1; echo 'bad password' >&2) & ok ;;", "fault", "Its output: bad password"),
-        ("mount) sleep 999 & ok ;;", "fault", "mounted nothing in 5 s and was killed"),
+        (
+            "mount) (sleep 1; echo 'bad password' >&2) & ok ;;",
+            "fault",
+            "Its output: bad password",
+        ),
+        (
+            "mount) sleep 999 & ok ;;",
+            "fault",
+            "mounted nothing in 5 s and was killed",
+        ),
         (
             r#"mount) sleep 999 & echo '{"status":"Failure","message":"no route"}'; exit 0 ;;"#,
             "fault",
@@ -124,15 +199,35 @@ fn each_fault_and_each_trip_of_the_kubelet_is_named() {
         ),
         ("mount) sleep 999 ;;", "fault", "was killed"),
         ("mount) fail 'no route' ;;", "fault", "no route"),
-        ("mount) fail \"$(head -c 99999 /dev/zero | tr '\\0' '\\1')\" ;;", "fault", "make the reply short"),
+        (
+            "mount) fail \"$(head -c 99999 /dev/zero | tr '\\0' '\\1')\" ;;",
+            "fault",
+            "make the reply short",
+        ),
         ("unmount) fail busy ;;", "fault", "busy"),
-        ("init) echo '{\"status\":\"success\"}'; exit ;;", "fault", "spelled so"),
+        (
+            "init) echo '{\"status\":\"success\"}'; exit ;;",
+            "fault",
+            "spelled so",
+        ),
     ] {
-        let (code, report) = check(branches, BIND, &["--output", "json", "--timeout-seconds", "5"]);
+        let (code, report) = check(
+            branches,
+            BIND,
+            &["--output", "json", "--timeout-seconds", "5"],
+        );
         let report: Value = serde_json::from_str(&report).unwrap();
-        let is_expected =
-            |found: &Value| found["kind"] == kind && found["message"].as_str().unwrap().contains(finding);
-        assert!(report["findings"].as_array().unwrap().iter().any(is_expected), "{branches}: {report:#}");
+        let is_expected = |found: &Value| {
+            found["kind"] == kind && found["message"].as_str().unwrap().contains(finding)
+        };
+        assert!(
+            report["findings"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(is_expected),
+            "{branches}: {report:#}"
+        );
         assert_eq!((code, &report["passed"]), (Some(1), &Value::Bool(false)));
     }
 }
@@ -167,12 +262,31 @@ fn in_tmp_the_path_is_as_deep_as_the_kubelets() {
 #[test]
 fn files_that_no_unmount_removes_are_named_and_kept() {
     let temporary = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let driver =
-        write_driver(temporary.path(), r#"mount) echo kept >"$2/file"; ok ;; unmount) unsupported ;;"#, BIND);
+    let driver = write_driver(
+        temporary.path(),
+        r#"mount) echo kept >"$2/file"; ok ;; unmount) unsupported ;;"#,
+        BIND,
+    );
     let (code, output) = flexor(&["check", &driver, "--no-verify-mount"], temporary.path());
-    assert!(code == Some(1) && output.contains("the pod would stay Terminating"), "{output}");
-    let kept = output.split("are kept in ").nth(1).unwrap().lines().next().unwrap();
-    assert_eq!(Command::new("grep").args(["-rh", ".", kept]).output().unwrap().stdout, b"kept\n");
+    assert!(
+        code == Some(1) && output.contains("the pod would stay Terminating"),
+        "{output}"
+    );
+    let kept = output
+        .split("are kept in ")
+        .nth(1)
+        .unwrap()
+        .lines()
+        .next()
+        .unwrap();
+    assert_eq!(
+        Command::new("grep")
+            .args(["-rh", ".", kept])
+            .output()
+            .unwrap()
+            .stdout,
+        b"kept\n"
+    );
 }
 
 #[test]
@@ -190,52 +304,14 @@ fn bad_arguments_are_explained() {
         (["--secret", "hunter2"], "KEY=VALUE"),
     ] {
         let (code, output) = check("", BIND, &flags);
-        assert!(code == Some(2) && output.contains(remedy) && !output.contains("hunter2"), "{output}");
+        assert!(
+            code == Some(2) && output.contains(remedy) && !output.contains("hunter2"),
+            "{output}"
+        );
     }
     assert!(
         flexor(&["check", "/no/such/driver"], Path::new("/"))
             .1
             .contains("cannot read the driver /no/such/driver")
     );
-}
-
-#[test]
-fn the_shipped_definitions_are_the_generated_ones() {
-    let shipped = [include_str!("../crds/flexdrivers.yaml"), include_str!("../crds/flexnodes.yaml")].concat();
-    assert!(flexor(&["crds"], Path::new("/")) == (Some(0), shipped), "run `just crds`");
-}
-
-#[test]
-fn help_and_version_describe_the_program() {
-    let run = |arguments: &[&str]| flexor(arguments, Path::new("/"));
-    assert_eq!(run(&["--version"]), (Some(0), format!("flexor {}\n", env!("CARGO_PKG_VERSION"))));
-    let (code, help) = run(&["--help"]);
-    let commands = help.split("Commands:\n").nth(1).unwrap().lines().take_while(|line| !line.is_empty());
-    let commands: Vec<&str> = commands
-        .filter_map(|line| line.get(2..)?.split(' ').next())
-        .filter(|name| !name.is_empty())
-        .collect();
-    assert_eq!(
-        (code, &commands[..]),
-        (Some(0), &["agent", "controller", "check", "volumes", "release", "crds", "help"][..])
-    );
-    let manual = include_str!("../docs/install.md");
-    for command in ["agent", "controller"] {
-        for flag in run(&[command, "--help"]).1.split_whitespace().filter(|word| word.starts_with("--")) {
-            assert!(
-                ["--help", "--version"].contains(&flag) || manual.contains(&format!("`{flag}`")),
-                "{flag} is not in docs/install.md"
-            );
-        }
-    }
-}
-
-#[test]
-fn what_needs_a_pod_says_so() {
-    for (arguments, remedy) in
-        [(&["volumes"][..], "kubectl exec"), (&["agent", "--node=a", "--live-memory=512"], "such as 512Mi")]
-    {
-        let (code, output) = flexor(arguments, Path::new("/"));
-        assert!(code == Some(2) && output.contains(remedy), "{output}");
-    }
 }

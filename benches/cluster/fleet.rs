@@ -1,4 +1,5 @@
-//! The real controller and API server, with simulated nodes: what a rollout costs as the fleet grows.
+//! Measures the cost of a rollout as the number of nodes grows. The controller and the API server
+//! are real, and the nodes are simulated.
 
 use std::{
     collections::HashMap,
@@ -18,47 +19,56 @@ use crate::{
 };
 
 const DRIVERS: usize = 10;
-const REST: Duration = Duration::from_secs(20);
+const IDLE_PERIOD: Duration = Duration::from_secs(20);
 
-/// What each simulated node's agent does: it reports each grant as installed, in one write.
+/// Acts as the agent of every simulated node. It reports all drivers in a FlexNode's spec as
+/// installed, in one write.
 async fn simulate_agents() {
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("flexor.dev", "v1alpha1", "FlexNode"));
     let nodes = Api::<DynamicObject>::all_with(api::CLIENT.clone(), &kind);
     let mut answered = HashMap::new();
-    let changes =
-        watcher(nodes.clone(), watcher::Config::default()).default_backoff().applied_objects().into_stream();
-    let mut is_news = |node: &DynamicObject| {
+    let changes = watcher(nodes.clone(), watcher::Config::default())
+        .default_backoff()
+        .applied_objects()
+        .into_stream();
+    let mut has_changed = |node: &DynamicObject| {
         node.name_any().starts_with("sim")
-            && answered.insert(node.uid(), node.metadata.generation) != Some(node.metadata.generation)
+            && answered.insert(node.uid(), node.metadata.generation)
+                != Some(node.metadata.generation)
     };
     let report = async |node: DynamicObject| {
         let capabilities = json!({"attach": false, "selinuxRelabel": true, "fsGroup": true, "requiresFSResize": true, "supportsMetrics": false});
-        let ready = |grant: Value| {
+        let ready = |assigned: Value| {
             merged(
-                json!({"observedRevision": grant["revision"], "ready": true, "capabilities": capabilities}),
-                grant,
+                json!({"observedRevision": assigned["revision"], "ready": true, "capabilities": capabilities}),
+                assigned,
             )
         };
-        let drivers: Vec<Value> = items(&node.data["spec"]["drivers"]).into_iter().map(ready).collect();
+        let drivers: Vec<Value> = items(&node.data["spec"]["drivers"])
+            .into_iter()
+            .map(ready)
+            .collect();
         let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers});
         nodes
-            .patch_status(&node.name_any(), &Default::default(), &Patch::Merge(json!({"status": status})))
+            .patch_status(
+                &node.name_any(),
+                &Default::default(),
+                &Patch::Merge(json!({"status": status})),
+            )
             .await
             .unwrap();
     };
     changes
-        .filter_map(|node| std::future::ready(node.ok().filter(&mut is_news)))
+        .filter_map(|node| std::future::ready(node.ok().filter(&mut has_changed)))
         .for_each_concurrent(16, report)
         .await;
 }
 
-/// A Ready Node with a Ready agent's Pod, of about a real one's size.
+/// Creates a Ready Node of about the size of a real one, and a Ready agent Pod for it.
 fn add_node(number: usize, agent: &Value) {
     let name = format!("sim{number:04}");
     let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-    let images: Vec<Value> = (0..50)
-        .map(|n| json!({"names": [format!("registry.example/image-{n}@sha256:{n:064}")], "sizeBytes": 1}))
-        .collect();
+    let images: Vec<Value> = (0..50).map(|n| json!({"names": [format!("registry.example/image-{n}@sha256:{n:064}")], "sizeBytes": 1})).collect();
     let node = json!({"kind": "Node", "metadata": {"name": name, "labels": {"simulated": "true"}}, "status": {"images": images}});
     api::create("", merged(node, ready.clone())).unwrap();
     let pod = json!({"kind": "Pod", "metadata": {"name": name, "labels": agent["metadata"]["labels"]}, "spec": merged(agent["spec"].clone(), json!({"nodeName": name}))});
@@ -66,18 +76,22 @@ fn add_node(number: usize, agent: &Value) {
     api::patch("Pod", "flexor-system", &format!("{name}/status"), ready).unwrap();
 }
 
-/// The leader's peak resident memory in MiB, and its processor time in seconds.
+/// Returns the leading controller's peak resident memory in MiB, and its CPU time in seconds.
 fn leader_usage() -> (f64, f64) {
-    let leader = text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
+    let leader =
+        text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
     let script = format!(
         "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={leader} /proc/$pid/environ || \
          echo $(awk '/VmHWM/ {{ print $2 / 1024 }}' /proc/$pid/status) $(awk '{{ print ($14 + $15) / 100 }}' /proc/$pid/stat); done"
     );
     let found = NODES.map(|node| node.run(&script)).concat();
-    found.split_once(' ').map(|(memory, time)| (memory.parse().unwrap(), time.parse().unwrap())).unwrap()
+    found
+        .split_once(' ')
+        .map(|(memory, time)| (memory.parse().unwrap(), time.parse().unwrap()))
+        .unwrap()
 }
 
-fn settle(drivers: &[Driver], nodes: usize) {
+fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
     for driver in drivers {
         let is_done = |driver: &Value| {
             let status = &driver["status"];
@@ -91,47 +105,55 @@ fn settle(drivers: &[Driver], nodes: usize) {
     }
 }
 
-/// Leaves the cluster unfit for anything else.
+/// Runs the benchmark. The cluster cannot be used for anything else afterwards.
 pub fn run() {
-    let case = Case::alone("bench");
-    // It would take nodes that have no kubelet for dead.
+    let case = Case::exclusive("bench");
+    // Stop kube-controller-manager, which would mark the simulated nodes as dead because they have
+    // no kubelet.
     let manager = lab(&[
         "run",
         "pgrep",
         "--full",
-        &format!("^kube-controller-manager --kubeconfig={}/", lab_folder().display()),
+        &format!(
+            "^kube-controller-manager --kubeconfig={}/",
+            lab_folder().display()
+        ),
     ]);
     lab(&["run", "kill", "-STOP", &manager]);
     std::thread::spawn(|| api::RUNTIME.block_on(simulate_agents()));
     let selector = json!({"nodeSelector": {"matchLabels": {"simulated": "true"}}});
-    let drivers: Vec<Driver> =
-        (0..DRIVERS).map(|n| case.declare(&format!("d{n}"), "#!/bin/sh\n", selector.clone())).collect();
+    let drivers: Vec<Driver> = (0..DRIVERS)
+        .map(|n| case.declare(&format!("d{n}"), "#!/bin/sh\n", selector.clone()))
+        .collect();
     let (agent, mut present) = (NODE1.agent(), 0);
 
     println!(
         "| Nodes | One rollout | API writes per node | Controller CPU | Writes in {} s at rest | Controller's peak RSS |",
-        REST.as_secs()
+        IDLE_PERIOD.as_secs()
     );
     println!("|---|---|---|---|---|---|");
     for nodes in [100, 1000] {
         std::thread::scope(|scope| {
-            for lane in 0..4 {
+            for thread_index in 0..4 {
                 let agent = &agent;
                 scope.spawn(move || {
-                    (present..nodes).skip(lane).step_by(4).for_each(|number| add_node(number, agent))
+                    (present..nodes)
+                        .skip(thread_index)
+                        .step_by(4)
+                        .for_each(|number| add_node(number, agent))
                 });
             }
         });
         present = nodes;
-        settle(&drivers, nodes);
+        wait_for_rollouts(&drivers, nodes);
         let (before, (_, cpu), began) = (writes(), leader_usage(), Instant::now());
         drivers[0].edit(json!({"source": {"script": format!("#!/bin/sh\n# {nodes}\n")}}));
-        settle(&drivers, nodes);
+        wait_for_rollouts(&drivers, nodes);
         let took = began.elapsed();
-        // The last revision's deletion follows a moment later.
+        // The previous revision is deleted a moment later.
         std::thread::sleep(Duration::from_secs(2));
         let (after, (_, cpu_after)) = (writes(), leader_usage());
-        std::thread::sleep(REST);
+        std::thread::sleep(IDLE_PERIOD);
         let per_node = (after - before) as f64 / nodes as f64;
         println!(
             "| {nodes} | {:.1} s | {per_node:.2} | {:.2} s | {} | {:.0} MiB |",

@@ -1,5 +1,11 @@
-//! The release image on a real cluster. `just bench` runs this, and `docs/performance.md` has its figures.
-#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step ends the benchmark")]
+//! Benchmarks the release image on a real cluster. `just bench` runs this program, and
+//! `docs/performance.md` has the results.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    reason = "a failed step ends the benchmark"
+)]
 
 mod edits;
 mod fleet;
@@ -27,7 +33,7 @@ fn row(measure: impl Display, result: impl Display) {
     println!("| {measure} | {result} |");
 }
 
-/// By the nearest rank.
+/// Returns a percentile of the samples, by the nearest-rank method.
 fn percentile(samples: &[Duration], percent: usize) -> Duration {
     let mut sorted = samples.to_vec();
     sorted.sort();
@@ -35,19 +41,25 @@ fn percentile(samples: &[Duration], percent: usize) -> Duration {
 }
 
 /// Calls `work` for each number below `count`, from several threads.
-fn in_lanes(lanes: usize, count: usize, work: impl Fn(usize) + Sync) {
+fn in_parallel(threads: usize, count: usize, work: impl Fn(usize) + Sync) {
     std::thread::scope(|scope| {
-        for lane in 0..lanes {
+        for thread_index in 0..threads {
             let work = &work;
-            scope.spawn(move || (lane..count).step_by(lanes).for_each(work));
+            scope.spawn(move || (thread_index..count).step_by(threads).for_each(work));
         }
     });
 }
 
 fn main() {
-    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench")
+        .collect();
     let names = PARTS.map(|(name, _)| name);
-    assert!(wanted.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
+    assert!(
+        wanted.iter().all(|name| names.contains(&name.as_str())),
+        "the parts are {names:?}"
+    );
     for (name, run) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|own| own == name) {
             println!("\n## {name}\n");

@@ -1,79 +1,112 @@
-//! One node as it fills up to 100 pods and 200 live volumes: latency, memory, rest and restart.
+//! Measures one node as it fills up to 100 pods and 200 live volumes: latency, memory, idle cost
+//! and restart time.
 
 use std::time::{Duration, Instant};
 
 use crate::{
-    edits::{self, KEY, Volumes, fresh_value},
+    edits::{
+        KEY, WatchedVolumes, fresh_value, {self},
+    },
     harness::*,
-    in_lanes, percentile, row, starts, usage,
+    in_parallel, percentile, row, starts, usage,
 };
 
 const PODS: usize = 100;
-/// These also mount a ConfigMap natively, to time the kubelet.
+/// This many pods also mount a native ConfigMap volume, to measure the kubelet's delay.
 const NATIVE_PODS: usize = 10;
-/// Long enough for every watch to be renewed, and every driver probed.
-const REST: Duration = Duration::from_secs(300);
+/// This is long enough for every watch to be renewed and every driver to be probed.
+const IDLE_PERIOD: Duration = Duration::from_secs(300);
 const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 
 pub fn run() {
-    let case = Case::alone("node");
+    let case = Case::exclusive("node");
     NODE1.replace_agent();
     let _driver = case.declare("bind", starts::DRIVER, json!({})).ready();
     row("RSS, idle", usage::memory());
-    ["lone", "shared", "native"].iter().for_each(|name| case.config_map(name, json!({KEY: "0"})));
-    let lone = case.run("lone", NODE1, &live("config", "configMap", json!({"name": "lone"}), json!({})));
-    one_pod(&case, &lone, "alone");
+    ["lone", "shared", "native"]
+        .iter()
+        .for_each(|name| case.config_map(name, json!({KEY: "0"})));
+    let single_pod = case.run(
+        "lone",
+        NODE1,
+        &live("config", "configMap", json!({"name": "lone"}), json!({})),
+    );
+    one_pod(&case, &single_pod, "alone");
 
     let mut pods = vec![];
     for count in [PODS / 4, PODS / 2, PODS] {
-        let new: Vec<Pod> = (pods.len()..count).map(|number| launch(&case, number)).collect();
-        starts::all_ready(&case, count + 1);
+        let new: Vec<Pod> = (pods.len()..count)
+            .map(|number| launch(&case, number))
+            .collect();
+        starts::wait_for_ready_pods(&case, count + 1);
         pods.extend(new);
-        let volumes = Volumes::watch(pods.iter().map(|pod| pod.target("config")));
+        let volumes = WatchedVolumes::watch(pods.iter().map(|pod| pod.target("config")));
         let shown = edits::time(&case, "shared", &volumes, 60, Duration::from_millis(300)).shown;
-        // Not of the same edits: the agent's work would slow that watch too.
-        let floor = percentile(&one_pod_timings(&case, &lone, 100).floor, 50);
+        // The plain watch is timed on separate edits, because the agent's work on the shared edits
+        // would slow that watch too.
+        let floor = percentile(&one_pod_timings(&case, &single_pod, 100).floor, 50);
         let [median, worst] = [50, 100].map(|percent| percentile(&shown, percent));
         let times = median.div_duration_f64(floor);
         row(
             format!("One edit until {count} pods show it"),
-            format!("p50 {median:.1?} ({times:.1} times the floor's {floor:.1?}), worst {worst:.1?}"),
+            format!(
+                "p50 {median:.1?} ({times:.1} times the floor's {floor:.1?}), worst {worst:.1?}"
+            ),
         );
     }
-    one_pod(&case, &lone, "beside 100 pods");
+    one_pod(&case, &single_pod, "beside 100 pods");
     row("RSS, 100 pods and 200 volumes", usage::memory());
-    rest(&case, &pods[..NATIVE_PODS]);
-    rest_unpolled();
+    measure_idle(&case, &pods[..NATIVE_PODS]);
+    measure_idle_without_stats();
     let before = usage::memory();
-    in_lanes(4, 10_000, |number| case.secret(&format!("unrelated-{number}"), json!({KEY: "x".repeat(1024)})));
-    row("RSS, before and after 10,000 unrelated Secrets", format!("{before}; {}", usage::memory()));
+    in_parallel(4, 10_000, |number| {
+        case.secret(
+            &format!("unrelated-{number}"),
+            json!({KEY: "x".repeat(1024)}),
+        )
+    });
+    row(
+        "RSS, before and after 10,000 unrelated Secrets",
+        format!("{before}; {}", usage::memory()),
+    );
     restart(&case, &pods);
     api::delete("Secret", &case.name, "");
 }
 
-/// Two live volumes over three objects, of which two are the pod's own.
+/// Creates a pod with two live volumes that read three objects. Only this pod uses two of the
+/// objects, and the third is shared.
 fn launch(case: &Case, number: usize) -> Pod<'_> {
     let name = format!("p{number}");
     case.config_map(&name, json!({"settings": "x".repeat(1024)}));
     case.secret(&name, json!({KEY: "0"}));
-    let sources = json!({"sources": [{"configMap": {"name": "shared"}}, {"configMap": {"name": name}}]});
+    let sources =
+        json!({"sources": [{"configMap": {"name": "shared"}}, {"configMap": {"name": name}}]});
     let mut volumes = [
         live("config", "projected", sources, json!({})),
         live("key", "secret", json!({"secretName": name}), json!({})),
     ]
     .concat();
-    volumes.extend((number < NATIVE_PODS).then(|| volume("native", "configMap", json!({"name": "native"}))));
+    volumes.extend(
+        (number < NATIVE_PODS).then(|| volume("native", "configMap", json!({"name": "native"}))),
+    );
     case.launch(&name, NODE1, &volumes, json!({}))
 }
 
 fn one_pod_timings(case: &Case, pod: &Pod, count: usize) -> edits::Timings {
-    edits::time(case, "lone", &Volumes::watch([pod.target("config")]), count, Duration::from_millis(40))
+    edits::time(
+        case,
+        "lone",
+        &WatchedVolumes::watch([pod.target("config")]),
+        count,
+        Duration::from_millis(40),
+    )
 }
 
 fn one_pod(case: &Case, pod: &Pod, setting: &str) {
     let timings = one_pod_timings(case, pod, 1000);
     for percent in [50, 99] {
-        let [shown, floor] = [&timings.shown, &timings.floor].map(|samples| percentile(samples, percent));
+        let [shown, floor] =
+            [&timings.shown, &timings.floor].map(|samples| percentile(samples, percent));
         let times = shown.div_duration_f64(floor);
         row(
             format!("One edit, one pod {setting}, p{percent}"),
@@ -82,22 +115,28 @@ fn one_pod(case: &Case, pod: &Pod, setting: &str) {
     }
 }
 
-/// The kubelet is timed meanwhile, on a ConfigMap that the agent does not watch.
-fn rest(case: &Case, native: &[Pod]) {
+/// Measures the idle agent. Meanwhile it also measures the kubelet's delay, on a ConfigMap that the
+/// agent does not watch.
+fn measure_idle(case: &Case, native: &[Pod]) {
     let (writes, cpu, began) = (usage::writes(), usage::cpu_seconds(), Instant::now());
-    let file =
-        |pod: &Pod| pod.target("native").replace("~csi", "~configmap").replace("/mount", &format!("/{KEY}"));
+    let file = |pod: &Pod| {
+        pod.target("native")
+            .replace("~csi", "~configmap")
+            .replace("/mount", &format!("/{KEY}"))
+    };
     let (mut sent, mut seen, mut delays) = (vec![], vec![0; native.len()], vec![]);
-    while began.elapsed() < REST {
+    while began.elapsed() < IDLE_PERIOD {
         // The last edits have two minutes to arrive.
         if began.elapsed().as_secs() >= 2 * sent.len() as u64
-            && began.elapsed() + Duration::from_secs(120) < REST
+            && began.elapsed() + Duration::from_secs(120) < IDLE_PERIOD
         {
             sent.push(Instant::now());
             case.edit("ConfigMap", "native", json!({KEY: sent.len().to_string()}));
         }
         for (pod, seen) in native.iter().zip(&mut seen) {
-            let shown = NODE1.read(&file(pod)).map_or(*seen, |value| value.parse().unwrap());
+            let shown = NODE1
+                .read(&file(pod))
+                .map_or(*seen, |value| value.parse().unwrap());
             delays.extend(sent[*seen..shown].iter().map(Instant::elapsed));
             *seen = shown;
         }
@@ -106,43 +145,69 @@ fn rest(case: &Case, native: &[Pod]) {
     assert_eq!(delays.len(), sent.len() * native.len());
     let millicores = 1000.0 * (usage::cpu_seconds() - cpu) / began.elapsed().as_secs_f64();
     let (writes, connections) = (usage::writes() - writes, usage::connections());
-    row("At rest", format!("{millicores:.2} millicores, {writes} API writes, {connections} connections"));
+    row(
+        "At rest",
+        format!("{millicores:.2} millicores, {writes} API writes, {connections} connections"),
+    );
     row(
         "One edit, the kubelet's own volume",
-        format!("p50 {:.0?}, p99 {:.0?}", percentile(&delays, 50), percentile(&delays, 99)),
+        format!(
+            "p50 {:.0?}, p99 {:.0?}",
+            percentile(&delays, 50),
+            percentile(&delays, 99)
+        ),
     );
 }
 
-/// The kubelet connects for each CSI volume's statistics, even to a driver that has none. This is the rest without that.
-fn rest_unpolled() {
-    NODE1.run(&format!("echo 'volumeStatsAggPeriod: -1s' >>{KUBELET_CONFIG}"));
+/// Measures the idle agent with the kubelet's volume statistics turned off. When they are on, the
+/// kubelet connects once for each CSI volume, even to a driver that has no statistics.
+fn measure_idle_without_stats() {
+    NODE1.run(&format!(
+        "echo 'volumeStatsAggPeriod: -1s' >>{KUBELET_CONFIG}"
+    ));
     lab(&["restart-kubelet", NODE1.name]);
     // A new kubelet publishes every volume again.
     std::thread::sleep(Duration::from_secs(30));
     let cpu = usage::cpu_seconds();
-    std::thread::sleep(REST);
-    let millicores = 1000.0 * (usage::cpu_seconds() - cpu) / REST.as_secs_f64();
-    row("At rest, with the kubelet's volume statistics off", format!("{millicores:.2} millicores"));
-    NODE1.run(&format!("sed -i /^volumeStatsAggPeriod:/d {KUBELET_CONFIG}"));
+    std::thread::sleep(IDLE_PERIOD);
+    let millicores = 1000.0 * (usage::cpu_seconds() - cpu) / IDLE_PERIOD.as_secs_f64();
+    row(
+        "At rest, with the kubelet's volume statistics off",
+        format!("{millicores:.2} millicores"),
+    );
+    NODE1.run(&format!(
+        "sed -i /^volumeStatsAggPeriod:/d {KUBELET_CONFIG}"
+    ));
     lab(&["restart-kubelet", NODE1.name]);
 }
 
-/// From the start of the new process until every volume shows an edit that the old one never saw.
+/// Measures the time from the start of a new agent process until every volume shows an edit that
+/// the old process never saw.
 fn restart(case: &Case, pods: &[Pod]) {
-    let volumes = Volumes::watch(pods.iter().flat_map(|pod| ["config", "key"].map(|name| pod.target(name))));
+    let volumes = WatchedVolumes::watch(
+        pods.iter()
+            .flat_map(|pod| ["config", "key"].map(|name| pod.target(name))),
+    );
     let round = || {
         let (pid, value) = (NODE1.agent_pid().unwrap(), fresh_value());
         NODE1.run(&format!("kill -STOP {pid}"));
         case.edit("ConfigMap", "shared", json!({KEY: value}));
-        pods.iter().for_each(|pod| case.edit("Secret", &pod.name, json!({KEY: value})));
+        pods.iter()
+            .for_each(|pod| case.edit("Secret", &pod.name, json!({KEY: value})));
         NODE1.run(&format!("kill -KILL {pid}"));
-        let shown = volumes.show(&value);
-        let now: Duration = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap();
+        let shown = volumes.wait_for_swaps(&value);
+        let now: Duration = rustix::time::clock_gettime(rustix::time::ClockId::Boottime)
+            .try_into()
+            .unwrap();
         let shown = now - shown.elapsed();
-        let ticks = NODE1.run("awk '{ print $22 }' /proc/$(pgrep --oldest --full '^/flexor agent')/stat");
+        let ticks =
+            NODE1.run("awk '{ print $22 }' /proc/$(pgrep --oldest --full '^/flexor agent')/stat");
         NODE1.wait_for_agent();
         shown - Duration::from_millis(10 * ticks.parse::<u64>().unwrap())
     };
-    row("Agent start until 200 volumes are live", format!("{:.0?}", [round(), round(), round()]));
+    row(
+        "Agent start until 200 volumes are live",
+        format!("{:.0?}", [round(), round(), round()]),
+    );
     row("RSS after that", usage::memory());
 }

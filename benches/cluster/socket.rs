@@ -1,11 +1,14 @@
-//! Ten times the usual size: live volumes made through the CSI socket, large objects, and bursts of edits.
+//! Measures the agent at ten times the usual load, with live volumes published directly through the
+//! CSI socket, large objects, and bursts of edits.
 
 use std::time::{Duration, Instant};
 
 use crate::{
-    edits::{self, KEY, Volumes, fresh_value},
+    edits::{
+        KEY, WatchedVolumes, fresh_value, {self},
+    },
     harness::{grpc::proto::NodePublishVolumeRequest, *},
-    in_lanes, percentile, usage,
+    in_parallel, percentile, usage,
 };
 
 const DRIVER: &str = "projected.flexor.dev";
@@ -13,7 +16,7 @@ const BURST_EDITS: u32 = 500;
 const BURST_STEP: Duration = Duration::from_millis(10);
 
 pub fn run() {
-    let case = Case::alone("socket");
+    let case = Case::exclusive("socket");
     println!(
         "| Volumes | Object | Publish | One edit | Burst | Swaps per volume | Last edit shown | Peak RSS | Unpublish |"
     );
@@ -22,10 +25,17 @@ pub fn run() {
     for (size, bytes) in [("1 KiB", 1024), ("1 MiB", (1 << 20) - 64)] {
         let name = format!("of-{bytes}");
         case.config_map(&name, json!({KEY: "0", "filling": "x".repeat(bytes)}));
-        let pod = case.run(&name, NODE1, &live("config", "configMap", json!({"name": name}), json!({})));
+        let pod = case.run(
+            &name,
+            NODE1,
+            &live("config", "configMap", json!({"name": name}), json!({})),
+        );
         for count in [100, 1000] {
             NODE1.replace_agent();
-            println!("| {count} | {size} | {} |", measure(&case, &pod, count).join(" | "));
+            println!(
+                "| {count} | {size} | {} |",
+                measure(&case, &pod, count).join(" | ")
+            );
         }
         pod.delete();
     }
@@ -34,35 +44,65 @@ pub fn run() {
 fn measure(case: &Case, pod: &Pod, count: usize) -> [String; 7] {
     let request = |number| NodePublishVolumeRequest {
         readonly: true,
-        ..grpc::request(pod, &format!("v{number}"), json!({"sourceVolume": "config-source"}))
+        ..grpc::request(
+            pod,
+            &format!("v{number}"),
+            json!({"sourceVolume": "config-source"}),
+        )
     };
     let requests: Vec<_> = (0..count).map(request).collect();
-    let call_all = |call: fn(Node, &str, &NodePublishVolumeRequest) -> Result<(), tonic::Status>| {
-        let began = Instant::now();
-        in_lanes(16, count, |number| call(NODE1, DRIVER, &requests[number]).unwrap());
-        format!("{:.2} s", began.elapsed().as_secs_f64())
-    };
+    let call_all =
+        |call: fn(Node, &str, &NodePublishVolumeRequest) -> Result<(), tonic::Status>| {
+            let began = Instant::now();
+            in_parallel(16, count, |number| {
+                call(NODE1, DRIVER, &requests[number]).unwrap()
+            });
+            format!("{:.2} s", began.elapsed().as_secs_f64())
+        };
     usage::reset_peak_memory();
     let publish = call_all(grpc::publish);
-    let volumes = Volumes::watch(requests.iter().map(|request| request.target_path.clone()));
-    let one_edit = percentile(&edits::time(case, &pod.name, &volumes, 5, Duration::from_secs(3)).shown, 50);
+    let volumes = WatchedVolumes::watch(requests.iter().map(|request| request.target_path.clone()));
+    let one_edit = percentile(
+        &edits::time(case, &pod.name, &volumes, 5, Duration::from_secs(3)).shown,
+        50,
+    );
 
-    let swaps = || metric(&NODE1.metrics(), "flexor_live_update_duration_seconds_count").unwrap();
+    let swaps = || {
+        metric(
+            &NODE1.metrics(),
+            "flexor_live_update_duration_seconds_count",
+        )
+        .unwrap()
+    };
     let (swaps_before, began, mut value) = (swaps(), Instant::now(), String::new());
     for edit in 0..BURST_EDITS {
         std::thread::sleep((BURST_STEP * edit).saturating_sub(began.elapsed()));
         value = fresh_value();
         case.edit("ConfigMap", &pod.name, json!({KEY: value}));
     }
-    let (rate, ended) = (f64::from(BURST_EDITS) / began.elapsed().as_secs_f64(), Instant::now());
-    while !volumes.have(&value) {
-        assert!(ended.elapsed() < Duration::from_secs(120), "the last edit did not win");
+    let (rate, ended) = (
+        f64::from(BURST_EDITS) / began.elapsed().as_secs_f64(),
+        Instant::now(),
+    );
+    while !volumes.all_contain(&value) {
+        assert!(
+            ended.elapsed() < Duration::from_secs(120),
+            "the last edit did not win"
+        );
         std::thread::sleep(Duration::from_millis(5));
     }
     let last = format!("{:.0} ms later", ended.elapsed().as_secs_f64() * 1000.0);
-    // The pod's own volume is one more.
+    // Add one for the pod's own volume, which is swapped too.
     let swaps = format!("{:.0}", (swaps() - swaps_before) / (count + 1) as f64);
     drop(volumes);
     let burst = format!("{BURST_EDITS} at {rate:.0}/s");
-    [publish, format!("{one_edit:.1?}"), burst, swaps, last, usage::peak_memory(), call_all(grpc::unpublish)]
+    [
+        publish,
+        format!("{one_edit:.1?}"),
+        burst,
+        swaps,
+        last,
+        usage::peak_memory(),
+        call_all(grpc::unpublish),
+    ]
 }

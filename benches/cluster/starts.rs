@@ -1,4 +1,4 @@
-//! How long drivers and pods take to become Ready.
+//! Measures how long drivers and pods take to become Ready.
 
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,11 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 
-use crate::{harness::*, in_lanes, percentile, row, usage};
+use crate::{harness::*, in_parallel, percentile, row, usage};
 
 const PODS: usize = 40;
 const ROUNDS: usize = 15;
-/// As little as a driver can do, so that it hides none of Flexor's time.
+/// This driver does as little as possible, so that its own time does not hide Flexor's.
 pub const DRIVER: &str = r#"#!/bin/sh
 case $1 in
   mount) mount -t tmpfs tmpfs "$2" ;;
@@ -22,7 +22,7 @@ esac && echo '{"status": "Success", "capabilities": {"attach": false}}'
 "#;
 
 pub fn drivers() {
-    let case = Case::alone("drivers");
+    let case = Case::exclusive("drivers");
     let time = |number: usize| {
         let began = Instant::now();
         let driver = case.declare(&format!("d{number}"), DRIVER, json!({}));
@@ -36,13 +36,19 @@ pub fn drivers() {
     };
     let times: Vec<Duration> = (0..20).map(time).collect();
     let [median, worst] = [50, 100].map(|percent| percentile(&times, percent));
-    row("FlexDriver applied until Ready on two nodes", format!("p50 {median:.0?}, worst {worst:.0?}"));
+    row(
+        "FlexDriver applied until Ready on two nodes",
+        format!("p50 {median:.0?}, worst {worst:.0?}"),
+    );
 }
 
-/// Returns once so many of the case's pods are Ready.
-pub fn all_ready(case: &Case, count: usize) {
+/// Waits until `count` pods in the case's namespace are Ready.
+pub fn wait_for_ready_pods(case: &Case, count: usize) {
     let is_ready = |pod: &v1::Pod| {
-        let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        let mut conditions = pod
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten());
         conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
     };
     api::RUNTIME.block_on(async {
@@ -51,33 +57,59 @@ pub fn all_ready(case: &Case, count: usize) {
         let mut ready = std::collections::HashSet::new();
         while ready.len() < count {
             let change = tokio::time::timeout(Duration::from_secs(150), changes.try_next()).await;
-            ready.extend(change.unwrap().unwrap().filter(is_ready).map(|pod| pod.name_any()));
+            ready.extend(
+                change
+                    .unwrap()
+                    .unwrap()
+                    .filter(is_ready)
+                    .map(|pod| pod.name_any()),
+            );
         }
     });
 }
 
 pub fn pods() {
-    let case = Case::alone("starts");
+    let case = Case::exclusive("starts");
     let driver = case.declare("scratch", DRIVER, json!({})).ready();
     case.config_map("app", json!({"color": "red"}));
     case.secret("db", json!({"password": "first"}));
-    let sources = [("a", "configMap", json!({"name": "app"})), ("b", "secret", json!({"secretName": "db"}))];
+    let sources = [
+        ("a", "configMap", json!({"name": "app"})),
+        ("b", "secret", json!({"secretName": "db"})),
+    ];
     let kinds: [(&str, Vec<Value>); 4] = [
         (
             "a native ConfigMap and Secret",
-            sources.clone().map(|(name, kind, source)| volume(name, kind, source)).into(),
+            sources
+                .clone()
+                .map(|(name, kind, source)| volume(name, kind, source))
+                .into(),
         ),
-        ("the same, live", sources.map(|(name, kind, source)| live(name, kind, source, json!({}))).concat()),
-        ("two native flex volumes", ["a", "b"].map(|name| driver.native(name, json!({}))).into()),
-        ("the same, through CSI", ["a", "b"].map(|name| driver.inline(name, json!({}))).into()),
+        (
+            "the same, live",
+            sources
+                .map(|(name, kind, source)| live(name, kind, source, json!({})))
+                .concat(),
+        ),
+        (
+            "two native flex volumes",
+            ["a", "b"].map(|name| driver.native(name, json!({}))).into(),
+        ),
+        (
+            "the same, through CSI",
+            ["a", "b"].map(|name| driver.inline(name, json!({}))).into(),
+        ),
     ];
     let mut results = kinds.each_ref().map(|_| (vec![], 0.0));
-    // In turns, so that a drift of the machine falls on all alike.
+    // Alternate between the kinds, so that a change in the machine's speed affects all of them
+    // equally.
     for _ in 0..ROUNDS {
         for ((_, volumes), (times, cpu)) in kinds.iter().zip(&mut results) {
             let (cpu_before, began) = (usage::cpu_seconds(), Instant::now());
-            in_lanes(4, PODS, |number| drop(case.launch(&format!("p{number}"), NODE1, volumes, json!({}))));
-            all_ready(&case, PODS);
+            in_parallel(4, PODS, |number| {
+                drop(case.launch(&format!("p{number}"), NODE1, volumes, json!({})))
+            });
+            wait_for_ready_pods(&case, PODS);
             times.push(began.elapsed());
             *cpu += (usage::cpu_seconds() - cpu_before) / ROUNDS as f64;
             api::delete("Pod", &case.name, "");

@@ -1,21 +1,35 @@
-//! What the agent on the first node uses.
+//! Measures the memory, CPU time and connections of the first node's agent, and Flexor's API
+//! writes.
 
 use crate::harness::*;
 
-/// Runs a script for each of the agent's processes, with `$proc` as its folder, and adds up what they print.
+/// Runs a script for each of the agent's processes, and adds up the numbers that it prints. `$proc`
+/// is the process's folder in `/proc`.
 fn sum(script: &str) -> f64 {
-    let each =
-        format!("for pid in $(pgrep -f '^/flexor (agent|supervise)'); do proc=/proc/$pid; {script}; done");
-    NODE1.run(&each).split_whitespace().map(|number| number.parse::<f64>().unwrap()).sum()
+    let each = format!(
+        "for pid in $(pgrep -f '^/flexor (agent|supervise)'); do proc=/proc/$pid; {script}; done"
+    );
+    NODE1
+        .run(&each)
+        .split_whitespace()
+        .map(|number| number.parse::<f64>().unwrap())
+        .sum()
 }
 
 fn mebibytes(field: &str) -> f64 {
-    sum(&format!("awk '/^{field}:/ {{ print $2 / 1024 }}' $proc/status"))
+    sum(&format!(
+        "awk '/^{field}:/ {{ print $2 / 1024 }}' $proc/status"
+    ))
 }
 
-/// Resident memory, and how much of it is not the program's own file.
+/// Returns the resident memory, and how much of it is anonymous (not mapped from the program's
+/// file).
 pub fn memory() -> String {
-    format!("{:.1} MiB ({:.1} anonymous)", mebibytes("VmRSS"), mebibytes("RssAnon"))
+    format!(
+        "{:.1} MiB ({:.1} anonymous)",
+        mebibytes("VmRSS"),
+        mebibytes("RssAnon")
+    )
 }
 
 pub fn reset_peak_memory() {
@@ -26,7 +40,7 @@ pub fn peak_memory() -> String {
     format!("{:.1} MiB", mebibytes("VmHWM"))
 }
 
-/// With that of the drivers' calls.
+/// Returns the agent's CPU time, including that of driver calls.
 pub fn cpu_seconds() -> f64 {
     sum("awk '{ print ($14 + $15 + $16 + $17) / 100 }' $proc/stat")
 }
@@ -35,15 +49,21 @@ pub fn connections() -> f64 {
     sum(r#"ss -Htnp state established 'dport = :443' | grep -c "pid=$pid," || :"#)
 }
 
-/// The API server's own count of writes to what Flexor writes, apart from Leases, and Flexor's events.
+/// Returns the API server's count of writes to the resources that Flexor writes, except Leases,
+/// plus the number of Flexor's events.
 pub fn writes() -> u64 {
     let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
     let has = |line: &str, label: &str, values: &[&str]| {
-        values.iter().any(|value| line.contains(&format!(",{label}=\"{value}\"")))
+        values
+            .iter()
+            .any(|value| line.contains(&format!(",{label}=\"{value}\"")))
     };
     let is_counted = |line: &&str| {
-        let is_own = has(line, "resource", &["flexnodes", "flexdrivers", "controllerrevisions"])
-            || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
+        let is_own = has(
+            line,
+            "resource",
+            &["flexnodes", "flexdrivers", "controllerrevisions"],
+        ) || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
         line.starts_with("apiserver_request_total{")
             && is_own
             && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
@@ -56,7 +76,10 @@ pub fn writes() -> u64 {
             &Value::Null,
         );
         let all: Value = serde_json::from_str(&all.unwrap()).unwrap();
-        items(&all["items"]).iter().map(|event| event["count"].as_u64().unwrap()).sum::<u64>()
+        items(&all["items"])
+            .iter()
+            .map(|event| event["count"].as_u64().unwrap())
+            .sum::<u64>()
     });
     events.iter().sum::<u64>()
         + metrics

@@ -1,4 +1,4 @@
-//! Noticing that the kubelet has come back with other paths.
+//! Detects that the kubelet has restarted with different paths.
 
 use std::time::Duration;
 
@@ -8,24 +8,27 @@ use crate::{csi::Registered, host::kubelet::Kubelet};
 
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 
-/// A restarted kubelet registers the CSI drivers again, unless its root has moved and it never sees their sockets.
-pub async fn outdated(
+/// Returns once the kubelet has changed, so that `found` is out of date. A restarted kubelet
+/// normally registers the CSI drivers again. If its root has moved, it never sees their sockets, so
+/// this function also polls the kubelet's process.
+pub async fn wait_until_outdated(
     found: Kubelet,
     discover: impl Fn() -> Kubelet,
     mut registration: watch::Receiver<Registered>,
 ) {
     let mut last_seen = found.process.clone();
     loop {
-        let has_news = match timeout(CHECK_PERIOD, registration.changed()).await {
+        let may_have_changed = match timeout(CHECK_PERIOD, registration.changed()).await {
             Ok(Ok(())) => true,
             Ok(Err(_)) => std::future::pending().await,
-            // Discovery reads about every process, which is too dear for an agent at rest.
+            // Discovery inspects every process, which is too expensive to repeat while the agent is
+            // idle.
             Err(_) => match &last_seen {
-                Some(process) => !block_in_place(|| process.still_runs()),
+                Some(process) => !block_in_place(|| process.is_still_running()),
                 None => registration.borrow().is_err(),
             },
         };
-        if has_news {
+        if may_have_changed {
             let now = block_in_place(&discover);
             if found.is_outdated_by(&now) {
                 return tracing::info!("the kubelet has changed, so the agent starts again");

@@ -1,31 +1,31 @@
-//! The agent: one on each node, in the host's namespaces.
+//! Finds out what the node looks like, and runs the agent on it. One agent runs on each node, in the host's namespaces.
 
-mod assignment;
-pub mod inquiries;
-mod installer;
+pub mod admin_socket;
 mod kubelet_watch;
 mod operations;
+pub mod services;
 mod status;
 
 use std::{os::unix::net::UnixListener, path::PathBuf, sync::Arc};
 
+use flexor_api::KubeletPaths;
 use futures::{TryFutureExt, future::OptionFuture};
-use tokio::sync::watch;
 
-use self::{assignment::Assignment, installer::Installer};
+use self::services::Environment;
 use crate::{
-    api::KubeletPaths,
-    cluster::{Credentials, events::Events, pods::Pods, troubles::Troubles},
+    cluster::Credentials,
     csi,
-    flex::{plugin_folder::PluginFolder, reports, shim::NodeFacts, store::Store},
+    drivers::plugin_folder::PluginFolder,
     host::{
         During, HostError, files,
-        kubelet::{self, Hints},
+        kubelet::{
+            Hints, {self},
+        },
         runner::Runner,
     },
-    projection::{Limits, Projector},
-    support::probes::Probes,
-    volume::{Surroundings, Volumes, catalogue::Drivers, layout::Layout, request::Plugin},
+    state::{layout::Layout, shim::NodeSettings},
+    telemetry::probes::Probes,
+    volumes::{LiveSettings, request::Plugin},
 };
 
 pub struct Settings {
@@ -38,29 +38,40 @@ pub struct Settings {
     /// Whether pods and their content are read as the node, rather than with the ServiceAccount.
     pub reads_as_node: bool,
     pub host_pid: i32,
-    pub live_limits: Limits,
-    /// Where `flexor volumes` asks.
-    pub inquiries: Option<UnixListener>,
+    /// The most bytes that one live volume may hold.
+    pub live_volume_size: u64,
+    /// The most memory that all live volumes and their sources may take.
+    pub live_memory: u64,
+    /// The socket that `flexor volumes` connects to.
+    pub admin_socket: Option<UnixListener>,
     pub plugins: Vec<Plugin>,
     pub flex_worker: tokio::runtime::Handle,
 }
 
-pub enum Ending {
+pub enum ExitReason {
     Stopped,
-    /// Everything was set up for the kubelet's former paths, so the agent must start again.
+    /// Everything was set up for the kubelet's previous paths, so the agent must restart.
     KubeletMoved,
 }
 
-/// Its tasks end with the process, which disturbs no volume.
+/// Runs the agent. The tasks that it spawns end with the process, which does not affect any volume.
 pub async fn run(
     settings: Settings,
     probes: Probes,
     stop: impl Future<Output = ()>,
-) -> Result<Ending, HostError> {
-    let Settings { node, namespace, plugins, .. } = settings;
+) -> Result<ExitReason, HostError> {
+    let Settings {
+        node,
+        namespace,
+        plugins,
+        ..
+    } = settings;
     files::create_folders(&settings.state_dir, 0o750)?;
-    let state = settings.state_dir.canonicalize().during("resolve", &settings.state_dir)?;
-    let memory = state.join("kubelet.json");
+    let state = settings
+        .state_dir
+        .canonicalize()
+        .during("resolve", &settings.state_dir)?;
+    let memory = Layout::without_kubelet(&state).kubelet_paths();
     let discover = || kubelet::discover(settings.kubelet.clone(), &memory);
     let kubelet = discover();
     let found = kubelet.clone();
@@ -78,7 +89,7 @@ pub async fn run(
     );
 
     let runner = Arc::new(Runner::for_host(kubelet.environment).await?);
-    let facts = NodeFacts {
+    let node_settings = NodeSettings {
         state: state.clone(),
         host_pid: settings.host_pid,
         isolation: runner.isolation(),
@@ -86,87 +97,58 @@ pub async fn run(
     };
     let client = Credentials::ServiceAccount(settings.service_account).client();
     let reader = match settings.reads_as_node {
-        true => {
-            Credentials::Kubeconfig { path: kubelet.kubeconfig, environment: runner.environment().clone() }
-                .client()
+        true => Credentials::Kubeconfig {
+            path: kubelet.kubeconfig,
+            environment: runner.environment().clone(),
         }
+        .client(),
         false => client.clone(),
     };
-    let pods = Pods::start(reader.clone(), &node);
-    let events = Events::start(client.clone(), "flexor-agent", Some(&node));
-    let store = Store(state.join("drivers"));
-    let (offers, catalogue) = watch::channel(None);
-    let troubles = Troubles::new(events.clone());
-    let volumes = Volumes::open(Surroundings {
-        node: node.clone(),
-        layout: Layout { state: state.clone(), kubelet_root: kubelet.root.clone() },
-        drivers: Drivers { catalogue, store: store.clone(), runner: runner.clone(), client: client.clone() },
-        projector: Projector::new(
-            reader.clone(),
-            settings.reads_as_node,
-            &node,
-            pods.clone(),
-            events.clone(),
-            troubles.clone(),
-            settings.live_limits,
-        ),
-        pods: pods.clone(),
-        events,
-        troubles,
+    let layout = Layout {
+        state,
+        kubelet_root: kubelet.root.clone(),
+    };
+    let mut plugin_folder = PluginFolder::new(kubelet.plugin_dir, &layout);
+    plugin_folder.is_guessed = kubelet.is_plugin_dir_guessed;
+    let reporter = services::start(Environment {
+        node,
+        namespace,
+        layout,
+        plugin_folder,
+        runner,
+        node_settings,
+        client,
         reader,
-        flex_worker: settings.flex_worker.clone(),
+        kubelet_paths: paths,
+        live: LiveSettings {
+            size_cap: settings.live_volume_size,
+            reads_as_node: settings.reads_as_node,
+        },
+        live_memory: settings.live_memory,
+        plugins: plugins.clone(),
+        flex_worker: settings.flex_worker,
     })?;
-    if let Some(listener) = settings.inquiries {
-        let answers = inquiries::answer(listener, volumes.clone());
+    if let Some(listener) = settings.admin_socket {
+        let server = admin_socket::serve(listener, reporter.volumes.clone());
         tokio::spawn(
-            answers.inspect_err(|error| tracing::warn!(%error, "flexor volumes will get no answer")),
+            server.inspect_err(|error| tracing::warn!(%error, "flexor volumes will get no answer")),
         );
     }
-    Plugin::ALL
+    let registrations = reporter.registrations.clone();
+    let first = registrations.first().map(|(_, state)| state.clone());
+    let kubelet_moved = OptionFuture::from(
+        first.map(|state| kubelet_watch::wait_until_outdated(found, discover, state)),
+    );
+    probes.ready_when(move || {
+        status::registration(&registrations).map_err(|problem| problem.message)
+    });
+    let exit_reason = tokio::select! {
+        () = reporter.run() => ExitReason::Stopped,
+        () = stop => ExitReason::Stopped,
+        Some(()) = kubelet_moved => ExitReason::KubeletMoved,
+    };
+    plugins
         .into_iter()
-        .filter(|plugin| !plugins.contains(plugin))
-        .for_each(|other| csi::deregister(&kubelet.root, other));
-    let registrations: Vec<_> =
-        plugins.iter().map(|plugin| (*plugin, csi::serve(*plugin, volumes.clone(), node.clone()))).collect();
-    let registered = registrations.clone();
-    let registration = registrations.first().map(|(_, state)| state.clone());
-    let kubelet_moved =
-        OptionFuture::from(registration.map(|state| kubelet_watch::outdated(found, discover, state)));
-    probes.ready_when(move || status::registration(&registered).map_err(|problem| problem.message));
-
-    let assignment = Assignment::follow(client.clone(), &node);
-    let (reports, results) = (watch::Sender::new(Default::default()), watch::Sender::new(Default::default()));
-    let reporter = status::Reporter {
-        client: client.clone(),
-        paths,
-        isolation: runner.isolation(),
-        assignment: assignment.clone(),
-        reports: reports.subscribe(),
-        results: results.subscribe(),
-        registrations,
-        pods: pods.clone(),
-        volumes: volumes.clone(),
-    };
-    if plugins.contains(&Plugin::Flex) {
-        let mut plugin_folder = PluginFolder::new(kubelet.plugin_dir, &state, &kubelet.root);
-        plugin_folder.is_guessed = kubelet.is_plugin_dir_guessed;
-        let listener = volumes.clone();
-        tokio::spawn(async move {
-            reports::receive(&state, |verdict| listener.hear_from_shim(verdict))
-                .await
-                .unwrap_or_else(|error| tracing::warn!(%error, "shims' calls give no metrics and no events"));
-        });
-        settings.flex_worker.spawn(operations::run(assignment.clone(), volumes.clone(), results));
-        tokio::spawn(
-            Installer { client, namespace, store, plugin_folder, runner, volumes, pods, facts, reports }
-                .run(assignment, offers),
-        );
-    }
-    let ending = tokio::select! {
-        () = reporter.run() => Ending::Stopped,
-        () = stop => Ending::Stopped,
-        Some(()) = kubelet_moved => Ending::KubeletMoved,
-    };
-    plugins.into_iter().for_each(|plugin| csi::deregister(&kubelet.root, plugin));
-    Ok(ending)
+        .for_each(|plugin| csi::deregister(&kubelet.root, plugin));
+    Ok(exit_reason)
 }

@@ -1,17 +1,17 @@
-//! The attach, detach and expand calls that the controller routes to this node.
+//! Runs the attach, detach and expand calls that the controller routes to this node.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use flexor_api::{Operation, OperationResult, Problem};
 use tokio::sync::watch;
 
-use super::assignment::Assignment;
 use crate::{
-    api::{Operation, OperationResult, Problem},
+    cluster::assignment::Assignment,
     support::{Backoff, describe},
-    volume::Volumes,
+    volumes::Volumes,
 };
 
-/// By the operation's id.
+/// The result of each operation, keyed by the operation's id.
 pub type Results = BTreeMap<String, OperationResult>;
 
 pub async fn run(
@@ -19,20 +19,30 @@ pub async fn run(
     volumes: Arc<Volumes>,
     results: watch::Sender<Results>,
 ) {
-    // Dropping a sender ends that operation's retries. A call that is under way runs to its end.
-    let mut begun: BTreeMap<String, watch::Sender<()>> = BTreeMap::new();
+    // Dropping a sender stops that operation's retries. A call that is already running is not
+    // interrupted.
+    let mut started: BTreeMap<String, watch::Sender<()>> = BTreeMap::new();
     loop {
         if let Some(node) = &assignment.borrow_and_update().node {
-            begun.retain(|id, _| node.spec.operations.iter().any(|operation| operation.id == *id));
-            for operation in node
-                .spec
-                .operations
-                .iter()
-                .filter(|operation| !node.result_of(&operation.id).is_some_and(|result| result.done))
-            {
-                begun.entry(operation.id.clone()).or_insert_with(|| {
+            started.retain(|id, _| {
+                node.spec
+                    .operations
+                    .iter()
+                    .any(|operation| operation.id == *id)
+            });
+            for operation in node.spec.operations.iter().filter(|operation| {
+                !node
+                    .result_of(&operation.id)
+                    .is_some_and(|result| result.done)
+            }) {
+                started.entry(operation.id.clone()).or_insert_with(|| {
                     let (sender, wanted) = watch::channel(());
-                    tokio::spawn(perform(operation.clone(), volumes.clone(), results.clone(), wanted));
+                    tokio::spawn(perform(
+                        operation.clone(),
+                        volumes.clone(),
+                        results.clone(),
+                        wanted,
+                    ));
                     sender
                 });
             }
@@ -52,23 +62,21 @@ async fn perform(
     let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
     let id = operation.id.clone();
     while wanted.has_changed().is_ok() {
-        let released = volumes.released.notified();
+        let released = volumes.next_release();
         let result = match volumes.perform(&operation).await {
-            Ok(device) => OperationResult { id: id.clone(), done: true, device, error: None },
+            Ok(device) => OperationResult {
+                id: id.clone(),
+                done: true,
+                device,
+                error: None,
+            },
             Err(error) => OperationResult {
                 id: id.clone(),
                 error: Some(Problem::new("", describe(&error)).message),
                 ..Default::default()
             },
         };
-        let (action, is_done) = (operation.action, result.done);
-        tracing::info!(
-            ?action,
-            volume = operation.volume.name,
-            node = operation.node,
-            error = result.error,
-            "made a call for the controller"
-        );
+        let is_done = result.done;
         results.send_modify(|results| drop(results.insert(id.clone(), result)));
         tokio::select! {
             _ = wanted.changed() => {}

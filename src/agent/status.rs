@@ -1,26 +1,34 @@
-//! This node's FlexNode status, written only when it has changed.
+//! Computes this node's FlexNode status, and writes it only when it has changed.
 
 use std::{sync::Arc, time::Duration};
 
+use flexor_api::{
+    AGENT_UNREACHABLE, Condition, DriverReport, FlexNode, FlexNodeStatus, KubeletPaths, Problem,
+};
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
-use super::{assignment::Assignment, installer::Progresses, operations::Results};
+use super::operations::Results;
 use crate::{
-    api::{AGENT_UNREACHABLE, Condition, DriverReport, FlexNode, FlexNodeStatus, KubeletPaths, Problem},
-    cluster::{self, pods::Pods},
+    cluster::{
+        assignment::Assignment,
+        pod_store::PodStore,
+        {self},
+    },
     csi::Registered,
+    drivers::installer::ProgressByDriver,
     host::runner::Isolation,
     support::{Backoff, sleep_until},
-    volume::{Volumes, request::Plugin},
+    volumes::{Volumes, request::Plugin},
 };
 
-/// What a restart takes to settle. The status of before stands meanwhile, so that a restart writes nothing.
-const START_UP: Duration = Duration::from_secs(10);
-/// Lets changes that come together go out together.
-const GATHER: Duration = Duration::from_millis(10);
+/// How long the agent may take to become ready after a restart. The previous status is kept during
+/// this time, so that a restart causes no write.
+const STARTUP_GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// A short delay, so that changes that arrive together are sent in one write.
+const DEBOUNCE_DELAY: Duration = Duration::from_millis(10);
 
 pub type Registrations = Vec<(Plugin, watch::Receiver<Registered>)>;
 
@@ -29,10 +37,10 @@ pub struct Reporter {
     pub paths: KubeletPaths,
     pub isolation: Isolation,
     pub assignment: watch::Receiver<Assignment>,
-    pub reports: watch::Receiver<Progresses>,
+    pub reports: watch::Receiver<ProgressByDriver>,
     pub results: watch::Receiver<Results>,
     pub registrations: Registrations,
-    pub pods: Pods,
+    pub pods: PodStore,
     pub volumes: Arc<Volumes>,
 }
 
@@ -41,7 +49,10 @@ pub fn registration(registrations: &Registrations) -> Result<(), Problem> {
         let problem = |cause| {
             Problem::new(
                 "NotRegistered",
-                format!("{} is not registered with the kubelet: {cause}", plugin.name()),
+                format!(
+                    "{} is not registered with the kubelet: {cause}",
+                    plugin.name()
+                ),
             )
         };
         registered.borrow().clone().map_err(problem)
@@ -51,15 +62,17 @@ pub fn registration(registrations: &Registrations) -> Result<(), Problem> {
 impl Reporter {
     pub async fn run(mut self) {
         let api = Api::<FlexNode>::all(self.client.clone());
-        let settled = tokio::time::Instant::now() + START_UP;
+        let settled = tokio::time::Instant::now() + STARTUP_GRACE_PERIOD;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
         let mut last_written: Option<FlexNode> = None;
         loop {
             let is_starting = tokio::time::Instant::now() < settled;
             let seen = self.assignment.borrow_and_update().node.clone();
             // The watch may not have delivered this agent's own last write yet.
-            let is_ahead =
-                |written: &FlexNode| seen.as_ref().is_some_and(|seen| cluster::is_newer(written, seen));
+            let is_ahead = |written: &FlexNode| {
+                seen.as_ref()
+                    .is_some_and(|seen| cluster::is_newer(written, seen))
+            };
             if let Some(node) = last_written.take().filter(is_ahead).or(seen) {
                 let status = self.status(&node, is_starting);
                 if node.status.as_ref() == Some(&status) {
@@ -77,13 +90,15 @@ impl Reporter {
                 }
             }
             self.changed(is_starting.then_some(settled)).await;
-            tokio::time::sleep(GATHER).await;
+            tokio::time::sleep(DEBOUNCE_DELAY).await;
         }
     }
 
     async fn changed(&mut self, moment: Option<tokio::time::Instant>) {
-        let registrations =
-            self.registrations.iter_mut().map(|(_, registered)| registered.changed().map(drop).boxed());
+        let registrations = self
+            .registrations
+            .iter_mut()
+            .map(|(_, registered)| registered.changed().map(drop).boxed());
         tokio::select! {
             Ok(()) = self.assignment.changed() => {}
             Ok(()) = self.reports.changed() => {}
@@ -98,29 +113,41 @@ impl Reporter {
         let earlier = node.status.clone().unwrap_or_default();
         let drivers = self.drivers(node);
         let results = self.results.borrow();
-        let operations = node
+        let operations =
+            node.spec.operations.iter().filter_map(|operation| {
+                results.get(&operation.id).or(node.result_of(&operation.id))
+            });
+        let is_ready = |name: &str| {
+            drivers
+                .iter()
+                .any(|report| report.name == name && report.ready)
+        };
+        let ready_drivers = node
             .spec
-            .operations
+            .drivers
             .iter()
-            .filter_map(|operation| results.get(&operation.id).or(node.result_of(&operation.id)));
-        let is_ready = |name: &str| drivers.iter().any(|report| report.name == name && report.ready);
-        let ready_drivers = node.spec.drivers.iter().filter(|grant| is_ready(&grant.name)).count();
-        // With no generation: each grant raises it, and these conditions do not depend on the spec.
-        let condition = |kind, verdict: Result<Problem, Problem>| {
+            .filter(|grant| is_ready(&grant.name))
+            .count();
+        // The conditions have no observed generation. Each grant increases the generation, but
+        // these conditions do not depend on the spec.
+        let condition = |kind, result: Result<Problem, Problem>| {
             Condition::new(
                 kind,
-                verdict.is_ok(),
-                verdict.unwrap_or_else(|problem| problem),
+                result.is_ok(),
+                result.unwrap_or_else(|problem| problem),
                 None,
                 Timestamp::now(),
             )
-            .following(&earlier.conditions)
+            .keep_transition_time(&earlier.conditions)
         };
         let readiness = self.readiness();
         let ready = match earlier.conditions.iter().find(|old| old.kind == "Ready") {
             Some(old) if is_starting && readiness.is_err() => old.clone(),
-            // The controller sees what this agent cannot, such as a kubelet that has stopped, and takes it back itself.
-            Some(old) if old.reason == AGENT_UNREACHABLE && readiness.is_ok() && !is_starting => old.clone(),
+            // The controller sets this reason and also clears it, because it sees problems that the
+            // agent cannot, such as a stopped kubelet.
+            Some(old) if old.reason == AGENT_UNREACHABLE && readiness.is_ok() && !is_starting => {
+                old.clone()
+            }
             _ => condition("Ready", readiness),
         };
         let newer = self.volumes.newer_records();
@@ -138,30 +165,48 @@ impl Reporter {
             driver_isolation: format!("{:?}", self.isolation),
             ready_drivers: format!("{ready_drivers}/{}", node.spec.drivers.len()),
             operations: operations.cloned().collect(),
-            claims: Some(node.spec.claims.iter().filter_map(|claim| self.pods.use_of(claim)).collect()),
+            claims: Some(
+                node.spec
+                    .claims
+                    .iter()
+                    .filter_map(|claim| self.pods.claim_use(claim))
+                    .collect(),
+            ),
             conditions: [ready].into_iter().chain(records).collect(),
             drivers,
         }
     }
 
-    /// A driver with no verdict yet keeps its earlier report, which names the revision that it is about.
+    /// Returns each driver's report. A driver that has no result yet keeps its previous report,
+    /// which names the revision that it describes.
     fn drivers(&self, node: &FlexNode) -> Vec<DriverReport> {
-        let progresses = self.reports.borrow();
-        let earlier = |driver: &str| node.reports().iter().find(|report| report.driver == driver).cloned();
-        progresses
+        let progress_by_driver = self.reports.borrow();
+        let earlier = |driver: &str| {
+            node.reports()
+                .iter()
+                .find(|report| report.driver == driver)
+                .cloned()
+        };
+        progress_by_driver
             .iter()
-            .filter_map(|(driver, progress)| progress.report.clone().or_else(|| earlier(driver.as_str())))
+            .filter_map(|(driver, progress)| {
+                progress.report.clone().or_else(|| earlier(driver.as_str()))
+            })
             .collect()
     }
 
     fn readiness(&self) -> Result<Problem, Problem> {
         registration(&self.registrations)?;
         match self.pods.health() {
-            Some(Ok(())) => {
-                Ok(Problem::new("Serving", "The CSI drivers are registered, and the node's pods can be read"))
-            }
+            Some(Ok(())) => Ok(Problem::new(
+                "Serving",
+                "The CSI drivers are registered, and the node's pods can be read",
+            )),
             Some(Err(error)) => Err(Problem::new("PodsUnreadable", error)),
-            None => Err(Problem::new("PodsUnreadable", "The API server has not listed the node's pods yet")),
+            None => Err(Problem::new(
+                "PodsUnreadable",
+                "The API server has not listed the node's pods yet",
+            )),
         }
     }
 }

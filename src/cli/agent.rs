@@ -1,3 +1,5 @@
+//! Defines the flags of `flexor agent`, enters the host's namespaces, and starts the agent.
+
 use std::{
     net::SocketAddr,
     ops::RangeInclusive,
@@ -8,21 +10,24 @@ use std::{
 
 use anyhow::Context;
 use clap::ValueEnum;
+use flexor_api::Amount;
 
-use super::{Logging, termination};
+use super::{logging::Logging, termination};
 use crate::{
-    agent::{self, Ending, Settings},
-    api::Amount,
+    agent::{
+        ExitReason, Settings, {self},
+    },
     cluster::SERVICE_ACCOUNT_FOLDER,
     host::{
         kubelet::Hints,
         memory,
-        namespaces::{self, KeptFolder},
+        namespaces::{
+            KeptFolder, {self},
+        },
         process,
     },
-    projection::Limits,
-    support::probes::Probes,
-    volume::request::Plugin,
+    telemetry::probes::Probes,
+    volumes::request::Plugin,
 };
 
 #[derive(clap::Args)]
@@ -31,7 +36,12 @@ pub struct Arguments {
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node: String,
     /// Flexor's own namespace
-    #[arg(long, env = "POD_NAMESPACE", default_value = "flexor-system", value_name = "NAME")]
+    #[arg(
+        long,
+        env = "POD_NAMESPACE",
+        default_value = "flexor-system",
+        value_name = "NAME"
+    )]
     namespace: String,
     /// Where drivers, their mounts and the records are kept on the node. Programs must be able to run from it
     #[arg(long, default_value = "/var/lib/flexor", value_name = "PATH", value_parser = absolute)]
@@ -64,7 +74,12 @@ pub struct Arguments {
     #[arg(long, default_value_t = 1, value_name = "PID")]
     host_pid: i32,
     /// Where /healthz, /readyz and /metrics are served, on the host's network
-    #[arg(long, env = "FLEXOR_HTTP_ADDRESS", default_value = "127.0.0.1:9847", value_name = "ADDRESS")]
+    #[arg(
+        long,
+        env = "FLEXOR_HTTP_ADDRESS",
+        default_value = "127.0.0.1:9847",
+        value_name = "ADDRESS"
+    )]
     http_address: SocketAddr,
     #[command(flatten)]
     logging: Logging,
@@ -92,7 +107,9 @@ fn absolute(text: &str) -> Result<PathBuf, &'static str> {
 }
 
 fn quantity(text: &str, range: RangeInclusive<i64>) -> Option<u64> {
-    Amount::parse_size(text).filter(|bytes| range.contains(bytes)).map(i64::cast_unsigned)
+    Amount::parse_size(text)
+        .filter(|bytes| range.contains(bytes))
+        .map(i64::cast_unsigned)
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -107,15 +124,22 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let credentials = KeptFolder::open(Path::new(SERVICE_ACCOUNT_FOLDER))
         .context("the agent runs only in its pod: see kubectl apply -k manifests")?;
     arguments.logging.start();
-    let inquiries = agent::inquiries::listen()
+    let admin_socket = agent::admin_socket::listen()
         .inspect_err(|error| tracing::warn!(%error, "flexor volumes will get no answer"))
         .ok();
-    namespaces::enter_host(arguments.host_pid).context("the agent's pod must be privileged, with hostPID")?;
-    memory::keep_the_heap_small();
+    namespaces::enter_host(arguments.host_pid)
+        .context("the agent's pod must be privileged, with hostPID")?;
+    memory::limit_heap_growth();
     process::raise_descriptor_limit();
-    // Two workers in one runtime would wake each other at every event. These two share no tasks.
-    let start_worker = || tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let (runtime, flex_runtime) = (start_worker()?, start_worker()?);
+    // Use two runtimes with one worker thread each. Two workers in one runtime would wake each
+    // other at every event, while separate runtimes share no tasks.
+    let build_runtime = || {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+    };
+    let (runtime, flex_runtime) = (build_runtime()?, build_runtime()?);
     let live_memory = arguments.live_memory.unwrap_or(memory::total() / 4);
     let settings = Settings {
         node: arguments.node,
@@ -129,11 +153,11 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         service_account: credentials.path(),
         reads_as_node: arguments.identity == Identity::Node,
         host_pid: arguments.host_pid,
-        live_limits: Limits {
-            volume: arguments.live_volume_size,
-            node: arguments.memory_limit.map_or(live_memory, |limit| live_memory.min(limit / 2)),
-        },
-        inquiries,
+        live_volume_size: arguments.live_volume_size,
+        live_memory: arguments
+            .memory_limit
+            .map_or(live_memory, |limit| live_memory.min(limit / 2)),
+        admin_socket,
         flex_worker: flex_runtime.handle().clone(),
         plugins: match arguments.serve {
             Serve::All => Plugin::ALL.into(),
@@ -143,15 +167,18 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     };
     let outcome = runtime.block_on(async {
         let (stop, address) = (termination()?, arguments.http_address);
-        let probes = Probes::serve(address)
-            .await
-            .with_context(|| format!("cannot listen on {address}: choose another --http-address"))?;
+        let probes = Probes::serve(address).await.with_context(|| {
+            format!("cannot listen on {address}: choose another --http-address")
+        })?;
         Ok(match agent::run(settings, probes, stop).await? {
-            Ending::Stopped => ExitCode::SUCCESS,
-            Ending::KubeletMoved => namespaces::START_AGAIN.into(),
+            ExitReason::Stopped => ExitCode::SUCCESS,
+            ExitReason::KubeletMoved => namespaces::RESTART_EXIT_CODE.into(),
         })
     });
-    // Every step is safe to cut short, and a thread may be stuck on a dead mount.
-    [runtime, flex_runtime].into_iter().for_each(|runtime| runtime.shutdown_timeout(Duration::ZERO));
+    // Do not wait for running tasks. Every step is safe to interrupt, and a thread may be stuck on
+    // a dead mount.
+    [runtime, flex_runtime]
+        .into_iter()
+        .for_each(|runtime| runtime.shutdown_timeout(Duration::ZERO));
     outcome
 }

@@ -1,19 +1,28 @@
+//! Defines the flags of `flexor controller`, and starts the controller.
+
 use std::{net::SocketAddr, process::ExitCode};
 
 use anyhow::Context;
 
-use super::{Logging, termination};
+use super::{logging::Logging, termination};
 use crate::{
     cluster::{Credentials, SERVICE_ACCOUNT_FOLDER},
-    controller::{self, Settings},
+    controller::{
+        Settings, {self},
+    },
     host::memory,
-    support::probes::Probes,
+    telemetry::probes::Probes,
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Flexor's own namespace
-    #[arg(long, env = "POD_NAMESPACE", default_value = "flexor-system", value_name = "NAME")]
+    #[arg(
+        long,
+        env = "POD_NAMESPACE",
+        default_value = "flexor-system",
+        value_name = "NAME"
+    )]
     namespace: String,
     /// The key of the taint that is lifted from a node once its drivers are ready
     #[arg(long, default_value = "flexor.dev/not-ready", value_name = "KEY")]
@@ -31,20 +40,35 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         "the controller runs only in its pod: see kubectl apply -k manifests"
     );
     arguments.logging.start();
-    memory::keep_the_heap_small();
-    // A restarted container has its pod's name still, and so takes its own Lease back at once.
-    let identity = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let settings =
-        Settings { namespace: arguments.namespace, identity, startup_taint: arguments.startup_taint };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (stop, address) = (termination()?, arguments.http_address);
-        let probes = Probes::serve(address)
-            .await
-            .with_context(|| format!("cannot listen on {address}: choose another --http-address"))?;
-        // A standby is ready too, or a rolling update would wait for the leader that it is to replace.
-        probes.ready_when(|| Ok(()));
-        controller::run(Credentials::ServiceAccount(SERVICE_ACCOUNT_FOLDER.into()).client(), settings, stop)
+    memory::limit_heap_growth();
+    // The identity is the pod's name. A restarted container keeps that name, so it takes its own
+    // Lease back at once.
+    let identity = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
+    let settings = Settings {
+        namespace: arguments.namespace,
+        identity,
+        startup_taint: arguments.startup_taint,
+    };
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            let (stop, address) = (termination()?, arguments.http_address);
+            let probes = Probes::serve(address).await.with_context(|| {
+                format!("cannot listen on {address}: choose another --http-address")
+            })?;
+            // A standby replica also reports ready. Otherwise a rolling update would wait for the
+            // new pod to become leader while the old pod still holds the Lease.
+            probes.ready_when(|| Ok(()));
+            controller::run(
+                Credentials::ServiceAccount(SERVICE_ACCOUNT_FOLDER.into()).client(),
+                settings,
+                stop,
+            )
             .await;
-        Ok(ExitCode::SUCCESS)
-    })
+            Ok(ExitCode::SUCCESS)
+        })
 }

@@ -1,4 +1,5 @@
-//! The command line.
+//! Parses the command line and runs the subcommand. If the binary is installed as a driver's shim,
+//! it runs the shim instead.
 
 mod agent;
 mod check;
@@ -6,7 +7,6 @@ mod controller;
 mod crds;
 mod logging;
 mod release;
-mod shim;
 mod volumes;
 
 use std::{io, process::ExitCode};
@@ -14,8 +14,9 @@ use std::{io, process::ExitCode};
 use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::logging::Logging;
-use crate::host::supervisor::{self, SUPERVISE};
+use crate::host::supervisor::{
+    SUPERVISE, {self},
+};
 
 #[derive(Parser)]
 #[command(version, about, propagate_version = true)]
@@ -47,14 +48,15 @@ enum Command {
 
 /// Runs the `flexor` command with this process's arguments.
 pub fn run() -> ExitCode {
-    let arguments: Vec<String> =
-        std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()).collect();
+    let arguments: Vec<String> = std::env::args_os()
+        .map(|argument| argument.to_string_lossy().into_owned())
+        .collect();
     if let [own, rest @ ..] = &arguments[..]
         && own.contains('/')
         && rest != [SUPERVISE]
-        && let Some(config) = crate::flex::shim::Config::beside(own.as_ref())
+        && let Some(config) = crate::state::shim::Config::beside(own.as_ref())
     {
-        return shim::run(config, rest);
+        return crate::shim::run(config, rest);
     }
     let outcome = match Cli::parse().command {
         Command::Agent(arguments) => agent::run(arguments),
@@ -63,12 +65,15 @@ pub fn run() -> ExitCode {
         Command::Volumes(arguments) => volumes::run(&arguments),
         Command::Release(arguments) => release::run(arguments),
         Command::Crds(arguments) => crds::run(&arguments),
-        Command::Supervise => supervisor::serve().map(|()| ExitCode::SUCCESS).map_err(Into::into),
+        Command::Supervise => supervisor::serve()
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(Into::into),
     };
     outcome.unwrap_or_else(|error| {
         let message = crate::support::describe(&*error);
         match error.downcast_ref::<io::Error>().map(io::Error::kind) {
-            // Whoever reads the output, such as `head`, has seen enough.
+            // The program that reads the output, such as `head`, has closed the pipe. This needs no
+            // message.
             Some(io::ErrorKind::BrokenPipe) => {}
             _ if tracing::dispatcher::has_been_set() => tracing::error!("{message}"),
             _ => eprintln!("flexor: {message}"),
@@ -83,9 +88,12 @@ enum Format {
     Json,
 }
 
-/// Ends at SIGTERM or SIGINT.
+/// Returns a future that completes on SIGTERM or SIGINT.
 fn termination() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

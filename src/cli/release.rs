@@ -1,14 +1,16 @@
-//! `flexor release`: an administrator's way out for a volume that cannot leave the node.
+//! Implements `flexor release`, with which an administrator removes a stuck volume from the node.
 
 use std::{
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     process::ExitCode,
 };
 
 use super::volumes::ask_agent;
 use crate::{
-    agent::inquiries::Inquiry,
-    volume::{listing::Type, stuck::Selection},
+    agent::admin_socket::AdminRequest,
+    volumes::{entry::Type, selection::Selection},
 };
 
 #[derive(clap::Args)]
@@ -21,8 +23,15 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { volume, pod }: Arguments) -> anyhow::Result<ExitCode> {
-    for entry in ask_agent(&Inquiry::Release(Selection { volume, pod }), "release VOLUME")? {
-        let when = if entry.kind == Type::Supervised { ", from the kubelet's next try on" } else { "" };
+    for entry in ask_agent(
+        &AdminRequest::Release(Selection { volume, pod }),
+        "release VOLUME",
+    )? {
+        let when = if entry.kind == Type::Supervised {
+            ", from the kubelet's next try on"
+        } else {
+            ""
+        };
         writeln!(
             io::stdout(),
             "Released {:?}{when}. Its driver may have left something behind, such as an attachment: check its storage.",

@@ -1,5 +1,9 @@
+//! Implements `flexor volumes`, which asks the agent for this node's volumes and prints them.
+
 use std::{
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     process::ExitCode,
 };
 
@@ -8,8 +12,10 @@ use tabwriter::TabWriter;
 
 use super::Format;
 use crate::{
-    agent::inquiries::{self, Inquiry},
-    volume::listing::Entry,
+    agent::admin_socket::{
+        AdminRequest, {self},
+    },
+    volumes::entry::Entry,
 };
 
 #[derive(clap::Args)]
@@ -20,7 +26,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
-    let entries = ask_agent(&Inquiry::List, "volumes")?;
+    let entries = ask_agent(&AdminRequest::List, "volumes")?;
     match arguments.output {
         Format::Json => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&entries)?)?,
         Format::Text if entries.is_empty() => eprintln!("No volumes on this node."),
@@ -29,35 +35,54 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn ask_agent(inquiry: &Inquiry, command: &str) -> anyhow::Result<Vec<Entry>> {
-    let answer = inquiries::ask(inquiry).with_context(|| {
+pub fn ask_agent(request: &AdminRequest, command: &str) -> anyhow::Result<Vec<Entry>> {
+    let answer = admin_socket::send(request).with_context(|| {
         format!(
             "no agent answers here. Run this in the pod of the node's agent: \
              kubectl exec -n flexor-system POD -- flexor {command}"
         )
     })?;
-    // It may quote a driver's message, which must not drive the terminal.
+    // The error may quote a driver's message, which must not send control characters to the
+    // terminal.
     answer.map_err(|refusal| anyhow::anyhow!(refusal.replace(char::is_control, " ")))
 }
 
 fn write_table(output: impl Write, entries: &[Entry]) -> io::Result<()> {
     let mut table = TabWriter::new(output).padding(3);
-    writeln!(table, "NAMESPACE\tPOD\tVOLUME\tTYPE\tDRIVER\tREVISION\tSTATE\tCALL\tLAST ERROR")?;
+    writeln!(
+        table,
+        "NAMESPACE\tPOD\tVOLUME\tTYPE\tDRIVER\tREVISION\tSTATE\tCALL\tLAST ERROR"
+    )?;
     for entry in entries.iter().cloned() {
         let cells = [
             Some(entry.pod.namespace),
-            Some(if entry.pod.name.is_empty() { entry.pod.uid } else { entry.pod.name }),
+            Some(if entry.pod.name.is_empty() {
+                entry.pod.uid
+            } else {
+                entry.pod.name
+            }),
             Some(entry.volume),
             Some(format!("{:?}", entry.kind)),
             entry.driver,
             entry.revision,
             Some(format!("{:?}", entry.state)),
-            entry.call.map(|call| format!("{} ({})", call.text, age(call.age_seconds))),
-            entry.last_error.map(|error| format!("{} ago: {}", age(error.age_seconds), error.text)),
+            entry
+                .call
+                .map(|call| format!("{} ({})", call.text, age(call.age_seconds))),
+            entry
+                .last_error
+                .map(|error| format!("{} ago: {}", age(error.age_seconds), error.text)),
         ];
-        // A driver's message, or a tenant's key, must not break the table or drive the terminal.
+        // A cell may hold a driver's message or a tenant's key. Control characters in it must not
+        // break the table or reach the terminal.
         let cells = cells.map(|cell| cell.filter(|text| !text.is_empty()).unwrap_or("-".into()));
-        writeln!(table, "{}", cells.map(|cell| cell.replace(char::is_control, " ")).join("\t"))?;
+        writeln!(
+            table,
+            "{}",
+            cells
+                .map(|cell| cell.replace(char::is_control, " "))
+                .join("\t")
+        )?;
     }
     table.flush()
 }
@@ -78,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_volume_is_one_aligned_line_whatever_its_error_holds() {
+    fn each_volume_is_one_aligned_line_even_if_its_error_has_control_characters() {
         let entries = json!([
             {"pod": {"namespace": "", "name": "", "uid": "u-1"}, "volume": "config", "type": "Live", "state": "Ready", "target": "/"},
             {
@@ -88,7 +113,11 @@ mod tests {
             },
         ]);
         let mut table = vec![];
-        write_table(&mut table, &serde_json::from_value::<Vec<Entry>>(entries).unwrap()).unwrap();
+        write_table(
+            &mut table,
+            &serde_json::from_value::<Vec<Entry>>(entries).unwrap(),
+        )
+        .unwrap();
         let expected = "\
 NAMESPACE   POD   VOLUME   TYPE   DRIVER   REVISION   STATE      CALL          LAST ERROR
 -           u-1   config   Live   -        -          Ready      -             -

@@ -1,4 +1,5 @@
-//! HTTP/2 to the API server. kube's own connector speaks HTTP/1.1, which costs a TLS connection per watch.
+//! This file connects to the API server over HTTP/2. kube's own connector uses HTTP/1.1, which
+//! needs one TLS connection for each watch.
 
 use std::{
     sync::{Arc, Mutex},
@@ -9,7 +10,10 @@ use http::Request;
 use http_body_util::BodyExt;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
+    client::legacy::{
+        connect::HttpConnector,
+        {self},
+    },
     rt::{TokioExecutor, TokioTimer},
 };
 use kube::{
@@ -20,9 +24,11 @@ use tower::{BoxError, ServiceBuilder};
 
 use crate::support::lock;
 
-/// kube-apiserver allows 100 streams on a connection, and a request past that would wait for a watch to end.
+/// kube-apiserver allows 100 streams on a connection. A request beyond that limit would wait for a
+/// watch to end.
 const STREAMS_PER_CONNECTION: usize = 96;
-/// Pings find a connection that has died in silence, and with it every watch on it.
+/// Pings detect a connection that died without an error, which stops every watch on that
+/// connection.
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,7 +38,10 @@ pub fn client(config: Config) -> Result<Client, BoxError> {
     if config.proxy_url.is_some() {
         return Ok(Client::try_from(config)?);
     }
-    let pool = Pool { connector: connector(&config)?, connections: Mutex::default() };
+    let pool = Pool {
+        connector: connector(&config)?,
+        connections: Mutex::default(),
+    };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
@@ -42,7 +51,8 @@ pub fn client(config: Config) -> Result<Client, BoxError> {
                 let connection = pool.connection_with_room();
                 async move {
                     let response = connection.request(request).await?;
-                    // The stream counts against the connection for as long as its body lives.
+                    // The stream counts towards the connection's limit until the response body is
+                    // dropped.
                     Ok::<_, BoxError>(response.map(|body| {
                         body.map_frame(move |frame| {
                             let _counted = &connection;
@@ -61,8 +71,9 @@ fn connector(config: &Config) -> Result<HttpsConnector<HttpConnector>, BoxError>
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(PING_TIMEOUT));
     tcp.set_keepalive(Some(PING_INTERVAL));
-    let mut tls =
-        HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config()?).https_or_http();
+    let mut tls = HttpsConnectorBuilder::new()
+        .with_tls_config(config.rustls_client_config()?)
+        .https_or_http();
     if let Some(name) = &config.tls_server_name {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?));
     }
@@ -77,11 +88,17 @@ struct Pool {
 impl Pool {
     fn connection_with_room(&self) -> Arc<Connection> {
         let mut connections = lock(&self.connections);
-        // Those that a burst opened are closed again.
-        while connections.len() > 1 && connections.last().is_some_and(|last| Arc::strong_count(last) == 1) {
+        // Close the idle extra connections that a burst of requests opened.
+        while connections.len() > 1
+            && connections
+                .last()
+                .is_some_and(|last| Arc::strong_count(last) == 1)
+        {
             connections.pop();
         }
-        if let Some(connection) = connections.iter().find(|c| Arc::strong_count(c) <= STREAMS_PER_CONNECTION)
+        if let Some(connection) = connections
+            .iter()
+            .find(|c| Arc::strong_count(c) <= STREAMS_PER_CONNECTION)
         {
             return connection.clone();
         }

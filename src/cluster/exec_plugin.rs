@@ -1,5 +1,5 @@
-//! Running a kubeconfig's exec plugin. kube would run it with no deadline, twice for each client, and quote
-//! its output in errors.
+//! This file runs a kubeconfig's exec plugin. kube could do that, but it would run the plugin with
+//! no timeout, run it twice for each client, and quote its output in errors.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,10 +11,11 @@ use serde_json::json;
 
 use crate::host::{runner::Runner, supervisor::End};
 
-/// Less than an API call's deadline, so that a hang is reported as what it is.
+/// This is shorter than the timeout of an API call, so that a plugin that hangs is reported as a
+/// plugin failure.
 const TIMEOUT: Duration = Duration::from_secs(12);
 
-/// It never quotes the plugin, whose output may hold a credential.
+/// This error never quotes the plugin's output, which may contain a credential.
 #[derive(Debug, thiserror::Error)]
 #[error("its exec plugin {command:?} {fault}: run that on the node to see why")]
 pub struct PluginError {
@@ -36,17 +37,27 @@ struct Status {
     client_key_data: Option<String>,
 }
 
-/// Puts the credential that the user's plugin gives in the plugin's place. Returns when that expires.
+/// Runs the user's exec plugin, and replaces the plugin in `user` with the credential that it
+/// printed. Returns the time when the credential expires.
 pub async fn resolve(
     user: &mut AuthInfo,
     environment: &BTreeMap<String, String>,
 ) -> Result<Option<Timestamp>, PluginError> {
-    let Some(plugin) = user.exec.take() else { return Ok(None) };
+    let Some(plugin) = user.exec.take() else {
+        return Ok(None);
+    };
     let command = plugin.command.clone().unwrap_or_default();
     let runner = Runner::unisolated(environment_for(&plugin, environment.clone()));
-    let outcome = runner.run(command.as_ref(), plugin.args.unwrap_or_default(), TIMEOUT, None).await;
+    let outcome = runner
+        .run(
+            command.as_ref(),
+            plugin.args.unwrap_or_default(),
+            TIMEOUT,
+            None,
+        )
+        .await;
     let fault = match outcome.end {
-        End::Exited(0) => match accept(&outcome.stdout, user) {
+        End::Exited(0) => match apply_credential(&outcome.stdout, user) {
             Some(expiry) => return Ok(expiry),
             None => "printed no ExecCredential".to_owned(),
         },
@@ -65,7 +76,9 @@ fn environment_for(
     mut environment: BTreeMap<String, String>,
 ) -> BTreeMap<String, String> {
     let own = plugin.env.iter().flatten();
-    environment.extend(own.filter_map(|entry| entry.get("name").cloned().zip(entry.get("value").cloned())));
+    environment.extend(
+        own.filter_map(|entry| entry.get("name").cloned().zip(entry.get("value").cloned())),
+    );
     let mut spec = json!({"interactive": false});
     if plugin.provide_cluster_info {
         spec["cluster"] = json!(plugin.cluster);
@@ -75,12 +88,17 @@ fn environment_for(
     environment
 }
 
-/// client-go reads YAML as well as JSON.
-fn accept(output: &str, user: &mut AuthInfo) -> Option<Option<Timestamp>> {
-    let status = serde_saphyr::from_str::<ExecCredential>(output).ok()?.status;
+/// Copies the credential from the plugin's output into `user` and returns its expiry, or `None` if
+/// the output has no credential. The output may be YAML or JSON, because client-go accepts both.
+fn apply_credential(output: &str, user: &mut AuthInfo) -> Option<Option<Timestamp>> {
+    let status = serde_saphyr::from_str::<ExecCredential>(output)
+        .ok()?
+        .status;
     let given = |field: Option<String>| field.filter(|text| !text.is_empty());
-    let (token, identity) =
-        (given(status.token), given(status.client_certificate_data).zip(given(status.client_key_data)));
+    let (token, identity) = (
+        given(status.token),
+        given(status.client_certificate_data).zip(given(status.client_key_data)),
+    );
     if token.is_none() && identity.is_none() {
         return None;
     }
@@ -100,26 +118,35 @@ mod tests {
     fn a_credential_is_a_token_or_a_certificate_with_its_key() {
         let read = |output: &str| {
             let mut user = AuthInfo::default();
-            let expiry = accept(output, &mut user)?.map(|time| time.as_second());
+            let expiry = apply_credential(output, &mut user)?.map(|time| time.as_second());
             Some((user.token.is_some(), user.client_certificate_data, expiry))
         };
         let token = r#"{"status": {"token": "t", "expirationTimestamp": "1970-01-01T00:01:00Z"}}"#;
         assert_eq!(read(token), Some((true, None, Some(60))));
-        let certificate = "status:\n  token: ''\n  clientCertificateData: pem\n  clientKeyData: key";
+        let certificate =
+            "status:\n  token: ''\n  clientCertificateData: pem\n  clientKeyData: key";
         assert_eq!(read(certificate), Some((false, Some("cGVt".into()), None)));
-        for output in ["", "{}", r#"{"status": {"clientCertificateData": "pem"}}"#, "warning: old"] {
+        for output in [
+            "",
+            "{}",
+            r#"{"status": {"clientCertificateData": "pem"}}"#,
+            "warning: old",
+        ] {
             assert_eq!(read(output), None, "{output}");
         }
     }
 
     #[test]
-    fn the_plugins_own_variables_come_before_the_kubelets() {
-        let plugin = json!({"apiVersion": "v", "command": "c", "env": [{"name": "A", "value": "own"}]});
+    fn plugin_env_overrides_the_kubelet_env() {
+        let plugin =
+            json!({"apiVersion": "v", "command": "c", "env": [{"name": "A", "value": "own"}]});
         let kubelets = ["A", "B"].map(|name| (name.to_owned(), "kubelet's".to_owned()));
         let found = environment_for(&serde_json::from_value(plugin).unwrap(), kubelets.into());
         assert_eq!((&*found["A"], &*found["B"]), ("own", "kubelet's"));
         assert_eq!(
-            found["KUBERNETES_EXEC_INFO"].parse::<serde_json::Value>().unwrap(),
+            found["KUBERNETES_EXEC_INFO"]
+                .parse::<serde_json::Value>()
+                .unwrap(),
             json!({"apiVersion": "v", "kind": "ExecCredential", "spec": {"interactive": false}})
         );
     }

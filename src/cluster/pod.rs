@@ -1,15 +1,16 @@
-//! The parts of a Pod that volumes depend on. The full type would hold many times the memory, and would drop
-//! the sources and fields of a projection that it does not know, which must be refused by name.
+//! This file defines the parts of a Pod that volumes depend on. The full type would use many times
+//! more memory. It would also drop unknown projection sources and fields, which Flexor must reject
+//! by name.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{self, ObjectReference};
+use k8s_openapi::api::core::v1::{
+    ObjectReference, {self},
+};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
-use crate::api::Selector;
-
-/// A pod, as the kubelet names it.
+/// The identity of a pod, as the kubelet gives it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PodId {
     pub namespace: String,
@@ -37,10 +38,11 @@ pub struct Pod {
     pub metadata: ObjectMeta,
     pub spec: PodSpec,
     pub status: PodStatus,
-    /// Why the agent has only this pod's name, so that none of its volumes can be live.
+    /// If set, the reason why the agent kept only this pod's identity. None of the pod's volumes
+    /// can then be live.
     #[serde(skip)]
     pub refusal: Option<String>,
-    /// About how much memory it takes.
+    /// The approximate memory that this pod uses, in bytes.
     #[serde(skip)]
     pub size: usize,
 }
@@ -96,10 +98,10 @@ pub struct Volume {
     pub name: String,
     pub csi: Option<Box<CsiVolume>>,
     pub projected: Option<Box<ProjectedVolume>>,
-    pub secret: Option<Box<KeyedVolume>>,
-    pub config_map: Option<Box<KeyedVolume>>,
+    pub secret: Option<RawJson>,
+    pub config_map: Option<RawJson>,
     #[serde(rename = "downwardAPI")]
-    pub downward_api: Option<Box<DownwardVolume>>,
+    pub downward_api: Option<RawJson>,
     pub persistent_volume_claim: Option<Box<v1::PersistentVolumeClaimVolumeSource>>,
     #[serde(flatten)]
     pub other: UnknownField,
@@ -123,100 +125,47 @@ pub struct CsiVolume {
     pub volume_attributes: BTreeMap<String, String>,
 }
 
-/// A `secret` or a `configMap`, as a volume or as a source of one.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct KeyedVolume {
-    #[serde(alias = "secretName")]
-    pub name: String,
-    pub items: Vec<KeyItem>,
-    pub optional: bool,
-    pub default_mode: Option<i32>,
-    pub default_user: Option<u32>,
-    #[serde(flatten)]
-    pub other: UnknownField,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct KeyItem {
-    pub key: String,
-    pub path: String,
-    pub mode: Option<i32>,
-    pub user: Option<u32>,
-    #[serde(flatten)]
-    pub other: UnknownField,
-}
-
-/// A `downwardAPI`, as a volume or as a source of one.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct DownwardVolume {
-    pub items: Vec<DownwardItem>,
-    pub default_mode: Option<i32>,
-    pub default_user: Option<u32>,
-    #[serde(flatten)]
-    pub other: UnknownField,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct DownwardItem {
-    pub path: String,
-    pub field_ref: Option<v1::ObjectFieldSelector>,
-    pub resource_field_ref: Option<v1::ResourceFieldSelector>,
-    pub mode: Option<i32>,
-    pub user: Option<u32>,
-    #[serde(flatten)]
-    pub other: UnknownField,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ProjectedVolume {
     pub default_mode: Option<i32>,
     pub default_user: Option<u32>,
-    /// Null, not absent, when there are none.
+    /// When there are no sources, this field is null rather than absent.
     pub sources: Option<Vec<Projection>>,
     #[serde(flatten)]
     pub other: UnknownField,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+/// One source of a projected volume. Its one key is the kind of source, such as `secret`.
+// A map would take over 400 bytes for each source, and a pod may list many thousands.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "BTreeMap<String, RawJson>")]
 pub struct Projection {
-    pub secret: Option<Box<KeyedVolume>>,
-    pub config_map: Option<Box<KeyedVolume>>,
-    #[serde(rename = "downwardAPI")]
-    pub downward_api: Option<Box<DownwardVolume>>,
-    pub service_account_token: Option<Box<TokenProjection>>,
-    pub cluster_trust_bundle: Option<Box<TrustBundleProjection>>,
-    #[serde(flatten)]
-    pub other: UnknownField,
+    pub sources_by_kind: Box<[(String, RawJson)]>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct TokenProjection {
-    pub audience: Option<String>,
-    pub expiration_seconds: Option<i64>,
-    pub path: String,
-    pub user: Option<u32>,
-    #[serde(flatten)]
-    pub other: UnknownField,
+impl From<BTreeMap<String, RawJson>> for Projection {
+    fn from(fields: BTreeMap<String, RawJson>) -> Self {
+        Self {
+            sources_by_kind: fields.into_iter().collect(),
+        }
+    }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct TrustBundleProjection {
-    pub name: Option<String>,
-    pub signer_name: Option<String>,
-    pub label_selector: Option<Selector>,
-    pub optional: bool,
-    pub path: String,
-    pub user: Option<u32>,
-    #[serde(flatten)]
-    pub other: UnknownField,
+/// JSON that is parsed only when a live volume needs it, by the code for its kind of source.
+#[derive(Clone, Debug, Deserialize)]
+pub struct RawJson(Box<serde_json::value::RawValue>);
+
+impl RawJson {
+    pub fn parse<T: serde::de::DeserializeOwned>(&self) -> Result<T, serde_json::Error> {
+        serde_json::from_str(self.0.get())
+    }
+}
+
+impl PartialEq for RawJson {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.get() == other.0.get()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -234,7 +183,8 @@ pub struct ContainerStatus {
     pub name: String,
     #[serde(rename = "containerID")]
     pub container_id: String,
-    /// What the running container really has, which differs from the spec during a resize.
+    /// The resources that the running container really has. They differ from the spec during a
+    /// resize.
     pub resources: Resources,
 }
 
@@ -249,19 +199,36 @@ impl Pod {
     }
 
     pub fn containers(&self) -> impl Iterator<Item = &Container> {
-        self.spec.containers.iter().chain(&self.spec.init_containers).chain(&self.spec.ephemeral_containers)
+        self.spec
+            .containers
+            .iter()
+            .chain(&self.spec.init_containers)
+            .chain(&self.spec.ephemeral_containers)
     }
 
     pub fn csi_attributes(&self, volume: &str) -> BTreeMap<String, String> {
-        let found = self.spec.volumes.iter().find(|own| own.name == volume).and_then(|own| own.csi.as_ref());
-        found.map(|csi| csi.volume_attributes.clone()).unwrap_or_default()
+        let found = self
+            .spec
+            .volumes
+            .iter()
+            .find(|own| own.name == volume)
+            .and_then(|own| own.csi.as_ref());
+        found
+            .map(|csi| csi.volume_attributes.clone())
+            .unwrap_or_default()
     }
 
     pub fn status_of(&self, container: &str) -> Option<&ContainerStatus> {
-        let PodStatus { container_statuses, init_container_statuses, ephemeral_container_statuses, .. } =
-            &self.status;
-        let mut all =
-            container_statuses.iter().chain(init_container_statuses).chain(ephemeral_container_statuses);
+        let PodStatus {
+            container_statuses,
+            init_container_statuses,
+            ephemeral_container_statuses,
+            ..
+        } = &self.status;
+        let mut all = container_statuses
+            .iter()
+            .chain(init_container_statuses)
+            .chain(ephemeral_container_statuses);
         all.find(|status| status.name == container)
     }
 }

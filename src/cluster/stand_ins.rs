@@ -1,24 +1,28 @@
-//! The kinds that Flexor watches, and what takes the place of an object that it cannot decode.
+//! This file lists the kinds that Flexor watches. For each kind, it defines the stand-in: the value
+//! that replaces an object that cannot be decoded.
 
-use k8s_openapi::api::{
-    core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
-    storage::v1::VolumeAttachment,
+use flexor_api::{Condition, FlexDriver, FlexNode, FlexNodeStatus, Problem, Rollout};
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
+        storage::v1::VolumeAttachment,
+    },
+    jiff::Timestamp,
 };
-use k8s_openapi::jiff::Timestamp;
 use kube::api::{DynamicObject, PartialObjectMeta};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{pod::Pod, watch::Watchable};
-use crate::api::{Condition, FlexDriver, FlexNode, FlexNodeStatus, Problem, Rollout};
+use super::{list_watch::Watchable, pod::Pod};
 
-// Part of such an object would look like an edit that removed the rest.
+// These kinds have no stand-in, because a partly decoded object would look like an edit that
+// removed the rest.
 impl Watchable for Secret {}
 impl Watchable for ConfigMap {}
 impl Watchable for DynamicObject {}
 impl Watchable for PartialObjectMeta<Namespace> {}
 
-/// The object without its status, which others write.
+/// Decodes the object without its status, which other components write.
 fn without_status<K: DeserializeOwned>(mut object: Value, error: String) -> Option<K> {
     tracing::warn!(name = %object["metadata"]["name"], error, "an object cannot be decoded, so its status is ignored");
     object.as_object_mut()?.remove("status");
@@ -26,12 +30,24 @@ fn without_status<K: DeserializeOwned>(mut object: Value, error: String) -> Opti
 }
 
 impl Watchable for FlexNode {
-    /// It counts as not ready, so that an alert fires.
+    /// The stand-in is not ready, so that an alert fires.
     fn stand_in(object: Value, error: String) -> Option<Self> {
         let cause = Problem::new("InvalidStatus", &error);
-        let conditions = vec![Condition::new("Ready", false, cause, None, Timestamp::UNIX_EPOCH)];
-        let status = Some(FlexNodeStatus { conditions, ..FlexNodeStatus::default() });
-        Some(Self { status, ..without_status(object, error)? })
+        let conditions = vec![Condition::new(
+            "Ready",
+            false,
+            cause,
+            None,
+            Timestamp::UNIX_EPOCH,
+        )];
+        let status = Some(FlexNodeStatus {
+            conditions,
+            ..FlexNodeStatus::default()
+        });
+        Some(Self {
+            status,
+            ..without_status(object, error)?
+        })
     }
 }
 
@@ -59,7 +75,8 @@ impl Watchable for Pod {
 }
 
 impl Watchable for FlexDriver {
-    /// It has each field of the spec that can be decoded, so that the driver's volumes go on working.
+    /// The stand-in keeps each field of the spec that can be decoded, so that the driver's volumes
+    /// keep working.
     fn stand_in(object: Value, error: String) -> Option<Self> {
         let mut spec = json!({"driver": object["spec"]["driver"], "source": {}});
         let decode = |spec: &Value| {
@@ -77,7 +94,10 @@ impl Watchable for FlexDriver {
         let mut driver = decode(&spec).ok()?;
         driver.spec.decode_error = (!bad_fields.is_empty()).then_some(error);
         if bad_fields == ["rollout"] {
-            driver.spec.rollout = Some(Rollout { paused: true, ..Rollout::default() });
+            driver.spec.rollout = Some(Rollout {
+                paused: true,
+                ..Rollout::default()
+            });
             driver.spec.is_only_rollout_invalid = true;
         }
         driver.status = serde_json::from_value(object["status"].clone()).ok();

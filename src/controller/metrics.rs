@@ -1,51 +1,72 @@
-//! The state of rollouts and of nodes, which only the leader knows and so exports.
+//! This file exports metrics on rollouts and nodes. Only the leader exports them, because only the
+//! leader knows their state.
 
 use std::sync::{Arc, Mutex};
 
+use flexor_api::{AGENT_UNREACHABLE, FlexDriver, FlexDriverStatus, FlexNode};
 use kube::ResourceExt;
 
-use super::mirror::Objects;
+use super::store::Objects;
 use crate::{
-    api::{AGENT_UNREACHABLE, FlexDriver, FlexDriverStatus, FlexNode},
-    support::{
-        lock,
-        metrics::{self, Labels},
+    support::lock,
+    telemetry::metrics::{
+        Labels, {self},
     },
 };
 
 type Seen = (Objects<FlexDriver>, Objects<FlexNode>);
 
-/// The FlexDrivers and the FlexNodes as last seen, or `None` unless this controller leads.
+/// The latest FlexDrivers and FlexNodes, or `None` if this controller is not the leader.
 #[derive(Clone, Default)]
-pub struct Exported(Arc<Mutex<Option<Seen>>>);
+pub struct LeaderMetrics(Arc<Mutex<Option<Seen>>>);
 
-impl Exported {
+impl LeaderMetrics {
     pub fn start() -> Self {
-        let exported = Self::default();
-        let own = exported.clone();
-        metrics::gauge("controller_leader", "1 for the controller that leads", move || {
-            vec![(vec![], lock(&own.0).is_some().into())]
-        });
-        let own = exported.clone();
+        let leader_metrics = Self::default();
+        let own = leader_metrics.clone();
+        metrics::gauge(
+            "controller_leader",
+            "1 for the controller that leads",
+            move || vec![(vec![], lock(&own.0).is_some().into())],
+        );
+        let own = leader_metrics.clone();
         metrics::gauge("nodes", "The nodes on which an agent has run", move || {
-            lock(&own.0).iter().flat_map(|(_, nodes)| count_nodes(nodes)).collect()
+            lock(&own.0)
+                .iter()
+                .flat_map(|(_, nodes)| count_nodes(nodes))
+                .collect()
         });
-        exported.for_each_driver("driver_nodes", "A FlexDriver's nodes", "state", |status| {
-            let FlexDriverStatus { desired_nodes, updated_nodes, ready_nodes, unreachable_nodes, .. } =
-                *status;
+        leader_metrics.for_each_driver("driver_nodes", "A FlexDriver's nodes", "state", |status| {
+            let FlexDriverStatus {
+                desired_nodes,
+                updated_nodes,
+                ready_nodes,
+                unreachable_nodes,
+                ..
+            } = *status;
             let names = ["desired", "updated", "ready", "unreachable"];
-            names.into_iter().zip([desired_nodes, updated_nodes, ready_nodes, unreachable_nodes]).collect()
+            names
+                .into_iter()
+                .zip([desired_nodes, updated_nodes, ready_nodes, unreachable_nodes])
+                .collect()
         });
-        exported.for_each_driver(
+        leader_metrics.for_each_driver(
             "driver_condition",
             "1 while a FlexDriver's condition holds",
             "condition",
             |status| {
-                let holds = |kind| status.conditions.iter().any(|condition| condition.holds(kind));
-                ["Ready", "Progressing", "Degraded"].map(|kind| (kind, holds(kind).into())).into()
+                let holds = |kind| {
+                    status
+                        .conditions
+                        .iter()
+                        .any(|condition| condition.holds(kind))
+                };
+                ["Ready", "Progressing", "Degraded"]
+                    .map(|kind| (kind, holds(kind).into()))
+                    .into()
             },
         );
-        exported
+        leader_metrics
     }
 
     pub fn set(&self, seen: Option<Seen>) {
@@ -62,10 +83,19 @@ impl Exported {
         let own = self.clone();
         metrics::gauge(name, help, move || {
             let mut series: Vec<(Labels, u64)> = vec![];
-            for driver in lock(&own.0).iter().flat_map(|(drivers, _)| drivers.values()) {
-                let names = [("flexdriver", driver.name_any()), ("driver", driver.spec.driver.to_string())];
+            for driver in lock(&own.0)
+                .iter()
+                .flat_map(|(drivers, _)| drivers.values())
+            {
+                let names = [
+                    ("flexdriver", driver.name_any()),
+                    ("driver", driver.spec.driver.to_string()),
+                ];
                 for (kind, value) in driver.status.iter().flat_map(read) {
-                    series.push(([&names[..], &[(label, kind.to_owned())]].concat(), value.into()));
+                    series.push((
+                        [&names[..], &[(label, kind.to_owned())]].concat(),
+                        value.into(),
+                    ));
                 }
             }
             series
@@ -80,7 +110,10 @@ fn count_nodes(nodes: &Objects<FlexNode>) -> [(Labels, u64); 3] {
         _ => Some("not_ready"),
     };
     ["ready", "not_ready", "unreachable"].map(|wanted| {
-        let count = nodes.values().filter(|node| state(node) == Some(wanted)).count();
+        let count = nodes
+            .values()
+            .filter(|node| state(node) == Some(wanted))
+            .count();
         (vec![("state", wanted.to_owned())], count as u64)
     })
 }

@@ -1,20 +1,21 @@
-//! The parts of built-in objects that the controller reads. The full types would hold many times the memory.
+//! This file defines the parts of built-in objects that the controller reads. The full types would
+//! use many times more memory.
 
 use std::collections::BTreeMap;
 
+use flexor_api::{Amount, FLEX_CSI_DRIVER, FlexDriver, FlexNode};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
-    core::v1::{self, CSIPersistentVolumeSource, ConfigMap, PersistentVolumeClaim, Taint},
+    core::v1::{
+        CSIPersistentVolumeSource, ConfigMap, PersistentVolumeClaim, Taint, {self},
+    },
     storage::v1::VolumeAttachment,
 };
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
-use super::mirror::Mirrored;
-use crate::{
-    api::{Amount, FLEX_CSI_DRIVER, FlexDriver, FlexNode},
-    cluster::follow::Watchable,
-};
+use super::store::Stored;
+use crate::cluster::informer::Watchable;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
 #[resource(inherit = v1::Node)]
@@ -59,9 +60,10 @@ struct Condition {
 }
 
 impl Status {
-    /// Leaves only a Ready condition that holds.
+    /// Keeps only the Ready condition, and only if it is true.
     fn trim(&mut self) {
-        self.conditions.retain(|condition| condition.r#type == "Ready" && condition.status == "True");
+        self.conditions
+            .retain(|condition| condition.r#type == "Ready" && condition.status == "True");
         self.conditions.shrink_to_fit();
     }
 }
@@ -71,7 +73,7 @@ impl Node {
         !self.status.conditions.is_empty()
     }
 
-    /// As the DaemonSet's node affinity has it.
+    /// This check matches the node affinity of the agent's DaemonSet.
     pub fn can_run_agent(&self) -> bool {
         let label = |key| self.labels().get(key).map(String::as_str);
         label("kubernetes.io/os").is_none_or(|os| os == "linux")
@@ -84,7 +86,7 @@ impl Node {
     }
 }
 
-impl Mirrored for Node {
+impl Stored for Node {
     fn trim(&mut self) -> bool {
         self.metadata.annotations = None;
         self.status.trim();
@@ -92,17 +94,20 @@ impl Mirrored for Node {
     }
 }
 
-/// Only those that are Ready are kept.
-impl Mirrored for AgentPod {
+/// Only agent pods that are Ready are stored.
+impl Stored for AgentPod {
     fn trim(&mut self) -> bool {
-        (self.metadata.annotations, self.metadata.labels, self.metadata.owner_references) =
-            Default::default();
+        (
+            self.metadata.annotations,
+            self.metadata.labels,
+            self.metadata.owner_references,
+        ) = Default::default();
         self.status.trim();
         !self.status.conditions.is_empty()
     }
 }
 
-/// On a PersistentVolume: the node that it was last attached to.
+/// This annotation on a PersistentVolume names the node that it was last attached to.
 pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
@@ -125,17 +130,25 @@ pub struct VolumeSpec {
 }
 
 impl Volume {
-    /// Its claim, as `namespace/name`.
+    /// Returns the volume's claim as `namespace/name`.
     pub fn claim(&self) -> Option<String> {
         let claim = self.spec.claim_ref.as_ref()?;
-        Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
+        Some(format!(
+            "{}/{}",
+            claim.namespace.as_ref()?,
+            claim.name.as_ref()?
+        ))
     }
 }
 
-impl Mirrored for Volume {
+impl Stored for Volume {
     fn trim(&mut self) -> bool {
-        self.annotations_mut().retain(|key, _| key == LAST_NODE_ANNOTATION);
-        self.spec.csi.as_ref().is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
+        self.annotations_mut()
+            .retain(|key, _| key == LAST_NODE_ANNOTATION);
+        self.spec
+            .csi
+            .as_ref()
+            .is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
     }
 }
 
@@ -145,27 +158,52 @@ pub struct StoredRevision {
     metadata: ObjectMeta,
 }
 
-/// The bytes that a claim asks for, and those that it has.
+/// Returns the requested size and the current capacity of a claim, in bytes.
 pub fn claim_sizes(claim: &PersistentVolumeClaim) -> Option<(i64, i64)> {
-    let requested = claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage")?;
-    Some((bytes(&requested.0)?, bytes(&claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0)?))
+    let requested = claim
+        .spec
+        .as_ref()?
+        .resources
+        .as_ref()?
+        .requests
+        .as_ref()?
+        .get("storage")?;
+    Some((
+        bytes(&requested.0)?,
+        bytes(&claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0)?,
+    ))
 }
 
 pub fn bytes(quantity: &str) -> Option<i64> {
     quantity.parse().ok().map(Amount::units)
 }
 
-/// A claim that is growing is kept whole. Of the others, only the access modes are kept.
-impl Mirrored for PersistentVolumeClaim {
+/// A claim that is being expanded keeps its spec and status. Any other claim keeps only its
+/// identity and access modes.
+impl Stored for PersistentVolumeClaim {
     fn trim(&mut self) -> bool {
         self.metadata.annotations = None;
         if claim_sizes(self).is_none_or(|(requested, given)| requested <= given) {
-            let ObjectMeta { namespace, name, uid, resource_version, .. } =
-                std::mem::take(&mut self.metadata);
+            let ObjectMeta {
+                namespace,
+                name,
+                uid,
+                resource_version,
+                ..
+            } = std::mem::take(&mut self.metadata);
             let access_modes = self.spec.take().and_then(|spec| spec.access_modes);
             *self = Self {
-                metadata: ObjectMeta { namespace, name, uid, resource_version, ..Default::default() },
-                spec: Some(v1::PersistentVolumeClaimSpec { access_modes, ..Default::default() }),
+                metadata: ObjectMeta {
+                    namespace,
+                    name,
+                    uid,
+                    resource_version,
+                    ..Default::default()
+                },
+                spec: Some(v1::PersistentVolumeClaimSpec {
+                    access_modes,
+                    ..Default::default()
+                }),
                 status: None,
             };
         }
@@ -173,27 +211,32 @@ impl Mirrored for PersistentVolumeClaim {
     }
 
     fn key(&self) -> String {
-        format!("{}/{}", self.namespace().unwrap_or_default(), self.name_any())
+        format!(
+            "{}/{}",
+            self.namespace().unwrap_or_default(),
+            self.name_any()
+        )
     }
 }
 
-impl Mirrored for VolumeAttachment {
+impl Stored for VolumeAttachment {
     fn trim(&mut self) -> bool {
         self.spec.attacher == FLEX_CSI_DRIVER
     }
 }
 
-// These types take only text from fields that the API server validates, so decoding them cannot fail.
+// These types take only text from fields that the API server validates, so decoding them cannot
+// fail.
 impl Watchable for Node {}
 impl Watchable for AgentPod {}
 impl Watchable for Volume {}
 impl Watchable for StoredRevision {}
 
-impl Mirrored for ConfigMap {}
-impl Mirrored for FlexDriver {}
-impl Mirrored for FlexNode {}
-/// Its annotation holds the digests of its images.
-impl Mirrored for StoredRevision {
+impl Stored for ConfigMap {}
+impl Stored for FlexDriver {}
+impl Stored for FlexNode {}
+/// A revision keeps its annotations, because one of them holds the digests of its images.
+impl Stored for StoredRevision {
     fn trim(&mut self) -> bool {
         true
     }

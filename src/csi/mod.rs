@@ -1,22 +1,24 @@
-//! gRPC to and from the project's own types. Nothing outside this folder sees protobuf.
+//! Serves the CSI gRPC API, and converts its messages to and from Flexor's own types. No code
+//! outside this folder uses protobuf.
 
 mod authority;
 mod identity;
 mod intake;
 mod node;
+mod observe;
 mod pending;
 mod registration;
 mod sockets;
 mod status;
 
-pub use sockets::{Registered, deregister, serve};
+pub use self::sockets::{Registered, deregister, serve};
 
 #[allow(clippy::all, dead_code, reason = "generated")]
 mod proto {
     pub mod csi {
         tonic::include_proto!("csi.v1");
 
-        /// By hand, since the request carries secrets.
+        /// `Debug` is not derived, because the request contains secrets.
         impl std::fmt::Debug for NodePublishVolumeRequest {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.debug_struct("NodePublishVolumeRequest")
@@ -31,4 +33,4 @@ mod proto {
     }
 }
 
-type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
+type RpcResult<T> = Result<tonic::Response<T>, tonic::Status>;

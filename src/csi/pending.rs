@@ -1,23 +1,24 @@
-//! The limit on one namespace's publish requests that have no answer yet. A pod may have thousands of volumes
+//! Limits the unanswered publish requests of each namespace. A pod may have thousands of volumes
 //! that all wait, and each request keeps a connection, its attributes and its Secret in memory.
 
 use std::{collections::BTreeMap, sync::Mutex};
 
 use tonic::Status;
 
-use crate::{support::lock, volume::request::Publish};
+use crate::{support::lock, volumes::request::Publish};
 
-/// The buffers of a connection.
+/// The memory for the buffers of one connection.
 const PER_REQUEST: usize = 64 << 10;
 const PER_ENTRY: usize = 64;
-/// The request itself, the driver's argument, and the supervisor's input.
+/// The content is in memory three times: in the request, the driver's argument, and the
+/// supervisor's input.
 const COPIES: usize = 3;
-/// About 256 ordinary requests.
+/// This allows about 256 ordinary requests.
 const PER_NAMESPACE: usize = 18 << 20;
 
 static BY_NAMESPACE: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
 
-/// One request's part of its namespace's limit, until it is dropped.
+/// One request's share of its namespace's limit. Dropping this value releases the share.
 pub struct Pending {
     namespace: String,
     bytes: usize,
@@ -25,9 +26,20 @@ pub struct Pending {
 
 impl Pending {
     pub fn admit(request: &Publish) -> Result<Self, Status> {
-        let attributes = request.attributes.iter().map(|(key, value)| key.len() + value.len());
-        let secrets = request.context.secrets.0.iter().map(|(key, value)| key.len() + value.len());
-        let content: usize = attributes.chain(secrets).map(|bytes| bytes + PER_ENTRY).sum();
+        let attributes = request
+            .attributes
+            .iter()
+            .map(|(key, value)| key.len() + value.len());
+        let secrets = request
+            .context
+            .secrets
+            .0
+            .iter()
+            .map(|(key, value)| key.len() + value.len());
+        let content: usize = attributes
+            .chain(secrets)
+            .map(|bytes| bytes + PER_ENTRY)
+            .sum();
         Self::take(&request.context.pod.namespace, PER_REQUEST + COPIES * content).ok_or_else(|| {
             Status::resource_exhausted(
                 "too many of this namespace's volumes are waiting to be mounted on this node, so this one is tried \
@@ -39,19 +51,27 @@ impl Pending {
     fn take(namespace: &str, bytes: usize) -> Option<Self> {
         let mut all = lock(&BY_NAMESPACE);
         let used = all.entry(namespace.to_owned()).or_default();
-        // A namespace's first request is let in whatever its size, so that it gets its own error.
+        // A namespace's first request is admitted whatever its size, so that an oversized request
+        // gets its own specific error.
         if *used > 0 && *used + bytes > PER_NAMESPACE {
             return None;
         }
         *used += bytes;
-        Some(Self { namespace: namespace.to_owned(), bytes })
+        Some(Self {
+            namespace: namespace.to_owned(),
+            bytes,
+        })
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
         let mut all = lock(&BY_NAMESPACE);
-        match all.remove(&self.namespace).unwrap_or(0).saturating_sub(self.bytes) {
+        match all
+            .remove(&self.namespace)
+            .unwrap_or(0)
+            .saturating_sub(self.bytes)
+        {
             0 => {}
             rest => _ = all.insert(std::mem::take(&mut self.namespace), rest),
         }
@@ -63,8 +83,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_namespace_that_is_at_its_limit_holds_up_no_other() {
-        let mut waiting: Vec<Pending> = std::iter::from_fn(|| Pending::take("greedy", PER_REQUEST)).collect();
+    fn a_namespace_at_its_limit_does_not_block_other_namespaces() {
+        let mut waiting: Vec<Pending> =
+            std::iter::from_fn(|| Pending::take("greedy", PER_REQUEST)).collect();
         assert_eq!(waiting.len(), 288);
         assert!(Pending::take("modest", 2 * PER_NAMESPACE).is_some());
         waiting.pop();

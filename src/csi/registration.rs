@@ -1,23 +1,23 @@
-//! The kubelet's plugin registration, which other drivers leave to a sidecar.
+//! Implements the kubelet's plugin registration service. Other CSI drivers leave this to a sidecar.
 
 use std::path::PathBuf;
 
 use tokio::sync::mpsc;
 use tonic::Request;
 
-use super::{Answer, proto::registration::*};
-use crate::volume::request::Plugin;
+use super::{RpcResult, proto::registration::*};
+use crate::volumes::request::Plugin;
 
 pub struct Registration {
     pub plugin: Plugin,
     pub endpoint: PathBuf,
-    /// Each verdict of the kubelet's.
-    pub verdicts: mpsc::UnboundedSender<Result<(), String>>,
+    /// The channel for each registration result that the kubelet reports.
+    pub results: mpsc::UnboundedSender<Result<(), String>>,
 }
 
 #[tonic::async_trait]
 impl registration_server::Registration for Registration {
-    async fn get_info(&self, _: Request<InfoRequest>) -> Answer<PluginInfo> {
+    async fn get_info(&self, _: Request<InfoRequest>) -> RpcResult<PluginInfo> {
         Ok(PluginInfo {
             r#type: "CSIPlugin".to_owned(),
             name: self.plugin.name().to_owned(),
@@ -30,10 +30,14 @@ impl registration_server::Registration for Registration {
     async fn notify_registration_status(
         &self,
         request: Request<RegistrationStatus>,
-    ) -> Answer<RegistrationStatusResponse> {
+    ) -> RpcResult<RegistrationStatusResponse> {
         let status = request.into_inner();
-        // Nobody listens once this socket is being replaced.
-        let _ = self.verdicts.send(if status.plugin_registered { Ok(()) } else { Err(status.error) });
+        // Sending fails when this socket is being replaced, because the receiver is gone.
+        let _ = self.results.send(if status.plugin_registered {
+            Ok(())
+        } else {
+            Err(status.error)
+        });
         Ok(RegistrationStatusResponse {}.into())
     }
 }

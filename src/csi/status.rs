@@ -1,18 +1,19 @@
-//! Errors as gRPC codes. After Aborted, DeadlineExceeded, Unavailable or ResourceExhausted the kubelet takes a
-//! volume for possibly mounted, and unpublishes it. After any other code it does not.
+//! Maps errors to gRPC codes. After Aborted, DeadlineExceeded, Unavailable or ResourceExhausted,
+//! the kubelet assumes that the volume may be mounted and unpublishes it; after any other code it
+//! does not.
 
 use std::borrow::Borrow;
 
 use tonic::{Code, Status};
 
 use crate::{
-    flex::{FlexError, driver::Fault},
-    projection::ProjectionError,
+    drivers::catalogue::CatalogueError,
+    protocol::{StepError, call::Fault},
     support::describe,
-    volume::{VolumeError, catalogue::CatalogueError},
+    volumes::{ProjectionError, VolumeError},
 };
 
-pub fn refusal(error: impl Borrow<VolumeError>) -> Status {
+pub fn to_status(error: impl Borrow<VolumeError>) -> Status {
     let (code, message) = (code(error.borrow()), describe(error.borrow()));
     tracing::warn!(?code, "{message}");
     Status::new(code, message)
@@ -20,7 +21,9 @@ pub fn refusal(error: impl Borrow<VolumeError>) -> Status {
 
 fn code(error: &VolumeError) -> Code {
     match error {
-        VolumeError::Path(_) | VolumeError::Request(_) | VolumeError::Options(_) => Code::InvalidArgument,
+        VolumeError::Path(_) | VolumeError::Request(_) | VolumeError::Options(_) => {
+            Code::InvalidArgument
+        }
         VolumeError::Catalogue(error) => catalogue_code(error),
         VolumeError::Flex(error) => flex_code(error),
         VolumeError::Projection(error) => projection_code(error),
@@ -30,36 +33,39 @@ fn code(error: &VolumeError) -> Code {
         VolumeError::StillPublished(_)
         | VolumeError::NameTaken(_)
         | VolumeError::DiskShared(_)
-        | VolumeError::InlineNamesake(_)
-        | VolumeError::PersistentNamesake
+        | VolumeError::InlineNameConflict(_)
+        | VolumeError::PersistentNameConflict
         | VolumeError::AttachedForReaders
         | VolumeError::NotAttached
         | VolumeError::UnknownAction
         | VolumeError::Selection(_) => Code::FailedPrecondition,
         VolumeError::StillRunning => Code::Aborted,
-        VolumeError::Kept(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
+        VolumeError::FailedWithoutCleanup(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
     }
 }
 
 fn catalogue_code(error: &CatalogueError) -> Code {
     use CatalogueError::*;
     match error {
-        Unheard | Namespace(_) => Code::Unavailable,
+        NotSynced | Namespace(_) => Code::Unavailable,
         Unknown { .. } | Misnamed { .. } => Code::NotFound,
         NotGranted { .. } | Leaving { .. } | NotReady { .. } => Code::FailedPrecondition,
         Closed { .. } | NamespaceClosed { .. } | OptionClosed { .. } => Code::PermissionDenied,
     }
 }
 
-fn flex_code(error: &FlexError) -> Code {
-    use FlexError::*;
+fn flex_code(error: &StepError) -> Code {
+    use StepError::*;
     match error {
         Call(error) if matches!(error.fault, Fault::TimedOut { .. }) => Code::DeadlineExceeded,
         Call(error) if matches!(error.fault, Fault::Overlapped) => Code::Aborted,
         Call(error) if matches!(error.fault, Fault::TooMany) => Code::ResourceExhausted,
-        Call(_) | Host(_) | Disk(_) | NothingMounted { .. } | BrokenMount { .. } | NothingToBind => {
-            Code::Internal
-        }
+        Call(_)
+        | Host(_)
+        | Disk(_)
+        | NothingMounted { .. }
+        | BrokenMount { .. }
+        | NothingToBind => Code::Internal,
         NoBlockDevice | MountOptionsRefused | InvalidFsType(_) => Code::InvalidArgument,
         BlankAndReadOnly { .. }
         | WrongContent { .. }

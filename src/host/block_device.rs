@@ -1,4 +1,4 @@
-//! Block devices as sysfs shows them, and the kernel's answer to whether one is in use.
+//! Reads block devices from sysfs, and asks the kernel whether a device is in use.
 
 use std::{
     fs,
@@ -20,27 +20,36 @@ const SYSFS: &str = "/sys/class/block";
 pub struct BlockDevice {
     /// The kernel's name, such as `sdb1`, `dm-4` or `loop0`.
     name: String,
-    /// The kernel gives a free name to the next disk. This number tells the two disks apart.
+    /// The kernel reuses a removed disk's name for the next disk. This number tells the two apart.
     instance: u64,
 }
 
 impl BlockDevice {
     fn named(name: String) -> Option<Self> {
-        // Sysfs gives each new entry a new inode number. Loop and NBD devices keep their own entry when they
-        // are connected again, but get a new `loop` or `pid` entry inside it.
+        // Sysfs gives each new entry a new inode number. Loop and NBD devices keep their own entry
+        // when they are connected again, but get a new `loop` or `pid` entry inside it.
         let folder = Path::new(SYSFS).join(&name);
-        let entry = ["loop", "pid", "."].iter().find_map(|entry| fs::metadata(folder.join(entry)).ok())?;
-        Some(Self { name, instance: entry.ino() })
+        let entry = ["loop", "pid", "."]
+            .iter()
+            .find_map(|entry| fs::metadata(folder.join(entry)).ok())?;
+        Some(Self {
+            name,
+            instance: entry.ino(),
+        })
     }
 
     /// `number` is written as `major:minor`.
     fn numbered(number: &str) -> Option<Self> {
-        Self::named(files::name_of(&fs::read_link(Path::new("/sys/dev/block").join(number)).ok()?))
+        Self::named(files::name_of(
+            &fs::read_link(Path::new("/sys/dev/block").join(number)).ok()?,
+        ))
     }
 
     /// `None` if the path does not lead to a block device.
     pub fn at(path: &Path) -> Option<Self> {
-        let node = fs::metadata(path).ok().filter(|node| node.file_type().is_block_device())?;
+        let node = fs::metadata(path)
+            .ok()
+            .filter(|node| node.file_type().is_block_device())?;
         Self::numbered(&number_of(node.rdev()))
     }
 
@@ -60,19 +69,21 @@ impl BlockDevice {
 
     fn listed_in(folder: &Path) -> impl Iterator<Item = Self> + use<> {
         let entries = files::list(folder).unwrap_or_default();
-        entries.into_iter().filter_map(|entry| Self::named(files::name_of(&entry)))
+        entries
+            .into_iter()
+            .filter_map(|entry| Self::named(files::name_of(&entry)))
     }
 
     pub fn path(&self) -> PathBuf {
         Path::new("/dev").join(self.name.replace('!', "/"))
     }
 
-    /// Its `major:minor`.
+    /// Returns the device's `major:minor` number.
     pub fn number(&self) -> String {
         self.attribute("dev").unwrap_or_default()
     }
 
-    /// The text of one of its files in sysfs.
+    /// Reads one of the device's files in sysfs.
     pub fn attribute(&self, file: &str) -> Option<String> {
         let text = fs::read_to_string(self.folder().join(file)).ok()?;
         Some(text.trim_end_matches('\n').to_owned())
@@ -86,30 +97,40 @@ impl BlockDevice {
         Self::named(self.name.clone()).as_ref() == Some(self)
     }
 
-    /// The devices at the top of the stack that is built on this one, or this one if there is no stack.
+    /// Returns the topmost devices that are stacked on this one, or this device if there are none.
     ///
-    /// A LUKS, LVM or multipath mapping claims the device beneath it for as long as the mapping exists, even if
-    /// nothing uses it. So only the top of a stack can show whether the disk is in use.
-    pub fn tops(&self) -> Vec<Self> {
+    /// A LUKS, LVM or multipath mapping claims the device beneath it for as long as the mapping
+    /// exists, even if nothing uses it. So only the top of a stack can show whether the disk is in
+    /// use.
+    pub fn topmost_devices(&self) -> Vec<Self> {
         if !self.exists() {
             return vec![];
         }
         let holders = |device: &Self| Self::listed_in(&device.folder().join("holders"));
         let mut above: Vec<Self> = holders(self).collect();
         let partitions: Vec<Self> = Self::listed_in(&self.folder()).collect();
-        if partitions.iter().any(|partition| holders(partition).next().is_some()) {
+        if partitions
+            .iter()
+            .any(|partition| holders(partition).next().is_some())
+        {
             above.extend(partitions);
         }
-        if above.is_empty() { vec![self.clone()] } else { above.iter().flat_map(Self::tops).collect() }
+        if above.is_empty() {
+            vec![self.clone()]
+        } else {
+            above.iter().flat_map(Self::topmost_devices).collect()
+        }
     }
 
-    /// Whether a filesystem has the device, in any mount namespace or in none, as after a lazy unmount. The
-    /// kernel refuses an exclusive open until that filesystem has written its last block.
+    /// Whether a filesystem uses the device. The filesystem may be mounted in any mount namespace,
+    /// or in none, as after a lazy unmount. The kernel refuses an exclusive open until that
+    /// filesystem has written its last block.
     pub fn is_claimed(&self) -> Result<bool, HostError> {
         if !self.exists() {
             return Ok(false);
         }
-        // Such a loop device goes with its last user, so it has a user for as long as it exists.
+        // The kernel removes an autoclear loop device when its last user closes it. So if the
+        // device exists, it is in use.
         if self.attribute("loop/autoclear").as_deref() == Some("1") {
             return Ok(true);
         }
@@ -122,8 +143,8 @@ impl BlockDevice {
         }
     }
 
-    /// Writes out what was written to the device itself. The kernel does that only at the last close, which a
-    /// process that merely reads the device can put off.
+    /// Flushes the data that was written directly to the device. The kernel does that only at the
+    /// last close, and even a process that only reads the device can delay that close.
     pub fn flush(&self) {
         if let Err(error) = fs::File::open(self.path()).and_then(|device| device.sync_all()) {
             tracing::warn!(%error, device = self.name, "a device could not be flushed");
@@ -133,5 +154,9 @@ impl BlockDevice {
 
 /// A device number as sysfs and the mount table write it.
 pub fn number_of(device: u64) -> String {
-    format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device))
+    format!(
+        "{}:{}",
+        rustix::fs::major(device),
+        rustix::fs::minor(device)
+    )
 }

@@ -1,9 +1,11 @@
-//! An exclusive lock on a file that exists only while a call runs. The file names the call, so that any process
-//! can tell what runs, and since when.
+//! An exclusive lock on a file that exists only while a call runs. The file holds the call's name,
+//! so that any process can see which call is running, and since when.
 
 use std::{
     fs::{File, TryLockError},
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
@@ -11,45 +13,56 @@ use std::{
 
 use super::{During, HostError, files, if_present};
 
-const TICK: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub struct CallLock(Option<(File, PathBuf)>);
 
 impl CallLock {
-    pub fn is_free_within(path: &Path, patience: Duration) -> Result<bool, HostError> {
-        Ok(Self::acquire(path, "", patience).during("lock", path)?.is_some())
+    pub fn is_free_within(path: &Path, timeout: Duration) -> Result<bool, HostError> {
+        Ok(Self::acquire(path, "", timeout)
+            .during("lock", path)?
+            .is_some())
     }
 
-    /// Returns `None` when the lock cannot be had in time.
-    pub fn acquire(path: &Path, call: &str, patience: Duration) -> io::Result<Option<Self>> {
+    /// Returns `None` if the lock cannot be acquired within the timeout.
+    pub fn acquire(path: &Path, call: &str, timeout: Duration) -> io::Result<Option<Self>> {
         let start = Instant::now();
         loop {
             let mut file = File::options().append(true).create(true).open(path)?;
             let is_current = |file: &File| -> io::Result<bool> {
-                Ok(if_present(path.metadata())?.map(|stat| stat.ino()) == Some(file.metadata()?.ino()))
+                Ok(if_present(path.metadata())?.map(|stat| stat.ino())
+                    == Some(file.metadata()?.ino()))
             };
             match file.try_lock() {
-                // The last holder removes the file, which may be the one that was opened here.
+                // The previous holder removes the file, so check that the open file is still the
+                // one at the path.
                 Ok(()) if is_current(&file)? => {
-                    // A full disk must not stop an unmount.
-                    let _ = file.set_len(0).and_then(|()| file.write_all(call.as_bytes()));
+                    // Ignore write errors, because a full disk must not stop an unmount.
+                    let _ = file
+                        .set_len(0)
+                        .and_then(|()| file.write_all(call.as_bytes()));
                     return Ok(Some(Self(Some((file, path.to_owned())))));
                 }
                 Ok(()) => {}
-                Err(TryLockError::WouldBlock) if start.elapsed() > patience => return Ok(None),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(TICK),
+                Err(TryLockError::WouldBlock) if start.elapsed() > timeout => return Ok(None),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(POLL_INTERVAL),
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }
     }
 
-    /// The call that holds the lock, and its age.
+    /// Returns the name of the call that holds the lock, and how long it has held it.
     pub fn holder(path: &Path) -> Option<(String, Duration)> {
         let file = File::open(path).ok()?;
         // A holder that was killed leaves its file behind.
         matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
-        let age = file.metadata().and_then(|stat| stat.modified()).ok()?.elapsed().unwrap_or_default();
+        let age = file
+            .metadata()
+            .and_then(|stat| stat.modified())
+            .ok()?
+            .elapsed()
+            .unwrap_or_default();
         Some((io::read_to_string(file).ok()?, age))
     }
 }
@@ -68,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_living_holder_is_named() {
+    fn only_a_running_holder_is_reported() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("lock");
         std::fs::write(&path, "a call that was killed").unwrap();

@@ -1,10 +1,13 @@
-//! Leaving the agent's cgroups, so that a driver's daemons do not die with the agent's pod.
+//! Moves a process out of the agent's cgroups, so that a driver's daemons are not killed with the
+//! agent's pod.
 
 use std::{fs, path::Path};
 
 use super::{
     During, HostError, files,
-    mountinfo::{self, Mount},
+    mountinfo::{
+        Mount, {self},
+    },
 };
 
 const DRIVERS_CGROUP: &str = "flexor-drivers";
@@ -18,34 +21,46 @@ pub fn is_v2() -> bool {
     Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 
-/// Moves this process, which must have one thread, out of each cgroup that it still shares with the agent.
+/// Moves this process, which must have one thread, out of each cgroup that it still shares with the
+/// agent.
 ///
-/// A systemd scope is not enough on cgroup v1: systemd leaves hierarchies such as the freezer alone, and the
-/// kubelet kills what it finds in a deleted pod's cgroup in any of them.
+/// A systemd scope is not enough on cgroup v1: systemd leaves hierarchies such as the freezer
+/// alone, and the kubelet kills what it finds in a deleted pod's cgroup in any of them.
 pub fn leave(agent: &str) -> Result<(), HostError> {
     let own = own()?;
-    let shared =
-        own.lines().filter(|line| !line.ends_with(":/") && agent.lines().any(|theirs| theirs == *line));
+    let shared = own
+        .lines()
+        .filter(|line| !line.ends_with(":/") && agent.lines().any(|theirs| theirs == *line));
     let mut shared = shared.filter_map(|line| line.split(':').nth(1)).peekable();
     if shared.peek().is_none() {
         return Ok(());
     }
     let mounts = mountinfo::under(Path::new("/sys/fs/cgroup"))?;
     for controllers in shared {
-        // A hierarchy that the host has not mounted is one that nothing on it manages.
-        let Some(hierarchy) = mounts.iter().find(|mount| serves(mount, controllers)) else { continue };
+        // If the host has not mounted a hierarchy, nothing on the host manages it, so skip it.
+        let Some(hierarchy) = mounts.iter().find(|mount| serves(mount, controllers)) else {
+            continue;
+        };
         let cgroup = hierarchy.point.join(DRIVERS_CGROUP);
         files::create_folders(&cgroup, 0o755)?;
-        if controllers.split(',').any(|controller| controller == "cpuset") {
-            // A new v1 cpuset has no processors, and admits nobody.
+        if controllers
+            .split(',')
+            .any(|controller| controller == "cpuset")
+        {
+            // A new v1 cpuset has no processors, and no process can join it until it has some.
             for setting in ["cpuset.cpus", "cpuset.mems"] {
-                let all =
-                    fs::read(hierarchy.point.join(setting)).during("read", hierarchy.point.join(setting))?;
+                let all = fs::read(hierarchy.point.join(setting))
+                    .during("read", hierarchy.point.join(setting))?;
                 fs::write(cgroup.join(setting), all).during("write", cgroup.join(setting))?;
             }
         }
-        // To move a whole process the kernel stops every fork on the node, for milliseconds. v1 can move a thread.
-        let members = if controllers.is_empty() { "cgroup.procs" } else { "tasks" };
+        // To move a whole process, the kernel blocks every fork on the node for milliseconds.
+        // Cgroup v1 can move a single thread instead.
+        let members = if controllers.is_empty() {
+            "cgroup.procs"
+        } else {
+            "tasks"
+        };
         fs::write(cgroup.join(members), "0").during("join the cgroup", &cgroup)?;
     }
     Ok(())
@@ -56,7 +71,9 @@ fn serves(mount: &Mount, controllers: &str) -> bool {
         "" => mount.fs_type == "cgroup2",
         _ => {
             mount.fs_type == "cgroup"
-                && controllers.split(',').all(|c| mount.fs_options.split(',').any(|o| o == c))
+                && controllers
+                    .split(',')
+                    .all(|c| mount.fs_options.split(',').any(|o| o == c))
         }
     }
 }

@@ -1,10 +1,12 @@
-//! Finding a container's main process, such that no process outside its pod can be mistaken for it.
+//! Finds a container's main process. No process outside the pod can be mistaken for it.
 
 use std::io;
 
 use rustix::process::Signal;
 
-use super::process::{self, Pinned, Process};
+use super::process::{
+    Pinned, Process, {self},
+};
 
 pub struct MainProcess {
     pub process: Process,
@@ -13,15 +15,27 @@ pub struct MainProcess {
 
 /// The oldest process in the container's cgroup, or `None` when the container does not run.
 pub fn main_process(pod_uid: &str, container_id: &str) -> io::Result<Option<MainProcess>> {
-    let is_member = |pid: &i32| is_in_container(&process::read(*pid, "cgroup"), pod_uid, container_id);
-    let members: Vec<Process> = process::all_ids().filter(is_member).filter_map(Process::find).collect();
-    // Start times are coarse, so a first child may tie with its parent.
+    let is_member =
+        |pid: &i32| is_in_container(&process::read(*pid, "cgroup"), pod_uid, container_id);
+    let members: Vec<Process> = process::all_ids()
+        .filter(is_member)
+        .filter_map(Process::find)
+        .collect();
+    // Start times are coarse, so a first child may have the same start time as its parent.
     let is_child = |process: &Process| members.iter().any(|member| member.pid == process.parent);
-    let oldest =
-        members.iter().filter(|member| !is_child(member)).min_by_key(|member| (member.started, member.pid));
-    let Some(process) = oldest.cloned() else { return Ok(None) };
-    // Asked again once pinned: from then on the id is either this process's, or the signal fails.
-    Ok(process.pin()?.filter(|_| is_member(&process.pid)).map(|pinned| MainProcess { process, pinned }))
+    let oldest = members
+        .iter()
+        .filter(|member| !is_child(member))
+        .min_by_key(|member| (member.started, member.pid));
+    let Some(process) = oldest.cloned() else {
+        return Ok(None);
+    };
+    // Check the cgroup again after pinning. From then on, either the PID belongs to this process or
+    // the signal fails.
+    Ok(process
+        .pin()?
+        .filter(|_| is_member(&process.pid))
+        .map(|pinned| MainProcess { process, pinned }))
 }
 
 impl MainProcess {
@@ -29,13 +43,14 @@ impl MainProcess {
         self.pinned.signal(signal)
     }
 
-    /// Whether it is process 1 of its namespace. With `shareProcessNamespace` or `hostPID` it is not.
+    /// Whether the process is PID 1 in its namespace. It is not with `shareProcessNamespace` or
+    /// `hostPID`.
     pub fn is_init(&self) -> bool {
         process::status_field(self.process.pid, "NSpid")
             .is_some_and(|ids| ids.split_whitespace().next_back() == Some("1"))
     }
 
-    /// Whether it has a handler for the signal, or collects it as tini and dumb-init do.
+    /// Whether the process has a handler for the signal, or waits for it as tini and dumb-init do.
     pub fn handles(&self, signal: Signal) -> bool {
         let in_mask = |field| {
             let mask = process::status_field(self.process.pid, field);
@@ -48,11 +63,15 @@ impl MainProcess {
     }
 }
 
-/// The pod that a cgroup name stands for: `pod<uid>` under cgroupfs, `<...>-pod<u_i_d>.slice` under systemd.
+/// Returns the pod UID in a cgroup's name. The name is `pod<uid>` under cgroupfs, and
+/// `<...>-pod<u_i_d>.slice` under systemd.
 fn pod_of(name: &str) -> Option<String> {
     match name.split_once(".slice") {
         Some((slice, _)) => Some(slice.rsplit_once("-pod")?.1.replace('_', "-")),
-        None => name.strip_prefix("pod").filter(|uid| uid.len() >= 32).map(str::to_owned),
+        None => name
+            .strip_prefix("pod")
+            .filter(|uid| uid.len() >= 32)
+            .map(str::to_owned),
     }
 }
 
@@ -62,27 +81,35 @@ fn is_in_container(cgroups: &str, pod_uid: &str, container_id: &str) -> bool {
         !name.contains("conmon")
             && name.trim_end_matches(".scope").rsplit(['-', ':']).next() == Some(container_id)
     };
-    cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2)).any(|path| {
-        // Only the outermost pod counts: a container may name the cgroups beneath its own as it likes.
-        let mut names = path.split('/').skip_while(|name| pod_of(name).is_none());
-        names.next().is_some_and(|pod| {
-            pod_of(pod).as_deref() == Some(pod_uid)
-                && (names_container(pod) || names.next().is_some_and(names_container))
+    cgroups
+        .lines()
+        .filter_map(|line| line.splitn(3, ':').nth(2))
+        .any(|path| {
+            // Only the outermost pod counts: a container may name the cgroups beneath its own as it
+            // likes.
+            let mut names = path.split('/').skip_while(|name| pod_of(name).is_none());
+            names.next().is_some_and(|pod| {
+                pod_of(pod).as_deref() == Some(pod_uid)
+                    && (names_container(pod) || names.next().is_some_and(names_container))
+            })
         })
-    })
 }
 
 /// Whether any process of the pod runs, its sandbox included.
 pub fn pod_runs(pod_uid: &str) -> bool {
     let is_member = |pid| {
-        process::read(pid, "cgroup").split(['/', '\n']).any(|name| pod_of(name).as_deref() == Some(pod_uid))
+        process::read(pid, "cgroup")
+            .split(['/', '\n'])
+            .any(|name| pod_of(name).as_deref() == Some(pod_uid))
     };
     process::all_ids().any(is_member)
 }
 
 /// The UID of the pod that the process belongs to.
 pub fn pod_uid_of(pid: i32) -> Option<String> {
-    process::read(pid, "cgroup").split(['/', '\n']).find_map(pod_of)
+    process::read(pid, "cgroup")
+        .split(['/', '\n'])
+        .find_map(pod_of)
 }
 
 /// Whether the process belongs to any pod.

@@ -1,4 +1,4 @@
-//! Formatting, checking, mounting and growing filesystems, with the host's own tools.
+//! Formats, checks, mounts and grows filesystems with the host's own tools.
 
 use std::{
     collections::HashMap,
@@ -15,13 +15,13 @@ use super::{
 };
 use crate::support::abbreviate;
 
-/// For tools that take time in proportion to the disk, and that it would do harm to kill.
-const LONG: Duration = Duration::from_secs(6 * 3600);
-const SHORT: Duration = Duration::from_secs(90);
-const DEVICE_PATIENCE: Duration = Duration::from_secs(20);
+/// The timeout for tools that take longer on a larger disk, and that are harmful to kill.
+const LONG_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(90);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How much of each end of a device must be zero for it to count as blank.
 const BLANK_SPAN: u64 = 1 << 20;
-/// A filesystem leaves the end of its device unused if that is too small to hold its own bookkeeping.
+/// A filesystem leaves the end of its device unused if that part is too small for its own metadata.
 const UNUSED_END: u64 = 8 << 20;
 const BTRFS_SYSFS: &str = "/sys/fs/btrfs";
 
@@ -32,14 +32,22 @@ pub enum DiskError {
     #[error("the node has no {0} command: install it there")]
     ToolMissing(String),
     #[error("{tool} failed ({end}): {output}")]
-    Tool { tool: String, end: String, output: String },
-    #[error("the driver named the device {0:?}, which did not appear on the node: check its attach call")]
+    Tool {
+        tool: String,
+        end: String,
+        output: String,
+    },
+    #[error(
+        "the driver named the device {0:?}, which did not appear on the node: check its attach call"
+    )]
     NoDevice(String),
     #[error(
         "fsck found errors on {device} that it could not repair: run fsck on it by hand. It said: {output}"
     )]
     Damaged { device: String, output: String },
-    #[error("cannot grow a {0} filesystem: implement expandfs in the driver, or use ext4, xfs or btrfs")]
+    #[error(
+        "cannot grow a {0} filesystem: implement expandfs in the driver, or use ext4, xfs or btrfs"
+    )]
     CannotGrow(String),
     #[error(
         "{0} is a copy of a btrfs filesystem that this node has mounted, and this kernel cannot tell the two \
@@ -77,8 +85,13 @@ impl Disks<'_> {
             return Err(DiskError::ToolMissing(tool.to_owned()));
         }
         let arguments = command[1..].iter().map(ToString::to_string).collect();
-        let outcome = self.runner.run(Path::new(tool), arguments, timeout, Some((self.lock, tool))).await;
-        let output = format!("{}\n{}", outcome.stdout, outcome.stderr).trim().to_owned();
+        let outcome = self
+            .runner
+            .run(Path::new(tool), arguments, timeout, Some((self.lock, tool)))
+            .await;
+        let output = format!("{}\n{}", outcome.stdout, outcome.stderr)
+            .trim()
+            .to_owned();
         let end = match outcome.end {
             End::Exited(code) if expected.contains(&code) => return Ok((code, output)),
             End::Exited(code) => format!("exit code {code}"),
@@ -87,20 +100,26 @@ impl Disks<'_> {
             End::Overlapped => "an earlier call still runs".to_owned(),
             End::NotStarted { message, .. } => message,
         };
-        Err(DiskError::Tool { tool: tool.to_owned(), end, output: summary(&output) })
+        Err(DiskError::Tool {
+            tool: tool.to_owned(),
+            end,
+            output: summary(&output),
+        })
     }
 
     /// Waits for udev, where the host runs it, and then for the device's node.
     pub async fn wait_for(&self, device: &str) -> Result<(), DiskError> {
         if Path::new("/run/udev/control").exists()
-            && let Err(error) = self.run(&["udevadm", "settle", "--timeout=30"], SHORT, &[0]).await
+            && let Err(error) = self
+                .run(&["udevadm", "settle", "--timeout=30"], SHORT_TIMEOUT, &[0])
+                .await
         {
             tracing::warn!(%error, device, "udev did not settle");
         }
         let start = Instant::now();
-        // Only an absolute path can be handed to a tool without being read as an option.
+        // Require an absolute path, because a tool could read any other as an option.
         while !(device.starts_with('/') && files::resolve(device.as_ref()).await.is_ok()) {
-            if !device.starts_with('/') || start.elapsed() > DEVICE_PATIENCE {
+            if !device.starts_with('/') || start.elapsed() > DEVICE_TIMEOUT {
                 return Err(DiskError::NoDevice(device.to_owned()));
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -109,23 +128,51 @@ impl Disks<'_> {
     }
 
     pub async fn content(&self, device: &str) -> Result<Content, DiskError> {
-        let (code, output) = self.run(&["blkid", "-p", "-o", "export", device], SHORT, &[0, 2, 8]).await?;
-        let tags: HashMap<&str, &str> = output.lines().filter_map(|line| line.split_once('=')).collect();
-        Ok(match (tags.get("PTTYPE"), tags.get("TYPE"), tags.get("USAGE")) {
-            _ if code == 8 => Content::Other("the signatures of several filesystems".to_owned()),
-            (Some(table), ..) => Content::Other(format!("a {table} partition table")),
-            (_, Some(kind), Some(&"filesystem") | None) => Content::Filesystem((*kind).to_owned()),
-            (_, Some(kind), _) => Content::Other(format!("{kind} data")),
-            // blkid also finds nothing on a device that it cannot read, or whose format it does not know.
-            _ if off_thread_within(SHORT, Path::new(device), ends_are_zero).await? => Content::Blank,
-            _ => Content::Unknown,
-        })
+        let (code, output) = self
+            .run(
+                &["blkid", "-p", "-o", "export", device],
+                SHORT_TIMEOUT,
+                &[0, 2, 8],
+            )
+            .await?;
+        let tags: HashMap<&str, &str> = output
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .collect();
+        Ok(
+            match (tags.get("PTTYPE"), tags.get("TYPE"), tags.get("USAGE")) {
+                _ if code == 8 => {
+                    Content::Other("the signatures of several filesystems".to_owned())
+                }
+                (Some(table), ..) => Content::Other(format!("a {table} partition table")),
+                (_, Some(kind), Some(&"filesystem") | None) => {
+                    Content::Filesystem((*kind).to_owned())
+                }
+                (_, Some(kind), _) => Content::Other(format!("{kind} data")),
+                // blkid also finds nothing on a device that it cannot read, or whose format it does
+                // not know.
+                _ if off_thread_within(SHORT_TIMEOUT, Path::new(device), ends_are_zero).await? => {
+                    Content::Blank
+                }
+                _ => Content::Unknown,
+            },
+        )
     }
 
     pub async fn format(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
         let tool = format!("mkfs.{fs_type}");
-        let options: &[&str] = if fs_type.starts_with("ext") { &["-F", "-m0"] } else { &[] };
-        self.run(&[&[&*tool], options, &[device]].concat(), LONG, &[0]).await.map(drop)
+        let options: &[&str] = if fs_type.starts_with("ext") {
+            &["-F", "-m0"]
+        } else {
+            &[]
+        };
+        self.run(
+            &[&[&*tool], options, &[device]].concat(),
+            LONG_TIMEOUT,
+            &[0],
+        )
+        .await
+        .map(drop)
     }
 
     /// Repairs what is safe to repair. xfs and btrfs do that themselves when mounted.
@@ -141,12 +188,22 @@ impl Disks<'_> {
 
     async fn fsck(&self, command: &[&str], device: &str) -> Result<(), DiskError> {
         const UNCORRECTED: i32 = 4;
-        let (code, output) = self.run(command, LONG, &Vec::from_iter(0..16)).await?;
+        let (code, output) = self
+            .run(command, LONG_TIMEOUT, &Vec::from_iter(0..16))
+            .await?;
         if code & UNCORRECTED != 0 {
-            return Err(DiskError::Damaged { device: device.to_owned(), output: summary(&output) });
+            return Err(DiskError::Damaged {
+                device: device.to_owned(),
+                output: summary(&output),
+            });
         }
         if code != 0 {
-            tracing::warn!(device, code, output = summary(&output), "fsck had something to say");
+            tracing::warn!(
+                device,
+                code,
+                output = summary(&output),
+                "fsck had something to say"
+            );
         }
         Ok(())
     }
@@ -159,24 +216,48 @@ impl Disks<'_> {
         options: &[String],
     ) -> Result<(), DiskError> {
         // Without `nouuid`, xfs refuses a restored copy while its original is mounted.
-        let defaults = if fs_type == "xfs" { "defaults,nouuid" } else { "defaults" };
+        let defaults = if fs_type == "xfs" {
+            "defaults,nouuid"
+        } else {
+            "defaults"
+        };
         let options = [&[defaults.to_owned()], options].concat().join(",");
-        let command = ["mount", "-t", fs_type, "-o", &options, device, &folder.to_string_lossy()];
-        self.run(&command, SHORT, &[0]).await.map(drop)
+        let command = [
+            "mount",
+            "-t",
+            fs_type,
+            "-o",
+            &options,
+            device,
+            &folder.to_string_lossy(),
+        ];
+        self.run(&command, SHORT_TIMEOUT, &[0]).await.map(drop)
     }
 
-    /// Before Linux 6.7, btrfs takes a restored copy for a second path to its mounted original. On such a
-    /// kernel the copy gets an ID of its own, which changes only its superblock.
-    pub async fn separate_btrfs_copy(&self, device: &str, may_write: bool) -> Result<(), DiskError> {
+    /// Gives a restored btrfs copy its own filesystem ID, which changes only its superblock. This
+    /// is needed before Linux 6.7, where btrfs mistakes the copy for a second path to its mounted
+    /// original.
+    pub async fn separate_btrfs_copy(
+        &self,
+        device: &str,
+        may_write: bool,
+    ) -> Result<(), DiskError> {
         if Path::new(BTRFS_SYSFS).join("features/temp_fsid").exists() || is_in_use(device).await? {
             return Ok(());
         }
-        let (_, id) = self.run(&["blkid", "-p", "-s", "UUID", "-o", "value", device], SHORT, &[0]).await?;
+        let (_, id) = self
+            .run(
+                &["blkid", "-p", "-s", "UUID", "-o", "value", device],
+                SHORT_TIMEOUT,
+                &[0],
+            )
+            .await?;
         if Path::new(BTRFS_SYSFS).join(id).join("devices").exists() {
             if !may_write {
                 return Err(DiskError::BtrfsCopy(device.to_owned()));
             }
-            self.run(&["btrfstune", "-m", device], LONG, &[0]).await?;
+            self.run(&["btrfstune", "-m", device], LONG_TIMEOUT, &[0])
+                .await?;
         }
         Ok(())
     }
@@ -186,25 +267,38 @@ impl Disks<'_> {
         self.refresh_size(device).await?;
         let fs_type = fs_type.to_owned();
         let compare = move |device: &Path| {
-            let (used, available) = (superblock::filesystem_size(device, &fs_type)?, size(device)?);
+            let (used, available) = (
+                superblock::filesystem_size(device, &fs_type)?,
+                size(device)?,
+            );
             Ok(used.is_some_and(|used| available.saturating_sub(used) >= UNUSED_END))
         };
-        Ok(off_thread_within(SHORT, Path::new(device), compare).await?)
+        Ok(off_thread_within(SHORT_TIMEOUT, Path::new(device), compare).await?)
     }
 
-    /// Grows an ext2, ext3 or ext4 filesystem that nothing has mounted. `resize2fs` wants a full check first.
+    /// Grows an ext2, ext3 or ext4 filesystem that nothing has mounted. `resize2fs` wants a full
+    /// check first.
     pub async fn grow_unmounted(&self, device: &str) -> Result<(), DiskError> {
         self.fsck(&["e2fsck", "-f", "-p", device], device).await?;
-        self.run(&["resize2fs", device], LONG, &[0]).await.map(drop)
+        self.run(&["resize2fs", device], LONG_TIMEOUT, &[0])
+            .await
+            .map(drop)
     }
 
     pub async fn remount_writable(&self, folder: &Path) -> Result<(), DiskError> {
-        self.run(&["mount", "-o", "remount,rw", &folder.to_string_lossy()], SHORT, &[0]).await.map(drop)
+        self.run(
+            &["mount", "-o", "remount,rw", &folder.to_string_lossy()],
+            SHORT_TIMEOUT,
+            &[0],
+        )
+        .await
+        .map(drop)
     }
 
     /// Grows the filesystem mounted on `folder` to the size of its device.
     pub async fn grow(&self, folder: &Path) -> Result<(), DiskError> {
-        let mount = mountinfo::at(folder)?.ok_or_else(|| DiskError::CannotGrow("missing".to_owned()))?;
+        let mount =
+            mountinfo::at(folder)?.ok_or_else(|| DiskError::CannotGrow("missing".to_owned()))?;
         let (device, folder) = (mount.source.to_string_lossy(), folder.to_string_lossy());
         let command: &[&str] = match &*mount.fs_type {
             "ext3" | "ext4" => &["resize2fs", &device],
@@ -213,16 +307,21 @@ impl Disks<'_> {
             other => return Err(DiskError::CannotGrow(other.to_owned())),
         };
         self.refresh_size(&device).await?;
-        self.run(command, LONG, &[0]).await.map(drop)
+        self.run(command, LONG_TIMEOUT, &[0]).await.map(drop)
     }
 
-    /// A loop device keeps its size until it is told that its file has grown.
+    /// Updates a loop device's size. The device keeps its old size until it is told that its file
+    /// has grown.
     pub async fn refresh_size(&self, device: &str) -> Result<(), DiskError> {
         let is_loop = |device: &Path| {
-            Ok(BlockDevice::at(device).as_ref().and_then(loop_device::backing_path).is_some())
+            Ok(BlockDevice::at(device)
+                .as_ref()
+                .and_then(loop_device::backing_path)
+                .is_some())
         };
-        if off_thread_within(SHORT, Path::new(device), is_loop).await? {
-            self.run(&["losetup", "--set-capacity", device], SHORT, &[0]).await?;
+        if off_thread_within(SHORT_TIMEOUT, Path::new(device), is_loop).await? {
+            self.run(&["losetup", "--set-capacity", device], SHORT_TIMEOUT, &[0])
+                .await?;
         }
         Ok(())
     }
@@ -234,30 +333,50 @@ impl Disks<'_> {
         }
         let mode: &[&str] = if read_only { &["--read-only"] } else { &[] };
         let backing = backing.to_string_lossy();
-        let (_, output) =
-            self.run(&[&["losetup", "--find", "--show"], mode, &[&backing]].concat(), SHORT, &[0]).await?;
+        let (_, output) = self
+            .run(
+                &[&["losetup", "--find", "--show"], mode, &[&backing]].concat(),
+                SHORT_TIMEOUT,
+                &[0],
+            )
+            .await?;
         Ok(output.lines().next().unwrap_or_default().into())
     }
 
     pub async fn detach_loop(&self, backing: &Path) -> Result<(), DiskError> {
         if let Some(device) = loop_device::with_backing_path(backing) {
-            self.run(&["losetup", "--detach", &device.path().to_string_lossy()], SHORT, &[0]).await?;
+            self.run(
+                &["losetup", "--detach", &device.path().to_string_lossy()],
+                SHORT_TIMEOUT,
+                &[0],
+            )
+            .await?;
         }
         Ok(())
     }
 }
 
-/// fsck cannot tell that an image file is mounted, and would replay the journal under the kernel's feet.
+/// Whether the device or image file is in use. fsck cannot tell that an image file is mounted, and
+/// would replay the journal while the kernel is using the filesystem.
 pub async fn is_in_use(device: &str) -> Result<bool, HostError> {
-    Ok(!DiskSet::named(device.as_ref(), false).await?.busy().await?.is_empty())
+    Ok(!DiskSet::named(device.as_ref(), false)
+        .await?
+        .busy()
+        .await?
+        .is_empty())
 }
 
 fn summary(output: &str) -> String {
-    abbreviate(&output.split_whitespace().collect::<Vec<_>>().join(" "), 500)
+    abbreviate(
+        &output.split_whitespace().collect::<Vec<_>>().join(" "),
+        500,
+    )
 }
 
 pub fn size(device: &Path) -> Result<u64, HostError> {
-    File::open(device).and_then(|mut file| file.seek(SeekFrom::End(0))).during("measure", device)
+    File::open(device)
+        .and_then(|mut file| file.seek(SeekFrom::End(0)))
+        .during("measure", device)
 }
 
 fn ends_are_zero(device: &Path) -> Result<bool, HostError> {
@@ -267,7 +386,8 @@ fn ends_are_zero(device: &Path) -> Result<bool, HostError> {
     let mut are_zero = true;
     // Both ends are read in any case. A read error may be the reason that blkid found no signature.
     for offset in [0, size.saturating_sub(BLANK_SPAN)] {
-        file.read_exact_at(&mut span, offset).during("read", device)?;
+        file.read_exact_at(&mut span, offset)
+            .during("read", device)?;
         are_zero &= span.iter().all(|byte| *byte == 0);
     }
     Ok(are_zero)

@@ -1,8 +1,12 @@
-//! Writing files whole or not at all, and removing them without ever crossing into a mount.
+//! Writes files atomically, and removes them without ever crossing into a mount.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions},
-    io::{self, Read},
+    fs::{
+        DirBuilder, File, Permissions, {self},
+    },
+    io::{
+        Read, {self},
+    },
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -10,24 +14,33 @@ use std::{
 
 use super::{During, HostError, if_present, mount, mountinfo, off_thread_within};
 
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(20);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The canonical form of a path that a driver named, and that may lie on a filesystem which has stalled.
+/// Returns the canonical form of a path that a driver named. The lookup has a timeout, because the
+/// path may be on a stalled filesystem.
 pub async fn resolve(path: &Path) -> Result<PathBuf, HostError> {
-    off_thread_within(LOOKUP_PATIENCE, path, |path| path.canonicalize().during("resolve", path)).await
+    off_thread_within(LOOKUP_TIMEOUT, path, |path| {
+        path.canonicalize().during("resolve", path)
+    })
+    .await
 }
 
 pub fn create_folders(path: &Path, mode: u32) -> Result<(), HostError> {
-    // Finding that it exists would ask its filesystem, which may have stalled.
+    // Return early for a mount point. Checking that it exists would query its filesystem, which may
+    // have stalled.
     if mount::state(path).is_ok_and(mount::State::is_mount) {
         return Ok(());
     }
     let create = || DirBuilder::new().recursive(true).mode(mode).create(path);
-    // Another volume's clean-up may remove a parent, which is empty for an instant.
-    create().or_else(|_| create()).or_else(|_| create()).during("create the folder", path)
+    // Retry, because another volume's clean-up may remove a parent folder while it is briefly
+    // empty.
+    create()
+        .or_else(|_| create())
+        .or_else(|_| create())
+        .during("create the folder", path)
 }
 
-/// The entries of a folder; none when it is missing.
+/// Returns the entries of a folder, or none if the folder is missing.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>, HostError> {
     let entries = if_present(fs::read_dir(folder)).during("list", folder)?;
     entries
@@ -39,19 +52,28 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>, HostError> {
 
 /// The last component of a path, as text.
 pub fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// Writes a new file and flushes it to disk. On failure nothing is left.
 pub fn write_new(path: &Path, mut content: impl Read, mode: u32) -> Result<(), HostError> {
     remove_file(path)?;
     let mut write = || -> io::Result<()> {
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path)?;
         io::copy(&mut content, &mut file)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.sync_all()
     };
-    write().inspect_err(|_| drop(fs::remove_file(path))).during("write", path)
+    write()
+        .inspect_err(|_| drop(fs::remove_file(path)))
+        .during("write", path)
 }
 
 /// Replaces a file atomically and durably, by way of a dot-file beside it.
@@ -64,11 +86,15 @@ pub fn replace_from(path: &Path, content: impl Read, mode: u32) -> Result<(), Ho
     let staged = folder.join(format!(".{}.new", name_of(path)));
     create_folders(folder, 0o750)?;
     write_new(&staged, content, mode)?;
-    fs::rename(&staged, path).inspect_err(|_| drop(fs::remove_file(&staged))).during("replace", path)?;
-    File::open(folder).and_then(|folder| folder.sync_all()).during("flush", folder)
+    fs::rename(&staged, path)
+        .inspect_err(|_| drop(fs::remove_file(&staged)))
+        .during("replace", path)?;
+    File::open(folder)
+        .and_then(|folder| folder.sync_all())
+        .during("flush", folder)
 }
 
-/// It refuses when a mount would move along.
+/// Moves a file or folder. Fails if anything is mounted at or beneath it.
 pub fn move_to(path: &Path, destination: &Path) -> Result<(), HostError> {
     refuse_if_mounted(path, "move")?;
     create_folders(destination.parent().unwrap_or(destination), 0o700)?;
@@ -76,16 +102,22 @@ pub fn move_to(path: &Path, destination: &Path) -> Result<(), HostError> {
 }
 
 fn refuse_if_mounted(path: &Path, action: &'static str) -> Result<(), HostError> {
-    let Some(mount) = mountinfo::under(path)?.into_iter().next() else { return Ok(()) };
-    Err(io::Error::other(format!("{} is still mounted: unmount it", mount.point.display())))
-        .during(action, path)
+    let Some(mount) = mountinfo::under(path)?.into_iter().next() else {
+        return Ok(());
+    };
+    Err(io::Error::other(format!(
+        "{} is still mounted: unmount it",
+        mount.point.display()
+    )))
+    .during(action, path)
 }
 
-/// Removes a folder that was a mount point. What it holds, apart from empty folders, is moved into `keep`,
-/// and the result says whether there was any.
+/// Removes a folder that was a mount point. Its contents, apart from empty folders, are moved into
+/// `keep`. Returns whether anything was moved.
 ///
-/// When a mount point is removed, the kernel detaches the copies of its mount in every other namespace. A
-/// rename would leave them. The call waits while their filesystem writes out its last data.
+/// When a mount point is removed, the kernel detaches the copies of its mount in every other
+/// namespace. A rename would leave them mounted. The call blocks while their filesystem writes out
+/// its last data.
 pub fn remove_mount_point(folder: &Path, keep: &Path) -> Result<bool, HostError> {
     match remove_entry(folder) {
         Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
@@ -96,12 +128,14 @@ pub fn remove_mount_point(folder: &Path, keep: &Path) -> Result<bool, HostError>
     let entries = list(folder)?;
     for entry in &entries {
         create_folders(keep, 0o700)?;
-        fs::rename(entry, keep.join(entry.file_name().unwrap_or_default())).during("move", entry)?;
+        fs::rename(entry, keep.join(entry.file_name().unwrap_or_default()))
+            .during("move", entry)?;
     }
     remove_entry(folder).map(|()| !entries.is_empty())
 }
 
-/// Like [`remove_mount_point`], for a folder that has to stay. It has no effect on one that holds files.
+/// Like [`remove_mount_point`], but creates the folder again. A folder that holds files is not
+/// removed.
 pub fn renew_mount_point(folder: &Path) -> Result<(), HostError> {
     refuse_if_mounted(folder, "remove")?;
     remove_empty_children(folder)?;
@@ -110,7 +144,8 @@ pub fn renew_mount_point(folder: &Path) -> Result<(), HostError> {
 
 /// Removes an empty folder and makes it again, with the same owner and mode.
 pub fn renew_folder(folder: &Path) -> Result<(), HostError> {
-    let Ok(old) = fs::symlink_metadata(folder).and_then(|old| fs::remove_dir(folder).map(|()| old)) else {
+    let Ok(old) = fs::symlink_metadata(folder).and_then(|old| fs::remove_dir(folder).map(|()| old))
+    else {
         return Ok(());
     };
     create_folders(folder, 0o700)?;
@@ -119,17 +154,20 @@ pub fn renew_folder(folder: &Path) -> Result<(), HostError> {
         .during("restore", folder)
 }
 
-/// Some drivers mount on a folder beneath the one that they are given.
+/// Removes empty subfolders. Some drivers mount on a subfolder of the folder that they are given.
 fn remove_empty_children(folder: &Path) -> Result<(), HostError> {
     list(folder).map(|entries| entries.iter().for_each(|entry| drop(fs::remove_dir(entry))))
 }
 
 /// Removes a file or a symlink, if it is there.
 pub fn remove_file(path: &Path) -> Result<(), HostError> {
-    if_present(fs::remove_file(path)).map(drop).during("remove", path)
+    if_present(fs::remove_file(path))
+        .map(drop)
+        .during("remove", path)
 }
 
-/// Removes an empty folder, a file or a symlink, if it is there. The kernel refuses for a mount point.
+/// Removes an empty folder, a file or a symlink, if it is there. The kernel refuses for a mount
+/// point.
 pub fn remove_entry(path: &Path) -> Result<(), HostError> {
     match if_present(fs::remove_dir(path)) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => remove_file(path),
@@ -139,14 +177,18 @@ pub fn remove_entry(path: &Path) -> Result<(), HostError> {
 
 /// Removes the path's ancestors below `root` for as long as they are empty.
 pub fn remove_empty_parents(path: &Path, root: &Path) {
-    for parent in path.ancestors().skip(1).take_while(|parent| *parent != root && parent.starts_with(root)) {
+    for parent in path
+        .ancestors()
+        .skip(1)
+        .take_while(|parent| *parent != root && parent.starts_with(root))
+    {
         if if_present(fs::remove_dir(parent)).is_err() {
             break;
         }
     }
 }
 
-/// Removes a tree that Flexor made. It refuses at any mount, and follows no symlink.
+/// Removes a tree that Flexor made. Fails at any mount point, and does not follow symlinks.
 pub fn remove_tree(path: &Path) -> Result<(), HostError> {
     let Some(metadata) = if_present(fs::symlink_metadata(path)).during("inspect", path)? else {
         return Ok(());
@@ -155,7 +197,9 @@ pub fn remove_tree(path: &Path) -> Result<(), HostError> {
         if mount::state(path)?.is_mount() {
             return Err(io::Error::other("it is a mount point")).during("remove", path);
         }
-        list(path)?.iter().try_for_each(|entry| remove_tree(entry))?;
+        list(path)?
+            .iter()
+            .try_for_each(|entry| remove_tree(entry))?;
     }
     remove_entry(path)
 }
@@ -171,12 +215,17 @@ pub fn is_occupied(path: &Path) -> Result<bool, HostError> {
     }
 }
 
-/// Changes whenever the file's content, mode or identity does, and costs one `stat`.
+/// A value that changes whenever a file's content, mode or inode changes. Reading it costs one
+/// `stat`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fingerprint(Option<(u64, u64, i64, i64)>);
 
 impl Fingerprint {
     pub fn of(path: &Path) -> Self {
-        Self(fs::metadata(path).ok().map(|stat| (stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec())))
+        Self(
+            fs::metadata(path)
+                .ok()
+                .map(|stat| (stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec())),
+        )
     }
 }

@@ -1,5 +1,5 @@
-//! Telling a dead filesystem from a slow one. A slow one may still write out what it holds, so only a dead one
-//! may be unmounted against its driver's wish.
+//! Tells a dead filesystem from a slow one. A slow one may still write out its data, so only a dead
+//! one may be unmounted when its driver refuses.
 
 use std::{fmt, io, path::Path, time::Duration};
 
@@ -7,45 +7,53 @@ use rustix::io::Errno;
 
 use super::{
     HostError,
-    mount::{self, State},
-    mountinfo::{self, Mount},
+    mount::{
+        State, {self},
+    },
+    mountinfo::{
+        Mount, {self},
+    },
     off_thread_within,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
-/// These stop for good after an error that they cannot repair while they are mounted.
+/// These filesystems stop permanently after an error that they cannot repair while mounted.
 const DISK_FILESYSTEMS: [&str; 5] = ["ext2", "ext3", "ext4", "xfs", "btrfs"];
-/// These answer a `stat` from memory, so asking would prove nothing.
-const NEVER_PROBED: [&str; 7] = ["ext2", "ext3", "ext4", "btrfs", "tmpfs", "devtmpfs", "overlay"];
+/// These filesystems answer a `stat` from memory, so a probe would prove nothing.
+const NEVER_PROBED: [&str; 7] = [
+    "ext2", "ext3", "ext4", "btrfs", "tmpfs", "devtmpfs", "overlay",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// It gives no answer.
+    /// The filesystem does not respond.
     Stalled,
-    /// It gives an error that can pass, as when a server cannot be reached.
+    /// The filesystem returns an error that may be temporary, as when a server cannot be reached.
     Failing(Errno),
-    /// Its FUSE daemon has ended, or its server no longer has the share.
+    /// The FUSE daemon has exited, or the server no longer has the share.
     Disconnected(Errno),
-    /// The kernel has stopped it, after an error on its disk.
+    /// The kernel has stopped the filesystem after an error on its disk.
     ShutDown,
 }
 
 impl Fault {
-    /// Whether no write can land any more.
+    /// Whether writes can no longer reach the storage.
     pub fn is_dead(self) -> bool {
         matches!(self, Self::Disconnected(_) | Self::ShutDown)
     }
 
     fn of_error(errno: Errno, mount: &Mount) -> Self {
         match errno {
-            Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE | Errno::NOENT => Self::Disconnected(errno),
+            Errno::NOTCONN | Errno::CONNABORTED | Errno::STALE | Errno::NOENT => {
+                Self::Disconnected(errno)
+            }
             _ if is_on_disk(mount) => Self::ShutDown,
             _ => Self::Failing(errno),
         }
     }
 }
 
-/// It completes a sentence that begins with the volume.
+/// The text completes a sentence whose subject is the volume.
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -58,11 +66,15 @@ impl fmt::Display for Fault {
                 )
             }
             Self::Disconnected(errno) => {
-                write!(f, "is broken, since its daemon or its server has gone: {}", io::Error::from(errno))
+                write!(
+                    f,
+                    "is broken, since its daemon or its server has gone: {}",
+                    io::Error::from(errno)
+                )
             }
-            Self::ShutDown => {
-                f.write_str("is broken, since the kernel has stopped its filesystem: see dmesg on the node")
-            }
+            Self::ShutDown => f.write_str(
+                "is broken, since the kernel has stopped its filesystem: see dmesg on the node",
+            ),
         }
     }
 }
@@ -78,16 +90,22 @@ pub fn needs_probe(mount: &Mount) -> bool {
 /// Whether the mount table shows that the kernel has stopped this mount's filesystem.
 pub fn is_shut_down(mount: &Mount, table: &[Mount]) -> bool {
     let has = |option| mount.has_fs_option(option);
-    // Older kernels, and btrfs, only make the filesystem read-only, while its first mount still says `rw`.
-    // A later mount proves nothing: the kubelet clears the `ro` of a subPath's bind.
+    // Older kernels, and btrfs, only make the filesystem read-only, while its first mount still
+    // says `rw`. Later mounts prove nothing, because the kubelet clears `ro` on a subPath's bind
+    // mount.
     let was_writable = || {
-        table.iter().find(|other| other.device == mount.device).is_some_and(|first| first.has_option("rw"))
+        table
+            .iter()
+            .find(|other| other.device == mount.device)
+            .is_some_and(|first| first.has_option("rw"))
     };
     is_on_disk(mount)
-        && (["abort", "emergency_ro", "shutdown"].into_iter().any(has) || has("ro") && was_writable())
+        && (["abort", "emergency_ro", "shutdown"].into_iter().any(has)
+            || has("ro") && was_writable())
 }
 
-/// Asks each filesystem, and so can hang. A fault that can pass counts before one that cannot.
+/// Queries each filesystem, and so can hang. If there are several faults, a temporary one is
+/// returned rather than a permanent one.
 pub fn probe(mounts: &[Mount]) -> Result<Option<Fault>, HostError> {
     let mut faults = vec![];
     for mount in mounts {
@@ -98,16 +116,23 @@ pub fn probe(mounts: &[Mount]) -> Result<Option<Fault>, HostError> {
     Ok(faults.into_iter().min_by_key(|fault| fault.is_dead()))
 }
 
-/// The fault of the filesystems at or beneath the folder, from the mount table and the kernel's caches alone.
+/// Returns the fault of the disk filesystems at or beneath the folder. Uses only the mount table
+/// and the kernel's caches.
 pub fn disk_fault(folder: &Path) -> Result<Option<Fault>, HostError> {
     let table = mountinfo::read()?;
-    let mut mounts = table.iter().filter(|mount| mount.point.starts_with(folder) && is_on_disk(mount));
-    let gives_errors =
-        |mount: &Mount| mount.point == folder && matches!(mount::state(folder), Ok(State::Broken(_)));
-    Ok(mounts.any(|mount| is_shut_down(mount, &table) || gives_errors(mount)).then_some(Fault::ShutDown))
+    let mut mounts = table
+        .iter()
+        .filter(|mount| mount.point.starts_with(folder) && is_on_disk(mount));
+    let gives_errors = |mount: &Mount| {
+        mount.point == folder && matches!(mount::state(folder), Ok(State::Broken(_)))
+    };
+    Ok(mounts
+        .any(|mount| is_shut_down(mount, &table) || gives_errors(mount))
+        .then_some(Fault::ShutDown))
 }
 
-/// The fault of the filesystems at or beneath the folder. It waits up to ten seconds for them to answer.
+/// Returns the fault of the filesystems at or beneath the folder. Waits up to ten seconds for them
+/// to respond.
 pub async fn fault(folder: &Path) -> Option<Fault> {
     let look = |folder: &Path| Ok(probe(&mountinfo::under(folder)?)?.or(disk_fault(folder)?));
     off_thread_within(PROBE_TIMEOUT, folder, look)
@@ -125,11 +150,17 @@ mod tests {
 
     fn mount(options: &str, fs_type: &str, fs_options: &str) -> Mount {
         let [options, fs_type, fs_options] = [options, fs_type, fs_options].map(str::to_owned);
-        Mount { device: "7:0".into(), options, fs_type, fs_options, ..Mount::default() }
+        Mount {
+            device: "7:0".into(),
+            options,
+            fs_type,
+            fs_options,
+            ..Mount::default()
+        }
     }
 
     #[test]
-    fn each_kernels_sign_of_a_stopped_filesystem_is_read() {
+    fn a_stopped_filesystem_is_detected_on_old_and_new_kernels() {
         for (options, fs_type, fs_options, expected) in [
             ("rw", "ext4", "rw,errors=remount-ro", false),
             ("rw", "ext4", "rw,abort,emergency_ro", true),

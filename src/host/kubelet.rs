@@ -1,5 +1,5 @@
-//! Finding the kubelet's paths: from the running kubelet's flags and config, then from where distributions
-//! keep them.
+//! Finds the kubelet's paths. It reads the running kubelet's flags and config first, and then tries
+//! the places that Kubernetes distributions use.
 
 use std::{
     collections::BTreeMap,
@@ -13,8 +13,11 @@ use super::{container, files, namespaces, process};
 
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const DEFAULT_PLUGIN_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
-const KNOWN_ROOTS: [&str; 3] =
-    ["/var/lib/k0s/kubelet", "/var/snap/microk8s/common/var/lib/kubelet", DEFAULT_ROOT];
+const KNOWN_ROOTS: [&str; 3] = [
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/common/var/lib/kubelet",
+    DEFAULT_ROOT,
+];
 const KNOWN_PLUGIN_DIRS: [&str; 7] = [
     "/home/kubernetes/flexvolume",                  // GKE
     "/etc/kubernetes/volumeplugins",                // AKS
@@ -38,7 +41,8 @@ const KNOWN_KUBECONFIGS: [&str; 8] = [
 const K3S_KUBECONFIG: &str = "var/lib/rancher/k3s/agent/kubelet.kubeconfig";
 const K3S_DROP_INS: &str = "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d";
 const K3S_CONFIG: &str = "etc/rancher/k3s/config.yaml";
-/// What systemd tells a service about itself. A driver must not speak for the kubelet's unit.
+/// The variables in which systemd describes a service to itself. They are not passed on, because a
+/// driver must not act as the kubelet's unit.
 const UNIT_VARIABLES: [&str; 7] = [
     "NOTIFY_SOCKET",
     "INVOCATION_ID",
@@ -49,7 +53,7 @@ const UNIT_VARIABLES: [&str; 7] = [
     "MEMORY_PRESSURE_",
 ];
 
-/// The paths that one source of knowledge gives.
+/// The kubelet's paths according to one source, such as its flags.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hints {
@@ -62,10 +66,10 @@ pub struct Hints {
 pub struct Kubelet {
     pub root: PathBuf,
     pub plugin_dir: PathBuf,
-    /// No flag and no running kubelet has named the plugin folder.
+    /// True if neither a flag nor a running kubelet has named the plugin folder.
     pub is_plugin_dir_guessed: bool,
     pub kubeconfig: Option<PathBuf>,
-    /// What drivers and exec plugins get when the kubelet runs them.
+    /// The environment that drivers and exec plugins get when the kubelet runs them.
     pub environment: BTreeMap<String, String>,
     pub process: Option<KubeletProcess>,
 }
@@ -77,42 +81,59 @@ pub struct KubeletProcess {
 }
 
 impl KubeletProcess {
-    /// One that is ending has no command line any more.
-    pub fn still_runs(&self) -> bool {
+    /// Whether this kubelet is still running. A process that is exiting has an empty command line.
+    pub fn is_still_running(&self) -> bool {
         !self.command_line.is_empty() && process::read(self.pid, "cmdline") == self.command_line
     }
 }
 
 impl Kubelet {
-    /// Another environment is no such change, since some of it may differ at every start.
+    /// Whether the paths have changed, or the environment has become known. Other changes to the
+    /// environment do not count, because some variables may differ at every start.
     pub fn is_outdated_by(&self, now: &Self) -> bool {
-        (&self.root, &self.plugin_dir, &self.kubeconfig) != (&now.root, &now.plugin_dir, &now.kubeconfig)
+        (&self.root, &self.plugin_dir, &self.kubeconfig)
+            != (&now.root, &now.plugin_dir, &now.kubeconfig)
             || (self.environment.is_empty() && !now.environment.is_empty())
     }
 }
 
-/// `memory` is a file that keeps the last sighting, for an agent that starts while the kubelet restarts.
-pub fn discover(overrides: Hints, memory: &Path) -> Kubelet {
-    let remembered = || serde_json::from_slice::<Hints>(&fs::read(memory).ok()?).ok();
-    let running =
-        running_kubelet().map(|pid| KubeletProcess { pid, command_line: process::read(pid, "cmdline") });
-    // A kubelet that ends meanwhile would seem to have no flags and no config.
+/// Finds the kubelet's paths. `cache_file` is a file that caches the paths that were last seen, for an
+/// agent that starts while the kubelet is restarting.
+pub fn discover(overrides: Hints, cache_file: &Path) -> Kubelet {
+    let cached = || serde_json::from_slice::<Hints>(&fs::read(cache_file).ok()?).ok();
+    let running = running_kubelet().map(|pid| KubeletProcess {
+        pid,
+        command_line: process::read(pid, "cmdline"),
+    });
+    // Check afterwards that the kubelet still runs. One that exits during the inspection would seem
+    // to have no flags and no config.
     let (seen, running) = running
         .map(|process| (inspect(&process), process))
-        .filter(|(_, process)| process.still_runs())
+        .filter(|(_, process)| process.is_still_running())
         .unzip();
-    if seen.is_some() && seen != remembered() {
-        let kept = files::replace(memory, &serde_json::to_vec(&seen).unwrap_or_default(), 0o600);
-        kept.unwrap_or_else(|error| tracing::warn!(%error, "the kubelet's paths will not be remembered"));
+    if seen.is_some() && seen != cached() {
+        let kept = files::replace(
+            cache_file,
+            &serde_json::to_vec(&seen).unwrap_or_default(),
+            0o600,
+        );
+        kept.unwrap_or_else(
+            |error| tracing::warn!(%error, "the kubelet's paths will not be remembered"),
+        );
     }
-    let seen = seen.or_else(remembered);
+    let seen = seen.or_else(cached);
     let is_plugin_dir_guessed = overrides.plugin_dir.is_none() && seen.is_none();
-    let seen = seen.or_else(|| from_k3s(Path::new("/"))).unwrap_or_default();
+    let seen = seen
+        .or_else(|| from_k3s(Path::new("/")))
+        .unwrap_or_default();
     let known = |paths: &[&str], sign: &str| {
-        paths
-            .iter()
-            .map(PathBuf::from)
-            .find(|path| if sign.is_empty() { path.exists() } else { path.join(sign).exists() })
+        paths.iter().map(PathBuf::from).find(|path| {
+            if sign.is_empty() {
+                path.exists()
+            } else {
+                path.join(sign).exists()
+            }
+        })
     };
     Kubelet {
         root: overrides
@@ -124,18 +145,27 @@ pub fn discover(overrides: Hints, memory: &Path) -> Kubelet {
             .or_else(|| known(&KNOWN_PLUGIN_DIRS, ""))
             .unwrap_or(DEFAULT_PLUGIN_DIR.into()),
         is_plugin_dir_guessed,
-        kubeconfig: overrides.kubeconfig.or(seen.kubeconfig).or_else(|| known(&KNOWN_KUBECONFIGS, "")),
-        environment: running.as_ref().map(|process| environment_of(process.pid)).unwrap_or_default(),
+        kubeconfig: overrides
+            .kubeconfig
+            .or(seen.kubeconfig)
+            .or_else(|| known(&KNOWN_KUBECONFIGS, "")),
+        environment: running
+            .as_ref()
+            .map(|process| environment_of(process.pid))
+            .unwrap_or_default(),
         process: running,
     }
 }
 
-/// Any pod or user can run a process named "kubelet", and a kubeconfig can name a program to run. So only
-/// root's processes count, in the host's namespaces and outside every pod.
+/// Any pod or user can run a process named "kubelet", and a kubeconfig can name a program to run.
+/// So only root's processes count, in the host's namespaces and outside every pod.
 fn running_kubelet() -> Option<i32> {
     let genuine = |pid: i32| {
-        process::status_field(pid, "Uid").is_some_and(|ids| ids.split_whitespace().all(|id| id == "0"))
-            && ["pid", "user"].iter().all(|kind| namespaces::shares_namespace(pid, kind).unwrap_or(false))
+        process::status_field(pid, "Uid")
+            .is_some_and(|ids| ids.split_whitespace().all(|id| id == "0"))
+            && ["pid", "user"]
+                .iter()
+                .all(|kind| namespaces::shares_namespace(pid, kind).unwrap_or(false))
             && !container::is_in_a_pod(pid)
     };
     let kubelets = process::all().filter(|process| process.name == "kubelet" && !process.is_zombie);
@@ -147,7 +177,8 @@ fn running_kubelet() -> Option<i32> {
 
 fn inspect(KubeletProcess { pid, command_line }: &KubeletProcess) -> Hints {
     let folder = fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default();
-    // Through its root, since a kubelet in a container may have a config that the host cannot see.
+    // Read through the process's root, because a kubelet in a container may have a config that the
+    // host cannot see.
     from_command_line(
         &command_line.split('\0').collect::<Vec<_>>(),
         &folder,
@@ -157,22 +188,40 @@ fn inspect(KubeletProcess { pid, command_line }: &KubeletProcess) -> Hints {
 
 fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path) -> Hints {
     let tidy = |path: &str| working_folder.join(path).components().collect::<PathBuf>();
-    let path = |name| flag(arguments, name).filter(|value| !value.is_empty()).map(tidy);
+    let path = |name| {
+        flag(arguments, name)
+            .filter(|value| !value.is_empty())
+            .map(tidy)
+    };
     let inside = |path: PathBuf| root.join(path.strip_prefix("/").unwrap_or(&path));
-    let drop_ins = path("config-dir").map(|folder| files_under(&inside(folder), "conf")).unwrap_or_default();
-    let from_drop_in = || drop_ins.iter().rev().find_map(|file| configured_plugin_dir(file));
-    // The kubelet resolves a relative path against the main config's folder, but leaves a drop-in's as it is.
+    let drop_ins = path("config-dir")
+        .map(|folder| files_under(&inside(folder), "conf"))
+        .unwrap_or_default();
+    let from_drop_in = || {
+        drop_ins
+            .iter()
+            .rev()
+            .find_map(|file| configured_plugin_dir(file))
+    };
+    // The kubelet resolves a relative path against the main config's folder, but leaves a drop-in's
+    // as it is.
     let from_config = || {
         let file = path("config")?;
-        let folder = configured_plugin_dir(&inside(file.clone())).filter(|folder| !folder.is_empty())?;
+        let folder =
+            configured_plugin_dir(&inside(file.clone())).filter(|folder| !folder.is_empty())?;
         Some(file.parent()?.join(folder).to_string_lossy().into_owned())
     };
     let configured = || {
-        from_drop_in().or_else(from_config).filter(|folder| !folder.is_empty()).map(|folder| tidy(&folder))
+        from_drop_in()
+            .or_else(from_config)
+            .filter(|folder| !folder.is_empty())
+            .map(|folder| tidy(&folder))
     };
     Hints {
         root: path("root-dir").or(Some(DEFAULT_ROOT.into())),
-        plugin_dir: path("volume-plugin-dir").or_else(configured).or(Some(DEFAULT_PLUGIN_DIR.into())),
+        plugin_dir: path("volume-plugin-dir")
+            .or_else(configured)
+            .or(Some(DEFAULT_PLUGIN_DIR.into())),
         kubeconfig: path("kubeconfig"),
     }
 }
@@ -182,15 +231,24 @@ fn from_k3s(root: &Path) -> Option<Hints> {
     root.join(K3S_KUBECONFIG).exists().then_some(())?;
     let main = root.join(K3S_CONFIG);
     let mut given: Vec<String> = vec![];
-    for config in [main.clone()].into_iter().chain(files_under(&main.with_extension("yaml.d"), "yaml")) {
+    for config in [main.clone()]
+        .into_iter()
+        .chain(files_under(&main.with_extension("yaml.d"), "yaml"))
+    {
         let config = read_yaml(&config).unwrap_or_default();
         // A later file replaces the list, unless its key ends in a plus.
         for (key, replaces) in [("kubelet-arg", true), ("kubelet-arg+", false)] {
-            let Some(value) = config.get(key) else { continue };
-            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            let Some(value) = config.get(key) else {
+                continue;
+            };
+            let values = value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice);
             given.retain(|_| !replaces);
             given.extend(
-                values.iter().filter_map(|own| Some(format!("--{}", own.as_str()?.trim_start_matches('-')))),
+                values
+                    .iter()
+                    .filter_map(|own| Some(format!("--{}", own.as_str()?.trim_start_matches('-')))),
             );
         }
     }
@@ -198,45 +256,77 @@ fn from_k3s(root: &Path) -> Option<Hints> {
     given.retain(|argument| !argument.starts_with("--config"));
     given.insert(0, format!("--kubeconfig=/{K3S_KUBECONFIG}"));
     given.push(format!("--config-dir={K3S_DROP_INS}"));
-    Some(from_command_line(&given.iter().map(String::as_str).collect::<Vec<_>>(), Path::new("/"), root))
+    Some(from_command_line(
+        &given.iter().map(String::as_str).collect::<Vec<_>>(),
+        Path::new("/"),
+        root,
+    ))
 }
 
-/// In the kubelet's order: by name, with each subfolder's files at that subfolder's place.
+/// Lists the files in the order that the kubelet reads them: sorted by name, with each subfolder's
+/// files at the position of that subfolder.
 fn files_under(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let mut entries = files::list(folder).unwrap_or_default();
     entries.sort();
     let files = |entry: PathBuf| match entry.symlink_metadata() {
         Ok(found) if found.is_dir() => files_under(&entry, extension),
-        _ => Vec::from_iter(entry.extension().is_some_and(|own| own == extension).then_some(entry)),
+        _ => Vec::from_iter(
+            entry
+                .extension()
+                .is_some_and(|own| own == extension)
+                .then_some(entry),
+        ),
     };
     entries.into_iter().flat_map(files).collect()
 }
 
 /// The last value of a flag, spelled in any way that the kubelet accepts.
 fn flag<'a>(arguments: &[&'a str], name: &str) -> Option<&'a str> {
-    arguments.iter().enumerate().rev().find_map(|(index, argument)| {
-        let argument = argument.strip_prefix("--")?;
-        let (key, value) =
-            argument.split_once('=').map_or((argument, None), |(key, value)| (key, Some(value)));
-        (key.replace('_', "-") == name).then(|| value.or(arguments.get(index + 1).copied()))?
-    })
+    arguments
+        .iter()
+        .enumerate()
+        .rev()
+        .find_map(|(index, argument)| {
+            let argument = argument.strip_prefix("--")?;
+            let (key, value) = argument
+                .split_once('=')
+                .map_or((argument, None), |(key, value)| (key, Some(value)));
+            (key.replace('_', "-") == name).then(|| value.or(arguments.get(index + 1).copied()))?
+        })
 }
 
 fn read_yaml(file: &Path) -> Option<serde_json::Value> {
-    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+    let options =
+        serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
     let config = serde_saphyr::from_str_with_options(&fs::read_to_string(file).ok()?, options);
-    config.inspect_err(|_| tracing::warn!(?file, "cannot parse the kubelet's config")).ok()
+    config
+        .inspect_err(|_| tracing::warn!(?file, "cannot parse the kubelet's config"))
+        .ok()
 }
 
-/// Empty if the file sets it back to its default.
+/// Returns the file's `volumePluginDir`. The string is empty if the file resets it to the default.
 fn configured_plugin_dir(file: &Path) -> Option<String> {
-    Some(read_yaml(file)?.get("volumePluginDir")?.as_str().unwrap_or_default().to_owned())
+    Some(
+        read_yaml(file)?
+            .get("volumePluginDir")?
+            .as_str()
+            .unwrap_or_default()
+            .to_owned(),
+    )
 }
 
 pub fn environment_of(pid: i32) -> BTreeMap<String, String> {
     (process::read(pid, "environ").split('\0'))
-        .filter(|entry| !UNIT_VARIABLES.iter().any(|prefix| entry.starts_with(prefix)))
-        .filter_map(|entry| entry.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())))
+        .filter(|entry| {
+            !UNIT_VARIABLES
+                .iter()
+                .any(|prefix| entry.starts_with(prefix))
+        })
+        .filter_map(|entry| {
+            entry
+                .split_once('=')
+                .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        })
         .collect()
 }
 
@@ -249,22 +339,31 @@ mod tests {
         for (path, content) in files {
             files::replace(&root.path().join(path), content.as_bytes(), 0o644).unwrap();
         }
-        let hints =
-            from_command_line(&arguments.split(' ').collect::<Vec<_>>(), Path::new("/srv"), root.path());
+        let hints = from_command_line(
+            &arguments.split(' ').collect::<Vec<_>>(),
+            Path::new("/srv"),
+            root.path(),
+        );
         [hints.root, hints.plugin_dir, hints.kubeconfig]
             .map(|path| path.unwrap_or_default().display().to_string())
     }
 
     #[test]
     fn a_kubelet_without_flags_uses_its_defaults() {
-        assert_eq!(hints("kubelet", &[]), [DEFAULT_ROOT, DEFAULT_PLUGIN_DIR, ""]);
+        assert_eq!(
+            hints("kubelet", &[]),
+            [DEFAULT_ROOT, DEFAULT_PLUGIN_DIR, ""]
+        );
     }
 
     #[test]
     fn flags_are_read_in_every_spelling() {
         let arguments = "kubelet --root-dir=/old --root_dir /data/ --bootstrap-kubeconfig=/b --kubeconfig=k.conf \
                          --volume-plugin-dir /flex --config=/c";
-        assert_eq!(hints(arguments, &[("c", "volumePluginDir: /loses")]), ["/data", "/flex", "/srv/k.conf"]);
+        assert_eq!(
+            hints(arguments, &[("c", "volumePluginDir: /loses")]),
+            ["/data", "/flex", "/srv/k.conf"]
+        );
     }
 
     #[test]
@@ -276,7 +375,10 @@ mod tests {
             ("d/30.conf.bak", "volumePluginDir: /backup"),
         ];
         assert_eq!(hints("kubelet --config=/c", &files)[1], "/base");
-        assert_eq!(hints("kubelet --config=/c --config-dir=/d", &files)[1], "/ten");
+        assert_eq!(
+            hints("kubelet --config=/c --config-dir=/d", &files)[1],
+            "/ten"
+        );
     }
 
     #[test]
@@ -286,28 +388,59 @@ mod tests {
             hints("kubelet --config=/etc/c --config-dir=/d", &files)[1].clone()
         };
         assert_eq!(plugin_dir(&[]), "/etc/flex/exec");
-        assert_eq!(plugin_dir(&[("d/10.conf", "volumePluginDir: own")]), "/srv/own");
+        assert_eq!(
+            plugin_dir(&[("d/10.conf", "volumePluginDir: own")]),
+            "/srv/own"
+        );
         let nested = ("d/20/inner/a.conf", "volumePluginDir: /nested");
-        assert_eq!(plugin_dir(&[("d/10.conf", "volumePluginDir: /ten"), nested]), "/nested");
-        assert_eq!(plugin_dir(&[nested, ("d/20.conf", "volumePluginDir: null")]), DEFAULT_PLUGIN_DIR);
+        assert_eq!(
+            plugin_dir(&[("d/10.conf", "volumePluginDir: /ten"), nested]),
+            "/nested"
+        );
+        assert_eq!(
+            plugin_dir(&[nested, ("d/20.conf", "volumePluginDir: null")]),
+            DEFAULT_PLUGIN_DIR
+        );
     }
 
     #[test]
     fn k3s_is_read_from_its_own_files_and_never_from_another_distributions_folder() {
         let root = tempfile::tempdir().unwrap();
         let with = |path: &str, content: &str| {
-            files::replace(&root.path().join(path.trim_start_matches('/')), content.as_bytes(), 0o644)
-                .unwrap();
-            from_k3s(root.path())
-                .and_then(|hints| Some(format!("{} {}", hints.root?.display(), hints.plugin_dir?.display())))
+            files::replace(
+                &root.path().join(path.trim_start_matches('/')),
+                content.as_bytes(),
+                0o644,
+            )
+            .unwrap();
+            from_k3s(root.path()).and_then(|hints| {
+                Some(format!(
+                    "{} {}",
+                    hints.root?.display(),
+                    hints.plugin_dir?.display()
+                ))
+            })
         };
         assert_eq!(with("var/lib/kubelet/volumeplugins/left-by-rke2", ""), None);
-        assert_eq!(with(K3S_KUBECONFIG, ""), Some(format!("{DEFAULT_ROOT} {DEFAULT_PLUGIN_DIR}")));
-        let drop_in = format!("{K3S_DROP_INS}/20-cli-config-dir/a.conf");
-        assert_eq!(with(&drop_in, "volumePluginDir: /drop-in").unwrap(), "/var/lib/kubelet /drop-in");
-        assert_eq!(with(K3S_CONFIG, "kubelet-arg: [root-dir=/data]").unwrap(), "/data /drop-in");
         assert_eq!(
-            with(&format!("{K3S_CONFIG}.d/a.yaml"), "kubelet-arg+: volume-plugin-dir=/flag").unwrap(),
+            with(K3S_KUBECONFIG, ""),
+            Some(format!("{DEFAULT_ROOT} {DEFAULT_PLUGIN_DIR}"))
+        );
+        let drop_in = format!("{K3S_DROP_INS}/20-cli-config-dir/a.conf");
+        assert_eq!(
+            with(&drop_in, "volumePluginDir: /drop-in").unwrap(),
+            "/var/lib/kubelet /drop-in"
+        );
+        assert_eq!(
+            with(K3S_CONFIG, "kubelet-arg: [root-dir=/data]").unwrap(),
+            "/data /drop-in"
+        );
+        assert_eq!(
+            with(
+                &format!("{K3S_CONFIG}.d/a.yaml"),
+                "kubelet-arg+: volume-plugin-dir=/flag"
+            )
+            .unwrap(),
             "/data /flag"
         );
     }

@@ -1,66 +1,86 @@
-//! Loop devices, which make a block device of a file.
+//! Finds and creates loop devices, which present a file as a block device.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_FD, LOOP_SET_STATUS64,
-    loop_info64,
+    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_FD,
+    LOOP_SET_STATUS64, loop_info64,
 };
 
 use super::{During, HostError, block_device::BlockDevice};
 
-/// Another process can take a free loop device first.
+/// Attaching is retried, because another process can take a free loop device first.
 const ATTACH_TRIES: u32 = 64;
 
-/// The path by which a loop device was given its file. `None` for any other device.
+/// Returns the path of a loop device's backing file, as it was given. `None` for any other device.
 pub fn backing_path(device: &BlockDevice) -> Option<PathBuf> {
     device.attribute("loop/backing_file").map(PathBuf::from)
 }
 
 /// The loop device that was given exactly this path.
 pub fn with_backing_path(path: &Path) -> Option<BlockDevice> {
-    BlockDevice::all().into_iter().find(|device| backing_path(device).as_deref() == Some(path))
+    BlockDevice::all()
+        .into_iter()
+        .find(|device| backing_path(device).as_deref() == Some(path))
 }
 
-/// The loop devices over a file, whichever mount they reached it through. The path is canonical.
+/// Returns the loop devices that are backed by a file, through whichever mount they opened it. The
+/// path must be canonical.
 pub fn over(file: &Path) -> Vec<BlockDevice> {
-    let Ok(wanted) = fs::metadata(file) else { return vec![] };
+    let Ok(wanted) = fs::metadata(file) else {
+        return vec![];
+    };
     let mut devices = BlockDevice::all();
-    // The name is compared first, since the question to the device waits for its file's filesystem.
+    // Compare the file name first, because querying a device blocks on its backing file's
+    // filesystem.
     devices.retain(|device| {
         backing_path(device).is_some_and(|path| path.file_name() == file.file_name())
             && File::open(device.path())
                 .and_then(|device| status(&device))
-                .is_ok_and(|status| (status.lo_device, status.lo_inode) == (wanted.dev(), wanted.ino()))
+                .is_ok_and(|status| {
+                    (status.lo_device, status.lo_inode) == (wanted.dev(), wanted.ino())
+                })
     });
     devices
 }
 
-/// A writable loop device. The kernel removes it when this value and every other user have gone, so a crash
-/// cannot leak it. `losetup` cannot make such a device.
+/// A writable loop device. The kernel removes it when this value and every other user have gone, so
+/// a crash cannot leak it. `losetup` cannot make such a device.
 pub struct TemporaryLoop {
     pub path: PathBuf,
     _device: File,
 }
 
 impl TemporaryLoop {
-    /// `None` if the path is not a file that can be written to, or if the file has a loop device already. Two
-    /// loop devices over one file would each have a cache of their own.
+    /// Creates a loop device for the file. Returns `None` if the path is not a writable file, or if
+    /// the file already has a loop device. Two loop devices on one file would have separate caches.
     pub fn unless_present(file: &Path) -> Result<Option<Self>, HostError> {
-        let is_writable = file.is_file() && rustix::fs::access(file, rustix::fs::Access::WRITE_OK).is_ok();
-        (is_writable && over(file).is_empty()).then(|| Self::over(file)).transpose()
+        let is_writable =
+            file.is_file() && rustix::fs::access(file, rustix::fs::Access::WRITE_OK).is_ok();
+        (is_writable && over(file).is_empty())
+            .then(|| Self::over(file))
+            .transpose()
     }
 
     fn over(file: &Path) -> Result<Self, HostError> {
-        let open = |path: &Path| File::options().read(true).write(true).open(path).during("open", path);
+        let open = |path: &Path| {
+            File::options()
+                .read(true)
+                .write(true)
+                .open(path)
+                .during("open", path)
+        };
         let (backing, control) = (open(file)?, open(Path::new("/dev/loop-control"))?);
         for _ in 0..ATTACH_TRIES {
-            let free = request(&control, LOOP_CTL_GET_FREE, 0).during("find a loop device for", file)?;
+            let free =
+                request(&control, LOOP_CTL_GET_FREE, 0).during("find a loop device for", file)?;
             let path = PathBuf::from(format!("/dev/loop{free}"));
             let device = open(&path)?;
             match request(&device, LOOP_SET_FD, backing.as_raw_fd()) {
@@ -70,17 +90,24 @@ impl TemporaryLoop {
             set_autoclear(&device)
                 .inspect_err(|_| drop(request(&device, LOOP_CLR_FD, 0)))
                 .during("set up", &path)?;
-            return Ok(Self { path, _device: device });
+            return Ok(Self {
+                path,
+                _device: device,
+            });
         }
         Err(io::Error::from(io::ErrorKind::ResourceBusy)).during("find a loop device for", file)
     }
 }
 
 fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
-/// For the requests whose argument is a number.
+/// Sends an ioctl request whose argument is a number.
 #[allow(unsafe_code)]
 fn request(device: &File, request: u32, argument: libc::c_int) -> io::Result<libc::c_int> {
     // SAFETY: the descriptor is open, and none of these requests reads its argument as an address.
@@ -101,5 +128,12 @@ fn set_autoclear(device: &File) -> io::Result<()> {
     let mut status = status(device)?;
     status.lo_flags |= LO_FLAGS_AUTOCLEAR as u32;
     // SAFETY: the request reads one `loop_info64`, and the address is that of one.
-    checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_SET_STATUS64 as _, &raw const status) }).map(drop)
+    checked(unsafe {
+        libc::ioctl(
+            device.as_raw_fd(),
+            LOOP_SET_STATUS64 as _,
+            &raw const status,
+        )
+    })
+    .map(drop)
 }

@@ -1,4 +1,4 @@
-//! This process's memory, and the machine's.
+//! Keeps this process's memory use low, and reports the machine's total memory.
 
 /// The machine's memory, in bytes.
 pub fn total() -> u64 {
@@ -6,39 +6,47 @@ pub fn total() -> u64 {
     (info.totalram as u64).saturating_mul(info.mem_unit.into())
 }
 
-/// By default glibc keeps eight heaps for each core, and stops giving large blocks back once it has freed one.
-/// After a burst of mounts, or one large Secret, the agent would stay large.
+/// Tunes glibc's allocator. By default it keeps eight heaps for each core, and stops returning
+/// large blocks to the kernel once it has freed one. The agent would then stay large after a burst
+/// of mounts, or after one large Secret.
 #[allow(unsafe_code)]
-pub fn keep_the_heap_small() {
+pub fn limit_heap_growth() {
     #[cfg(target_env = "gnu")]
     for (setting, value) in [(libc::M_ARENA_MAX, 2), (libc::M_MMAP_THRESHOLD, 128 << 10)] {
-        // SAFETY: it takes no pointer, and no other thread has started yet.
+        // SAFETY: `mallopt` takes no pointer, and no other thread has started yet.
         unsafe { libc::mallopt(setting, value) };
     }
 }
 
 /// Returns the heap's free pages to the kernel, which glibc does by itself only at the heap's end.
 #[allow(unsafe_code)]
-pub fn trim_the_heap() {
+pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and locks each heap as it goes.
+    // SAFETY: `malloc_trim` takes no pointer, and locks each heap as it goes.
     unsafe {
         libc::malloc_trim(0);
     }
 }
 
-/// For a process that will only wait from now on: unmaps the code that starting up has touched.
+/// Releases the code pages that were loaded during startup. Use this in a process that will only
+/// wait from now on.
 #[allow(unsafe_code)]
-pub fn release_the_code() {
+pub fn release_code_pages() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     for (start, end) in maps.lines().filter_map(code_range) {
-        // SAFETY: these are pages of a file that were never written, so the kernel maps them again on demand.
+        // SAFETY: these are pages of a file that were never written, so the kernel maps them again
+        // on demand.
         unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_DONTNEED) };
     }
 }
 
 fn code_range(mapping: &str) -> Option<(usize, usize)> {
     let (range, rest) = mapping.split_once(' ')?;
-    let (start, end) = range.split_once('-').filter(|_| rest.starts_with("r-xp") && rest.contains('/'))?;
-    Some((usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?))
+    let (start, end) = range
+        .split_once('-')
+        .filter(|_| rest.starts_with("r-xp") && rest.contains('/'))?;
+    Some((
+        usize::from_str_radix(start, 16).ok()?,
+        usize::from_str_radix(end, 16).ok()?,
+    ))
 }

@@ -1,4 +1,5 @@
-//! Mounting and unmounting. Paths are canonical. Anything here may block on a dead filesystem.
+//! Mounts and unmounts filesystems. Paths must be canonical, and any function here may block on a
+//! dead filesystem.
 
 use std::{ffi::CString, io, os::fd::AsFd, path::Path};
 
@@ -25,7 +26,8 @@ impl State {
     }
 }
 
-/// What is at the path, from the kernel's caches alone: a stalled filesystem reads as `Mounted`.
+/// Returns the path's mount state from the kernel's caches alone. A stalled filesystem is reported
+/// as `Mounted`.
 pub fn state(path: &Path) -> Result<State, HostError> {
     inspect(path, AtFlags::STATX_DONT_SYNC)
 }
@@ -38,16 +40,22 @@ pub fn probe(path: &Path) -> Result<State, HostError> {
 fn inspect(path: &Path, sync: AtFlags) -> Result<State, HostError> {
     let flags = sync | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     let mounted = match rustix::fs::statx(CWD, path, flags, StatxFlags::TYPE) {
-        Ok(stat) if stat.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => {
+        Ok(stat)
+            if stat
+                .stx_attributes_mask
+                .contains(StatxAttributes::MOUNT_ROOT) =>
+        {
             stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
         }
-        // Kernels before 5.8 lack the attribute, and comparing devices would miss a same-filesystem bind.
+        // Kernels before 5.8 lack the attribute. Use the mount table, because comparing devices
+        // would miss a bind mount within one filesystem.
         Ok(_) => mountinfo::at(path)?.is_some(),
-        // The name is missing, not a mounted filesystem's answer. This spares each new volume the mount table.
+        // The path really is missing: the error did not come from a mounted filesystem. This check
+        // avoids reading the mount table for each new volume.
         Err(Errno::NOENT) if has_no_entry(path) => return Ok(State::Missing),
         Err(errno) => {
             return match (mountinfo::at(path)?, errno) {
-                // FUSE keeps even root out of another user's mount, which is no fault.
+                // FUSE denies even root access to another user's mount. That is not a fault.
                 (Some(_), Errno::ACCESS) => Ok(State::Mounted),
                 (Some(_), _) => Ok(State::Broken(errno)),
                 (None, Errno::NOENT) => Ok(State::Missing),
@@ -55,30 +63,50 @@ fn inspect(path: &Path, sync: AtFlags) -> Result<State, HostError> {
             };
         }
     };
-    Ok(if mounted { State::Mounted } else { State::NotMounted })
+    Ok(if mounted {
+        State::Mounted
+    } else {
+        State::NotMounted
+    })
 }
 
-/// `O_PATH` asks nothing of a filesystem that is mounted there.
+/// Whether the path does not exist. `O_PATH` does not query a filesystem that is mounted there.
 fn has_no_entry(path: &Path) -> bool {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    matches!(rustix::fs::open(path, flags, Mode::empty()), Err(Errno::NOENT))
+    matches!(
+        rustix::fs::open(path, flags, Mode::empty()),
+        Err(Errno::NOENT)
+    )
 }
 
-/// Mounts a tmpfs that holds no devices or setuid files and, where the kernel can promise it, is never swapped.
-/// `label` is an SELinux option. It is left out if the node's policy does not know its type.
+/// Mounts a tmpfs with `nodev` and `nosuid`, and with `noswap` if the kernel supports it. `label`
+/// is an SELinux option. It is left out if the node's policy does not know its type.
 pub fn tmpfs(target: &Path, size: u64, mode: u32, label: Option<&str>) -> Result<(), HostError> {
     let mount = |more: &str| -> io::Result<()> {
         let options = CString::new(format!("size={size},mode={mode:o}{more}"))?;
-        Ok(rustix::mount::mount("tmpfs", target, "tmpfs", MountFlags::NODEV | MountFlags::NOSUID, &*options)?)
+        Ok(rustix::mount::mount(
+            "tmpfs",
+            target,
+            "tmpfs",
+            MountFlags::NODEV | MountFlags::NOSUID,
+            &*options,
+        )?)
     };
     let is_unknown = |outcome: &io::Result<()>| {
-        outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
+        outcome
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput)
     };
-    let labels = label.map(|label| format!(",{label}")).into_iter().chain([String::new()]);
+    let labels = label
+        .map(|label| format!(",{label}"))
+        .into_iter()
+        .chain([String::new()]);
     let choices = labels.flat_map(|label| [format!("{label},noswap"), label]);
-    (choices.map(|options| mount(&options)).find(|outcome| !is_unknown(outcome)))
-        .unwrap_or(Err(Errno::INVAL.into()))
-        .during("mount a tmpfs on", target)
+    (choices
+        .map(|options| mount(&options))
+        .find(|outcome| !is_unknown(outcome)))
+    .unwrap_or(Err(Errno::INVAL.into()))
+    .during("mount a tmpfs on", target)
 }
 
 pub fn is_tmpfs(folder: impl AsFd) -> bool {
@@ -90,32 +118,42 @@ pub fn bind(source: &Path, target: &Path) -> Result<(), HostError> {
     rustix::mount::mount_bind_recursive(source, target).during("bind", source)
 }
 
-/// Makes a bind follow its source without acting back on it, so that undoing the bind leaves the source's
-/// nested mounts alone. It stays shared with containers.
+/// Lets mount events propagate from the source to a bind mount, but not back. Unmounting the bind
+/// then leaves the source's nested mounts alone. The bind stays shared with containers.
 pub fn stop_propagation_to_source(target: &Path) -> Result<(), HostError> {
-    share_anew(target, Propagation::DOWNSTREAM)
+    reset_propagation(target, Propagation::DOWNSTREAM)
 }
 
-fn share_anew(target: &Path, towards_source: Propagation) -> Result<(), HostError> {
+fn reset_propagation(target: &Path, towards_source: Propagation) -> Result<(), HostError> {
     [towards_source, Propagation::SHARED]
         .into_iter()
         .try_for_each(|kind| rustix::mount::mount_change(target, kind | Propagation::REC))
         .during("set the propagation of", target)
 }
 
-/// Makes every mount at or beneath a bind read-only, keeping its other restrictions. The bind no longer follows
-/// its source, whose later mounts would arrive writable.
+/// Makes every mount at or beneath a bind mount read-only, and keeps its other restrictions.
+/// Propagation from the source stops, because the source's later mounts would arrive writable.
 pub fn make_read_only(target: &Path) -> Result<(), HostError> {
-    share_anew(target, Propagation::PRIVATE)?;
-    for mount in mountinfo::under(target)?.iter().filter(|mount| !mount.has_option("ro")) {
-        let kept =
-            [("nosuid", MountFlags::NOSUID), ("nodev", MountFlags::NODEV), ("noexec", MountFlags::NOEXEC)]
-                .into_iter()
-                .chain([("nosymfollow", MountFlags::NOSYMFOLLOW)])
-                .filter_map(|(name, flag)| mount.has_option(name).then_some(flag))
-                .collect::<MountFlags>();
-        rustix::mount::mount_remount(&mount.point, kept | MountFlags::BIND | MountFlags::RDONLY, "")
-            .during("make read-only", &mount.point)?;
+    reset_propagation(target, Propagation::PRIVATE)?;
+    for mount in mountinfo::under(target)?
+        .iter()
+        .filter(|mount| !mount.has_option("ro"))
+    {
+        let kept = [
+            ("nosuid", MountFlags::NOSUID),
+            ("nodev", MountFlags::NODEV),
+            ("noexec", MountFlags::NOEXEC),
+        ]
+        .into_iter()
+        .chain([("nosymfollow", MountFlags::NOSYMFOLLOW)])
+        .filter_map(|(name, flag)| mount.has_option(name).then_some(flag))
+        .collect::<MountFlags>();
+        rustix::mount::mount_remount(
+            &mount.point,
+            kept | MountFlags::BIND | MountFlags::RDONLY,
+            "",
+        )
+        .during("make read-only", &mount.point)?;
     }
     Ok(())
 }
@@ -126,13 +164,15 @@ pub enum Unmount {
     Gently,
     /// Detaches a mount that is in use. Its filesystem lives on until its last user has gone.
     Detach,
-    /// Also aborts pending requests, for every user of the filesystem, and so discards their writes.
+    /// Also aborts pending requests, for every user of the filesystem, and so discards their
+    /// writes.
     Force,
 }
 
 /// Detaches the topmost mount at the path, and those beneath it.
 pub fn detach(path: &Path) -> Result<(), HostError> {
-    rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).during("unmount", path)
+    rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+        .during("unmount", path)
 }
 
 /// Unmounts the topmost mount at the path, unless it is in use or has mounts beneath it.
@@ -142,11 +182,13 @@ pub fn unmount(path: &Path) -> Result<(), HostError> {
 
 /// Unmounts everything at or beneath the path, innermost first.
 pub fn unmount_all(path: &Path, how: Unmount) -> Result<(), HostError> {
-    let unmount = |point: &Path, flags| match rustix::mount::unmount(point, flags | UnmountFlags::NOFOLLOW) {
-        // Propagation has taken it already, or another mount hides it until the next round.
-        Err(Errno::INVAL | Errno::NOENT) => Ok(()),
-        outcome => outcome.during("unmount", point),
-    };
+    let unmount =
+        |point: &Path, flags| match rustix::mount::unmount(point, flags | UnmountFlags::NOFOLLOW) {
+            // Propagation has already unmounted this mount, or another mount hides it until the
+            // next round.
+            Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+            outcome => outcome.during("unmount", point),
+        };
     for _ in 0..16 {
         let mut mounts = mountinfo::under(path)?;
         if mounts.is_empty() {
@@ -155,10 +197,12 @@ pub fn unmount_all(path: &Path, how: Unmount) -> Result<(), HostError> {
         if how == Unmount::Gently {
             mounts.reverse();
         } else {
-            // Detaching takes nested mounts along, with no lookup through a filesystem that may be dead.
+            // Keep only the outermost mounts. Detaching them also detaches nested mounts, and needs
+            // no lookup through a filesystem that may be dead.
             let all = mounts.clone();
             mounts.retain(|inner| {
-                !all.iter().any(|m| inner.point != m.point && inner.point.starts_with(&m.point))
+                !all.iter()
+                    .any(|m| inner.point != m.point && inner.point.starts_with(&m.point))
             });
         }
         for mount in &mounts {
@@ -180,7 +224,7 @@ pub struct Usage {
     pub used: u64,
 }
 
-/// The usage of bytes, then of inodes.
+/// Returns the filesystem's usage in bytes and in inodes, in that order.
 pub fn usage(path: &Path) -> Result<(Usage, Usage), HostError> {
     let fs = rustix::fs::statvfs(path).during("measure", path)?;
     let of = |total: u64, available: u64, free: u64, unit: u64| Usage {
@@ -188,11 +232,21 @@ pub fn usage(path: &Path) -> Result<(Usage, Usage), HostError> {
         available: available.saturating_mul(unit),
         used: total.saturating_sub(free).saturating_mul(unit),
     };
-    Ok((of(fs.f_blocks, fs.f_bavail, fs.f_bfree, fs.f_frsize), of(fs.f_files, fs.f_ffree, fs.f_ffree, 1)))
+    Ok((
+        of(fs.f_blocks, fs.f_bavail, fs.f_bfree, fs.f_frsize),
+        of(fs.f_files, fs.f_ffree, fs.f_ffree, 1),
+    ))
 }
 
 /// Whether programs cannot run from the path, or from its nearest ancestor that exists.
 pub fn is_noexec(path: &Path) -> bool {
-    let fs = path.ancestors().find_map(|ancestor| rustix::fs::statvfs(ancestor).ok());
+    let fs = path
+        .ancestors()
+        .find_map(|ancestor| rustix::fs::statvfs(ancestor).ok());
     fs.is_some_and(|fs| fs.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC))
+}
+
+/// Lazily unmounts everything at or beneath the path, and removes the mount point.
+pub fn detach_and_remove(path: &Path) -> Result<(), HostError> {
+    unmount_all(path, Unmount::Detach).and_then(|()| super::files::remove_entry(path))
 }

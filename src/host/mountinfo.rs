@@ -1,9 +1,11 @@
-//! The mount table. Reading it touches no mounted filesystem, so it cannot hang on a dead one.
+//! Reads the mount table. This touches no mounted filesystem, so it cannot hang on a dead one.
 
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, BufRead, BufReader},
+    io::{
+        BufRead, BufReader, {self},
+    },
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
 };
@@ -43,10 +45,13 @@ pub fn read() -> Result<Vec<Mount>, HostError> {
     select(|_| true)
 }
 
-/// Line by line: the table of a busy node is large, and many calls read it at once.
+/// Returns the mounts that match. The table is read line by line, because it is large on a busy
+/// node and many calls read it at once.
 fn select(wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
     const PATH: &str = "/proc/thread-self/mountinfo";
-    File::open(PATH).and_then(|table| parse(BufReader::new(table), wanted)).during("read", PATH)
+    File::open(PATH)
+        .and_then(|table| parse(BufReader::new(table), wanted))
+        .during("read", PATH)
 }
 
 /// The mounts at or beneath a canonical path, outermost first.
@@ -65,25 +70,38 @@ pub fn at(path: &Path) -> Result<Option<Mount>, HostError> {
 pub fn of_devices(devices: &[BlockDevice]) -> Result<Vec<(BlockDevice, Mount)>, HostError> {
     let numbers: Vec<String> = devices.iter().map(BlockDevice::number).collect();
     let mounts = select(|mount| mount.fs_type == "btrfs" || numbers.contains(&mount.device))?;
-    let with_device = mounts.into_iter().filter_map(|mount| Some((BlockDevice::of_mount(&mount)?, mount)));
-    Ok(with_device.filter(|(device, _)| devices.contains(device)).collect())
+    let with_device = mounts
+        .into_iter()
+        .filter_map(|mount| Some((BlockDevice::of_mount(&mount)?, mount)));
+    Ok(with_device
+        .filter(|(device, _)| devices.contains(device))
+        .collect())
 }
 
 /// The table of another process's namespace. It is empty if the process has gone.
 pub fn of_process(pid: i32) -> Vec<Mount> {
     let table = File::open(format!("/proc/{pid}/mountinfo"));
-    table.and_then(|table| parse(BufReader::new(table), |_| true)).unwrap_or_default()
+    table
+        .and_then(|table| parse(BufReader::new(table), |_| true))
+        .unwrap_or_default()
 }
 
 fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result<Vec<Mount>> {
-    let mounts = table.split(b'\n').map(|line| line.map(|line| parse_line(&line).filter(&wanted)));
+    let mounts = table
+        .split(b'\n')
+        .map(|line| line.map(|line| parse_line(&line).filter(&wanted)));
     mounts.filter_map(Result::transpose).collect()
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
     let mut fields = line.split(|byte| *byte == b' ').skip(2);
-    let (device, root, point, options) = (fields.next()?, fields.next()?, fields.next()?, fields.next()?);
+    let (device, root, point, options) = (
+        fields.next()?,
+        fields.next()?,
+        fields.next()?,
+        fields.next()?,
+    );
     let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
     Some(Mount {
         device: text(device),
@@ -100,7 +118,13 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::with_capacity(field.len());
     loop {
         field = match field {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+            [
+                b'\\',
+                a @ b'0'..=b'3',
+                b @ b'0'..=b'7',
+                c @ b'0'..=b'7',
+                rest @ ..,
+            ] => {
                 bytes.push(((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'));
                 rest
             }
@@ -127,13 +151,20 @@ mod tests {
 
     #[test]
     fn optional_fields_and_an_empty_source_are_read() {
-        let mounts = parse(
-            b"36 35 98:0 /a /mnt/my\\040disk rw,noatime shared:1 master:2 - ext4  ro,errors=continue\n",
-        );
-        let [mount] = &mounts[..] else { panic!("{mounts:?}") };
-        assert_eq!((&*mount.point, &*mount.source), (Path::new("/mnt/my disk"), Path::new("")));
+        let mounts = parse(b"36 35 98:0 /a /mnt/my\\040disk rw,noatime shared:1 master:2 - ext4  ro,errors=continue\n");
+        let [mount] = &mounts[..] else {
+            panic!("{mounts:?}")
+        };
         assert_eq!(
-            (&*mount.fs_type, mount.is_read_only(), mount.has_option("noatime")),
+            (&*mount.point, &*mount.source),
+            (Path::new("/mnt/my disk"), Path::new(""))
+        );
+        assert_eq!(
+            (
+                &*mount.fs_type,
+                mount.is_read_only(),
+                mount.has_option("noatime")
+            ),
             ("ext4", true, true)
         );
     }
@@ -145,11 +176,13 @@ mod tests {
 
     #[test]
     fn the_parser_survives_mutation() {
-        let line =
-            b"36 35 98:0 /a//deleted /my\\040disk\\134 rw,nosuid shared:1 master:2 - fuse.x /dev/a rw,a=b\n";
+        let line = b"36 35 98:0 /a//deleted /my\\040disk\\134 rw,nosuid shared:1 master:2 - fuse.x /dev/a rw,a=b\n";
         crate::support::mutation::survives("mountinfo", &[line], |bytes| {
-            // A damaged line costs only itself.
-            assert_eq!(parse(&[bytes, b"\n", line].concat()).last(), parse(line).last());
+            // A damaged line must not affect the next line.
+            assert_eq!(
+                parse(&[bytes, b"\n", line].concat()).last(),
+                parse(line).last()
+            );
         });
     }
 
@@ -170,7 +203,7 @@ mod tests {
         }
 
         #[test]
-        fn garbage_gives_at_most_a_mount_a_line(table in "[ \\\\0-7a\n-]{0,80}") {
+        fn garbage_gives_at_most_one_mount_per_line(table in "[ \\\\0-7a\n-]{0,80}") {
             prop_assert!(parse(table.as_bytes()).len() <= table.lines().count());
         }
     }

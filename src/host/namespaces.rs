@@ -1,4 +1,5 @@
-//! Entering the host's namespaces, and making private ones. Both must happen before any thread starts.
+//! Enters the host's namespaces, or creates private ones. Both must happen before any thread
+//! starts.
 
 use std::{
     fs::File,
@@ -41,14 +42,14 @@ impl AsFd for KeptFolder {
     }
 }
 
-/// The exit code with which the child of [`enter_host`] asks to be forked anew. A restart of the container would
-/// look like a crash, and wait out the kubelet's backoff.
-pub const START_AGAIN: u8 = 75;
+/// The child of [`enter_host`] exits with this code to ask its parent to fork it again. Restarting
+/// the container instead would look like a crash, and would wait for the kubelet's backoff.
+pub const RESTART_EXIT_CODE: u8 = 75;
 
 /// Forks, and returns only in the child, which has joined the namespaces of process `host`.
 ///
-/// The parent stays in the container, so that `kubectl exec` does too. It forwards signals and exits as the
-/// child does.
+/// The parent stays in the container, so that `kubectl exec` does too. It forwards signals and
+/// exits as the child does.
 pub fn enter_host(host: i32) -> Result<(), HostError> {
     let mut namespaces = vec![];
     for kind in ["cgroup", "ipc", "uts", "net", "mnt"] {
@@ -57,19 +58,27 @@ pub fn enter_host(host: i32) -> Result<(), HostError> {
             namespaces.push((File::open(&path).during("open", &path)?, path));
         }
     }
-    let signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD].into_iter().collect();
-    signals.thread_block().during("block the signals of", "the agent")?;
+    let signals: SigSet = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGCHLD]
+        .into_iter()
+        .collect();
+    signals
+        .thread_block()
+        .during("block the signals of", "the agent")?;
     // SAFETY: the process has one thread, so the child inherits no lock that another thread holds.
     #[allow(unsafe_code)]
     while let ForkResult::Parent { child } = unsafe { fork() }.during("fork", "the agent")? {
         let code = forward_signals(child, &signals).during("wait for", "the agent")?;
-        // Tests kill the agent many times, and the kubelet's backoff would take minutes over each.
-        let is_killed_by_a_test = cfg!(feature = "fail-points") && code == 128 + Signal::SIGKILL as i32;
-        if code != i32::from(START_AGAIN) && !is_killed_by_a_test {
+        // Tests kill the agent many times, and the kubelet's backoff would add minutes to each
+        // restart.
+        let is_killed_by_a_test =
+            cfg!(feature = "fail-points") && code == 128 + Signal::SIGKILL as i32;
+        if code != i32::from(RESTART_EXIT_CODE) && !is_killed_by_a_test {
             std::process::exit(code);
         }
     }
-    signals.thread_unblock().during("unblock the signals of", "the agent")?;
+    signals
+        .thread_unblock()
+        .during("unblock the signals of", "the agent")?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).during("follow the parent of", "the agent")?;
     for (namespace, path) in namespaces {
         setns(namespace, CloneFlags::empty()).during("enter", path)?;
@@ -80,17 +89,23 @@ pub fn enter_host(host: i32) -> Result<(), HostError> {
 }
 
 pub fn shares_namespace(pid: i32, kind: &str) -> Result<bool, HostError> {
-    let inode = |path: String| std::fs::metadata(&path).map(|stat| stat.ino()).during("inspect", path);
+    let inode = |path: String| {
+        std::fs::metadata(&path)
+            .map(|stat| stat.ino())
+            .during("inspect", path)
+    };
     Ok(inode(format!("/proc/{pid}/ns/{kind}"))? == inode(format!("/proc/self/ns/{kind}"))?)
 }
 
 fn forward_signals(child: Pid, signals: &SigSet) -> nix::Result<i32> {
-    memory::release_the_code();
+    memory::release_code_pages();
     let mut was_told_to_stop = false;
     loop {
         match signals.wait()? {
             Signal::SIGCHLD => match waitpid(child, Some(WaitPidFlag::WNOHANG))? {
-                WaitStatus::Exited(_, code) if was_told_to_stop && code == i32::from(START_AGAIN) => {
+                WaitStatus::Exited(_, code)
+                    if was_told_to_stop && code == i32::from(RESTART_EXIT_CODE) =>
+                {
                     return Ok(0);
                 }
                 WaitStatus::Exited(_, code) => return Ok(code),
@@ -105,8 +120,8 @@ fn forward_signals(child: Pid, signals: &SigSet) -> nix::Result<i32> {
     }
 }
 
-/// A static glibc would follow the host's nsswitch.conf and load modules built for another glibc. These two
-/// resolvers are built in.
+/// Limits name resolution to the `files` and `dns` resolvers, which are built in. Otherwise a
+/// static glibc would follow the host's nsswitch.conf and load modules built for another glibc.
 #[allow(unsafe_code)]
 fn resolve_names_without_modules() {
     #[cfg(target_env = "gnu")]
@@ -115,16 +130,19 @@ fn resolve_names_without_modules() {
         unsafe extern "C" {
             fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
         }
-        // SAFETY: both arguments are static C strings, and no other thread can be resolving a name yet.
+        // SAFETY: both arguments are static C strings, and no other thread can be resolving a name
+        // yet.
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
     }
 }
 
-/// Moves into a mount namespace from which nothing propagates. A user who is not root becomes root in it.
+/// Moves into a mount namespace from which nothing propagates. A user who is not root becomes root
+/// in it.
 pub fn isolate_mounts() -> Result<(), HostError> {
     let (uid, gid) = (geteuid(), getegid());
     if !uid.is_root() {
-        unshare(CloneFlags::CLONE_NEWUSER).during("create", "a user namespace (run as root instead)")?;
+        unshare(CloneFlags::CLONE_NEWUSER)
+            .during("create", "a user namespace (run as root instead)")?;
         for (file, content) in [
             ("setgroups", "deny".to_owned()),
             ("uid_map", format!("0 {uid} 1")),
@@ -135,6 +153,9 @@ pub fn isolate_mounts() -> Result<(), HostError> {
         }
     }
     unshare(CloneFlags::CLONE_NEWNS).during("create", "a mount namespace")?;
-    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .during("make private", "/")
+    rustix::mount::mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )
+    .during("make private", "/")
 }

@@ -1,8 +1,10 @@
-//! Other processes, as `/proc` shows them.
+//! Inspects other processes through `/proc`, and sends them signals.
 
 use std::{collections::HashSet, fs, io, os::fd::OwnedFd, time::Duration};
 
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit};
+use rustix::process::{
+    Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit,
+};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -11,7 +13,7 @@ pub struct Process {
     pub parent: i32,
     pub name: String,
     pub is_zombie: bool,
-    /// Since boot.
+    /// The start time, measured from boot.
     pub started: Duration,
 }
 
@@ -24,8 +26,9 @@ pub fn all() -> impl Iterator<Item = Process> {
     all_ids().filter_map(Process::find)
 }
 
-/// Each call of a driver takes several descriptors, and the usual limit is 1,024. Children inherit the limit, and
-/// some programs try to close every possible descriptor, so it is not raised as far as it can go.
+/// Raises the limit of open files. Each driver call takes several descriptors, and the usual limit
+/// is 1,024. The limit is not raised to the maximum, because children inherit it and some programs
+/// try to close every possible descriptor.
 pub fn raise_descriptor_limit() {
     const WANTED: u64 = 65_536;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
@@ -34,32 +37,46 @@ pub fn raise_descriptor_limit() {
         maximum,
     };
     if current.is_some_and(|current| current < WANTED)
-        && let Err(error) = setrlimit(Resource::Nofile, raised(maximum.map(|most| most.max(WANTED))))
-            .or_else(|_| setrlimit(Resource::Nofile, raised(maximum)))
+        && let Err(error) = setrlimit(
+            Resource::Nofile,
+            raised(maximum.map(|most| most.max(WANTED))),
+        )
+        .or_else(|_| setrlimit(Resource::Nofile, raised(maximum)))
     {
         tracing::warn!(%error, "the limit of open files cannot be raised");
     }
 }
 
-/// The clock of [`Process::started`].
+/// Returns the time since boot, on the same clock as [`Process::started`].
 pub fn since_boot() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+    rustix::time::clock_gettime(rustix::time::ClockId::Boottime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 pub fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 /// One of the process's files in `/proc`; empty when the process has gone.
 pub fn read(pid: i32, file: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+        .into_owned()
 }
 
 /// The value of a line of `/proc/PID/status`.
 pub fn status_field(pid: i32, field: &str) -> Option<String> {
-    read(pid, "status")
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+    read(pid, "status").lines().find_map(|line| {
+        Some(
+            line.strip_prefix(field)?
+                .strip_prefix(':')?
+                .trim()
+                .to_owned(),
+        )
+    })
 }
 
 impl Process {
@@ -81,14 +98,18 @@ impl Process {
         })
     }
 
-    /// A handle that can only ever reach this process, or `None` when it has gone.
+    /// Returns a pidfd, which can never refer to another process. `None` if the process has exited.
     pub fn pin(&self) -> io::Result<Option<Pinned>> {
-        let Some(pid) = Pid::from_raw(self.pid) else { return Ok(None) };
+        let Some(pid) = Pid::from_raw(self.pid) else {
+            return Ok(None);
+        };
         let handle = match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
             Err(rustix::io::Errno::SRCH) => return Ok(None),
             outcome => outcome?,
         };
-        Ok(Self::find(self.pid).is_some_and(|now| now.started == self.started).then_some(Pinned(handle)))
+        Ok(Self::find(self.pid)
+            .is_some_and(|now| now.started == self.started)
+            .then_some(Pinned(handle)))
     }
 }
 
@@ -100,14 +121,16 @@ impl Pinned {
     }
 }
 
-/// This process's living descendants. A subreaper's include those that have daemonised.
+/// Returns this process's running descendants. For a subreaper, that includes those that have
+/// daemonised.
 pub fn descendants() -> Vec<Process> {
     let mut others: Vec<Process> = all().collect();
     let mut family = HashSet::from([std::process::id().cast_signed()]);
     let mut found = vec![];
     loop {
-        let children: Vec<Process> =
-            others.extract_if(.., |process| family.contains(&process.parent)).collect();
+        let children: Vec<Process> = others
+            .extract_if(.., |process| family.contains(&process.parent))
+            .collect();
         if children.is_empty() {
             return found;
         }
@@ -116,10 +139,11 @@ pub fn descendants() -> Vec<Process> {
     }
 }
 
-/// For a subreaper that needs no child's exit code: a zombie looks alive to whoever waits for it to end.
+/// Reaps children as they exit, for a subreaper that does not need their exit codes. A zombie would
+/// look alive to any process that waits for it to end.
 pub async fn reap_orphans() -> io::Result<()> {
-    let mut deaths = signal(SignalKind::child())?;
-    while deaths.recv().await.is_some() {
+    let mut child_exits = signal(SignalKind::child())?;
+    while child_exits.recv().await.is_some() {
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     }
     Ok(())
@@ -133,8 +157,9 @@ pub fn kill_descendants() -> bool {
         let _ = match process.pin() {
             Ok(pinned) => pinned.map_or(Ok(()), |pinned| pinned.signal(Signal::KILL)),
             // Kernels before 5.3 have no pidfd.
-            Err(_) => Pid::from_raw(process.pid)
-                .map_or(Ok(()), |pid| rustix::process::kill_process(pid, Signal::KILL).map_err(Into::into)),
+            Err(_) => Pid::from_raw(process.pid).map_or(Ok(()), |pid| {
+                rustix::process::kill_process(pid, Signal::KILL).map_err(Into::into)
+            }),
         };
     }
     !descendants.is_empty()
@@ -148,7 +173,10 @@ mod tests {
     fn a_name_cannot_forge_the_fields_after_it() {
         let stat = "7 (x) Z 1 (y) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 1234 0 0";
         let process = Process::parse(7, stat).unwrap();
-        assert_eq!((&*process.name, process.parent, process.is_zombie), ("x) Z 1 (y", 42, false));
+        assert_eq!(
+            (&*process.name, process.parent, process.is_zombie),
+            ("x) Z 1 (y", 42, false)
+        );
         assert_eq!(process.started, Duration::from_millis(12_340));
     }
 
@@ -156,7 +184,10 @@ mod tests {
     fn a_recycled_id_cannot_be_pinned() {
         let own = Process::find(std::process::id().cast_signed()).unwrap();
         assert!(own.pin().unwrap().is_some());
-        let predecessor = Process { started: own.started.saturating_sub(Duration::from_secs(1)), ..own };
+        let predecessor = Process {
+            started: own.started.saturating_sub(Duration::from_secs(1)),
+            ..own
+        };
         assert!(predecessor.pin().unwrap().is_none());
     }
 }

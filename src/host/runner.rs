@@ -1,4 +1,4 @@
-//! Running a program on the host under a [`supervisor`](super::supervisor).
+//! Runs a program on the host under a [`supervisor`](super::supervisor).
 
 use std::{
     collections::BTreeMap,
@@ -20,11 +20,18 @@ use super::{
     supervisor::{End, LEAVE_CGROUPS, Outcome, Request, SUPERVISE},
 };
 
-/// A supervisor uses the agent's memory until it has left the agent's cgroup, so only a few start at once.
+/// A supervisor uses the agent's memory until it has left the agent's cgroup, so only a few start
+/// at once.
 static STARTING: Semaphore = Semaphore::const_new(4);
 
-const SYSTEM_PATH: [&str; 6] =
-    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+const SYSTEM_PATH: [&str; 6] = [
+    "/usr/local/sbin",
+    "/usr/local/bin",
+    "/usr/sbin",
+    "/usr/bin",
+    "/sbin",
+    "/bin",
+];
 
 /// Where calls run.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -47,41 +54,79 @@ pub struct Runner {
 impl Runner {
     pub fn unisolated(mut environment: BTreeMap<String, String>) -> Self {
         let given = environment.get("PATH").map_or("", String::as_str);
-        let mut path: Vec<&str> = given.split(':').filter(|folder| folder.starts_with('/')).collect();
-        path.extend(SYSTEM_PATH.iter().filter(|folder| !given.split(':').any(|own| own == **folder)));
+        let mut path: Vec<&str> = given
+            .split(':')
+            .filter(|folder| folder.starts_with('/'))
+            .collect();
+        path.extend(
+            SYSTEM_PATH
+                .iter()
+                .filter(|folder| !given.split(':').any(|own| own == **folder)),
+        );
         environment.insert("PATH".to_owned(), path.join(":"));
-        Self { isolation: Isolation::None, environment, own_cgroups: None, awaited_mount: None }
+        Self {
+            isolation: Isolation::None,
+            environment,
+            own_cgroups: None,
+            awaited_mount: None,
+        }
     }
 
-    pub fn isolated(environment: BTreeMap<String, String>, isolation: Isolation) -> Result<Self, HostError> {
-        Ok(Self { isolation, own_cgroups: Some(cgroup::own()?), ..Self::unisolated(environment) })
+    pub fn isolated(
+        environment: BTreeMap<String, String>,
+        isolation: Isolation,
+    ) -> Result<Self, HostError> {
+        Ok(Self {
+            isolation,
+            own_cgroups: Some(cgroup::own()?),
+            ..Self::unisolated(environment)
+        })
     }
 
-    /// Uses systemd scopes if the host runs systemd and grants one, else a cgroup of the drivers' own.
+    /// Uses systemd scopes if the host runs systemd and can create one. Otherwise uses a separate
+    /// cgroup for drivers.
     pub async fn for_host(environment: BTreeMap<String, String>) -> Result<Self, HostError> {
         let mut runner = Self::isolated(environment, Isolation::None)?;
         if Path::new("/run/systemd/system").is_dir() {
             runner.isolation = Isolation::SystemdScope;
-            let trial =
-                runner.run(Path::new("systemd-run"), vec!["--version".into()], Duration::from_secs(10), None);
+            let trial = runner.run(
+                Path::new("systemd-run"),
+                vec!["--version".into()],
+                Duration::from_secs(10),
+                None,
+            );
             match trial.await.end {
                 End::Exited(0) => return Ok(runner),
-                end => tracing::warn!(?end, "systemd gave no scope, so drivers get a cgroup of their own"),
+                end => tracing::warn!(
+                    ?end,
+                    "systemd gave no scope, so drivers get a cgroup of their own"
+                ),
             }
         }
-        runner.isolation = if cgroup::is_v2() { Isolation::CgroupV2 } else { Isolation::CgroupV1 };
+        runner.isolation = if cgroup::is_v2() {
+            Isolation::CgroupV2
+        } else {
+            Isolation::CgroupV1
+        };
         Ok(runner)
     }
 
     pub fn with_first_on_path(&self, folder: &Path) -> Self {
         let mut runner = self.clone();
-        runner.environment.insert("PATH".to_owned(), format!("{}:{}", folder.display(), self.search_path()));
+        runner.environment.insert(
+            "PATH".to_owned(),
+            format!("{}:{}", folder.display(), self.search_path()),
+        );
         runner
     }
 
-    /// Its calls last until the daemons that they start have mounted on the folder, or have ended.
+    /// Returns a runner whose calls last until the daemons that they start have mounted on the
+    /// folder, or have exited.
     pub fn awaiting_mount_on(&self, folder: &Path) -> Self {
-        Self { awaited_mount: Some(folder.to_owned()), ..self.clone() }
+        Self {
+            awaited_mount: Some(folder.to_owned()),
+            ..self.clone()
+        }
     }
 
     pub fn isolation(&self) -> Isolation {
@@ -104,8 +149,8 @@ impl Runner {
         })
     }
 
-    /// Runs the program to its end or its timeout. Dropping the future does not stop it.
-    /// `lock` is the file to hold meanwhile, and the name to hold it under.
+    /// Runs the program until it exits or times out. Dropping the future does not stop it. `lock`
+    /// is the file to lock during the call, and the call's name to write in it.
     pub async fn run(
         &self,
         program: &Path,
@@ -122,7 +167,12 @@ impl Runner {
             awaited_mount: self.awaited_mount.clone(),
         };
         // The supervisor may wait one timeout for the lock and another for the call.
-        match tokio::time::timeout(2 * timeout + Duration::from_secs(30), self.supervise(&request)).await {
+        match tokio::time::timeout(
+            2 * timeout + Duration::from_secs(30),
+            self.supervise(&request),
+        )
+        .await
+        {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(error)) => Outcome::not_started(&io::Error::other(error.to_string())),
             Err(_) => Outcome::silent(End::TimedOut),
@@ -151,24 +201,35 @@ impl Runner {
                 command
             }
         };
-        command.arg(SUPERVISE).env_clear().env("PATH", self.search_path());
-        command.envs(self.own_cgroups.iter().map(|cgroups| (LEAVE_CGROUPS, cgroups)));
-        let turn = STARTING.acquire().await;
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        command
+            .arg(SUPERVISE)
+            .env_clear()
+            .env("PATH", self.search_path());
+        command.envs(
+            self.own_cgroups
+                .iter()
+                .map(|cgroups| (LEAVE_CGROUPS, cgroups)),
+        );
+        let permit = STARTING.acquire().await;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
         let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             return Err(io::Error::other("the supervisor has no pipes"));
         };
-        // Reaps it whenever it ends, which may be long after its answer.
+        // Reap the supervisor when it exits, which may be long after its answer.
         tokio::spawn(async move { child.wait().await });
-        // If it has died, its stderr says more than the broken pipe would.
+        // Ignore a write error. If the supervisor has died, its stderr explains more than a broken
+        // pipe.
         let _ = stdin.write_all(&serde_json::to_vec(request)?).await;
         drop(stdin);
         let (mut stdout, mut answer) = (BufReader::new(stdout), String::new());
         stdout.read_line(&mut answer).await?;
-        drop(turn);
+        drop(permit);
         if answer == "\n" {
             answer.clear();
             stdout.read_line(&mut answer).await?;
@@ -180,7 +241,8 @@ impl Runner {
                 answer.trim()
             )));
         }
-        // A parse error would quote the call's output, which nobody has redacted yet.
-        serde_json::from_str(&answer).map_err(|_| io::Error::other("its supervisor's answer was cut short"))
+        // Drop the parse error. It would quote the call's output, which is not redacted yet.
+        serde_json::from_str(&answer)
+            .map_err(|_| io::Error::other("its supervisor's answer was cut short"))
     }
 }

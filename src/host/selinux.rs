@@ -1,5 +1,5 @@
-//! SELinux labels for read-only volumes. The kubelet has the runtime relabel only the volumes that are writable,
-//! and a container may not read a file that has no container label.
+//! Chooses SELinux labels for read-only volumes. The kubelet asks the runtime to relabel only
+//! writable volumes, and a container may not read a file that has no container label.
 
 use std::path::Path;
 
@@ -10,15 +10,24 @@ const SHARED_LEVEL: &str = "s0";
 
 /// The mount option that labels a whole filesystem. `None` on a node without SELinux.
 pub fn mount_option(level: Option<&str>) -> Option<String> {
-    Path::new("/sys/fs/selinux/enforce").exists().then(|| option_for(level))
+    Path::new("/sys/fs/selinux/enforce")
+        .exists()
+        .then(|| option_for(level))
 }
 
-/// A pod's author writes the level, so one that could end the option is not used.
+/// Builds the mount option. The level comes from the pod's author, so a level that could inject
+/// more options is ignored.
 fn option_for(level: Option<&str>) -> String {
     let is_plain = |level: &&str| {
-        level.starts_with('s') && level.bytes().all(|byte| b"sc0123456789:,.-".contains(&byte))
+        level.starts_with('s')
+            && level
+                .bytes()
+                .all(|byte| b"sc0123456789:,.-".contains(&byte))
     };
-    format!("context=\"{CONTAINER_FILE}:{}\"", level.filter(is_plain).unwrap_or(SHARED_LEVEL))
+    format!(
+        "context=\"{CONTAINER_FILE}:{}\"",
+        level.filter(is_plain).unwrap_or(SHARED_LEVEL)
+    )
 }
 
 #[cfg(test)]
@@ -26,13 +35,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_option_has_the_pods_level_unless_that_is_not_one() {
+    fn the_option_uses_the_pods_level_only_if_it_is_valid() {
         assert_eq!(
             option_for(Some("s0:c26,c5")),
             r#"context="system_u:object_r:container_file_t:s0:c26,c5""#
         );
         for level in [None, Some(""), Some(r#"s0",size=1T,x=""#)] {
-            assert_eq!(option_for(level), r#"context="system_u:object_r:container_file_t:s0""#);
+            assert_eq!(
+                option_for(level),
+                r#"context="system_u:object_r:container_file_t:s0""#
+            );
         }
     }
 }

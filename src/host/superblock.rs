@@ -1,4 +1,4 @@
-//! The size that a filesystem records for itself, which tells whether it fills its device.
+//! Reads a filesystem's size from its superblock, to tell whether the filesystem fills its device.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -26,12 +26,20 @@ fn parse(start: &[u8], fs_type: &str) -> Option<u64> {
     match fs_type {
         "ext2" | "ext3" | "ext4" => {
             let field = |offset| at(start, EXT_OFFSET + offset).map(u32::from_le_bytes);
-            let (low, block_shift, features, high) = (field(0x4)?, field(0x18)?, field(0x60)?, field(0x150)?);
-            let high = if features & EXT_64_BIT_FEATURE == 0 { 0 } else { u64::from(high) };
+            let (low, block_shift, features, high) =
+                (field(0x4)?, field(0x18)?, field(0x60)?, field(0x150)?);
+            let high = if features & EXT_64_BIT_FEATURE == 0 {
+                0
+            } else {
+                u64::from(high)
+            };
             (high << 32 | u64::from(low)).checked_mul(1024_u64.checked_shl(block_shift)?)
         }
         "xfs" => {
-            let (block_size, blocks) = (u32::from_be_bytes(at(start, 4)?), u64::from_be_bytes(at(start, 8)?));
+            let (block_size, blocks) = (
+                u32::from_be_bytes(at(start, 4)?),
+                u64::from_be_bytes(at(start, 8)?),
+            );
             blocks.checked_mul(block_size.into())
         }
         // This device's share of the filesystem: `dev_item.total_bytes`.
@@ -50,13 +58,26 @@ mod tests {
 
     #[test]
     fn the_size_is_the_one_that_mkfs_was_given() {
-        for (fs_type, mebibytes) in [("ext2", 8), ("ext4", 8), ("ext4", 1024), ("xfs", 320), ("btrfs", 128)] {
+        for (fs_type, mebibytes) in [
+            ("ext2", 8),
+            ("ext4", 8),
+            ("ext4", 1024),
+            ("xfs", 320),
+            ("btrfs", 128),
+        ] {
             let image = tempfile::NamedTempFile::new().unwrap();
             image.as_file().set_len(mebibytes << 20).unwrap();
-            let made = Command::new(format!("mkfs.{fs_type}")).arg(image.path()).output().unwrap();
+            let made = Command::new(format!("mkfs.{fs_type}"))
+                .arg(image.path())
+                .output()
+                .unwrap();
             assert!(made.status.success(), "{made:?}");
             image.as_file().set_len(mebibytes << 21).unwrap();
-            assert_eq!(filesystem_size(image.path(), fs_type).unwrap(), Some(mebibytes << 20), "{fs_type}");
+            assert_eq!(
+                filesystem_size(image.path(), fs_type).unwrap(),
+                Some(mebibytes << 20),
+                "{fs_type}"
+            );
         }
     }
 

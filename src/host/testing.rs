@@ -1,4 +1,4 @@
-//! Real mounts for unit tests, which never reach the machine's mount table.
+//! Makes real mounts for unit tests. They never reach the machine's mount table.
 
 use std::path::Path;
 

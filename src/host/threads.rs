@@ -1,4 +1,4 @@
-//! Running work that blocks, or may never end, away from the runtime's workers.
+//! Runs work that blocks, or may never end, outside the async runtime's worker threads.
 
 use std::{
     any::TypeId,
@@ -13,11 +13,11 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use super::{During, HostError};
 use crate::support::lock;
 
-/// The threads that have outlasted their deadlines: the kind of work, its path, and a token that lives as long
-/// as the thread does.
+/// The threads that have outlasted their deadlines: the kind of work, its path, and a token that
+/// lives as long as the thread does.
 static ABANDONED: Mutex<Vec<(TypeId, PathBuf, Weak<()>)>> = Mutex::new(Vec::new());
 
-/// Runs work that takes a while and surely ends. Another thread takes over this one's tasks meanwhile.
+/// Runs slow work that is certain to end. Another thread takes over this thread's tasks meanwhile.
 pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
         Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
@@ -30,14 +30,20 @@ pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, HostError> + Send + 'static,
 ) -> Result<T, HostError> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().spawn(move || sender.send(work()).is_ok()).during("start", "a thread")?;
-    receiver.await.map_err(io::Error::other).during("wait for", "a thread")?
+    std::thread::Builder::new()
+        .spawn(move || sender.send(work()).is_ok())
+        .during("start", "a thread")?;
+    receiver
+        .await
+        .map_err(io::Error::other)
+        .during("wait for", "a thread")?
 }
 
-/// [`off_thread`] for work on a path that may never answer. The thread is abandoned at the deadline.
+/// Like [`off_thread`], for work on a path that may never respond. The thread is abandoned at the
+/// deadline.
 ///
-/// Until that thread ends, the same work on the same path fails at once, so retries leave no more threads. Work
-/// is the same if it is the same closure in the source.
+/// Until that thread ends, the same work on the same path fails at once, so that retries do not
+/// leave more threads behind. Work counts as the same if it is the same closure in the source.
 pub async fn off_thread_within<
     T: Send + 'static,
     F: FnOnce(&Path) -> Result<T, HostError> + Send + 'static,
@@ -50,7 +56,9 @@ pub async fn off_thread_within<
     let is_stuck = {
         let mut abandoned = lock(&ABANDONED);
         abandoned.retain(|(.., token)| token.strong_count() > 0);
-        abandoned.iter().any(|(own_kind, own_path, _)| (*own_kind, &**own_path) == (kind, path))
+        abandoned
+            .iter()
+            .any(|(own_kind, own_path, _)| (*own_kind, &**own_path) == (kind, path))
     };
     if !is_stuck {
         let watched = Arc::downgrade(&token);
@@ -84,7 +92,9 @@ mod tests {
                 STARTED.fetch_add(1, SeqCst);
                 Ok(STALL.read().is_ok())
             };
-            off_thread_within(Duration::from_millis(20), Path::new(path), work).await.is_ok()
+            off_thread_within(Duration::from_millis(20), Path::new(path), work)
+                .await
+                .is_ok()
         };
         let (release, released) = std::sync::mpsc::channel::<()>();
         let (stalling, stalled) = std::sync::mpsc::channel();

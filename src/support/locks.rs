@@ -2,12 +2,16 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use tokio::sync::OwnedMutexGuard;
 
-use super::lock;
+/// Locks a mutex and ignores poisoning. Release builds abort on panic, so poisoning carries no
+/// information.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// One lock for each key that is in use.
 #[derive(Default)]

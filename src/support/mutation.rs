@@ -1,4 +1,5 @@
-//! A seeded mutation fuzzer for parsers. `FLEXOR_FUZZ_SECONDS` makes it run that long from a new seed.
+//! A seeded mutation fuzzer for parsers. `FLEXOR_FUZZ_SECONDS` makes it run that long from a new
+//! seed.
 
 use std::time::{Duration, Instant};
 
@@ -6,12 +7,17 @@ use fastrand::Rng;
 
 const QUICK_ROUNDS: u64 = 3000;
 
-/// Feeds `parse` damaged and spliced copies of the samples. It checks its own results, and must not panic.
+/// Calls `parse` with damaged and spliced copies of the samples, and fails if it panics. `parse`
+/// must check its own results.
 pub fn survives(name: &str, samples: &[&[u8]], parse: impl Fn(&[u8]) + std::panic::RefUnwindSafe) {
     let length = std::env::var("FLEXOR_FUZZ_SECONDS")
         .ok()
         .map(|seconds| Duration::from_secs(seconds.parse().unwrap()));
-    let (mut rng, began, mut rounds) = (length.map_or(Rng::with_seed(1), |_| Rng::new()), Instant::now(), 0);
+    let (mut rng, began, mut rounds) = (
+        length.map_or(Rng::with_seed(1), |_| Rng::new()),
+        Instant::now(),
+        0,
+    );
     while length.map_or(rounds < QUICK_ROUNDS, |length| began.elapsed() < length) {
         let mut input = samples[rng.usize(..samples.len())].to_vec();
         for _ in 0..rng.u8(1..8) {
@@ -29,7 +35,11 @@ pub fn survives(name: &str, samples: &[&[u8]], parse: impl Fn(&[u8]) + std::pani
             };
             input.splice(start..end, replacement);
         }
-        assert!(std::panic::catch_unwind(|| parse(&input)).is_ok(), "on b\"{}\"", input.escape_ascii());
+        assert!(
+            std::panic::catch_unwind(|| parse(&input)).is_ok(),
+            "on b\"{}\"",
+            input.escape_ascii()
+        );
         rounds += 1;
     }
     println!("{name}: {rounds} inputs");

@@ -1,4 +1,4 @@
-//! The Helm chart gives what the kustomize manifests give.
+//! Tests that the Helm chart renders the same objects as the kustomize manifests.
 
 use std::{collections::BTreeMap, fs};
 
@@ -7,36 +7,68 @@ use crate::harness::*;
 type Objects = BTreeMap<String, Value>;
 
 pub fn helm(arguments: &str) -> Result<String, String> {
-    try_lab(&[&["run", "helm"], &arguments.split_whitespace().collect::<Vec<_>>()[..]].concat())
+    try_lab(
+        &[
+            &["run", "helm"],
+            &arguments.split_whitespace().collect::<Vec<_>>()[..],
+        ]
+        .concat(),
+    )
 }
 
 pub fn chart() -> String {
     format!("{}/charts/flexor", repository().display())
 }
 
-/// By kind and name. The order of a container's variables means nothing, nor the blank lines that kustomize adds to CEL.
+/// Parses the objects and indexes them by kind and name. Removes two differences that do not
+/// matter: the order of a container's environment variables, and the blank lines that kustomize
+/// adds to CEL.
 fn objects(yaml: &str) -> Objects {
     let parse = |document: &str| {
         let object: Value = serde_saphyr::from_str(document).unwrap();
-        let mut object: Value = serde_json::from_str(&object.to_string().replace(r"\n\n", r"\n")).unwrap();
-        if let Some(Value::Array(variables)) = object.pointer_mut("/spec/template/spec/containers/0/env") {
+        let mut object: Value =
+            serde_json::from_str(&object.to_string().replace(r"\n\n", r"\n")).unwrap();
+        if let Some(Value::Array(variables)) =
+            object.pointer_mut("/spec/template/spec/containers/0/env")
+        {
             variables.sort_by_key(|variable| text(&variable["name"]));
         }
-        (format!("{}/{}", text(&object["kind"]), text(&object["metadata"]["name"])), object)
+        (
+            format!(
+                "{}/{}",
+                text(&object["kind"]),
+                text(&object["metadata"]["name"])
+            ),
+            object,
+        )
     };
-    yaml.trim_start_matches("---\n").split("\n---\n").map(parse).collect()
+    yaml.trim_start_matches("---\n")
+        .split("\n---\n")
+        .map(parse)
+        .collect()
 }
 
 fn template(arguments: &str) -> Result<String, String> {
-    helm(&format!("template flexor {} --kube-version 1.34.0 -n flexor-system {arguments}", chart()))
+    helm(&format!(
+        "template flexor {} --kube-version 1.34.0 -n flexor-system {arguments}",
+        chart()
+    ))
 }
 
 fn kustomized(components: &[&str]) -> Objects {
     let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base")).unwrap();
-    let components: Vec<String> = components.iter().map(|name| format!("base/components/{name}")).collect();
+    std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base"))
+        .unwrap();
+    let components: Vec<String> = components
+        .iter()
+        .map(|name| format!("base/components/{name}"))
+        .collect();
     let kustomization = json!({"resources": ["base"], "components": components});
-    fs::write(overlay.path().join("kustomization.yaml"), kustomization.to_string()).unwrap();
+    fs::write(
+        overlay.path().join("kustomization.yaml"),
+        kustomization.to_string(),
+    )
+    .unwrap();
     objects(&kubectl(&format!("kustomize {}", overlay.path().display())))
 }
 
@@ -45,22 +77,39 @@ fn the_chart_equals_the_manifests_with_each_component() {
     let beta = "--api-versions admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy";
     let variants: [(&[&str], &str); 6] = [
         (&[], ""),
-        (&["flex-only", "metrics"], "--set serve=flex,metrics.expose=true"),
+        (
+            &["flex-only", "metrics"],
+            "--set serve=flex,metrics.expose=true",
+        ),
         (&["live-only", "live"], "--set serve=live,live.policy=true"),
-        (&["live-v1beta1"], "--set live.policy=true,live.policyVersion=v1beta1"),
+        (
+            &["live-v1beta1"],
+            "--set live.policy=true,live.policyVersion=v1beta1",
+        ),
         (&["live-v1beta1"], &format!("--set live.policy=true {beta}")),
-        (&["service-account-identity"], "--set identity=service-account"),
+        (
+            &["service-account-identity"],
+            "--set identity=service-account",
+        ),
     ];
     for (components, values) in variants {
         let (mut expected, found) = (kustomized(components), objects(&template(values).unwrap()));
         expected.remove("Namespace/flexor-system").unwrap();
-        assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(expected.keys()), "{values}");
-        found.iter().for_each(|(name, object)| assert_eq!(object, &expected[name], "{name} with {values:?}"));
+        assert_eq!(
+            Vec::from_iter(found.keys()),
+            Vec::from_iter(expected.keys()),
+            "{values}"
+        );
+        found.iter().for_each(|(name, object)| {
+            assert_eq!(object, &expected[name], "{name} with {values:?}")
+        });
     }
     for component in fs::read_dir(repository().join("manifests/components")).unwrap() {
         let name = component.unwrap().file_name();
         assert!(
-            variants.iter().any(|(own, _)| own.contains(&name.to_str().unwrap())),
+            variants
+                .iter()
+                .any(|(own, _)| own.contains(&name.to_str().unwrap())),
             "{name:?} is not compared"
         );
     }
@@ -91,23 +140,48 @@ fn values_reach_the_workloads_as_text() {
         "--live-memory=268435456"
     ]);
     assert_eq!(agent["containers"][0]["args"], arguments);
-    assert_eq!(agent["containers"][0]["resources"]["limits"]["memory"], "1Gi");
+    assert_eq!(
+        agent["containers"][0]["resources"]["limits"]["memory"],
+        "1Gi"
+    );
     let metadata = json!({"labels": {"app.kubernetes.io/name": "flexor-agent", "team": "1"}, "annotations": {"note": "a: b"}});
-    assert_eq!(all["DaemonSet/flexor-agent"]["spec"]["template"]["metadata"], metadata);
-    assert_eq!((agent.to_string().matches("9000").count(), &agent["priorityClassName"]), (4, &json!("high")));
+    assert_eq!(
+        all["DaemonSet/flexor-agent"]["spec"]["template"]["metadata"],
+        metadata
+    );
+    assert_eq!(
+        (
+            agent.to_string().matches("9000").count(),
+            &agent["priorityClassName"]
+        ),
+        (4, &json!("high"))
+    );
     assert_eq!(agent["tolerations"], values["agent"]["tolerations"]);
-    assert_eq!(controller["tolerations"], json!([{"key": "example.com/starting", "operator": "Exists"}]));
-    assert_eq!(controller["containers"][0]["args"][1], "--startup-taint=example.com/starting");
-    assert_eq!(controller["containers"][0]["env"][0], values["controller"]["extraEnv"][0]);
+    assert_eq!(
+        controller["tolerations"],
+        json!([{"key": "example.com/starting", "operator": "Exists"}])
+    );
+    assert_eq!(
+        controller["containers"][0]["args"][1],
+        "--startup-taint=example.com/starting"
+    );
+    assert_eq!(
+        controller["containers"][0]["env"][0],
+        values["controller"]["extraEnv"][0]
+    );
     for pod in [agent, controller] {
-        assert_eq!(pod["containers"][0]["image"], "registry.example/flexor:20261225");
+        assert_eq!(
+            pod["containers"][0]["image"],
+            "registry.example/flexor:20261225"
+        );
         assert_eq!(pod["imagePullSecrets"], values["imagePullSecrets"]);
     }
     for (name, object) in &all {
         let namespace = &object["metadata"]["namespace"];
         assert!(namespace.is_null() || namespace == "123", "{name}");
         assert!(
-            name.starts_with("CustomResourceDefinition") || !object.to_string().contains("flexor-system"),
+            name.starts_with("CustomResourceDefinition")
+                || !object.to_string().contains("flexor-system"),
             "{name}"
         );
     }
@@ -117,9 +191,11 @@ fn values_reach_the_workloads_as_text() {
 fn the_repository_may_have_a_tag_or_a_digest_of_its_own() {
     let pinned = format!("registry.example:5000/flexor:7@sha256:{}", "0".repeat(64));
     let untagged = concat!("registry.example:5000/flexor:", env!("CARGO_PKG_VERSION"));
-    for (repository, expected) in
-        [("a/flexor:7", "a/flexor:7"), (&pinned, &pinned), ("registry.example:5000/flexor", untagged)]
-    {
+    for (repository, expected) in [
+        ("a/flexor:7", "a/flexor:7"),
+        (&pinned, &pinned),
+        ("registry.example:5000/flexor", untagged),
+    ] {
         let all = objects(&template(&format!("--set image.repository={repository}")).unwrap());
         assert_eq!(
             all["DaemonSet/flexor-agent"]["spec"]["template"]["spec"]["containers"][0]["image"],
@@ -135,7 +211,10 @@ fn a_wrong_value_is_refused_by_name() {
         ("kubelet.root=data", "/kubelet/root"),
         ("identity=ServiceAccount", "service-account"),
         ("live.volumeSize=16MB", "/live/volumeSize"),
-        ("image.repository=a/flexor:7,image.tag=8", "remove one of them"),
+        (
+            "image.repository=a/flexor:7,image.tag=8",
+            "remove one of them",
+        ),
         ("serve=flex,live.policy=true", "set serve to all"),
     ] {
         assert_has(&template(&format!("--set {values}")).unwrap_err(), cause);
@@ -144,8 +223,14 @@ fn a_wrong_value_is_refused_by_name() {
 
 #[test]
 fn the_crate_the_image_and_the_chart_have_one_version() {
-    let (version, chart) = (env!("CARGO_PKG_VERSION"), helm(&format!("show chart {}", chart())).unwrap());
+    let (version, chart) = (
+        env!("CARGO_PKG_VERSION"),
+        helm(&format!("show chart {}", chart())).unwrap(),
+    );
     let chart: Value = serde_saphyr::from_str(&chart).unwrap();
     assert_eq!([&chart["version"], &chart["appVersion"]], [version; 2]);
-    assert_has(&kustomized(&[])["DaemonSet/flexor-agent"].to_string(), &format!("flexor:{version}\""));
+    assert_has(
+        &kustomized(&[])["DaemonSet/flexor-agent"].to_string(),
+        &format!("flexor:{version}\""),
+    );
 }

@@ -1,25 +1,37 @@
-//! The tutorials' commands, run as they are written.
+//! Runs the commands of the tutorials exactly as they are written.
 
 use std::{fs, process::Command};
 
 use crate::harness::*;
 
-/// Runs each `$` line of the page's `console` blocks. Each line below one must be in its output, with any text for `...`.
-fn follow(page: &str) {
-    let _turn = Case::new("docs");
+/// Runs each `$` line in the page's `console` blocks. The lines below a command must appear in its
+/// output, where `...` matches any text.
+fn run_tutorial(page: &str) {
+    let _case = Case::new("docs");
     let page = fs::read_to_string(repository().join("docs").join(page)).unwrap();
-    let blocks = page.split("```console").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let steps: Vec<&str> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
+    let blocks = page
+        .split("```console")
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap());
+    let steps: Vec<&str> = blocks
+        .flat_map(|block| block.split("\n$ ").skip(1))
+        .collect();
     assert!(!steps.is_empty());
-    let programs = std::path::Path::new(env!("CARGO_BIN_EXE_flexor")).parent().unwrap();
+    let programs = std::path::Path::new(env!("CARGO_BIN_EXE_flexor"))
+        .parent()
+        .unwrap();
     let path = format!("{}:{}", programs.display(), std::env::var("PATH").unwrap());
-    let squeezed = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let collapse_spaces = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
     for step in steps {
         let (command, expected) = step.split_once('\n').unwrap_or((step, ""));
         let run = || {
             let mut shell = Command::new("sh");
-            let output =
-                shell.args(["-c", command]).env("PATH", &path).current_dir(repository()).output().unwrap();
+            let output = shell
+                .args(["-c", command])
+                .env("PATH", &path)
+                .current_dir(repository())
+                .output()
+                .unwrap();
             (
                 command,
                 output.status.success(),
@@ -27,20 +39,26 @@ fn follow(page: &str) {
             )
         };
         let has_all = |output: &str| {
-            let output = squeezed(output);
-            expected.lines().flat_map(|line| line.split("...")).all(|part| output.contains(&squeezed(part)))
+            let output = collapse_spaces(output);
+            expected
+                .lines()
+                .flat_map(|line| line.split("..."))
+                .all(|part| output.contains(&collapse_spaces(part)))
         };
-        // A reader is slower than the cluster, and this is not.
-        until(run, |(_, has_passed, output)| *has_passed && has_all(output));
+        // Retry the command. A person is slow enough for the cluster to catch up between steps, but
+        // this test is not.
+        until(run, |(_, has_passed, output)| {
+            *has_passed && has_all(output)
+        });
     }
 }
 
 #[test]
 fn getting_started() {
-    follow("getting-started.md");
+    run_tutorial("getting-started.md");
 }
 
 #[test]
 fn writing_a_driver() {
-    follow("writing-a-driver.md");
+    run_tutorial("writing-a-driver.md");
 }

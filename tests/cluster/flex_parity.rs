@@ -1,12 +1,12 @@
-//! One recording driver, used natively and through Flexor, gets the same calls. `docs/flex-volumes.md` lists
-//! each difference that is set aside here.
+//! Tests that a driver gets the same calls from Flexor as from the kubelet. `docs/flex-volumes.md`
+//! lists each difference that these tests ignore.
 
 use std::os::unix::fs::PermissionsExt;
 
 use crate::harness::{drivers::*, *};
 
-/// A driver that does every step itself.
-const WHOLE: &str = r#"
+/// Branches for a driver that implements every call itself.
+const ALL_CALLS: &str = r#"
     init) ok ;;
     getvolumename) ok '"volumeName":"discarded"' ;;
     attach) ok '"device":"/dev/first"' ;;
@@ -17,8 +17,9 @@ const WHOLE: &str = r#"
     unmount|unmountdevice) try umount "$2"; ok ;;
     detach|expandvolume|expandfs) ok ;;"#;
 
-/// Runs a pod with the volume to its end, and returns the calls with what must differ taken out.
-fn life(
+/// Runs a pod with the volume and then deletes it. Returns the driver's calls, without the parts
+/// that are expected to differ.
+fn record_life_cycle(
     case: &Case,
     driver: &Driver,
     volume: Value,
@@ -27,7 +28,12 @@ fn life(
 ) -> Vec<String> {
     std::fs::write(driver.home("calls"), "").unwrap();
     let pod = case
-        .launch("user", NODE1, &[volume], json!({"spec": {"securityContext": {"fsGroup": 2000}}}))
+        .launch(
+            "user",
+            NODE1,
+            &[volume],
+            json!({"spec": {"securityContext": {"fsGroup": 2000}}}),
+        )
         .running();
     let uid = pod.uid.clone();
     meanwhile(&pod);
@@ -37,10 +43,13 @@ fn life(
         .calls()
         .into_iter()
         .filter(|call| !["init", "getvolumename", "isattached"].contains(&&*call[1]));
-    let neutral = |mut call: Vec<String>| {
+    let normalize = |mut call: Vec<String>| {
         if call[1] != "mount" {
             call.iter_mut().for_each(|part| {
-                *part = part.replace(&format!(r#""kubernetes.io/pod.namespace":"{}","#, case.name), "")
+                *part = part.replace(
+                    &format!(r#""kubernetes.io/pod.namespace":"{}","#, case.name),
+                    "",
+                )
             });
         }
         let line = call[1..]
@@ -51,11 +60,12 @@ fn life(
             .replace(NODE1.kubelet_root, "ROOT")
             .replace(r#""kubernetes.io/fsGroup":"2000","#, "")
     };
-    calls.map(neutral).collect()
+    calls.map(normalize).collect()
 }
 
-fn inline_lives(case: &Case, driver: &Driver, last_call: &str) -> [Vec<String>; 2] {
-    let options = json!({"server": "a&b <c>", "Quote": "\"$(x)\" \\ é\u{2028}\u{8}\u{c}\u{7f}", "empty": ""});
+fn record_native_and_inline(case: &Case, driver: &Driver, last_call: &str) -> [Vec<String>; 2] {
+    let options =
+        json!({"server": "a&b <c>", "Quote": "\"$(x)\" \\ é\u{2028}\u{8}\u{c}\u{7f}", "empty": ""});
     case.create(
         "Secret",
         "key",
@@ -69,28 +79,38 @@ fn inline_lives(case: &Case, driver: &Driver, last_call: &str) -> [Vec<String>; 
         driver.inline("data", options),
         json!({"csi": {"fsType": "xfs", "nodePublishSecretRef": {"name": "key"}}}),
     );
-    [native, inline].map(|volume| life(case, driver, volume, last_call, |_| ()))
+    [native, inline].map(|volume| record_life_cycle(case, driver, volume, last_call, |_| ()))
 }
 
-/// A native volume is attached by kube-controller-manager, which needs the driver for that.
-fn attaching(case: &Case) -> Driver<'_> {
-    let driver = case.install("whole", WHOLE, "unsupported");
+/// Installs an attaching driver on the nodes and for kube-controller-manager, which needs the
+/// driver to attach native volumes.
+fn attaching_driver(case: &Case) -> Driver<'_> {
+    let driver = case.install("whole", ALL_CALLS, "unsupported");
     let folder = lab_folder().join("control/flex").join(driver.folder());
     std::fs::create_dir_all(&folder).unwrap();
-    std::fs::write(folder.join(".whole"), script(WHOLE, "unsupported")).unwrap();
-    std::fs::set_permissions(folder.join(".whole"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    std::fs::write(folder.join(".whole"), script(ALL_CALLS, "unsupported")).unwrap();
+    std::fs::set_permissions(
+        folder.join(".whole"),
+        std::fs::Permissions::from_mode(0o755),
+    )
+    .unwrap();
     std::fs::rename(folder.join(".whole"), folder.join("whole")).unwrap();
     driver
 }
 
 fn names(calls: &[String]) -> String {
-    calls.iter().map(|call| call.split(' ').next().unwrap()).collect::<Vec<_>>().join(" ")
+    calls
+        .iter()
+        .map(|call| call.split(' ').next().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[test]
 fn a_plain_driver_gets_the_same_calls() {
     let case = Case::new("plain");
-    let [native, inline] = inline_lives(&case, &case.install("share", "", BIND), "unmount");
+    let [native, inline] =
+        record_native_and_inline(&case, &case.install("share", "", BIND), "unmount");
     assert_eq!(inline, native);
     assert_eq!(names(&inline), "mount unmount");
     assert_has(&inline[0], r#""kubernetes.io/secret/pass.word":"cCsvPQo=""#);
@@ -99,21 +119,28 @@ fn a_plain_driver_gets_the_same_calls() {
 #[test]
 fn an_attaching_driver_gets_the_same_calls_inline() {
     let case = Case::new("attaching");
-    let driver = attaching(&case);
-    assert_has(&text(&driver.get()["status"]["warnings"][0]), "kube-controller-manager");
-    let [native, inline] = inline_lives(&case, &driver, "detach");
+    let driver = attaching_driver(&case);
+    assert_has(
+        &text(&driver.get()["status"]["warnings"][0]),
+        "kube-controller-manager",
+    );
+    let [native, inline] = record_native_and_inline(&case, &driver, "detach");
     assert_eq!(inline, native);
-    assert_eq!(names(&inline), "attach waitforattach mountdevice mount unmount unmountdevice detach");
+    assert_eq!(
+        names(&inline),
+        "attach waitforattach mountdevice mount unmount unmountdevice detach"
+    );
 }
 
 #[test]
 fn an_attaching_driver_gets_the_same_calls_for_a_persistent_volume_that_grows() {
     let case = Case::new("persistent");
-    let driver = attaching(&case);
-    let as_native = json!({"csi": null, "flexVolume": {"driver": driver.name, "options": {"size": "1G"}}});
+    let driver = attaching_driver(&case);
+    let as_native =
+        json!({"csi": null, "flexVolume": {"driver": driver.name, "options": {"size": "1G"}}});
     let [native, mut through_csi] = [as_native, json!({})].map(|more| {
         let claim = case.claim("pv", &driver, "1Gi", more);
-        let calls = life(&case, &driver, claimed("data", &claim), "detach", |pod| {
+        let calls = record_life_cycle(&case, &driver, claimed("data", &claim), "detach", |pod| {
             crate::disks::grow(&case, pod, &claim, "2Gi")
         });
         case.delete("PersistentVolumeClaim", &claim);

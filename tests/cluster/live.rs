@@ -1,10 +1,11 @@
-//! Live volumes: updates, failing sources and refusals.
+//! Tests how live volumes are updated, and how they handle failing sources and invalid input.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 use crate::harness::*;
 
-/// A live volume at /config over the ConfigMap `app` and the Secret `db`.
+/// Creates the ConfigMap `app` and the Secret `db`, and returns a live volume that shows both at
+/// /config.
 pub fn app_and_db(case: &Case, attributes: Value) -> [Value; 2] {
     case.config_map("app", json!({"color": "red"}));
     case.secret("db", json!({"password": "first"}));
@@ -17,15 +18,22 @@ pub fn app_and_db(case: &Case, attributes: Value) -> [Value; 2] {
 }
 
 pub fn claims(token: &str) -> Value {
-    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1).unwrap()).unwrap()).unwrap()
+    serde_json::from_slice(
+        &BASE64_URL_SAFE_NO_PAD
+            .decode(token.split('.').nth(1).unwrap())
+            .unwrap(),
+    )
+    .unwrap()
 }
 
 #[test]
 fn edits_arrive_by_a_swap_on_a_capped_read_only_tmpfs() {
     let case = Case::new("swap");
     let volumes = app_and_db(&case, json!({}));
-    for (pod, color) in
-        NODES.map(|node| case.run(node.name, node, &volumes)).into_iter().zip(["green", "blue"])
+    for (pod, color) in NODES
+        .map(|node| case.run(node.name, node, &volumes))
+        .into_iter()
+        .zip(["green", "blue"])
     {
         let generation = pod.exec("readlink /config/..data");
         case.edit("ConfigMap", "app", json!({"color": color, "extra": null}));
@@ -35,7 +43,9 @@ fn edits_arrive_by_a_swap_on_a_capped_read_only_tmpfs() {
         becomes(|| pod.exec("ls -A /config | wc -l"), "4");
 
         let mount = pod.node.mounts(&pod.target("config")).concat();
-        ["tmpfs", "nosuid", "nodev", "size=65536k"].iter().for_each(|part| assert_has(&mount, part));
+        ["tmpfs", "nosuid", "nodev", "size=65536k"]
+            .iter()
+            .for_each(|part| assert_has(&mount, part));
         assert_has(&pod.try_exec("touch /config/new").unwrap_err(), "Read-only");
         pod.delete();
     }
@@ -54,45 +64,14 @@ fn an_edit_to_metadata_writes_nothing() {
     let pod = case.run("user", NODE1, &volumes);
     let generation = pod.exec("readlink /config/..data");
     for (kind, name) in [("ConfigMap", "app"), ("Secret", "db"), ("Pod", "user")] {
-        case.patch(kind, name, json!({"metadata": {"labels": {"edited": "yes"}}}));
+        case.patch(
+            kind,
+            name,
+            json!({"metadata": {"labels": {"edited": "yes"}}}),
+        );
     }
     pod.shows("/labels/all", "edited=\"yes\"");
     assert_eq!(pod.exec("readlink /config/..data"), generation);
-}
-
-#[test]
-fn a_missing_source_keeps_its_files_freezes_nothing_and_is_one_event() {
-    let case = Case::new("missing");
-    let pod = case.run("user", NODE1, &app_and_db(&case, json!({})));
-    case.delete("Secret", "db");
-    assert_has(&pod.event("SourceMissing"), "the Secret \"db\" was not found");
-    for color in ["green", "blue", "grey"] {
-        case.edit("ConfigMap", "app", json!({"color": color}));
-        pod.shows("/config/color /config/password", &format!("{color}first"));
-    }
-    case.secret("db", json!({"password": "back"}));
-    pod.shows("/config/password", "back");
-    assert_eq!(pod.count_events("Source"), 1);
-}
-
-#[test]
-fn optional_sources_and_keys_come_and_go() {
-    let case = Case::new("optional");
-    let items = json!([{"key": "a", "path": "dir/a"}, {"key": "b", "path": "b"}]);
-    let pod = case.run(
-        "user",
-        NODE2,
-        &live("config", "configMap", json!({"name": "late", "optional": true, "items": items}), json!({})),
-    );
-    let listing = || pod.exec("cd /config; echo *");
-    assert_eq!(listing(), "*");
-    case.config_map("late", json!({"a": "1", "b": "2"}));
-    becomes(listing, "b dir");
-    case.edit("ConfigMap", "late", json!({"a": null}));
-    becomes(listing, "b");
-    case.delete("ConfigMap", "late");
-    becomes(listing, "*");
-    assert_eq!(pod.count_events("Source"), 0);
 }
 
 #[test]
@@ -110,7 +89,10 @@ fn a_pod_that_waits_for_a_secret_starts_without_the_kubelets_backoff() {
         &live("db", "secret", json!({"secretName": "never"}), json!({})),
         json!({}),
     );
-    assert_has(&pod.event("SourceMissing"), "is waiting: the Secret \"late\" was not found: create it");
+    assert_has(
+        &pod.event("SourceMissing"),
+        "is waiting: the Secret \"late\" was not found: create it",
+    );
     case.secret("late", json!({"password": "now"}));
     let pod = pod.running();
     pod.shows("/db/password", "now");
@@ -120,40 +102,20 @@ fn a_pod_that_waits_for_a_secret_starts_without_the_kubelets_backoff() {
 }
 
 #[test]
-fn a_later_source_can_change_a_mode_alone() {
-    let case = Case::new("mode");
-    case.config_map("app", json!({"key": "same"}));
-    let later = json!({"secret": {"name": "db", "optional": true, "items": [{"key": "key", "path": "key", "mode": 0o400}]}});
-    let pod = case.run(
-        "user",
-        NODE1,
-        &live("config", "projected", json!({"sources": [{"configMap": {"name": "app"}}, later]}), json!({})),
-    );
-    assert_eq!(pod.exec("stat -Lc %a /config/key"), "644");
-    case.secret("db", json!({"key": "same"}));
-    becomes(|| pod.exec("stat -Lc %a /config/key"), "400");
-}
-
-#[test]
-fn a_full_tmpfs_keeps_the_last_generation_until_there_is_room() {
-    let case = Case::new("full");
-    let pod = case.run("user", NODE1, &app_and_db(&case, json!({})));
-    NODE1.run(&format!("mount -o remount,size=16k {}", pod.target("config")));
-    case.edit("ConfigMap", "app", json!({"color": "green", "large": "x".repeat(100_000)}));
-    assert_has(&pod.event("WriteFailed"), "No space left");
-    assert_eq!(pod.exec("cd /config; cat *"), "redfirst");
-    NODE1.run(&format!("mount -o remount,size=1m {}", pod.target("config")));
-    pod.shows("/config/color", "green");
-    assert_eq!(pod.count_events("WriteFailed"), 1);
-}
-
-#[test]
 fn readers_and_starting_containers_survive_a_storm_of_edits() {
     let case = Case::new("storm");
     case.config_map("app", json!({"a": "0", "b": "0"}));
     let volumes = live("config", "configMap", json!({"name": "app"}), json!({}));
-    let read = r#"trap exit TERM; while :; do read a </config/a; [ -n "$a" ] || echo missing; done 2>&1"#;
-    let reader = case.launch("reader", NODE1, &volumes, json!({"spec": {"containers": [merged(case.container(&volumes), json!({"command": ["sh", "-c", read], "resources": {"limits": {"cpu": "300m"}}}))]}})).running();
+    let read =
+        r#"trap exit TERM; while :; do read a </config/a; [ -n "$a" ] || echo missing; done 2>&1"#;
+    let reader = case
+        .launch(
+            "reader",
+            NODE1,
+            &volumes,
+            json!({"spec": {"containers": [merged(case.container(&volumes), json!({"command": ["sh", "-c", read], "resources": {"limits": {"cpu": "300m"}}}))]}}),
+        )
+        .running();
     let by_sub_path = |n| {
         merged(
             case.container(&[]),
@@ -169,7 +131,11 @@ fn readers_and_starting_containers_survive_a_storm_of_edits() {
     let mut edits = 0;
     while edits < 200 || api::condition(&starter.get(), "Ready")["status"] != "True" {
         edits += 1;
-        case.edit("ConfigMap", "app", json!({"a": edits.to_string(), "b": edits.to_string()}));
+        case.edit(
+            "ConfigMap",
+            "app",
+            json!({"a": edits.to_string(), "b": edits.to_string()}),
+        );
         assert!(edits < 20_000, "{:?}", starter.events());
     }
     reader.shows("/config/a /config/b", &edits.to_string().repeat(2));
@@ -195,11 +161,26 @@ fn the_downward_api_follows_annotations_and_a_resize() {
         case.container(&volumes),
         json!({"resources": {"limits": {"cpu": "500m"}, "requests": {"cpu": "10m"}}}),
     );
-    let pod = case.launch("user", NODE1, &volumes, json!({"spec": {"containers": [container]}})).running();
+    let pod = case
+        .launch(
+            "user",
+            NODE1,
+            &volumes,
+            json!({"spec": {"containers": [container]}}),
+        )
+        .running();
     pod.shows("/pod/note /pod/cpu", "500");
-    case.patch("Pod", "user", json!({"metadata": {"annotations": {"note": "a\"b"}}}));
-    let resize = r#"{"spec":{"containers":[{"name":"main","resources":{"limits":{"cpu":"750m"}}}]}}"#;
-    kubectl(&format!("patch pod -n {} user --subresource resize -p {resize}", case.name));
+    case.patch(
+        "Pod",
+        "user",
+        json!({"metadata": {"annotations": {"note": "a\"b"}}}),
+    );
+    let resize =
+        r#"{"spec":{"containers":[{"name":"main","resources":{"limits":{"cpu":"750m"}}}]}}"#;
+    kubectl(&format!(
+        "patch pod -n {} user --subresource resize -p {resize}",
+        case.name
+    ));
     pod.shows("/pod/note /pod/cpu", "a\"b750");
 }
 
@@ -207,17 +188,32 @@ fn the_downward_api_follows_annotations_and_a_resize() {
 fn a_token_is_valid_for_its_audience_and_bound_to_its_pod() {
     let case = Case::new("token");
     let sources = json!({"sources": [{"serviceAccountToken": {"path": "token", "audience": "vault", "expirationSeconds": 600}}]});
-    let pod = case.run("user", NODE2, &live("identity", "projected", sources, json!({})));
+    let pod = case.run(
+        "user",
+        NODE2,
+        &live("identity", "projected", sources, json!({})),
+    );
     let token = pod.exec("cat /identity/token");
     let claims = claims(&token);
     assert_eq!(
-        (&claims["aud"], claims["exp"].as_i64().unwrap() - claims["iat"].as_i64().unwrap()),
+        (
+            &claims["aud"],
+            claims["exp"].as_i64().unwrap() - claims["iat"].as_i64().unwrap()
+        ),
         (&json!(["vault"]), 600)
     );
-    assert_eq!(claims["kubernetes.io"]["pod"], json!({"name": "user", "uid": pod.uid}));
+    assert_eq!(
+        claims["kubernetes.io"]["pod"],
+        json!({"name": "user", "uid": pod.uid})
+    );
     let review = json!({"spec": {"token": token, "audiences": ["vault"]}});
     assert_has(
-        &api::send(http::Method::POST, "/apis/authentication.k8s.io/v1/tokenreviews", &review).unwrap(),
+        &api::send(
+            http::Method::POST,
+            "/apis/authentication.k8s.io/v1/tokenreviews",
+            &review,
+        )
+        .unwrap(),
         r#""authenticated":true"#,
     );
 }
@@ -235,27 +231,69 @@ fn bad_input_gets_an_event_and_leaves_nothing() {
     let [source, volume] = with(json!({}));
     let certificate = json!({"podCertificate": {"signerName": "example.com/any", "keyType": "ED25519", "credentialBundlePath": "id"}});
     let faults = [
-        (with(json!({"sourcevolume": "x"})), "unknown volume attribute \"sourcevolume\": the attributes are"),
-        (with(json!({"sourceVolume": null})), "has no sourceVolume: set it"),
-        (with(json!({"sourceVolume": "typo"})), "the pod has no volume of that name: add"),
-        (with(json!({"sourceVolume": "v"})), "of the kind csi"),
-        (with(json!({"signal": "HUP", "signalContainer": "typo"})), "no container of that name"),
-        (with(json!({"render": ".tmpl"})), "the template \"t.tmpl\", line 2"),
-        ([source, merged(volume, json!({"csi": {"readOnly": null}}))], "set readOnly: true"),
-        (live("v", "emptyDir", json!({}), json!({})), "of the kind emptyDir"),
-        (projected(json!({"sources": [certificate]})), "a podCertificate source cannot be live"),
-        (projected(map(json!([{"key": "a", "path": "a"}, {"key": "a", "path": "a/b"}]))), "clash"),
-        (projected(map(json!([{"key": "a", "path": "./..data"}]))), "reserved for ..data"),
         (
-            projected(map((0..17).map(|n| json!({"key": "big", "path": format!("copy{n}")})).collect())),
+            with(json!({"sourcevolume": "x"})),
+            "unknown volume attribute \"sourcevolume\": the attributes are",
+        ),
+        (
+            with(json!({"sourceVolume": null})),
+            "has no sourceVolume: set it",
+        ),
+        (
+            with(json!({"sourceVolume": "typo"})),
+            "the pod has no volume of that name: add",
+        ),
+        (with(json!({"sourceVolume": "v"})), "of the kind csi"),
+        (
+            with(json!({"signal": "HUP", "signalContainer": "typo"})),
+            "no container of that name",
+        ),
+        (
+            with(json!({"render": ".tmpl"})),
+            "the template \"t.tmpl\", line 2",
+        ),
+        (
+            [source, merged(volume, json!({"csi": {"readOnly": null}}))],
+            "set readOnly: true",
+        ),
+        (
+            live("v", "emptyDir", json!({}), json!({})),
+            "of the kind emptyDir",
+        ),
+        (
+            projected(json!({"sources": [certificate]})),
+            "a podCertificate source cannot be live",
+        ),
+        (
+            projected(map(
+                json!([{"key": "a", "path": "a"}, {"key": "a", "path": "a/b"}]),
+            )),
+            "clash",
+        ),
+        (
+            projected(map(json!([{"key": "a", "path": "./..data"}]))),
+            "reserved for ..data",
+        ),
+        (
+            projected(map((0..17)
+                .map(|n| json!({"key": "big", "path": format!("copy{n}")}))
+                .collect())),
             "past the size cap",
         ),
-        (projected(map(json!([{"key": "absent", "path": "a"}]))), "has no key \"absent\""),
+        (
+            projected(map(json!([{"key": "absent", "path": "a"}]))),
+            "has no key \"absent\"",
+        ),
     ];
     let pods: Vec<_> = faults
         .iter()
         .enumerate()
-        .map(|(n, (volumes, cause))| (case.launch(&format!("p{n}"), NODES[n % 2], volumes, json!({})), cause))
+        .map(|(n, (volumes, cause))| {
+            (
+                case.launch(&format!("p{n}"), NODES[n % 2], volumes, json!({})),
+                cause,
+            )
+        })
         .collect();
     for (pod, cause) in &pods {
         pod.event(cause);

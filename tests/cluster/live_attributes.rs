@@ -1,8 +1,9 @@
-//! What live volumes do beyond the kubelet's: owners, templates, in-place updates, signals and spread.
+//! Tests the features that live volumes add to the kubelet's volumes: file owners, templates,
+//! in-place updates, signals, and updates spread over time.
 
 use crate::{harness::*, live::app_and_db};
 
-/// A self-signed certificate for this name, and its key.
+/// Returns a self-signed certificate for this name, and its key.
 pub fn certificate(name: &str) -> (String, String) {
     let both = lab(&[
         "run",
@@ -21,10 +22,14 @@ pub fn certificate(name: &str) -> (String, String) {
     (format!("{certificate}\n"), key.to_owned())
 }
 
-/// A container that prints a line for each SIGHUP.
+/// Returns a container that prints a line for each SIGHUP.
 pub fn listener(case: &Case, name: &str, volumes: &[Value]) -> Value {
-    let listen = "trap 'echo HUP' HUP; trap exit TERM; echo up; sleep 9999 & while :; do wait; done";
-    merged(case.container(volumes), json!({"name": name, "command": ["sh", "-c", listen]}))
+    let listen =
+        "trap 'echo HUP' HUP; trap exit TERM; echo up; sleep 9999 & while :; do wait; done";
+    merged(
+        case.container(volumes),
+        json!({"name": name, "command": ["sh", "-c", listen]}),
+    )
 }
 
 #[test]
@@ -64,13 +69,27 @@ fn templates_follow_their_inputs_and_a_broken_one_keeps_its_output() {
         pod.exec("cd /config; echo *; cat app.conf"),
         "app.conf color password\n{{ .Other }} pw=\"first\""
     );
-    case.edit("Secret", "db", json!({"password": "{{ file \"color\" }}\n"}));
+    case.edit(
+        "Secret",
+        "db",
+        json!({"password": "{{ file \"color\" }}\n"}),
+    );
     let rendered = r#"{{ .Other }} pw="{{ file \"color\" }}""#;
     pod.shows("/config/app.conf", rendered);
 
-    case.edit("ConfigMap", "app", json!({"color": "green", "app.conf.tmpl": "{{ file \"password\" }}\n{{ file \"password\" | rot13 }}"}));
-    assert_has(&pod.event("TemplateBroken"), "\"app.conf.tmpl\", line 2: a filter is unknown");
-    pod.shows("/config/color /config/app.conf", &format!("green{rendered}"));
+    case.edit(
+        "ConfigMap",
+        "app",
+        json!({"color": "green", "app.conf.tmpl": "{{ file \"password\" }}\n{{ file \"password\" | rot13 }}"}),
+    );
+    assert_has(
+        &pod.event("TemplateBroken"),
+        "\"app.conf.tmpl\", line 2: a filter is unknown",
+    );
+    pod.shows(
+        "/config/color /config/app.conf",
+        &format!("green{rendered}"),
+    );
 }
 
 #[test]
@@ -79,13 +98,23 @@ fn an_in_place_update_reaches_a_sub_path_mount() {
     let volumes = app_and_db(&case, json!({"update": "in-place"}));
     let mounts = json!([{"name": "config", "mountPath": "/config"}, {"name": "config", "mountPath": "/etc/color", "subPath": "color"}]);
     let container = merged(case.container(&[]), json!({"volumeMounts": mounts}));
-    let pod = case.launch("user", NODE2, &volumes, json!({"spec": {"containers": [container]}})).running();
+    let pod = case
+        .launch(
+            "user",
+            NODE2,
+            &volumes,
+            json!({"spec": {"containers": [container]}}),
+        )
+        .running();
     for color in ["a much longer value", "x"] {
         case.edit("ConfigMap", "app", json!({"color": color, "added": color}));
         pod.shows("/etc/color /config/added", &color.repeat(2));
     }
     assert_eq!(
-        (pod.exec("ls -A /config").as_str(), pod.count_events("SubPathNotLive")),
+        (
+            pod.exec("ls -A /config").as_str(),
+            pod.count_events("SubPathNotLive")
+        ),
         ("added\ncolor\npassword", 0)
     );
 }
@@ -102,62 +131,101 @@ fn nginx_picks_up_a_rotated_certificate() {
     let start = format!(
         "echo 'events {{}} http {{ {server} }}' >/tmp/conf; exec nginx -c /tmp/conf -g 'daemon off;'"
     );
-    let volumes = live("tls", "secret", json!({"secretName": "tls"}), json!({"signal": "SIGHUP"}));
+    let volumes = live(
+        "tls",
+        "secret",
+        json!({"secretName": "tls"}),
+        json!({"signal": "SIGHUP"}),
+    );
     let container = merged(
         case.container(&volumes),
         json!({"image": "lab.local/nginx:1", "command": ["sh", "-c", start]}),
     );
     let pod = case
-        .launch("web", NODE2, &volumes, json!({"spec": {"hostNetwork": false, "containers": [container]}}))
+        .launch(
+            "web",
+            NODE2,
+            &volumes,
+            json!({"spec": {"hostNetwork": false, "containers": [container]}}),
+        )
         .running();
     let address = text(&pod.get()["status"]["podIP"]);
     let served = || {
-        NODE2.try_run(&format!(
-            "openssl s_client -connect {address}:8443 </dev/null 2>/dev/null | sed -n 's/^subject=CN *= *//p'"
-        ))
+        NODE2.try_run(&format!("openssl s_client -connect {address}:8443 </dev/null 2>/dev/null | sed -n 's/^subject=CN *= *//p'"))
     };
     becomes(served, Ok("first".to_owned()));
     case.edit("Secret", "tls", pair("second"));
     becomes(served, Ok("second".to_owned()));
-    assert_has(&pod.event("Signalled"), "Sent SIGHUP to the container \"main\"");
+    assert_has(
+        &pod.event("Signalled"),
+        "Sent SIGHUP to the container \"main\"",
+    );
 }
 
 #[test]
 fn only_the_right_containers_are_signalled_and_once() {
     let case = Case::new("signal");
     let volumes = app_and_db(&case, json!({"signal": "HUP"}));
-    let deaf = merged(case.container(&volumes), json!({"name": "deaf"}));
+    let no_handler = merged(case.container(&volumes), json!({"name": "deaf"}));
     let containers = [
         listener(&case, "a", &volumes),
         listener(&case, "b", &volumes),
         listener(&case, "unrelated", &[]),
-        deaf,
+        no_handler,
     ];
-    let all = case.launch("all", NODE1, &volumes, json!({"spec": {"containers": containers}}));
-    // With the host's process namespace, PID 1 is the node's own.
+    let all = case.launch(
+        "all",
+        NODE1,
+        &volumes,
+        json!({"spec": {"containers": containers}}),
+    );
+    // In the host's PID namespace, PID 1 is the node's init process and not the container's.
     let volumes = live(
         "config",
         "configMap",
         json!({"name": "app"}),
         json!({"signal": "HUP", "signalContainer": "chosen"}),
     );
-    let containers = [listener(&case, "a", &volumes), listener(&case, "chosen", &[])];
-    let one =
-        case.launch("one", NODE2, &volumes, json!({"spec": {"hostPID": true, "containers": containers}}));
+    let containers = [
+        listener(&case, "a", &volumes),
+        listener(&case, "chosen", &[]),
+    ];
+    let one = case.launch(
+        "one",
+        NODE2,
+        &volumes,
+        json!({"spec": {"hostPID": true, "containers": containers}}),
+    );
     let (all, one) = (all.running(), one.running());
-    let heard = || {
-        [all.logs("a"), all.logs("b"), all.logs("unrelated"), one.logs("a"), one.logs("chosen")]
-            .map(|log| log.lines().count())
+    let log_line_counts = || {
+        [
+            all.logs("a"),
+            all.logs("b"),
+            all.logs("unrelated"),
+            one.logs("a"),
+            one.logs("chosen"),
+        ]
+        .map(|log| log.lines().count())
     };
-    becomes(heard, [1; 5]);
+    becomes(log_line_counts, [1; 5]);
 
-    case.patch("ConfigMap", "app", json!({"metadata": {"labels": {"only": "metadata"}}}));
+    case.patch(
+        "ConfigMap",
+        "app",
+        json!({"metadata": {"labels": {"only": "metadata"}}}),
+    );
     case.edit("ConfigMap", "app", json!({"color": "green"}));
     assert_has(&all.event("SignalNotHandled"), "\"deaf\"");
-    becomes(heard, [2, 2, 1, 1, 2]);
+    becomes(log_line_counts, [2, 2, 1, 1, 2]);
     case.edit("ConfigMap", "app", json!({"color": "blue"}));
     becomes(
-        || (heard(), all.count_events("Signalled"), one.count_events("Signalled")),
+        || {
+            (
+                log_line_counts(),
+                all.count_events("Signalled"),
+                one.count_events("Signalled"),
+            )
+        },
         ([3, 3, 1, 1, 3], 4, 2),
     );
 }
@@ -166,25 +234,46 @@ fn only_the_right_containers_are_signalled_and_once() {
 fn spread_seconds_gives_each_pod_its_own_moment() {
     let case = Case::new("spread");
     let volumes = app_and_db(&case, json!({"spreadSeconds": "6"}));
-    let slow = live("config", "configMap", json!({"name": "app"}), json!({"spreadSeconds": "86400"}));
+    let slow = live(
+        "config",
+        "configMap",
+        json!({"name": "app"}),
+        json!({"spreadSeconds": "86400"}),
+    );
     let pods = [&volumes, &volumes, &slow, &slow, &slow]
         .into_iter()
         .enumerate()
         .map(|(n, volumes)| case.launch(&format!("p{n}"), NODES[n % 2], volumes, json!({})));
-    let pods: Vec<Pod> = pods.collect::<Vec<_>>().into_iter().map(Pod::running).collect();
+    let pods: Vec<Pod> = pods
+        .collect::<Vec<_>>()
+        .into_iter()
+        .map(Pod::running)
+        .collect();
     case.edit("ConfigMap", "app", json!({"color": "green"}));
-    pods[..2].iter().for_each(|pod| pod.shows("/config/color", "green"));
-    // All three would have to draw the first minutes of a day.
-    assert!(pods[2..].iter().any(|pod| pod.exec("cat /config/color") == "red"));
+    pods[..2]
+        .iter()
+        .for_each(|pod| pod.shows("/config/color", "green"));
+    // This fails only if all three pods get a delay within the first minutes of the 24-hour spread.
+    assert!(
+        pods[2..]
+            .iter()
+            .any(|pod| pod.exec("cat /config/color") == "red")
+    );
 }
 
 #[test]
 fn a_container_with_no_handler_survives_in_a_shared_process_namespace() {
     let case = Case::new("shared-pids");
     let volumes = app_and_db(&case, json!({"signal": "HUP"}));
-    let containers = [case.container(&volumes), listener(&case, "listener", &volumes)];
-    let spec = json!({"shareProcessNamespace": true, "restartPolicy": "Never", "containers": containers});
-    let pod = case.launch("user", NODE1, &volumes, json!({"spec": spec})).running();
+    let containers = [
+        case.container(&volumes),
+        listener(&case, "listener", &volumes),
+    ];
+    let spec =
+        json!({"shareProcessNamespace": true, "restartPolicy": "Never", "containers": containers});
+    let pod = case
+        .launch("user", NODE1, &volumes, json!({"spec": spec}))
+        .running();
     becomes(|| pod.logs("listener"), "up\n");
     case.edit("ConfigMap", "app", json!({"color": "green"}));
     assert_has(&pod.event("SignalNotHandled"), "\"main\"");

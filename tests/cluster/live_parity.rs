@@ -1,5 +1,6 @@
-//! Generated volumes, each mounted by the kubelet and by Flexor in one pod, must look alike from inside it.
-//! `docs/live-volumes.md` lists each difference that is set aside here.
+//! Generates volume specs, mounts each through both the kubelet and Flexor in one pod, and checks
+//! that the two look the same. `docs/live-volumes.md` lists each difference that these tests
+//! ignore.
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};
 
@@ -11,13 +12,23 @@ use crate::{harness::*, live::claims, live_attributes::certificate};
 const PODS: u64 = 10;
 const SPECS_PER_POD: usize = 22;
 const KEYS: [&str; 5] = ["a", "b.conf", ".hidden", "UPPER_case-1", "empty"];
-const PATHS: [&str; 9] =
-    ["a", "b.conf", "dir/x", "dir/y", "dir/deep/er/z", "./dot", "sp ace/é", "two//slashes", "x..y"];
+const PATHS: [&str; 9] = [
+    "a",
+    "b.conf",
+    "dir/x",
+    "dir/y",
+    "dir/deep/er/z",
+    "./dot",
+    "sp ace/é",
+    "two//slashes",
+    "x..y",
+];
 
 struct Generator {
     rng: Rng,
     signer: String,
-    /// The explicit paths that this volume has not used. The API server refuses one twice.
+    /// The explicit paths that this volume has not used yet. The API server refuses a duplicate
+    /// path.
     paths: Vec<&'static str>,
 }
 
@@ -28,13 +39,25 @@ impl Generator {
 
     fn mode(&mut self) -> Value {
         let any = self.rng.u32(..0o1000);
-        self.pick(&[Value::Null, Value::Null, json!(0), json!(0o400), json!(0o777), json!(any)])
+        self.pick(&[
+            Value::Null,
+            Value::Null,
+            json!(0),
+            json!(0o400),
+            json!(0o777),
+            json!(any),
+        ])
     }
 
     fn items(&mut self, most: usize, mut item: impl FnMut(&mut Self) -> Value) -> Vec<Value> {
         let count = self.rng.usize(..=most).min(self.paths.len());
         (0..count)
-            .map(|_| merged(item(self), json!({"path": self.paths.pop(), "mode": self.mode()})))
+            .map(|_| {
+                merged(
+                    item(self),
+                    json!({"path": self.paths.pop(), "mode": self.mode()}),
+                )
+            })
             .collect()
     }
 
@@ -78,8 +101,10 @@ impl Generator {
     }
 
     fn source(&mut self, index: usize) -> Value {
-        let (signer, path) =
-            (self.signer.clone(), self.pick(&["", "dir/"]).to_owned() + &format!("credential{index}"));
+        let (signer, path) = (
+            self.signer.clone(),
+            self.pick(&["", "dir/"]).to_owned() + &format!("credential{index}"),
+        );
         match self.rng.u8(..9) {
             0..=2 => json!({"secret": self.keyed("name")}),
             3 | 4 => json!({"configMap": self.keyed("name")}),
@@ -92,7 +117,8 @@ impl Generator {
                 json!({"name": "absent", "optional": true}),
                 json!({"signerName": signer, "labelSelector": {}}),
                 json!({"signerName": signer, "labelSelector": {"matchLabels": {"name": "second"}}}),
-                // Of another signer, since the kubelet's cache takes no selector and an empty one for the same.
+                // Use another signer, because the kubelet's cache treats a missing selector and an
+                // empty selector as the same.
                 json!({"signerName": format!("{signer}-other"), "optional": true}),
             ]))}),
         }
@@ -116,20 +142,29 @@ impl Generator {
 
 fn create_sources(case: &Case, signer: &str) {
     for name in ["one", "two"] {
-        let value =
-            |key: &str| if key == "empty" { String::new() } else { format!("{name} {key}\r\n\u{0}é") };
+        let value = |key: &str| {
+            if key == "empty" {
+                String::new()
+            } else {
+                format!("{name} {key}\r\n\u{0}é")
+            }
+        };
         let binary = |key: &str| {
-            BASE64_STANDARD.encode([value(key).as_bytes(), &[0xff][..usize::from(key != "empty")]].concat())
+            BASE64_STANDARD.encode(
+                [
+                    value(key).as_bytes(),
+                    &[0xff][..usize::from(key != "empty")],
+                ]
+                .concat(),
+            )
         };
         let entries = |keys: &[&str], value: &dyn Fn(&str) -> String| {
-            keys.iter().map(|key| (key.to_string(), value(key))).collect::<BTreeMap<_, _>>()
+            keys.iter()
+                .map(|key| (key.to_string(), value(key)))
+                .collect::<BTreeMap<_, _>>()
         };
         case.create("Secret", name, json!({"data": entries(&KEYS, &binary)}));
-        case.create(
-            "ConfigMap",
-            name,
-            json!({"data": entries(&KEYS[1..], &value), "binaryData": entries(&KEYS[..1], &binary)}),
-        );
+        case.create("ConfigMap", name, json!({"data": entries(&KEYS[1..], &value), "binaryData": entries(&KEYS[..1], &binary)}));
     }
     case.secret("bare", json!({}));
     case.config_map("bare", json!({}));
@@ -141,11 +176,16 @@ fn create_sources(case: &Case, signer: &str) {
         (&other, "first", a),
     ] {
         let body = json!({"metadata": {"labels": {"name": name}}, "spec": {"signerName": signer, "trustBundle": bundle}});
-        case.create("ClusterTrustBundle", &format!("{}:{name}", signer.replace('/', ":")), body);
+        case.create(
+            "ClusterTrustBundle",
+            &format!("{}:{name}", signer.replace('/', ":")),
+            body,
+        );
     }
 }
 
-/// Each entry's kind, mode, owner, group, and content or target.
+/// Adds each entry under a path to `all`, with its type, mode, owner, group, and content or symlink
+/// target.
 fn describe(root: &Path, relative: &Path, generation: &str, all: &mut BTreeMap<String, String>) {
     let path = root.join(relative);
     let stat = path.symlink_metadata().unwrap();
@@ -154,14 +194,22 @@ fn describe(root: &Path, relative: &Path, generation: &str, all: &mut BTreeMap<S
     } else if stat.is_file() {
         comparable(&fs::read(&path).unwrap())
     } else {
-        fs::read_dir(&path)
-            .unwrap()
-            .for_each(|entry| describe(root, &relative.join(entry.unwrap().file_name()), generation, all));
+        fs::read_dir(&path).unwrap().for_each(|entry| {
+            describe(
+                root,
+                &relative.join(entry.unwrap().file_name()),
+                generation,
+                all,
+            )
+        });
         String::new()
     };
     let entry = format!("{:o} {}:{} {detail}", stat.mode(), stat.uid(), stat.gid());
     all.insert(
-        relative.display().to_string().replace(generation, "..GENERATION"),
+        relative
+            .display()
+            .to_string()
+            .replace(generation, "..GENERATION"),
         entry.replace(generation, "..GENERATION"),
     );
 }
@@ -171,9 +219,17 @@ fn comparable(content: &[u8]) -> String {
     if text.starts_with("eyJ") {
         let claims = claims(&text);
         let life = claims["exp"].as_i64().unwrap() - claims["iat"].as_i64().unwrap();
-        format!("{life} {}", merged(claims, json!({"exp": null, "iat": null, "nbf": null, "jti": null})))
+        format!(
+            "{life} {}",
+            merged(
+                claims,
+                json!({"exp": null, "iat": null, "nbf": null, "jti": null})
+            )
+        )
     } else if text.starts_with("-----BEGIN") {
-        let mut certificates: Vec<&str> = text.split_inclusive("-----END CERTIFICATE-----\\n").collect();
+        let mut certificates: Vec<&str> = text
+            .split_inclusive("-----END CERTIFICATE-----\\n")
+            .collect();
         certificates.sort_unstable();
         certificates.concat()
     } else {
@@ -190,7 +246,11 @@ fn generated_volumes_match_the_kubelets() {
     let signer = format!("example.com/{}", case.name);
     create_sources(&case, &signer);
     for seed in 0..PODS {
-        let mut generator = Generator { rng: Rng::with_seed(seed), signer: signer.clone(), paths: vec![] };
+        let mut generator = Generator {
+            rng: Rng::with_seed(seed),
+            signer: signer.clone(),
+            paths: vec![],
+        };
         let specs: Vec<_> = (0..SPECS_PER_POD).map(|_| generator.volume()).collect();
         let mut volumes = vec![];
         for (n, (kind, source)) in specs.iter().enumerate() {
@@ -199,7 +259,12 @@ fn generated_volumes_match_the_kubelets() {
         }
         let mut main = case.container(&volumes);
         volumes.push(volume("nested", "emptyDir", json!({})));
-        for (n, point) in [(0, "mounted"), (0, "mounted/within"), (1, "dir/mounted"), (2, "two")] {
+        for (n, point) in [
+            (0, "mounted"),
+            (0, "mounted/within"),
+            (1, "dir/mounted"),
+            (2, "two"),
+        ] {
             let mounts = ["native", "live"]
                 .map(|way| json!({"name": "nested", "mountPath": format!("/{way}{n}/{point}")}));
             main["volumeMounts"].as_array_mut().unwrap().extend(mounts);
@@ -216,8 +281,7 @@ fn generated_volumes_match_the_kubelets() {
         ];
         init["securityContext"] = json!({"runAsUser": (seed % 3 == 0).then_some(1001)});
         let annotations = json!({"example.com/odd": "\"q\" \\ \n\t\u{7}\u{1b}\u{7f}\u{a0}\u{ad}é世😀\u{e0001}\u{fffd}", "empty": ""});
-        let metadata =
-            json!({"labels": {"app": "web", "app.x/y": "z", "app-2": ""}, "annotations": annotations});
+        let metadata = json!({"labels": {"app": "web", "app.x/y": "z", "app-2": ""}, "annotations": annotations});
         let spec = json!({"securityContext": context[seed as usize % 4], "containers": [main], "initContainers": [init]});
         let pod = case
             .launch(
@@ -228,21 +292,29 @@ fn generated_volumes_match_the_kubelets() {
             )
             .running();
 
-        let folders = pod.node.path(&format!("{}/pods/{}/volumes", pod.node.kubelet_root, pod.uid));
+        let folders = pod.node.path(&format!(
+            "{}/pods/{}/volumes",
+            pod.node.kubelet_root, pod.uid
+        ));
         for (n, (kind, source)) in specs.iter().enumerate() {
             let plugin = kind.replace("API", "-api").to_lowercase();
-            let [native, live] =
-                [format!("kubernetes.io~{plugin}/native{n}"), format!("kubernetes.io~csi/live{n}/mount")]
-                    .map(|folder| {
-                        let (root, mut all) = (folders.join(folder), BTreeMap::new());
-                        describe(
-                            &root,
-                            Path::new(""),
-                            fs::read_link(root.join("..data")).unwrap().to_str().unwrap(),
-                            &mut all,
-                        );
-                        all
-                    });
+            let [native, live] = [
+                format!("kubernetes.io~{plugin}/native{n}"),
+                format!("kubernetes.io~csi/live{n}/mount"),
+            ]
+            .map(|folder| {
+                let (root, mut all) = (folders.join(folder), BTreeMap::new());
+                describe(
+                    &root,
+                    Path::new(""),
+                    fs::read_link(root.join("..data"))
+                        .unwrap()
+                        .to_str()
+                        .unwrap(),
+                    &mut all,
+                );
+                all
+            });
             assert_eq!(live, native, "seed {seed}, volume {n}: {kind} {source}");
         }
         api::delete("Pod", &case.name, &pod.name);
@@ -254,20 +326,23 @@ fn a_watcher_sees_the_kubelets_order_of_events() {
     let case = Case::new("inotify");
     case.config_map("app", json!({"kept": "1", "removed": "1"}));
     let source = json!({"sources": [{"configMap": {"name": "app"}}]});
-    let volumes =
-        [&live("live", "projected", source.clone(), json!({}))[..], &[volume("native", "projected", source)]]
-            .concat();
+    let volumes = [
+        &live("live", "projected", source.clone(), json!({}))[..],
+        &[volume("native", "projected", source)],
+    ]
+    .concat();
     let pod = case.run("user", NODE1, &volumes);
-    let logs = [pod.target("live"), pod.target("native").replace("~csi", "~projected").replace("/mount", "")]
-        .map(|folder| {
-            let log = format!("/run/{}-{}", case.name, folder.len());
-            NODE1.run(&format!(
-                "timeout 120 inotifywait -m -e create,move,delete --format '%e %f' {folder} >{log} 2>&1 &"
-            ));
-            until(|| NODE1.read(&log).unwrap_or_default(), |log| log.contains("established"));
-            log
-        });
-    case.edit("ConfigMap", "app", json!({"kept": "2", "removed": null, "added": "1"}));
+    let logs = [pod.target("live"), pod.target("native").replace("~csi", "~projected").replace("/mount", "")].map(|folder| {
+        let log = format!("/run/{}-{}", case.name, folder.len());
+        NODE1.run(&format!("timeout 120 inotifywait -m -e create,move,delete --format '%e %f' {folder} >{log} 2>&1 &"));
+        until(|| NODE1.read(&log).unwrap_or_default(), |log| log.contains("established"));
+        log
+    });
+    case.edit(
+        "ConfigMap",
+        "app",
+        json!({"kept": "2", "removed": null, "added": "1"}),
+    );
     let [live, native] = logs.map(|log| {
         let synced = || {
             case.patch(
@@ -280,14 +355,21 @@ fn a_watcher_sees_the_kubelets_order_of_events() {
         until(synced, |log| log.contains("DELETE,ISDIR")).replace(|c: char| c.is_ascii_digit(), "")
     });
     assert_eq!(live, native);
-    assert_has(&live, "MOVED_TO ..data\nCREATE added\nDELETE removed\nDELETE,ISDIR");
+    assert_has(
+        &live,
+        "MOVED_TO ..data\nCREATE added\nDELETE removed\nDELETE,ISDIR",
+    );
 }
 
 #[test]
 fn a_trust_bundle_is_live() {
     let case = Case::new("bundle");
     let [first, second] = ["first", "second"].map(|name| certificate(name).0);
-    case.create("ClusterTrustBundle", &case.name, json!({"spec": {"trustBundle": first}}));
+    case.create(
+        "ClusterTrustBundle",
+        &case.name,
+        json!({"spec": {"trustBundle": first}}),
+    );
     let pod = case.run(
         "user",
         NODE1,
@@ -298,6 +380,10 @@ fn a_trust_bundle_is_live() {
             json!({}),
         ),
     );
-    case.patch("ClusterTrustBundle", &case.name, json!({"spec": {"trustBundle": second}}));
+    case.patch(
+        "ClusterTrustBundle",
+        &case.name,
+        json!({"spec": {"trustBundle": second}}),
+    );
     pod.shows("/ca/ca.crt", second.trim_end());
 }

@@ -1,5 +1,11 @@
-//! Flexor on a real cluster. `scripts/test` starts one, installs Flexor in it, and runs these inside it.
-#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a failed step is a failed test")]
+//! Tests Flexor on a real cluster. `scripts/test` starts the cluster, installs Flexor, and runs
+//! these tests inside it.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    reason = "a failed step is a failed test"
+)]
 
 mod access_modes;
 mod admission;
@@ -18,6 +24,7 @@ mod install;
 mod live;
 mod live_attributes;
 mod live_parity;
+mod loop_driver;
 mod migration;
 mod monitoring;
 mod ready_made;

@@ -1,4 +1,4 @@
-//! The steps of `docs/migration.md`.
+//! Tests the steps of `docs/migration.md`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,12 +8,22 @@ use crate::harness::{drivers::*, *};
 fn a_copying_daemon_set_is_replaced_with_no_gap() {
     let case = Case::new("takeover");
     let [theirs, ours] = ["# theirs", "# ours"].map(|mark| script(mark, BIND));
-    let (folder, on_node1) =
-        (format!("{}/{}~share", NODE1.plugin_folder, case.name), json!({"kubernetes.io/hostname": "node1"}));
+    let (folder, on_node1) = (
+        format!("{}/{}~share", NODE1.plugin_folder, case.name),
+        json!({"kubernetes.io/hostname": "node1"}),
+    );
     case.config_map("driver", json!({"share": theirs}));
     let volumes = [
-        volume("source", "configMap", json!({"name": "driver", "defaultMode": 0o755})),
-        volume("flex", "hostPath", json!({"path": folder, "type": "DirectoryOrCreate"})),
+        volume(
+            "source",
+            "configMap",
+            json!({"name": "driver", "defaultMode": 0o755}),
+        ),
+        volume(
+            "flex",
+            "hostPath",
+            json!({"path": folder, "type": "DirectoryOrCreate"}),
+        ),
     ];
     let copy = "cp -L /source/share /flex/.share && mv /flex/.share /flex/share";
     let container = merged(
@@ -29,7 +39,11 @@ fn a_copying_daemon_set_is_replaced_with_no_gap() {
     );
     let installed = || NODE1.read(&format!("{folder}/share"));
     becomes(installed, Some(theirs.clone()));
-    let native = [volume("data", "flexVolume", json!({"driver": format!("{}/share", case.name)}))];
+    let native = [volume(
+        "data",
+        "flexVolume",
+        json!({"driver": format!("{}/share", case.name)}),
+    )];
     let before = case.run("before", NODE1, &native);
 
     let done = AtomicBool::new(false);
@@ -53,11 +67,17 @@ fn a_copying_daemon_set_is_replaced_with_no_gap() {
         driver
     });
     assert_eq!(
-        (installed().unwrap(), NODE1.run(&format!("cat /var/lib/flexor/backups/{}/*", driver.folder()))),
+        (
+            installed().unwrap(),
+            NODE1.run(&format!(
+                "cat /var/lib/flexor/backups/{}/*",
+                driver.folder()
+            ))
+        ),
         (ours.clone(), theirs.trim_end().to_owned())
     );
 
-    // The installer was left running, and restarts.
+    // The old installer's DaemonSet still exists, so its pod starts again.
     api::delete("Pod", &case.name, "?labelSelector=app=installer");
     assert_has(&driver.message("FileOverwritten"), "stop its old installer");
     assert_eq!(installed().unwrap(), theirs);
@@ -68,23 +88,40 @@ fn a_copying_daemon_set_is_replaced_with_no_gap() {
     }
     assert_eq!(installed().unwrap(), ours);
     before.exec("echo kept >/data/file");
-    case.run("after", NODE1, &native).shows("/data/file", "kept");
+    case.run("after", NODE1, &native)
+        .shows("/data/file", "kept");
     before.delete();
 }
 
 #[test]
 fn a_flex_persistent_volume_becomes_a_csi_one_with_its_data() {
     let case = Case::new("convert");
-    // Like many drivers, it finds the data by the volume's name.
+    // Like many drivers, this one finds the data by the volume's name.
     let by_name = r#"mount) data=$home/$(option "$3" kubernetes.io/pvOrVolumeName); mkdir -p "$data"; try mount --bind "$data" "$2"; ok ;;"#;
     let driver = case.install("share", by_name, BIND);
-    let claim = case.claim("pv", &driver, "1Gi", json!({"csi": null, "flexVolume": {"driver": driver.name}}));
+    let claim = case.claim(
+        "pv",
+        &driver,
+        "1Gi",
+        json!({"csi": null, "flexVolume": {"driver": driver.name}}),
+    );
     let old = case.run("old", NODE1, &[claimed("data", &claim)]);
     old.exec("echo kept >/data/file");
-    case.patch("PersistentVolume", &claim, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+    case.patch(
+        "PersistentVolume",
+        &claim,
+        json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}),
+    );
     old.delete();
     case.delete("PersistentVolumeClaim", &claim);
     case.delete("PersistentVolume", &claim);
-    case.run("new", NODE2, &[claimed("data", &case.claim("pv", &driver, "1Gi", json!({})))])
-        .shows("/data/file", "kept");
+    case.run(
+        "new",
+        NODE2,
+        &[claimed(
+            "data",
+            &case.claim("pv", &driver, "1Gi", json!({})),
+        )],
+    )
+    .shows("/data/file", "kept");
 }

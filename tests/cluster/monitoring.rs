@@ -1,4 +1,4 @@
-//! What an operator sees: `flexor volumes`, metrics and events.
+//! Tests what an operator sees: `flexor volumes`, metrics and events.
 
 use std::{collections::BTreeSet, fs};
 
@@ -8,8 +8,13 @@ use crate::{
 };
 
 pub fn leader_metrics() -> String {
-    let leader = text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
-    let path = api::path("Pod", "flexor-system", &format!("{leader}:9848/proxy/metrics"));
+    let leader =
+        text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
+    let path = api::path(
+        "Pod",
+        "flexor-system",
+        &format!("{leader}:9848/proxy/metrics"),
+    );
     api::send(http::Method::GET, &path, &Value::Null).unwrap_or_default()
 }
 
@@ -19,7 +24,11 @@ fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
     let slow = r#"mount) [ -e "$home/tried" ] || { touch "$home/tried"; fail "no route"; }
                          until [ -e "$home/go" ]; do sleep 0.1; done ;;"#;
     let driver = case.install("slow", slow, BIND);
-    let volumes = [&app_and_db(&case, json!({}))[..], &[driver.inline("data", json!({}))]].concat();
+    let volumes = [
+        &app_and_db(&case, json!({}))[..],
+        &[driver.inline("data", json!({}))],
+    ]
+    .concat();
     let pod = case.launch("user", NODE2, &volumes, json!({}));
     let absent = case.launch(
         "needy",
@@ -30,7 +39,12 @@ fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
     let wrong = case.launch(
         "wrong",
         NODE2,
-        &live("key", "secret", json!({"secretName": "db"}), json!({"colour": "x"})),
+        &live(
+            "key",
+            "secret",
+            json!({"secretName": "db"}),
+            json!({"colour": "x"}),
+        ),
         json!({}),
     );
     let error = |entry: &Value| text(&entry["lastError"]["text"]);
@@ -45,24 +59,47 @@ fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
         (&json!("Mounting"), &json!("mount"), &revision)
     );
     assert_has(&error(&data), "no route");
-    let table = NODE2.volumes("text").split_whitespace().collect::<Vec<_>>().join(" ");
+    let table = NODE2
+        .volumes("text")
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
     assert_has(
         &table,
-        &format!("{} user data Flex {} {} Mounting mount (", case.name, driver.name, text(&revision)),
+        &format!(
+            "{} user data Flex {} {} Mounting mount (",
+            case.name,
+            driver.name,
+            text(&revision)
+        ),
     );
     until(
         || absent.listed("key"),
         |key| key["state"] == "Mounting" && error(key).contains("\"absent\" was not found"),
     );
-    until(|| wrong.listed("key"), |key| key["state"] == "Failed" && error(key).contains("colour"));
+    until(
+        || wrong.listed("key"),
+        |key| key["state"] == "Failed" && error(key).contains("colour"),
+    );
 
     fs::write(driver.home("go"), "").unwrap();
     let pod = pod.running();
-    assert_eq!(["data", "config"].map(|name| pod.listed(name)["state"].take()), ["Ready"; 2]);
+    assert_eq!(
+        ["data", "config"].map(|name| pod.listed(name)["state"].take()),
+        ["Ready"; 2]
+    );
     assert_eq!(pod.listed("data")["call"], Value::Null);
     case.delete("Secret", "db");
-    until(|| pod.listed("config"), |config| config["state"] == "Stale" && error(config).contains("\"db\""));
-    assert!(metric(&NODE2.metrics(), r#"flexor_volumes{type="live",state="stale"}"#) >= Some(1.0));
+    until(
+        || pod.listed("config"),
+        |config| config["state"] == "Stale" && error(config).contains("\"db\""),
+    );
+    assert!(
+        metric(
+            &NODE2.metrics(),
+            r#"flexor_volumes{type="live",state="stale"}"#
+        ) >= Some(1.0)
+    );
     case.secret("db", json!({"password": "second"}));
     becomes(|| pod.listed("config")["state"].take(), "Ready");
 
@@ -73,14 +110,22 @@ fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
 #[test]
 fn a_volume_that_cannot_be_mounted_again_is_not_listed_as_ready() {
     let case = Case::new("again");
-    let driver = case.install("share", r#"mount) [ ! -e "$home/away" ] || fail "no route" ;;"#, BIND);
+    let driver = case.install(
+        "share",
+        r#"mount) [ ! -e "$home/away" ] || fail "no route" ;;"#,
+        BIND,
+    );
     let pod = case.run("user", NODE1, &[]);
-    let attributes = json!({"flexor.dev/driver": driver.name, "csi.storage.k8s.io/ephemeral": "true"});
+    let attributes =
+        json!({"flexor.dev/driver": driver.name, "csi.storage.k8s.io/ephemeral": "true"});
     let request = grpc::request(&pod, "data", attributes);
     let publish = || grpc::publish(NODE1, "flex.flexor.dev", &request);
     publish().unwrap();
-    // As after a reboot: the record says Ready, and nothing is mounted.
-    NODE1.run(&format!("umount {} /var/lib/flexor/pods/{}/volumes/*/data", request.target_path, pod.uid));
+    // Simulate a reboot: the record says Ready, but nothing is mounted.
+    NODE1.run(&format!(
+        "umount {} /var/lib/flexor/pods/{}/volumes/*/data",
+        request.target_path, pod.uid
+    ));
     fs::write(driver.home("away"), "").unwrap();
     assert_has(publish().unwrap_err().message(), "no route");
     assert_eq!(pod.listed("data")["state"], "Failed");
@@ -95,26 +140,82 @@ fn a_volume_that_cannot_be_mounted_again_is_not_listed_as_ready() {
 fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
     let case = Case::new("metrics");
     let driver = case.install("share", "", BIND);
-    let broken = case.declare("broken", &script("init) fail 'no licence' ;;", ""), json!({}));
+    let broken = case.declare(
+        "broken",
+        &script("init) fail 'no licence' ;;", ""),
+        json!({}),
+    );
     let pod = case.run(
         "user",
         NODE1,
-        &[&app_and_db(&case, json!({}))[..], &[driver.inline("data", json!({}))]].concat(),
+        &[
+            &app_and_db(&case, json!({}))[..],
+            &[driver.inline("data", json!({}))],
+        ]
+        .concat(),
     );
-    let updates = || metric(&NODE1.metrics(), "flexor_live_update_duration_seconds_count").unwrap();
+    let updates = || {
+        metric(
+            &NODE1.metrics(),
+            "flexor_live_update_duration_seconds_count",
+        )
+        .unwrap()
+    };
     let before = updates();
     case.edit("ConfigMap", "app", json!({"color": "green"}));
     until(updates, |now| *now > before);
 
     let agent = NODE1.metrics();
-    let call = format!(r#"{{driver="{}",call="mount",outcome="success"}}"#, driver.name);
-    assert_eq!(metric(&agent, &format!("flexor_driver_calls_total{call}")), Some(1.0));
-    assert!(metric(&agent, &format!("flexor_driver_call_duration_seconds_sum{call}")) > Some(0.0));
-    assert_eq!(metric(&agent, r#"flexor_watches{resource="pods",state="healthy"}"#), Some(1.0));
-    assert!(metric(&agent, r#"flexor_watches{resource="secrets",state="healthy"}"#) >= Some(1.0));
+    let published = r#"flexor_csi_request_duration_seconds_count{plugin="flex.flexor.dev",method="NodePublishVolume",code="Ok"}"#;
+    assert!(metric(&agent, published) >= Some(1.0), "{agent}");
+    let logs = NODE1.agent_logs();
+    let mut lines = logs
+        .lines()
+        .filter(|line| line.contains(&driver.name) && line.contains(" publish finished"));
+    let line = lines.next().unwrap();
+    for part in [
+        "NodePublishVolume",
+        "pod=\"user\"",
+        "volume=\"data\"",
+        "outcome=\"success\"",
+        "duration_ms=",
+    ] {
+        assert_has(line, part);
+    }
+    let call = format!(
+        r#"{{driver="{}",call="mount",outcome="success"}}"#,
+        driver.name
+    );
+    assert_eq!(
+        metric(&agent, &format!("flexor_driver_calls_total{call}")),
+        Some(1.0)
+    );
+    assert!(
+        metric(
+            &agent,
+            &format!("flexor_driver_call_duration_seconds_sum{call}")
+        ) > Some(0.0)
+    );
+    assert_eq!(
+        metric(&agent, r#"flexor_watches{resource="pods",state="healthy"}"#),
+        Some(1.0)
+    );
+    assert!(
+        metric(
+            &agent,
+            r#"flexor_watches{resource="secrets",state="healthy"}"#
+        ) >= Some(1.0)
+    );
     assert!(metric(&agent, "flexor_live_memory_bytes") > Some(0.0));
-    let quarter = NODE1.run("awk '/^MemTotal/ { print $2 }' /proc/meminfo").parse::<f64>().unwrap() * 256.0;
-    assert_eq!(metric(&agent, "flexor_live_memory_limit_bytes"), Some(quarter));
+    let quarter = NODE1
+        .run("awk '/^MemTotal/ { print $2 }' /proc/meminfo")
+        .parse::<f64>()
+        .unwrap()
+        * 256.0;
+    assert_eq!(
+        metric(&agent, "flexor_live_memory_limit_bytes"),
+        Some(quarter)
+    );
     let of = |driver: &Driver, name: &str, label: &str| {
         format!(
             r#"flexor_driver_{name}{{flexdriver="{}",driver="{}",{label}}}"#,
@@ -140,7 +241,10 @@ fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
                 .fold(name, |name, end| name.trim_end_matches(end))
                 .to_owned()
         };
-        words.filter(|word| word.starts_with("flexor_")).map(stem).collect()
+        words
+            .filter(|word| word.starts_with("flexor_"))
+            .map(stem)
+            .collect()
     };
     let read = |file: &str| names(&fs::read_to_string(repository().join(file)).unwrap());
     let exported = names(&(agent + &controller));
@@ -159,19 +263,40 @@ fn a_problem_that_comes_back_is_one_event_with_a_count() {
         case.secret("db", json!({"password": round.to_string()}));
         pod.shows("/config/password", &round.to_string());
     }
-    assert_eq!(pod.events().iter().filter(|event| event.starts_with("SourceMissing")).count(), 1);
+    assert_eq!(
+        pod.events()
+            .iter()
+            .filter(|event| event.starts_with("SourceMissing"))
+            .count(),
+        1
+    );
 }
 
 #[test]
 fn describe_explains_the_failures_that_the_kubelet_only_logs() {
     let case = Case::new("explained");
-    let stubborn =
-        |call: &str| script(&format!(r#"{call}) [ -e "$home/mended" ] || fail "cannot flush" ;;"#), "");
-    let share =
-        case.declare("share", &(stubborn("unmount") + BIND), json!({"kubeletPlugin": "Supervised"})).ready();
+    let failing_script = |call: &str| {
+        script(
+            &format!(r#"{call}) [ -e "$home/mended" ] || fail "cannot flush" ;;"#),
+            "",
+        )
+    };
+    let share = case
+        .declare(
+            "share",
+            &(failing_script("unmount") + BIND),
+            json!({"kubeletPlugin": "Supervised"}),
+        )
+        .ready();
     let mounts_itself = r#"case $1 in mountdevice) mkdir -p "$2"; try mount -t tmpfs tmpfs "$2"; ok ;; esac
     "#;
-    let disk = case.declare("disk", &(stubborn("unmountdevice") + mounts_itself + DISK), json!({})).ready();
+    let disk = case
+        .declare(
+            "disk",
+            &(failing_script("unmountdevice") + mounts_itself + DISK),
+            json!({}),
+        )
+        .ready();
     let claim = case.claim("pv", &disk, "8Mi", json!({}));
     let persistent = case.launch("persistent", NODE1, &[claimed("data", &claim)], json!({}));
     let native = case.run("native", NODE2, &[share.native("data", json!({}))]);
@@ -184,21 +309,35 @@ fn describe_explains_the_failures_that_the_kubelet_only_logs() {
 
     api::delete("Pod", &case.name, "");
     assert_has(&native.event("FailedUnmount"), "cannot flush");
-    assert_has(&kubectl(&format!("describe pod -n {} native", case.name)), "cannot flush");
+    assert_has(
+        &kubectl(&format!("describe pod -n {} native", case.name)),
+        "cannot flush",
+    );
     assert_eq!(native.listed("data")["state"], "Unmounting");
-    assert_has(&until(|| disk.events(), |events| events.contains("FailedUnmountDevice")), &claim);
-    [&share, &disk].iter().for_each(|driver| fs::write(driver.home("mended"), "").unwrap());
+    assert_has(
+        &until(
+            || disk.events(),
+            |events| events.contains("FailedUnmountDevice"),
+        ),
+        &claim,
+    );
+    [&share, &disk]
+        .iter()
+        .for_each(|driver| fs::write(driver.home("mended"), "").unwrap());
     [native, persistent].into_iter().for_each(Pod::delete);
-    crate::disks::released(&disk, &claim);
+    crate::disks::wait_until_released(&disk, &claim);
 }
 
 #[test]
 fn copies_of_a_pods_annotations_are_refused_before_they_are_made() {
     let case = Case::new("copies");
-    let copy =
-        |n| json!({"path": format!("copy-{n}"), "fieldRef": {"fieldPath": "metadata.annotations['large']"}});
-    let volumes =
-        live("info", "downwardAPI", json!({"items": Vec::from_iter((0..1000).map(copy))}), json!({}));
+    let copy = |n| json!({"path": format!("copy-{n}"), "fieldRef": {"fieldPath": "metadata.annotations['large']"}});
+    let volumes = live(
+        "info",
+        "downwardAPI",
+        json!({"items": Vec::from_iter((0..1000).map(copy))}),
+        json!({}),
+    );
     let pod = case.launch(
         "greedy",
         NODE1,

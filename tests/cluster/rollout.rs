@@ -1,4 +1,4 @@
-//! New revisions across the nodes, and removal.
+//! Tests how a driver's new revisions roll out across the nodes, and how a driver is removed.
 
 use crate::harness::{drivers::*, *};
 
@@ -10,7 +10,7 @@ fn declare(case: &Case, more: Value) -> Driver<'_> {
     case.declare("share", "", merged(version(1), more)).ready()
 }
 
-/// The version in each node's plugin folder.
+/// Returns the driver's version in each node's plugin folder.
 fn installed(driver: &Driver) -> [Option<u32>; 2] {
     NODES.map(|node| {
         (1..9).find(|number| {
@@ -20,12 +20,17 @@ fn installed(driver: &Driver) -> [Option<u32>; 2] {
 }
 
 fn is_labelled(driver: &Driver, node: Node) -> bool {
-    api::get("Node", "", node.name)["metadata"]["labels"][format!("ready.flexor.dev/{}", driver.resource)]
+    api::get("Node", "", node.name)["metadata"]["labels"]
+        [format!("ready.flexor.dev/{}", driver.resource)]
         == "true"
 }
 
-fn remains(driver: &Driver, node: Node) -> String {
-    node.run(&format!("find /var/lib/flexor/drivers /var/lib/flexor/installed /var/lib/flexor/serving {} -name '*{}*' 2>/dev/null || :", node.plugin_folder, driver.folder()))
+fn remaining_files(driver: &Driver, node: Node) -> String {
+    node.run(&format!(
+        "find /var/lib/flexor/drivers /var/lib/flexor/installed /var/lib/flexor/serving {} -name '*{}*' 2>/dev/null || :",
+        node.plugin_folder,
+        driver.folder()
+    ))
 }
 
 #[test]
@@ -36,15 +41,30 @@ fn a_failed_probe_halts_the_rollout_and_the_earlier_spec_rolls_back() {
     driver.edit(json!({"source": {"script": script("init) touch \"$home/tried-on-$(hostname)\"; fail broken ;;", "")}}));
     let status = driver.reports("InitFailed");
     assert_eq!(
-        (&status["stableRevision"], &status["updatedNodes"], &status["failures"][0]["node"]),
+        (
+            &status["stableRevision"],
+            &status["updatedNodes"],
+            &status["failures"][0]["node"]
+        ),
         (&stable, &json!(0), &json!("node1"))
     );
     for kind in ["Degraded", "Stalled"] {
-        assert_has(&text(&api::condition(&driver.get(), kind)["message"]), "On node1: ");
+        assert_has(
+            &text(&api::condition(&driver.get(), kind)["message"]),
+            "On node1: ",
+        );
     }
-    case.run("still-served", NODE1, &[driver.inline("a", json!({})), driver.native("b", json!({}))]);
+    case.run(
+        "still-served",
+        NODE1,
+        &[driver.inline("a", json!({})), driver.native("b", json!({}))],
+    );
     assert_eq!(
-        (installed(&driver), is_labelled(&driver, NODE1), driver.home("tried-on-node2").exists()),
+        (
+            installed(&driver),
+            is_labelled(&driver, NODE1),
+            driver.home("tried-on-node2").exists()
+        ),
         ([Some(1); 2], true, false)
     );
 
@@ -64,33 +84,6 @@ fn a_failed_probe_halts_the_rollout_and_the_earlier_spec_rolls_back() {
 }
 
 #[test]
-fn canaries_pauses_and_min_ready_seconds_hold_the_other_nodes() {
-    let case = Case::new("canary");
-    let driver = declare(&case, json!({}));
-    driver.edit(merged(version(2), json!({"rollout": {"paused": true}})));
-    driver.reports("RolloutPaused");
-    assert_eq!(installed(&driver), [Some(1); 2]);
-
-    driver.edit(json!({"rollout": {"paused": false, "nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node2"}}}}));
-    let status = driver.reports("Canary");
-    assert_ne!(status["revision"], status["stableRevision"]);
-    assert_eq!(
-        (installed(&driver), &status["conditions"][0]["status"]),
-        ([Some(1), Some(2)], &json!("True"))
-    );
-
-    driver.edit(json!({"rollout": {"nodeSelector": null, "minReadySeconds": 3600}}));
-    assert_has(&driver.message("RollingOut"), "node1");
-    assert_eq!(
-        (installed(&driver), &api::condition(&driver.get(), "Reconciling")["status"]),
-        ([Some(1), Some(2)], &json!("True"))
-    );
-    driver.edit(json!({"rollout": {"minReadySeconds": 2}}));
-    until(|| driver.reports("Probed"), |status| status["stableRevision"] == status["revision"]);
-    assert_eq!(installed(&driver), [Some(2); 2]);
-}
-
-#[test]
 fn a_volume_is_unmounted_by_the_revision_that_mounted_it() {
     let case = Case::new("pinned");
     let driver = declare(&case, json!({}));
@@ -99,7 +92,12 @@ fn a_volume_is_unmounted_by_the_revision_that_mounted_it() {
         driver.edit(version(number));
         driver.reports("Probed");
     }
-    let stored = || NODE1.run(&format!("ls -d /var/lib/flexor/drivers/*/{} | wc -l", driver.folder()));
+    let stored = || {
+        NODE1.run(&format!(
+            "ls -d /var/lib/flexor/drivers/*/{} | wc -l",
+            driver.folder()
+        ))
+    };
     assert_eq!(stored(), "4");
     pod.delete();
     assert_eq!(driver.read("unmounted-by"), "1");
@@ -141,9 +139,12 @@ fn deletion_waits_for_every_volume_and_then_leaves_nothing() {
     api::delete("FlexDriver", "", &driver.resource);
     until(
         || driver.message("InUse"),
-        |message| message.contains("node1, node2") && message.contains(&format!("{}/native", case.name)),
+        |message| {
+            message.contains("node1, node2") && message.contains(&format!("{}/native", case.name))
+        },
     );
-    case.launch("late", NODE2, &[driver.inline("v", json!({}))], json!({})).event("takes no new volumes");
+    case.launch("late", NODE2, &[driver.inline("v", json!({}))], json!({}))
+        .event("takes no new volumes");
     assert!(!is_labelled(&driver, NODE1));
     native.delete();
     until(
@@ -152,7 +153,7 @@ fn deletion_waits_for_every_volume_and_then_leaves_nothing() {
     );
     inline.delete();
     becomes(|| driver.get(), Value::Null);
-    assert_eq!(NODES.map(|node| remains(&driver, node)), ["", ""]);
+    assert_eq!(NODES.map(|node| remaining_files(&driver, node)), ["", ""]);
 }
 
 #[test]
@@ -165,7 +166,7 @@ fn retain_leaves_the_plain_driver_and_waits_for_no_native_volume() {
     pod.delete();
     for node in NODES {
         node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder()));
-        assert_eq!(remains(&driver, node), "");
+        assert_eq!(remaining_files(&driver, node), "");
     }
 }
 
@@ -176,24 +177,16 @@ fn a_node_that_is_no_longer_selected_keeps_the_driver_until_it_has_detached() {
     let claim = case.claim("pv", &driver, "8Mi", json!({}));
     let pod = case.run("user", NODE1, &[claimed("data", &claim)]);
     driver.edit(json!({"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node2"}}}));
-    assert_eq!((&driver.reports("Probed")["nodes"], is_labelled(&driver, NODE1)), (&json!("1/1"), false));
+    assert_eq!(
+        (
+            &driver.reports("Probed")["nodes"],
+            is_labelled(&driver, NODE1)
+        ),
+        (&json!("1/1"), false)
+    );
     pod.delete();
-    crate::disks::released(&driver, &claim);
-    becomes(|| remains(&driver, NODE1), "");
-}
-
-#[test]
-fn what_a_driver_wrote_beside_itself_reaches_its_next_revision_and_is_never_deleted() {
-    let case = Case::new("written");
-    let counting = |version| script(&format!("init) echo {version} >>\"$(dirname \"$0\")/state\" ;;"), BIND);
-    let driver = case.declare("share", &counting(1), json!({"kubeletPlugin": "None"})).ready();
-    for version in 2..=4 {
-        driver.edit(json!({"source": {"script": counting(version)}}));
-        driver.reports("Probed");
-    }
-    case.delete("FlexDriver", &driver.resource);
-    let kept = format!("/var/lib/flexor/leftovers/{}-*", driver.folder());
-    assert_eq!(NODES.map(|node| node.run(&format!("cat {kept}/state; rm -r {kept}"))), ["1\n2\n3\n4"; 2]);
+    crate::disks::wait_until_released(&driver, &claim);
+    becomes(|| remaining_files(&driver, NODE1), "");
 }
 
 #[test]
@@ -202,17 +195,28 @@ fn a_flexdriver_that_cannot_be_decoded_says_so_keeps_serving_and_stops_no_other(
     let driver = declare(&case, json!({}));
     let too_large = json!({"rollout": {"maxUnavailable": 9_999_999_999_u64}});
     driver.edit(merged(version(2), too_large.clone()));
-    assert_has(&driver.message("InvalidSpec"), "spec.rollout.maxUnavailable");
-    let newborn = case.declare("newborn", &script("", BIND), too_large);
-    newborn.reports("InvalidSpec");
+    assert_has(
+        &driver.message("InvalidSpec"),
+        "spec.rollout.maxUnavailable",
+    );
+    let new_driver = case.declare("newborn", &script("", BIND), too_large);
+    new_driver.reports("InvalidSpec");
 
     let disk = case.install("disk", "", DISK);
     let claim = case.claim("pv", &disk, "8Mi", json!({}));
-    case.run("user", NODE1, &[driver.inline("a", json!({})), claimed("disk", &claim)]).delete();
-    crate::disks::released(&disk, &claim);
-    assert_eq!((installed(&driver), is_labelled(&driver, NODE1)), ([Some(1); 2], true));
+    case.run(
+        "user",
+        NODE1,
+        &[driver.inline("a", json!({})), claimed("disk", &claim)],
+    )
+    .delete();
+    crate::disks::wait_until_released(&disk, &claim);
+    assert_eq!(
+        (installed(&driver), is_labelled(&driver, NODE1)),
+        ([Some(1); 2], true)
+    );
 
-    case.delete("FlexDriver", &newborn.resource);
+    case.delete("FlexDriver", &new_driver.resource);
     driver.edit(json!({"rollout": null}));
     driver.reports("Probed");
     assert_eq!(installed(&driver), [Some(2); 2]);

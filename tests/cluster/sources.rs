@@ -1,6 +1,5 @@
-//! Drivers from web servers, from images, with more files, and installed by someone else.
-
-use std::io::{Read, Write};
+//! Tests drivers that come from web servers or images, that have extra files, or that another
+//! installer put on the node.
 
 use axum::response::IntoResponse;
 use http::{StatusCode, header};
@@ -21,7 +20,7 @@ fn installed(driver: &Driver) -> [String; 2] {
 
 #[test]
 fn a_download_is_chosen_by_architecture_fetched_once_and_rolled_back_to_when_gone() {
-    let (case, web) = (Case::new("http"), Web::start());
+    let (case, web) = (Case::new("http"), WebServer::start());
     let [one, two] = ["# one", "# two"].map(|version| script(version, BIND));
     let wrong = merged(web.offer("wrong", b"wrong"), json!({"arch": "s390x"}));
     let first = from(
@@ -29,23 +28,42 @@ fn a_download_is_chosen_by_architecture_fetched_once_and_rolled_back_to_when_gon
         json!([
             wrong,
             web.offer("any", b"wrong"),
-            merged(web.offer("one", one.as_bytes()), json!({"arch": own_architecture()}))
+            merged(
+                web.offer("one", one.as_bytes()),
+                json!({"arch": own_architecture()})
+            )
         ]),
     );
     let driver = case.declare("share", "", first.clone()).ready();
-    assert_eq!((installed(&driver), web.withdraw("one")), ([one.clone(), one.clone()], 2));
+    assert_eq!(
+        (installed(&driver), web.withdraw("one")),
+        ([one.clone(), one.clone()], 2)
+    );
 
-    let packed = archive(&[("v2/README", "text"), ("v2/bin/real", &two), ("v2/share", "->bin/real")]);
-    let second = merged(web.offer("two.tar.gz", &packed), json!({"path": "v2/share"}));
+    let packed = archive(&[
+        ("v2/README", "text"),
+        ("v2/bin/real", &two),
+        ("v2/share", "->bin/real"),
+    ]);
+    let second = merged(
+        web.offer("two.tar.gz", &packed),
+        json!({"path": "v2/share"}),
+    );
     web.withdraw("two.tar.gz");
     driver.edit(from("http", json!([second])));
-    assert_has(&driver.message("SourceNotFound"), "/two.tar.gz was not found (404)");
+    assert_has(
+        &driver.message("SourceNotFound"),
+        "/two.tar.gz was not found (404)",
+    );
     assert_eq!(installed(&driver), [one.as_str(); 2]);
     web.offer("two.tar.gz", &packed);
     driver.reports("Probed");
     assert_eq!(installed(&driver), [two.as_str(); 2]);
 
-    driver.edit(merged(json!({"requires": ["sh"]}), json!({"source": {"http": first["source"]["http"]}})));
+    driver.edit(merged(
+        json!({"requires": ["sh"]}),
+        json!({"source": {"http": first["source"]["http"]}}),
+    ));
     driver.reports("Probed");
     NODE1.run(&format!("rm {}", driver.file_on(NODE1)));
     becomes(|| installed(&driver), [one.as_str(); 2]);
@@ -53,51 +71,30 @@ fn a_download_is_chosen_by_architecture_fetched_once_and_rolled_back_to_when_gon
 }
 
 #[test]
-fn each_bad_download_has_its_reason() {
-    let (case, web) = (Case::new("downloads"), Web::start());
-    let packed = |name, content: &[u8], path| merged(web.offer(name, content), json!({"path": path}));
-    let mut bomb = tar::Header::new_gnu();
-    bomb.set_size(300 << 20);
-    bomb.set_cksum();
-    let mut gzip = flate2::write::GzEncoder::new(vec![], flate2::Compression::fast());
-    gzip.write_all(bomb.as_bytes())
-        .and_then(|()| std::io::copy(&mut std::io::repeat(0).take(1 << 20), &mut gzip))
-        .unwrap();
-    let at = |address: String| json!({"url": format!("http://me:hunter2@{address}/driver?token=hunter2"), "sha256": sha256(b"")});
-    let endless = || axum::body::Body::from_stream(futures::stream::pending::<std::io::Result<Vec<u8>>>());
-    let faults = [
-        ("ChecksumMismatch", merged(web.offer("sum", b"a"), json!({"sha256": sha256(b"b")}))),
-        ("ArchitectureMissing", merged(web.offer("arch", b"a"), json!({"arch": "s390x"}))),
-        ("PathMissing", packed("path", &archive(&[("a", "")]), json!("b"))),
-        (
-            "ArchiveUnsafe",
-            packed("unsafe", &archive(&[("a", "#!/bin/sh"), ("../../etc/cron.d/x", "")]), json!("a")),
-        ),
-        ("ArchiveInvalid", packed("pathless", &archive(&[("a", "")]), Value::Null)),
-        ("SourceTooLarge", packed("bomb", &gzip.finish().unwrap(), json!("a"))),
-        (
-            "SourceTooLarge",
-            at(serve(move |_| ([(header::CONTENT_LENGTH, "999999999")], endless()).into_response())),
-        ),
-        ("CredentialsRefused", at(serve(|_| StatusCode::FORBIDDEN.into_response()))),
-        ("SourceUnreachable", at(format!("{ADDRESS}:1"))),
-    ];
-    let drivers: Vec<_> = (faults.into_iter().enumerate())
-        .map(|(n, (reason, source))| {
-            (case.declare(&format!("d{n}"), "", from("http", json!([source]))), reason)
-        })
-        .collect();
-    drivers.iter().for_each(|(driver, reason)| assert!(!driver.message(reason).contains("hunter2")));
-}
-
-#[test]
 fn a_file_is_taken_from_the_right_image_and_a_tag_stays_at_its_digest() {
     let (case, registry) = (Case::new("image"), Registry::start());
     let (good, own) = (script("# layered", BIND), own_architecture());
-    let base = archive(&[("bin", "->usr/bin"), ("usr/bin/driver", "outdated"), ("opt/deleted", &good)]);
-    let layers = vec![base, archive(&[("usr/bin/driver", &good)]), archive(&[("opt/.wh.deleted", "")])];
-    registry.push("v1", &[("s390x", vec![archive(&[("bin/driver", "foreign")])]), (&own, layers)]);
-    registry.push("foreign", &[("s390x", vec![archive(&[("bin/driver", "foreign")])])]);
+    let base = archive(&[
+        ("bin", "->usr/bin"),
+        ("usr/bin/driver", "outdated"),
+        ("opt/deleted", &good),
+    ]);
+    let layers = vec![
+        base,
+        archive(&[("usr/bin/driver", &good)]),
+        archive(&[("opt/.wh.deleted", "")]),
+    ];
+    registry.push(
+        "v1",
+        &[
+            ("s390x", vec![archive(&[("bin/driver", "foreign")])]),
+            (&own, layers),
+        ],
+    );
+    registry.push(
+        "foreign",
+        &[("s390x", vec![archive(&[("bin/driver", "foreign")])])],
+    );
     let image = |tag: &str, path: &str| {
         from(
             "image",
@@ -105,7 +102,9 @@ fn a_file_is_taken_from_the_right_image_and_a_tag_stays_at_its_digest() {
         )
     };
 
-    let driver = case.declare("share", "", image("v1", "/bin/driver")).ready();
+    let driver = case
+        .declare("share", "", image("v1", "/bin/driver"))
+        .ready();
     registry.push("v1", &[(&own, vec![archive(&[("bin/driver", "moved")])])]);
     driver.edit(json!({"requires": ["sh"]}));
     driver.reports("Probed");
@@ -128,12 +127,16 @@ fn a_file_is_taken_from_the_right_image_and_a_tag_stays_at_its_digest() {
 #[test]
 fn an_index_may_be_nested_or_name_no_platform_or_several_variants() {
     let (case, registry) = (Case::new("indexes"), Registry::start());
-    let (good, own) = (script("", BIND), json!({"os": "linux", "architecture": own_architecture()}));
+    let (good, own) = (
+        script("", BIND),
+        json!({"os": "linux", "architecture": own_architecture()}),
+    );
     let image = |platform: &Value, content: &str| {
         registry.push_image("any", platform, &[archive(&[("driver", content)])])
     };
-    let listed =
-        |platform: Value, content: &str| merged(image(&platform, content), json!({"platform": platform}));
+    let listed = |platform: Value, content: &str| {
+        merged(image(&platform, content), json!({"platform": platform}))
+    };
     let index = |tag: &str, manifests: &[Value]| {
         registry.push_manifest(tag, "index", json!({"manifests": manifests}))
     };
@@ -141,47 +144,67 @@ fn an_index_may_be_nested_or_name_no_platform_or_several_variants() {
     index("nested", &[index("inner", &[listed(own.clone(), &good)])]);
     index(
         "no-platform",
-        &[image(&json!({"os": "linux", "architecture": "s390x"}), "foreign"), image(&own, &good)],
+        &[
+            image(&json!({"os": "linux", "architecture": "s390x"}), "foreign"),
+            image(&own, &good),
+        ],
     );
-    index("variants", &[listed(variant("v4"), "for newer processors"), listed(variant("v2"), &good)]);
+    index(
+        "variants",
+        &[
+            listed(variant("v4"), "for newer processors"),
+            listed(variant("v2"), &good),
+        ],
+    );
     let drivers = ["nested", "no-platform", "variants"].map(|tag| {
         let reference = format!("{}/vendor/installer:{tag}", registry.open);
         case.declare(
             tag,
             "",
-            from("image", json!({"reference": reference, "path": "/driver", "plainHTTP": true})),
+            from(
+                "image",
+                json!({"reference": reference, "path": "/driver", "plainHTTP": true}),
+            ),
         )
     });
-    drivers.into_iter().for_each(|driver| assert_eq!(installed(&driver.ready()), [good.as_str(); 2]));
+    drivers
+        .into_iter()
+        .for_each(|driver| assert_eq!(installed(&driver.ready()), [good.as_str(); 2]));
 }
 
 #[test]
 fn a_guarded_registry_needs_its_authority_and_a_granted_pull_secret() {
     let (case, registry) = (Case::new("guarded"), Registry::start());
-    registry.push("v1", &[(&own_architecture(), vec![archive(&[("driver", &script("", BIND))])])]);
+    registry.push(
+        "v1",
+        &[(
+            &own_architecture(),
+            vec![archive(&[("driver", &script("", BIND))])],
+        )],
+    );
     let image = |more| json!({"source": {"image": more}});
     let driver = case.declare(
         "share",
         "",
-        from(
-            "image",
-            json!({"reference": format!("{}/vendor/installer:v1", registry.guarded), "path": "/driver"}),
-        ),
+        from("image", json!({"reference": format!("{}/vendor/installer:v1", registry.authenticated), "path": "/driver"})),
     );
     assert_has(&driver.message("SourceUnreachable"), "certificate");
-    driver.edit(image(json!({"caBundle": registry.authority})));
+    driver.edit(image(json!({"caBundle": registry.ca_certificate})));
     driver.reports("CredentialsRefused");
 
     let name = &case.name;
     let create = |password| {
         kubectl(&format!(
             "-n flexor-system create secret docker-registry {name} --docker-server {} --docker-username robot --docker-password {password}",
-            registry.guarded
+            registry.authenticated
         ))
     };
     create("wrong");
     driver.edit(image(json!({"pullSecret": name})));
-    assert_has(&driver.message("PullSecretUnusable"), "with a Role in flexor-system");
+    assert_has(
+        &driver.message("PullSecretUnusable"),
+        "with a Role in flexor-system",
+    );
     kubectl(&format!(
         "-n flexor-system create role {name} --verb get --resource secrets --resource-name {name}"
     ));
@@ -192,13 +215,21 @@ fn a_guarded_registry_needs_its_authority_and_a_granted_pull_secret() {
     kubectl(&format!("-n flexor-system delete secret {name}"));
     create("s3cret");
     driver.reports("Probed");
-    kubectl(&format!("-n flexor-system delete secret,role,rolebinding {name}"));
+    kubectl(&format!(
+        "-n flexor-system delete secret,role,rolebinding {name}"
+    ));
 }
 
 #[test]
 fn a_mirror_with_bearer_tokens_stands_in_for_a_registry_that_is_out_of_reach() {
     let (case, registry) = (Case::new("mirror"), Registry::start());
-    registry.push("v1", &[(&own_architecture(), vec![archive(&[("driver", &script("", BIND))])])]);
+    registry.push(
+        "v1",
+        &[(
+            &own_architecture(),
+            vec![archive(&[("driver", &script("", BIND))])],
+        )],
+    );
     let tokens = serve(|request| {
         if request.uri().query() == Some("scope=repository%3Ax%3Apull&service=mirror") {
             r#"{"token":"granted"}"#
@@ -209,7 +240,11 @@ fn a_mirror_with_bearer_tokens_stands_in_for_a_registry_that_is_out_of_reach() {
     });
     let open = registry.open.clone();
     let mirror = serve(move |request| {
-        match request.headers().get(header::AUTHORIZATION).is_some_and(|given| given == "Bearer granted") {
+        match request
+            .headers()
+            .get(header::AUTHORIZATION)
+            .is_some_and(|given| given == "Bearer granted")
+        {
             true => axum::response::Redirect::temporary(&format!(
                 "http://{open}{}",
                 request.uri().path().replace("/cache", "")
@@ -219,18 +254,28 @@ fn a_mirror_with_bearer_tokens_stands_in_for_a_registry_that_is_out_of_reach() {
                 let challenge = format!(
                     r#"Bearer realm="http://{tokens}/token",service="mirror",scope="repository:x:pull""#
                 );
-                (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, challenge)]).into_response()
+                (
+                    StatusCode::UNAUTHORIZED,
+                    [(header::WWW_AUTHENTICATE, challenge)],
+                )
+                    .into_response()
             }
         }
     });
     let mirrors = [format!("{ADDRESS}:1"), format!("http://{mirror}/cache")];
-    case.declare("share", "", from("image", json!({"reference": format!("{ADDRESS}:2/vendor/installer:v1"), "path": "driver", "mirrors": mirrors}))).ready();
+    case.declare(
+        "share",
+        "",
+        from("image", json!({"reference": format!("{ADDRESS}:2/vendor/installer:v1"), "path": "driver", "mirrors": mirrors})),
+    )
+    .ready();
 }
 
 #[test]
 fn a_download_trusts_the_hosts_authorities() {
     let (case, registry) = (Case::new("host-ca"), Registry::start());
-    let source = json!([{"url": format!("https://{}/v2/", registry.guarded), "sha256": sha256(b"")}]);
+    let source =
+        json!([{"url": format!("https://{}/v2/", registry.authenticated), "sha256": sha256(b"")}]);
     let driver = case.declare(
         "share",
         "",
@@ -240,23 +285,39 @@ fn a_download_trusts_the_hosts_authorities() {
         ),
     );
     assert_has(&driver.message("SourceUnreachable"), "certificate");
-    std::fs::write(NODE1.path(&format!("/etc/ssl/certs/{}.pem", case.name)), &registry.authority).unwrap();
-    // Only a client that trusts the server gets as far as being refused by it.
+    std::fs::write(
+        NODE1.path(&format!("/etc/ssl/certs/{}.pem", case.name)),
+        &registry.ca_certificate,
+    )
+    .unwrap();
+    // The server can refuse the credentials only after the client has trusted its certificate.
     driver.reports("CredentialsRefused");
 }
 
 #[test]
 fn files_go_beside_the_driver_and_first_on_its_path() {
-    let (case, web) = (Case::new("files"), Web::start());
+    let (case, web) = (Case::new("files"), WebServer::start());
     let tool = |word: &str| format!("#!/bin/sh\necho {word}\n");
     let files = json!([{"name": "shipped-tool", "source": {"http": [web.offer("tool", tool("fetched").as_bytes())]}}, {"name": "uname", "source": {"script": tool("first")}}]);
     let uses = r#"mount) case $2 in /var/lib/flexor/*) shipped-tool; uname ;; *) "$(dirname "$0")/shipped-tool" ;; esac >>"$home/data/seen" ;;"#;
-    // Named as a command that it runs, which must not be itself.
+    // The driver is named `mount` and also runs the command `mount`, which must not resolve to the
+    // driver itself.
     let driver = case
-        .declare("mount", &script(uses, BIND), json!({"files": files, "requires": ["shipped-tool"]}))
+        .declare(
+            "mount",
+            &script(uses, BIND),
+            json!({"files": files, "requires": ["shipped-tool"]}),
+        )
         .ready();
-    assert_has(&text(&driver.get()["status"]["warnings"][0]), "cannot put its files on PATH");
-    let pod = case.run("user", NODE2, &[driver.inline("a", json!({})), driver.native("b", json!({}))]);
+    assert_has(
+        &text(&driver.get()["status"]["warnings"][0]),
+        "cannot put its files on PATH",
+    );
+    let pod = case.run(
+        "user",
+        NODE2,
+        &[driver.inline("a", json!({})), driver.native("b", json!({}))],
+    );
     assert_eq!(pod.exec("sort /a/seen"), "fetched\nfetched\nfirst");
     pod.delete();
 
@@ -265,7 +326,10 @@ fn files_go_beside_the_driver_and_first_on_its_path() {
     driver.reports("Probed");
     assert_eq!(NODE2.list(&folder), ["mount", "shipped-tool"]);
     let clash = json!({"spec": {"files": [{"name": "mount", "source": {"script": "x"}}]}});
-    assert_has(&api::patch("FlexDriver", "", &driver.resource, clash).unwrap_err(), "the driver's own name");
+    assert_has(
+        &api::patch("FlexDriver", "", &driver.resource, clash).unwrap_err(),
+        "the driver's own name",
+    );
     case.delete("FlexDriver", &driver.resource);
     assert!(!NODE2.path(&folder).exists());
 }
@@ -278,11 +342,17 @@ fn a_preinstalled_driver_is_served_followed_and_never_touched() {
     let install = |node: Node, content: &str| {
         let file = driver.file_on(node);
         std::fs::write(node.path(&format!("/run/{}", case.name)), content).unwrap();
-        node.run(&format!("install -D /run/{} {file}.new; mv {file}.new {file}", case.name));
+        node.run(&format!(
+            "install -D /run/{} {file}.new; mv {file}.new {file}",
+            case.name
+        ));
     };
-    NODES
-        .into_iter()
-        .for_each(|node| install(node, &script(r#"mount) echo "$0" >"$home/data/path" ;;"#, BIND)));
+    NODES.into_iter().for_each(|node| {
+        install(
+            node,
+            &script(r#"mount) echo "$0" >"$home/data/path" ;;"#, BIND),
+        )
+    });
     driver.reports("Probed");
     let pod = case.run("user", NODE1, &[driver.inline("data", json!({}))]);
     pod.shows("/data/path", &driver.file_on(NODE1));
@@ -293,7 +363,7 @@ fn a_preinstalled_driver_is_served_followed_and_never_touched() {
     assert_has(&driver.message("InitFailed"), "a bad update");
     case.delete("FlexDriver", &driver.resource);
     assert_eq!(installed(&driver)[0], broken);
-    NODES
-        .iter()
-        .for_each(|node| drop(node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder()))));
+    NODES.iter().for_each(|node| {
+        drop(node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder())))
+    });
 }

@@ -1,4 +1,4 @@
-//! Native volumes through the shim.
+//! Tests native `flexVolume` volumes whose calls go through Flexor's shim.
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 
@@ -8,7 +8,10 @@ fn supervised<'a>(case: &'a Case, branches: &str, more: Value) -> Driver<'a> {
     case.declare(
         "share",
         &script(branches, BIND),
-        merged(json!({"kubeletPlugin": "Supervised", "timeoutSeconds": 10}), more),
+        merged(
+            json!({"kubeletPlugin": "Supervised", "timeoutSeconds": 10}),
+            more,
+        ),
     )
     .ready()
 }
@@ -16,15 +19,19 @@ fn supervised<'a>(case: &'a Case, branches: &str, more: Value) -> Driver<'a> {
 #[test]
 fn native_volumes_get_the_runner_and_its_errors() {
     let case = Case::new("shimmed");
-    let moods = r#"mount) case $(option "$3" mood) in
+    let branches = r#"mount) case $(option "$3" mood) in
         noisy) echo warning >&2; (while [ -d "$2" ]; do sleep 0.5; done) & ;;
         hanging) sleep 999 ;;
         lying) ok ;;
         leaky) mount -t tmpfs half "$2"; fail "bad password $(option "$3" kubernetes.io/secret/password | base64 -d)" ;;
         esac ;;"#;
-    let driver = supervised(&case, moods, json!({}));
+    let driver = supervised(&case, branches, json!({}));
     let password = format!("pw-{:x}", fastrand::u64(..));
-    case.create("Secret", "key", json!({"type": driver.name, "stringData": {"password": password}}));
+    case.create(
+        "Secret",
+        "key",
+        json!({"type": driver.name, "stringData": {"password": password}}),
+    );
     let launch = |mood| {
         case.launch(
             mood,
@@ -45,17 +52,28 @@ fn native_volumes_get_the_runner_and_its_errors() {
     assert_eq!(leaky.get()["status"]["phase"], "Pending");
 
     let journal = NODE2.run("journalctl --no-pager");
-    assert!(!journal.contains(&password) && !journal.contains(&BASE64_STANDARD_NO_PAD.encode(&password)));
+    assert!(
+        !journal.contains(&password)
+            && !journal.contains(&BASE64_STANDARD_NO_PAD.encode(&password))
+    );
     let metrics = NODE2.metrics();
     assert_has(
         &metrics,
-        &format!(r#"flexor_driver_calls_total{{driver="{}",call="mount",outcome="timeout"}}"#, driver.name),
+        &format!(
+            r#"flexor_driver_calls_total{{driver="{}",call="mount",outcome="timeout"}}"#,
+            driver.name
+        ),
     );
     let probes = driver.calls_of("init").len();
-    assert_has(&NODE2.run(&format!("{} init", driver.file_on(NODE2))), r#""attach":false"#);
+    assert_has(
+        &NODE2.run(&format!("{} init", driver.file_on(NODE2))),
+        r#""attach":false"#,
+    );
     assert_eq!(driver.calls_of("init").len(), probes);
     api::delete("Pod", &case.name, "");
-    [noisy, hanging, lying, leaky].into_iter().for_each(Pod::delete);
+    [noisy, hanging, lying, leaky]
+        .into_iter()
+        .for_each(Pod::delete);
 }
 
 #[test]
@@ -73,12 +91,25 @@ fn the_policy_holds_for_native_inline_volumes_and_not_for_persistent_ones() {
         json!({"csi": null, "flexVolume": {"driver": driver.name, "options": {"server": "a"}}}),
     );
     case.run("persistent", NODE1, &[claimed("data", &claim)]);
-    let inline = case.launch("inline", NODE1, &[driver.native("data", json!({}))], json!({}));
+    let inline = case.launch(
+        "inline",
+        NODE1,
+        &[driver.native("data", json!({}))],
+        json!({}),
+    );
     inline.event("closed to inline volumes in the namespace");
-    case.patch("Namespace", &case.name, json!({"metadata": {"labels": {"team": case.name}}}));
+    case.patch(
+        "Namespace",
+        &case.name,
+        json!({"metadata": {"labels": {"team": case.name}}}),
+    );
     inline.running();
-    let impostor =
-        case.launch("impostor", NODE1, &[driver.native(&claim, json!({"server": "b"}))], json!({}));
+    let impostor = case.launch(
+        "impostor",
+        NODE1,
+        &[driver.native(&claim, json!({"server": "b"}))],
+        json!({}),
+    );
     impostor.event("may not set the option \"server\"");
     assert_eq!(driver.calls_of("mount").len(), 2);
     driver.edit(json!({"inlineVolumes": null}));
@@ -88,8 +119,15 @@ fn the_policy_holds_for_native_inline_volumes_and_not_for_persistent_ones() {
 #[test]
 fn switching_keeps_volumes_working_and_retain_leaves_no_shim() {
     let case = Case::new("switch");
-    let version = |number| script(&format!(r#"unmount) echo {number} >>"$home/unmounted-by" ;;"#), BIND);
-    let driver = case.declare("share", &version(1), json!({"deletionPolicy": "Retain"})).ready();
+    let version = |number| {
+        script(
+            &format!(r#"unmount) echo {number} >>"$home/unmounted-by" ;;"#),
+            BIND,
+        )
+    };
+    let driver = case
+        .declare("share", &version(1), json!({"deletionPolicy": "Retain"}))
+        .ready();
     let switch = |spec| {
         driver.edit(spec);
         driver.reports("Probed");
@@ -110,14 +148,22 @@ fn switching_keeps_volumes_working_and_retain_leaves_no_shim() {
     switch(json!({"kubeletPlugin": "Supervised"}));
     let last = run("last");
     case.delete("FlexDriver", &driver.resource);
-    assert_eq!(NODE1.list(&format!("{}/{}", NODE1.plugin_folder, driver.folder())), ["share"]);
+    assert_eq!(
+        NODE1.list(&format!("{}/{}", NODE1.plugin_folder, driver.folder())),
+        ["share"]
+    );
     assert_eq!(NODE1.read(&driver.file_on(NODE1)).unwrap(), version(2));
     last.delete();
-    NODES
-        .iter()
-        .for_each(|node| drop(node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder()))));
+    NODES.iter().for_each(|node| {
+        drop(node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder())))
+    });
     let preinstalled = json!({"spec": {"driver": driver.name, "source": {"preinstalled": {}}, "kubeletPlugin": "Supervised"}});
-    assert_has(&case.try_create("FlexDriver", &case.name, preinstalled).unwrap_err(), "cannot be Supervised");
+    assert_has(
+        &case
+            .try_create("FlexDriver", &case.name, preinstalled)
+            .unwrap_err(),
+        "cannot be Supervised",
+    );
 }
 
 #[test]
@@ -130,12 +176,18 @@ fn the_shim_binds_the_device_folder_itself_for_a_driver_without_mount() {
     );
     let root = format!("/srv/node/{}", case.name);
     let (device, pod) = (
-        format!("{root}/plugins/kubernetes.io/flexvolume/{}/mounts/v", driver.name),
+        format!(
+            "{root}/plugins/kubernetes.io/flexvolume/{}/mounts/v",
+            driver.name
+        ),
         format!("{root}/pods/u/volumes/{}/v", driver.folder()),
     );
     let shim = |arguments: String| {
         assert_has(
-            &NODE1.run(&format!("mkdir -p {device} {pod}; {} {arguments}", driver.file_on(NODE1))),
+            &NODE1.run(&format!(
+                "mkdir -p {device} {pod}; {} {arguments}",
+                driver.file_on(NODE1)
+            )),
             r#""status":"Success""#,
         )
     };
@@ -151,7 +203,9 @@ fn the_shim_binds_the_device_folder_itself_for_a_driver_without_mount() {
 fn a_retained_driver_that_is_in_conflict_can_be_deleted() {
     let case = Case::new("contested");
     let folder = format!("{}/{}~share", NODE1.plugin_folder, case.name);
-    NODE1.run(&format!("mkdir -p {folder}; install /bin/true {folder}/share"));
+    NODE1.run(&format!(
+        "mkdir -p {folder}; install /bin/true {folder}/share"
+    ));
     let driver = case.declare(
         "share",
         &script("", BIND),
@@ -160,9 +214,13 @@ fn a_retained_driver_that_is_in_conflict_can_be_deleted() {
     driver.reports("FileConflict");
     case.delete("FlexDriver", &driver.resource);
     assert_eq!(NODE1.list(&folder), ["share"]);
-    NODES
-        .iter()
-        .for_each(|node| drop(node.run(&format!("rm -rf {}/{}", node.plugin_folder, driver.folder()))));
+    NODES.iter().for_each(|node| {
+        drop(node.run(&format!(
+            "rm -rf {}/{}",
+            node.plugin_folder,
+            driver.folder()
+        )))
+    });
 }
 
 #[test]
@@ -172,6 +230,11 @@ fn an_administrator_can_release_a_native_volume() {
     let pod = case.run("user", NODE1, &[driver.native("stuck", json!({}))]);
     pod.terminate();
     pod.event("not today");
-    assert_has(&NODE1.flexor(&format!("release stuck --pod {}", pod.uid)).unwrap(), "next try");
+    assert_has(
+        &NODE1
+            .flexor(&format!("release stuck --pod {}", pod.uid))
+            .unwrap(),
+        "next try",
+    );
     pod.delete();
 }

@@ -1,26 +1,24 @@
-//! Noticing that a node's agent has gone. What it last wrote says nothing about the present, so the controller
-//! says so in its place.
+//! This file detects that a node's agent is gone. The status that the agent last wrote is then
+//! stale, so the controller marks the FlexNode as not Ready.
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
 };
 
+use flexor_api::{AGENT_UNREACHABLE, Condition, FlexNode, FlexNodeStatus, Problem};
 use k8s_openapi::jiff::Timestamp;
 
-use crate::{
-    api::{AGENT_UNREACHABLE, Condition, FlexNode, FlexNodeStatus, Problem},
-    controller::Pass,
-};
+use crate::controller::reconcile::Pass;
 
-/// An agent that is restarted or upgraded is back within this.
-const GRACE: Duration = Duration::from_secs(60);
+/// An agent that is restarted or upgraded comes back within this time.
+const GRACE_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Liveness {
-    /// By node, since when its agent has been unreachable.
+    /// The time when each node's agent became unreachable.
     since: BTreeMap<String, Instant>,
-    /// By node, when the controller last wrote its condition.
+    /// The time when the controller last wrote each node's condition.
     written: BTreeMap<String, Instant>,
 }
 
@@ -43,31 +41,49 @@ impl Liveness {
             self.written.remove(name);
             return false;
         }
-        let due = *self.since.entry(name.to_owned()).or_insert_with(Instant::now) + GRACE;
+        let due = *self
+            .since
+            .entry(name.to_owned())
+            .or_insert_with(Instant::now)
+            + GRACE_PERIOD;
         if due > Instant::now() {
-            pass.again_at(due);
+            pass.requeue_at(due);
         }
-        // A write that failed, or that an old agent has undone, is made again.
-        if let Some(again) =
-            self.written.get(name).map(|written| *written + GRACE).filter(|again| *again > Instant::now())
+        // The write is repeated if it failed, or if an agent of the first release has undone it.
+        if let Some(again) = self
+            .written
+            .get(name)
+            .map(|written| *written + GRACE_PERIOD)
+            .filter(|again| *again > Instant::now())
         {
-            pass.again_at(again + Duration::from_secs(1));
+            pass.requeue_at(again + Duration::from_secs(1));
         }
-        // An earlier leader may have waited already.
+        // If the condition is already set, an earlier leader has waited for the grace period.
         due <= Instant::now()
-            || flex_node.and_then(FlexNode::ready).is_some_and(|ready| ready.reason == AGENT_UNREACHABLE)
+            || flex_node
+                .and_then(FlexNode::ready)
+                .is_some_and(|ready| ready.reason == AGENT_UNREACHABLE)
     }
 
-    /// The status to write, if the node's `Ready` is no longer true to the facts.
-    pub fn correction(&mut self, name: &str, is_lost: bool, flex_node: &FlexNode) -> Option<FlexNodeStatus> {
+    /// Returns the status to write if the FlexNode's `Ready` condition is out of date.
+    pub fn correction(
+        &mut self,
+        name: &str,
+        is_lost: bool,
+        flex_node: &FlexNode,
+    ) -> Option<FlexNodeStatus> {
         let (ready, mut status) = (flex_node.ready()?, flex_node.status.clone()?);
-        status.conditions.retain(|condition| condition.kind != ready.kind);
+        status
+            .conditions
+            .retain(|condition| condition.kind != ready.kind);
         match (is_lost, ready.reason == AGENT_UNREACHABLE) {
-            // Only the agent can say what holds now, and it does so when it finds the condition gone.
+            // Only the agent knows the current state. It writes the condition again when it finds
+            // the condition missing.
             (false, true) => Some(status),
             (true, false) if ready.holds("Ready") => {
-                // The first release's agent writes its own condition back at once, and must not be fought with.
-                let is_due = |written: &Instant| written.elapsed() > GRACE;
+                // An agent of the first release restores its own condition at once. Limit the rate
+                // of writes, so that the two do not overwrite each other in a loop.
+                let is_due = |written: &Instant| written.elapsed() > GRACE_PERIOD;
                 if !self.written.get(name).is_none_or(is_due) {
                     return None;
                 }
@@ -97,15 +113,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ready_is_withdrawn_after_the_grace_and_given_back_to_the_agent() {
-        let (mut liveness, mut pass, mut node) =
-            (Liveness::default(), Pass::default(), FlexNode::new("n", Default::default()));
-        let serving = Condition::new("Ready", true, Problem::new("Serving", ""), None, Timestamp::UNIX_EPOCH);
-        node.status = Some(FlexNodeStatus { conditions: vec![serving], ..Default::default() });
+    fn ready_turns_false_after_the_grace_period_and_is_cleared_when_the_agent_returns() {
+        let (mut liveness, mut pass, mut node) = (
+            Liveness::default(),
+            Pass::default(),
+            FlexNode::new("n", Default::default()),
+        );
+        let serving = Condition::new(
+            "Ready",
+            true,
+            Problem::new("Serving", ""),
+            None,
+            Timestamp::UNIX_EPOCH,
+        );
+        node.status = Some(FlexNodeStatus {
+            conditions: vec![serving],
+            ..Default::default()
+        });
         assert!(!liveness.is_lost("n", false, Some(&node), &mut pass) && pass.due.is_some());
         assert_eq!(liveness.correction("n", false, &node), None);
 
-        liveness.since.insert("n".into(), Instant::now() - GRACE);
+        liveness
+            .since
+            .insert("n".into(), Instant::now() - GRACE_PERIOD);
         assert!(liveness.is_lost("n", false, Some(&node), &mut pass));
         node.status = liveness.correction("n", true, &node);
         assert_eq!(
@@ -116,6 +146,9 @@ mod tests {
         assert_eq!(liveness.correction("n", true, &node), None);
 
         assert!(!liveness.is_lost("n", true, Some(&node), &mut pass));
-        assert_eq!(liveness.correction("n", false, &node).unwrap().conditions, []);
+        assert_eq!(
+            liveness.correction("n", false, &node).unwrap().conditions,
+            []
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Drivers across the nodes: revisions, rollouts, status, labels and removal.
+//! This module reconciles FlexDrivers across the nodes. It handles their revisions, rollouts,
+//! status, node labels and removal.
 
 mod liveness;
 mod nodes;
@@ -13,73 +14,115 @@ use std::{
     time::{Duration, Instant},
 };
 
+use flexor_api::{
+    FlexDriver, FlexDriverStatus, Problem, REMOVAL_FINALIZER, owner_of, revision_object_name,
+};
 use k8s_openapi::jiff::Timestamp;
 use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 
 use self::{
     liveness::Liveness,
-    plan::{ReadySince, Site},
+    plan::{ReadySince, TargetNode},
     status::Summary,
 };
 use super::{
-    Pass, Reconciler, Settings, storage,
-    world::{Snapshot, World},
+    Settings,
+    context::{Context, Snapshot},
+    reconcile::{Pass, Reconciler},
+    storage,
 };
-use crate::{
-    api::{FlexDriver, FlexDriverStatus, Problem, REMOVAL_FINALIZER, owner_of, revision_object_name},
-    cluster::events::Events,
-};
+use crate::cluster::events::Events;
 
-/// Every agent watches the FlexDrivers, so counts that merely move are written no more often than this.
+/// Every agent watches the FlexDrivers, so a status in which only the counts changed is written at
+/// most once in this period.
 const STATUS_PERIOD: Duration = Duration::from_secs(1);
-/// One more period for so many nodes, which keeps the events that agents receive linear in their number.
+/// The delay grows by one period for each group of this many nodes. That keeps the number of watch
+/// events that agents receive linear in the number of agents.
 const NODES_PER_PERIOD: u32 = 100;
 
 pub struct Fleet<'a> {
-    world: &'a World,
+    context: &'a Context,
     settings: &'a Settings,
     events: Events,
     revisions: revisions::Revisions,
-    memories: BTreeMap<String, Memory>,
+    driver_states: BTreeMap<String, DriverState>,
     liveness: Liveness,
 }
 
 #[derive(Default)]
-struct Memory {
+struct DriverState {
     ready_since: ReadySince,
     status_written: Option<Instant>,
 }
 
 impl<'a> Fleet<'a> {
-    pub fn new(client: Client, settings: &'a Settings, world: &'a World, events: Events) -> Self {
+    pub fn new(
+        client: Client,
+        settings: &'a Settings,
+        context: &'a Context,
+        events: Events,
+    ) -> Self {
         let revisions = revisions::Revisions::new(client, &settings.namespace);
-        Self { world, settings, events, revisions, memories: BTreeMap::new(), liveness: Liveness::default() }
+        Self {
+            context,
+            settings,
+            events,
+            revisions,
+            driver_states: BTreeMap::new(),
+            liveness: Liveness::default(),
+        }
     }
 
-    /// `None` when the FlexDriver is on its way out, and needs no status.
+    /// Plans one FlexDriver and returns its status. Returns `None` if it is being deleted and needs
+    /// no status.
     async fn plan(
         &mut self,
         driver: &FlexDriver,
         attached: &[storage::Attached],
-        sites: &mut [Site<'_>],
-        now: &Snapshot,
+        targets: &mut [TargetNode<'_>],
+        snapshot: &Snapshot,
         pass: &mut Pass,
     ) -> Option<FlexDriverStatus> {
         let (name, earlier) = (driver.name_any(), driver.status.clone().unwrap_or_default());
-        let (newest, stable) = (earlier.revision.as_deref(), earlier.stable_revision.as_deref());
+        let (newest, stable) = (
+            earlier.revision.as_deref(),
+            earlier.stable_revision.as_deref(),
+        );
         let blocked = |blocker| {
-            Summary { driver, newest, stable, blocker: Some(blocker), nodes: &[] }.status(Timestamp::now())
+            Summary {
+                driver,
+                newest,
+                stable,
+                blocker: Some(blocker),
+                nodes: &[],
+            }
+            .status(Timestamp::now())
         };
-        let owner = owner_of(now.drivers.values().map(|other| &**other), &driver.spec.driver)?.name_any();
-        let is_held = driver.finalizers().iter().any(|own| own == REMOVAL_FINALIZER);
+        let owner = owner_of(
+            snapshot.drivers.values().map(|other| &**other),
+            &driver.spec.driver,
+        )?
+        .name_any();
+        let has_finalizer = driver
+            .finalizers()
+            .iter()
+            .any(|own| own == REMOVAL_FINALIZER);
         if driver.metadata.deletion_timestamp.is_some() {
-            // Another FlexDriver of that name takes the driver over, volumes and all.
-            let wait = if owner == name { plan::withdraw(driver, attached, sites) } else { None };
-            if wait.is_none() && is_held {
-                pass.note(
+            // If another FlexDriver has the same `driver`, it takes over the driver and its
+            // volumes, so there is nothing to wait for.
+            let wait = if owner == name {
+                plan::plan_removal(driver, attached, targets)
+            } else {
+                None
+            };
+            if wait.is_none() && has_finalizer {
+                pass.record_result(
                     "a finalizer",
-                    self.world.drivers.set_finalizer(driver, REMOVAL_FINALIZER, false, json!({})).await,
+                    self.context
+                        .drivers
+                        .set_finalizer(driver, REMOVAL_FINALIZER, false, json!({}))
+                        .await,
                 );
             }
             return wait.map(blocked);
@@ -91,31 +134,41 @@ impl<'a> Fleet<'a> {
             );
             return Some(blocked(Problem::new("DriverNameTaken", message)));
         }
-        if !is_held {
-            pass.note(
+        if !has_finalizer {
+            pass.record_result(
                 "a finalizer",
-                self.world.drivers.set_finalizer(driver, REMOVAL_FINALIZER, true, json!({})).await,
+                self.context
+                    .drivers
+                    .set_finalizer(driver, REMOVAL_FINALIZER, true, json!({}))
+                    .await,
             );
         }
         let resolved = match driver.spec.decode_problem() {
             Some(problem) => Err(problem),
-            None => self.revisions.newest(driver, now, pass).await,
+            None => self.revisions.newest(driver, snapshot, pass).await,
         };
-        // A revision that nodes cannot fetch is no use to a new one.
+        // A revision that is not stored cannot be fetched, so it is useless to a new node.
         let is_stored = |id: &&str| {
-            resolved.as_deref() == Ok(*id) || now.revisions.contains_key(&revision_object_name(&name, id))
+            resolved.as_deref() == Ok(*id)
+                || snapshot
+                    .revisions
+                    .contains_key(&revision_object_name(&name, id))
         };
         let revisions = plan::Revisions {
             newest: resolved.as_deref().ok().or(newest.filter(is_stored)),
             stable: stable.filter(is_stored),
             blocker: resolved.clone().err(),
         };
-        Some(plan::spread(
+        Some(plan::plan_rollout(
             driver,
             revisions,
             attached,
-            sites,
-            &mut self.memories.entry(name.clone()).or_default().ready_since,
+            targets,
+            &mut self
+                .driver_states
+                .entry(name.clone())
+                .or_default()
+                .ready_since,
             pass,
         ))
     }
@@ -125,37 +178,53 @@ impl<'a> Fleet<'a> {
         if status == earlier {
             return;
         }
-        let verdict = |status: &FlexDriverStatus| {
-            status.conditions.first().map(|ready| (ready.status.clone(), ready.reason.clone()))
+        let ready_result = |status: &FlexDriverStatus| {
+            status
+                .conditions
+                .first()
+                .map(|ready| (ready.status.clone(), ready.reason.clone()))
         };
-        let gist = |status: &FlexDriverStatus| {
+        let key_fields = |status: &FlexDriverStatus| {
             (
                 status.observed_generation,
                 status.revision.clone(),
                 status.stable_revision.clone(),
-                verdict(status),
+                ready_result(status),
             )
         };
-        let memory = self.memories.entry(driver.name_any()).or_default();
-        let due = memory
+        let driver_state = self.driver_states.entry(driver.name_any()).or_default();
+        let due = driver_state
             .status_written
             .map(|written| written + STATUS_PERIOD * (1 + status.desired_nodes / NODES_PER_PERIOD));
-        if let Some(due) = due.filter(|due| *due > Instant::now() && gist(&status) == gist(&earlier)) {
-            return pass.again_at(due);
+        if let Some(due) =
+            due.filter(|due| *due > Instant::now() && key_fields(&status) == key_fields(&earlier))
+        {
+            return pass.requeue_at(due);
         }
-        memory.status_written = Some(Instant::now());
+        driver_state.status_written = Some(Instant::now());
         if pass
-            .note(
+            .record_result(
                 "a FlexDriver's status",
-                self.world.drivers.replace_status(&driver.name_any(), &status).await,
+                self.context
+                    .drivers
+                    .replace_status(&driver.name_any(), &status)
+                    .await,
             )
             .is_none()
         {
             return;
         }
-        if let Some(ready) = status.conditions.first().filter(|_| verdict(&status) != verdict(&earlier)) {
+        if let Some(ready) = status
+            .conditions
+            .first()
+            .filter(|_| ready_result(&status) != ready_result(&earlier))
+        {
             let what = Problem::new(&ready.reason, &ready.message);
-            match status.conditions.iter().any(|condition| condition.holds("Degraded")) {
+            match status
+                .conditions
+                .iter()
+                .any(|condition| condition.holds("Degraded"))
+            {
                 true => self.events.warning(driver.object_ref(&()), what),
                 false => self.events.normal(driver.object_ref(&()), what),
             }
@@ -164,55 +233,84 @@ impl<'a> Fleet<'a> {
 }
 
 impl Reconciler for Fleet<'_> {
-    async fn reconcile(&mut self, now: &Snapshot, pass: &mut Pass) {
-        let attached = storage::attached_by_driver(now);
-        let nodes = now.nodes.iter().filter(|(_, node)| node.can_run_agent());
-        let mut sites: Vec<Site> = nodes
+    const NAME: &'static str = "fleet";
+
+    async fn reconcile(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
+        let attached = storage::attached_by_driver(snapshot);
+        let nodes = snapshot
+            .nodes
+            .iter()
+            .filter(|(_, node)| node.can_run_agent());
+        let mut targets: Vec<TargetNode> = nodes
             .map(|(name, node)| {
-                let (flex_node, is_reachable) =
-                    (nodes::flex_node_of(node, now), now.reachable.contains(name));
+                let (flex_node, is_reachable) = (
+                    nodes::flex_node_of(node, snapshot),
+                    snapshot.reachable.contains(name),
+                );
                 let is_lost = self.liveness.is_lost(name, is_reachable, flex_node, pass);
-                Site { name, node, flex_node, is_reachable, is_lost, plan: Default::default() }
+                TargetNode {
+                    name,
+                    node,
+                    flex_node,
+                    is_reachable,
+                    is_lost,
+                    plan: Default::default(),
+                }
             })
             .collect();
-        self.liveness.keep_only(|name| now.nodes.contains_key(name));
-        let growth_failures = storage::growth_failures(now);
+        self.liveness
+            .keep_only(|name| snapshot.nodes.contains_key(name));
+        let expansion_failures = storage::expansion_failures(snapshot);
         let mut statuses = vec![];
-        for driver in now.drivers.values() {
-            let attached = attached.get(&driver.spec.driver).map_or(&[][..], Vec::as_slice);
-            if let Some(mut status) = self.plan(driver, attached, &mut sites, now, pass).await {
-                status.warnings.extend(growth_failures.get(&driver.spec.driver).cloned());
+        for driver in snapshot.drivers.values() {
+            let attached = attached
+                .get(&driver.spec.driver)
+                .map_or(&[][..], Vec::as_slice);
+            if let Some(mut status) = self
+                .plan(driver, attached, &mut targets, snapshot, pass)
+                .await
+            {
+                status
+                    .warnings
+                    .extend(expansion_failures.get(&driver.spec.driver).cloned());
                 statuses.push((driver, status));
             }
         }
-        let (world, taint) = (self.world, &self.settings.startup_taint);
+        let (context, taint) = (self.context, &self.settings.startup_taint);
         pass.write_all(
             "a FlexNode",
-            sites.iter().map(|site| nodes::write_grants(world, site.node, &site.plan, now)),
+            targets
+                .iter()
+                .map(|target| nodes::write_grants(context, target.node, &target.plan, snapshot)),
         )
         .await;
-        let correction = |site: &Site| {
-            let flex_node = site.flex_node?;
-            let status = self.liveness.correction(site.name, site.is_lost, flex_node)?;
-            // It fails if the agent has written meanwhile.
+        let correction = |target: &TargetNode| {
+            let flex_node = target.flex_node?;
+            let status = self
+                .liveness
+                .correction(target.name, target.is_lost, flex_node)?;
+            // The patch fails if the agent has written to the FlexNode since the snapshot.
             let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions, "readyDrivers": status.ready_drivers}});
-            Some((site.name.to_owned(), patch))
+            Some((target.name.to_owned(), patch))
         };
-        let corrections: Vec<_> = sites.iter().filter_map(correction).collect();
+        let corrections: Vec<_> = targets.iter().filter_map(correction).collect();
         let writes = corrections
             .into_iter()
-            .map(async |(name, patch)| world.flex_nodes.merge_status(&name, patch).await);
+            .map(async |(name, patch)| context.flex_nodes.merge_status(&name, patch).await);
         pass.write_all("a FlexNode's status", writes).await;
-        // Before the status, so that whoever waits for Ready finds the labels.
+        // Labels are written before the status, so that a client that waits for Ready finds them.
         pass.write_all(
             "a Node",
-            sites.iter().map(|site| nodes::write_node(world, site.node, &site.plan, taint, now)),
+            targets.iter().map(|target| {
+                nodes::write_node(context, target.node, &target.plan, taint, snapshot)
+            }),
         )
         .await;
         for (driver, status) in statuses {
             self.report(driver, status, pass).await;
         }
-        self.memories.retain(|name, _| now.drivers.contains_key(name));
-        self.revisions.prune(now, pass).await;
+        self.driver_states
+            .retain(|name, _| snapshot.drivers.contains_key(name));
+        self.revisions.prune(snapshot, pass).await;
     }
 }

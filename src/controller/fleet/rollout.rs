@@ -1,4 +1,4 @@
-//! Which revision each selected node gets. A pure function.
+//! This file decides which revision each selected node gets. Its functions are pure.
 
 pub struct Goal<'a> {
     pub newest: &'a str,
@@ -12,41 +12,50 @@ pub struct Goal<'a> {
 pub struct Member<'a> {
     pub granted: Option<&'a str>,
     pub is_reachable: bool,
-    /// An administrator has said that it is off, or no agent has ever run on it.
+    /// An administrator has tainted the node as out of service, or no agent has ever run on it.
     pub is_out_of_service: bool,
-    /// The canary selects it, or there is no canary.
+    /// The canary selector matches the node, or there is no canary.
     pub is_eligible: bool,
-    /// It is reachable, and has been ready on its granted revision for `minReadySeconds`.
+    /// The node is reachable, and has been ready on its granted revision for `minReadySeconds`.
     pub is_available: bool,
 }
 
 impl Member<'_> {
-    /// Whether it counts against the budget. An unreachable node does, since the revision may be what took it down.
+    /// Whether the node counts against the budget. An unreachable node counts too, because the
+    /// revision may be what made it unreachable.
     pub fn holds_slot(&self, stable: Option<&str>) -> bool {
         let counts = self.is_reachable || (stable.is_some() && !self.is_out_of_service);
         counts && !self.is_available && self.granted.is_some_and(|own| Some(own) != stable)
     }
 }
 
-/// One revision for each member, in their order.
+/// Returns one revision for each member, in the order of `members`.
 pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
     let Goal { newest, stable, .. } = *goal;
-    // Back to the stable revision, or on to it after an absence: it has been proven, so nothing waits.
+    // This is a rollback, or a node is catching up after an absence. The stable revision is known
+    // to work, so every node gets it at once.
     if stable == Some(newest) {
         return vec![newest; members.len()];
     }
     let holds_slot = |member: &Member| member.holds_slot(stable);
-    let mut room = goal.budget.saturating_sub(members.iter().filter(|member| holds_slot(member)).count());
+    let mut room = goal
+        .budget
+        .saturating_sub(members.iter().filter(|member| holds_slot(member)).count());
     let mut waiting = vec![];
     let mut grants: Vec<&str> = Vec::with_capacity(members.len());
     for (index, member) in members.iter().enumerate() {
         grants.push(match member.granted {
             None => stable.unwrap_or(newest),
             Some(own) if !member.is_eligible => {
-                stable.unwrap_or(if member.is_available || !member.is_reachable { own } else { newest })
+                stable.unwrap_or(if member.is_available || !member.is_reachable {
+                    own
+                } else {
+                    newest
+                })
             }
             Some(own) if own == newest || goal.paused || !member.is_reachable => own,
-            // It is failing, or still trying, a revision that has been superseded, and keeps its slot.
+            // The node is failing on a superseded revision, or is still trying it. The node keeps
+            // its slot in the budget.
             Some(_) if holds_slot(member) => newest,
             Some(own) => {
                 waiting.push(index);
@@ -54,7 +63,8 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
             }
         });
     }
-    // A node that already fails would probably fail again, and halt the rollout before the others had it.
+    // Available nodes go first. A node that already fails would probably fail again, and halt the
+    // rollout before the others got the revision.
     waiting.sort_by_key(|index| !members[*index].is_available);
     for index in waiting {
         if let Some(left) = room.checked_sub(1) {
@@ -64,25 +74,29 @@ pub fn grants<'a>(goal: &Goal<'a>, members: &[Member<'a>]) -> Vec<&'a str> {
     grants
 }
 
-/// Whether the newest revision has proven itself. From then on, a node that returns gets it at once.
+/// Whether the newest revision can become the stable one. After that, a node that comes back gets
+/// it at once.
 ///
-/// For a driver's first revision, one node is enough: else a single broken node would leave the rest with nothing
-/// to hold, or to go back to. For a later one, every reachable node must be ready on it. Nodes that were away all
-/// along may be missing, but only a minority or as many as may change at once, and none that a canary or a pause
-/// holds back.
+/// For a driver's first revision, one ready node is enough. Otherwise, a single broken node would
+/// leave the others with no stable revision to stay on or roll back to. For a later revision, every
+/// reachable node must be ready on it. Nodes that were unreachable during the whole rollout may
+/// lack it, if they are a minority or fit in the budget, and if no canary or pause holds them back.
 pub fn is_complete(goal: &Goal, members: &[Member]) -> bool {
     let is_proven = |member: &Member| member.granted == Some(goal.newest) && member.is_available;
     let missing = || {
-        members
-            .iter()
-            .filter(|member| !is_proven(member) && (member.is_reachable || !member.is_out_of_service))
+        members.iter().filter(|member| {
+            !is_proven(member) && (member.is_reachable || !member.is_out_of_service)
+        })
     };
-    let is_excused = |member: &Member| {
-        !member.is_reachable && !member.holds_slot(goal.stable) && member.is_eligible && !goal.paused
+    let may_be_missing = |member: &Member| {
+        !member.is_reachable
+            && !member.holds_slot(goal.stable)
+            && member.is_eligible
+            && !goal.paused
     };
     let proven = members.iter().filter(|member| is_proven(member)).count();
     let are_few = missing().count() <= goal.budget || missing().count() < proven;
-    proven > 0 && (goal.stable.is_none() || (missing().all(is_excused) && are_few))
+    proven > 0 && (goal.stable.is_none() || (missing().all(may_be_missing) && are_few))
 }
 
 #[cfg(test)]
@@ -92,8 +106,13 @@ mod tests {
     use super::*;
 
     fn members() -> impl Strategy<Value = Vec<Member<'static>>> {
-        let granted =
-            prop::sample::select(vec![None, Some("stable"), Some("stable"), Some("superseded"), Some("new")]);
+        let granted = prop::sample::select(vec![
+            None,
+            Some("stable"),
+            Some("stable"),
+            Some("superseded"),
+            Some("new"),
+        ]);
         let mostly = || prop::bool::weighted(0.8);
         let member = (granted, mostly(), mostly(), mostly()).prop_map(
             |(granted, is_reachable, is_eligible, is_available)| Member {
@@ -110,7 +129,9 @@ mod tests {
     fn changing(members: &[Member]) -> usize {
         members
             .iter()
-            .filter(|m| m.is_reachable && !m.is_available && m.granted.is_some_and(|own| own != "stable"))
+            .filter(|m| {
+                m.is_reachable && !m.is_available && m.granted.is_some_and(|own| own != "stable")
+            })
             .count()
     }
 
@@ -121,7 +142,12 @@ mod tests {
     }
 
     fn goal(budget: usize, paused: bool) -> Goal<'static> {
-        Goal { newest: "new", stable: Some("stable"), budget, paused }
+        Goal {
+            newest: "new",
+            stable: Some("stable"),
+            budget,
+            paused,
+        }
     }
 
     fn healthy(revision: &'static str) -> Member<'static> {
@@ -134,21 +160,29 @@ mod tests {
         }
     }
 
-    fn silent(revision: &'static str) -> Member<'static> {
-        Member { is_reachable: false, is_available: false, ..healthy(revision) }
+    fn unreachable_member(revision: &'static str) -> Member<'static> {
+        Member {
+            is_reachable: false,
+            is_available: false,
+            ..healthy(revision)
+        }
     }
 
     #[test]
-    fn a_revision_that_kills_nodes_gets_no_further_until_they_are_declared_out_of_service() {
+    fn a_rollout_that_makes_nodes_unreachable_halts_until_they_are_out_of_service() {
         let mut members = vec![healthy("stable"); 10];
         let updated = |members: &mut [Member<'static>]| {
             for _ in 0..10 {
                 step(&goal(2, false), members);
-                let hit =
-                    members.iter_mut().filter(|member| member.granted == Some("new") && member.is_reachable);
-                hit.for_each(|member| *member = silent("new"));
+                let hit = members
+                    .iter_mut()
+                    .filter(|member| member.granted == Some("new") && member.is_reachable);
+                hit.for_each(|member| *member = unreachable_member("new"));
             }
-            members.iter().filter(|member| member.granted == Some("new")).count()
+            members
+                .iter()
+                .filter(|member| member.granted == Some("new"))
+                .count()
         };
         assert_eq!(updated(&mut members), 2);
         members[0].is_out_of_service = true;
@@ -157,18 +191,43 @@ mod tests {
 
     #[test]
     fn nodes_that_are_merely_unreachable_do_not_make_a_revision_stable() {
-        let outside_the_canary = Member { is_eligible: false, ..silent("stable") };
+        let outside_the_canary = Member {
+            is_eligible: false,
+            ..unreachable_member("stable")
+        };
         for (others, paused, expected) in [
-            (vec![silent("stable")], false, true),
-            (vec![silent("stable")], true, false),
-            (vec![silent("stable"); 2], false, false),
-            ([vec![silent("stable"); 2], vec![healthy("new"); 2]].concat(), false, true),
-            (vec![silent("new")], false, false),
+            (vec![unreachable_member("stable")], false, true),
+            (vec![unreachable_member("stable")], true, false),
+            (vec![unreachable_member("stable"); 2], false, false),
+            (
+                [
+                    vec![unreachable_member("stable"); 2],
+                    vec![healthy("new"); 2],
+                ]
+                .concat(),
+                false,
+                true,
+            ),
+            (vec![unreachable_member("new")], false, false),
             (vec![outside_the_canary], false, false),
-            (vec![Member { is_out_of_service: true, ..silent("new") }; 2], false, true),
+            (
+                vec![
+                    Member {
+                        is_out_of_service: true,
+                        ..unreachable_member("new")
+                    };
+                    2
+                ],
+                false,
+                true,
+            ),
         ] {
             let members = [&[healthy("new")], &others[..]].concat();
-            assert_eq!(is_complete(&goal(1, paused), &members), expected, "{others:?}");
+            assert_eq!(
+                is_complete(&goal(1, paused), &members),
+                expected,
+                "{others:?}"
+            );
         }
     }
 
@@ -207,7 +266,7 @@ mod tests {
         }
 
         #[test]
-        fn a_pause_holds_the_new_revision_but_not_a_rollback(members in members()) {
+        fn a_pause_blocks_the_new_revision_but_not_a_rollback(members in members()) {
             for (revision, member) in grants(&goal(9, true), &members).into_iter().zip(&members) {
                 prop_assert!(revision == "stable" || Some(revision) == member.granted);
             }

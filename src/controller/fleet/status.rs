@@ -1,36 +1,39 @@
-//! A FlexDriver's status from the state of its nodes. A pure function.
+//! This file computes a FlexDriver's status from the state of its nodes. Its functions are pure.
 
+use flexor_api::{
+    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure, Problem,
+};
 use k8s_openapi::jiff::Timestamp;
 
 use super::tags::RESOLVING;
-use crate::api::{
-    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure, Problem,
-};
 
 const LISTED_FAILURES: usize = 10;
 const NAMED_NODES: usize = 5;
 
-/// One selected node.
-pub struct Standing<'a> {
+/// The rollout progress of one selected node.
+pub struct NodeProgress<'a> {
     pub node: &'a str,
     pub is_reachable: bool,
-    /// It has just joined, and is not held against the driver yet.
+    /// The node has just joined the cluster, so it does not count against the driver's readiness
+    /// yet.
     pub is_joining: bool,
     pub granted: &'a str,
-    /// It is to get the newest revision, and waits for its turn.
+    /// The node will get the newest revision, and is waiting for a slot in the budget.
     pub is_queued: bool,
-    /// It was lost while it had a revision that is not the stable one, and so keeps its place in the budget.
+    /// The node was lost while it had a revision other than the stable one, so it keeps its slot in
+    /// the budget.
     pub halts_rollout: bool,
     pub report: Option<&'a DriverReport>,
 }
 
-impl Standing<'_> {
-    fn verdict(&self) -> Option<&DriverReport> {
-        self.report.filter(|report| self.is_reachable && report.observed_revision == self.granted)
+impl NodeProgress<'_> {
+    fn current_report(&self) -> Option<&DriverReport> {
+        self.report
+            .filter(|report| self.is_reachable && report.observed_revision == self.granted)
     }
 
     fn is_ready(&self) -> bool {
-        self.verdict().is_some_and(|report| report.ready)
+        self.current_report().is_some_and(|report| report.ready)
     }
 }
 
@@ -38,9 +41,9 @@ pub struct Summary<'a> {
     pub driver: &'a FlexDriver,
     pub newest: Option<&'a str>,
     pub stable: Option<&'a str>,
-    /// Why the spec cannot be carried out at all.
+    /// The reason why the spec cannot be applied at all.
     pub blocker: Option<Problem>,
-    pub nodes: &'a [Standing<'a>],
+    pub nodes: &'a [NodeProgress<'a>],
 }
 
 enum State {
@@ -53,18 +56,23 @@ enum State {
 
 impl Summary<'_> {
     pub fn status(&self, now: Timestamp) -> FlexDriverStatus {
-        let count =
-            |wanted: &dyn Fn(&Standing) -> bool| self.nodes.iter().filter(|node| wanted(node)).count() as u32;
-        let runs_newest = |node: &Standing| {
+        let count = |wanted: &dyn Fn(&NodeProgress) -> bool| {
+            self.nodes.iter().filter(|node| wanted(node)).count() as u32
+        };
+        let runs_newest = |node: &NodeProgress| {
             node.is_reachable
-                && node
-                    .report
-                    .is_some_and(|own| own.revision.is_some() && own.revision.as_deref() == self.newest)
+                && node.report.is_some_and(|own| {
+                    own.revision.is_some() && own.revision.as_deref() == self.newest
+                })
         };
         let (desired_nodes, ready_nodes) = (count(&|_| true), count(&|node| node.is_ready()));
-        let capable = |node: &Standing| node.report?.capabilities;
-        let capabilities =
-            self.nodes.iter().filter(|node| runs_newest(node)).chain(self.nodes).find_map(capable);
+        let capable = |node: &NodeProgress| node.report?.capabilities;
+        let capabilities = self
+            .nodes
+            .iter()
+            .filter(|node| runs_newest(node))
+            .chain(self.nodes)
+            .find_map(capable);
         let failures = self.failures();
         FlexDriverStatus {
             observed_generation: self.driver.metadata.generation,
@@ -78,17 +86,28 @@ impl Summary<'_> {
             unreachable_nodes: count(&|node| !node.is_reachable),
             warnings: self.warnings(capabilities.is_some_and(|capabilities| capabilities.attach)),
             conditions: self.conditions(self.state(&failures), now),
-            failures: failures.into_iter().take(LISTED_FAILURES).map(|(_, failure)| failure).collect(),
+            failures: failures
+                .into_iter()
+                .take(LISTED_FAILURES)
+                .map(|(_, failure)| failure)
+                .collect(),
         }
     }
 
-    /// Each with whether its node has only just joined.
+    /// Returns each failure, together with whether its node has only just joined.
     fn failures(&self) -> Vec<(bool, NodeFailure)> {
-        let failure = |node: &Standing| {
-            let report = node.verdict().filter(|report| !report.ready)?.clone();
+        let failure = |node: &NodeProgress| {
+            let report = node
+                .current_report()
+                .filter(|report| !report.ready)?
+                .clone();
             Some((
                 node.is_joining,
-                NodeFailure { node: node.node.to_owned(), reason: report.reason?, message: report.message? },
+                NodeFailure {
+                    node: node.node.to_owned(),
+                    reason: report.reason?,
+                    message: report.message?,
+                },
             ))
         };
         self.nodes.iter().filter_map(failure).collect()
@@ -96,19 +115,31 @@ impl Summary<'_> {
 
     fn state(&self, failures: &[(bool, NodeFailure)]) -> State {
         let ready = self.nodes.iter().filter(|node| node.is_ready()).count();
-        let counted =
-            || self.nodes.iter().filter(|node| node.is_reachable && !(node.is_joining && ready > 0));
+        let counted = || {
+            self.nodes
+                .iter()
+                .filter(|node| node.is_reachable && !(node.is_joining && ready > 0))
+        };
         let failed: Vec<&NodeFailure> = failures
             .iter()
             .filter(|(is_joining, _)| !is_joining || ready == 0)
             .map(|(_, failure)| failure)
             .collect();
-        let pending: Vec<&str> =
-            counted().filter(|node| node.is_queued || !node.is_ready()).map(|node| node.node).collect();
-        let held =
-            self.nodes.iter().filter(|node| node.is_reachable && Some(node.granted) != self.newest).count();
-        let lost: Vec<&str> =
-            self.nodes.iter().filter(|node| node.halts_rollout).map(|node| node.node).collect();
+        let pending: Vec<&str> = counted()
+            .filter(|node| node.is_queued || !node.is_ready())
+            .map(|node| node.node)
+            .collect();
+        let held = self
+            .nodes
+            .iter()
+            .filter(|node| node.is_reachable && Some(node.granted) != self.newest)
+            .count();
+        let lost: Vec<&str> = self
+            .nodes
+            .iter()
+            .filter(|node| node.halts_rollout)
+            .map(|node| node.node)
+            .collect();
         if let Some(blocker) = self.blocker.clone() {
             if self.driver.metadata.deletion_timestamp.is_some() || blocker.reason == RESOLVING {
                 State::Working(blocker)
@@ -116,21 +147,25 @@ impl Summary<'_> {
                 State::Failed(blocker)
             }
         } else if let Some(first) = failed.first() {
-            let alike: Vec<&str> = failed
+            let same_reason: Vec<&str> = failed
                 .iter()
                 .filter(|other| other.reason == first.reason)
                 .map(|other| other.node.as_str())
                 .collect();
-            let more = if failed.len() > alike.len() { " (status.failures has other causes)" } else { "" };
+            let more = if failed.len() > same_reason.len() {
+                " (status.failures has other causes)"
+            } else {
+                ""
+            };
             State::Failed(Problem::new(
                 &first.reason,
-                format!("On {}{more}: {}", name_some(&alike), first.message),
+                format!("On {}{more}: {}", format_names(&same_reason), first.message),
             ))
         } else if !lost.is_empty() {
             let message = format!(
                 "Lost during the update, and holding up the rollout: {}. If the revision is the cause, go back to \
                  the earlier spec. If not, bring the node back, delete it, or taint it node.kubernetes.io/out-of-service",
-                name_some(&lost)
+                format_names(&lost)
             );
             State::Failed(Problem::new("NodeLost", message))
         } else if self.nodes.is_empty() {
@@ -139,14 +174,22 @@ impl Summary<'_> {
                 "No node that can run the agent matches nodeSelector",
             ))
         } else if !pending.is_empty() {
-            State::Working(Problem::new("RollingOut", format!("Waiting for {}", name_some(&pending))))
+            State::Working(Problem::new(
+                "RollingOut",
+                format!("Waiting for {}", format_names(&pending)),
+            ))
         } else if ready == 0 {
             State::Idle(Problem::new(
                 "NoReachableNodes",
                 "No selected node is Ready with a Ready agent: check the flexor-agent pods",
             ))
         } else if held > 0 {
-            let is_paused = self.driver.spec.rollout.as_ref().is_some_and(|rollout| rollout.paused);
+            let is_paused = self
+                .driver
+                .spec
+                .rollout
+                .as_ref()
+                .is_some_and(|rollout| rollout.paused);
             let reason = if is_paused { "RolloutPaused" } else { "Canary" };
             State::Done(Problem::new(
                 reason,
@@ -174,21 +217,35 @@ impl Summary<'_> {
             State::Idle(cause) => (&[], cause),
             State::Failed(cause) => (&["Degraded", "Stalled"], cause),
         };
-        let earlier = self.driver.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let earlier = self
+            .driver
+            .status
+            .as_ref()
+            .map_or(&[][..], |status| &status.conditions);
         let condition = |kind: &str| {
             let holds = holding.contains(&kind);
-            // Ready always says why. The others would only repeat it.
-            let message = if holds || kind == "Ready" { cause.message.clone() } else { String::new() };
+            // Ready always has a message. Another condition has one only when it is true, since it
+            // would only repeat Ready's.
+            let message = if holds || kind == "Ready" {
+                cause.message.clone()
+            } else {
+                String::new()
+            };
             Condition::new(
                 kind,
                 holds,
-                Problem { message, ..cause.clone() },
+                Problem {
+                    message,
+                    ..cause.clone()
+                },
                 self.driver.metadata.generation,
                 now,
             )
-            .following(earlier)
+            .keep_transition_time(earlier)
         };
-        ["Ready", "Progressing", "Degraded", "Reconciling", "Stalled"].map(condition).into()
+        ["Ready", "Progressing", "Degraded", "Reconciling", "Stalled"]
+            .map(condition)
+            .into()
     }
 
     fn warnings(&self, attaches: bool) -> Vec<String> {
@@ -197,8 +254,8 @@ impl Summary<'_> {
                       kube-controller-manager has the driver too. Use it through flex.flexor.dev, which attaches on the nodes";
         let files = "When the kubelet itself calls the driver, Flexor cannot put its files on PATH: have the driver add its \
                      own folder to PATH, or use it through flex.flexor.dev";
-        let has_files =
-            !self.driver.spec.files.is_empty() && self.driver.spec.kubelet_plugin == KubeletPlugin::Direct;
+        let has_files = !self.driver.spec.files.is_empty()
+            && self.driver.spec.kubelet_plugin == KubeletPlugin::Direct;
         [(attaches && is_native, attach), (has_files, files)]
             .into_iter()
             .filter(|(applies, _)| *applies)
@@ -207,7 +264,7 @@ impl Summary<'_> {
     }
 }
 
-pub fn name_some(names: &[&str]) -> String {
+pub fn format_names(names: &[&str]) -> String {
     match names.len().saturating_sub(NAMED_NODES) {
         0 => names.join(", "),
         more => format!("{} and {more} more", names[..NAMED_NODES].join(", ")),
@@ -220,7 +277,8 @@ mod tests {
 
     use super::*;
 
-    /// Each node is a word: its state, then any of `?` unreachable, `!` lost in its update, `+` joining and `q` queued.
+    /// Each word of `nodes` describes one node: its state, followed by any of `?` (unreachable),
+    /// `!` (lost during its update), `+` (joining) and `q` (queued).
     fn ready_reason(nodes: &str) -> (String, String) {
         let spec = serde_json::from_value(json!({"driver": "a/b", "source": {}})).unwrap();
         let report = |ready, reason: &str| DriverReport {
@@ -231,7 +289,7 @@ mod tests {
             ..Default::default()
         };
         let (good, bad) = (report(true, ""), report(false, "InitFailed"));
-        let standing = |word| Standing {
+        let progress = |word| NodeProgress {
             node: word,
             is_reachable: !word.contains('?'),
             is_joining: word.contains('+'),
@@ -243,7 +301,7 @@ mod tests {
                 .find(|(name, _)| word.starts_with(name))
                 .map(|(_, report)| report),
         };
-        let nodes: Vec<Standing> = nodes.split_whitespace().map(standing).collect();
+        let nodes: Vec<NodeProgress> = nodes.split_whitespace().map(progress).collect();
         let summary = Summary {
             driver: &FlexDriver::new("b", spec),
             newest: Some("new"),
@@ -270,7 +328,11 @@ mod tests {
             ("ok?", "False", "NoReachableNodes"),
             ("", "False", "NoNodesSelected"),
         ] {
-            assert_eq!(ready_reason(nodes), (status.into(), reason.into()), "{nodes}");
+            assert_eq!(
+                ready_reason(nodes),
+                (status.into(), reason.into()),
+                "{nodes}"
+            );
         }
     }
 }

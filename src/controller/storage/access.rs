@@ -1,19 +1,20 @@
-//! What a node may do with a PersistentVolume, and whether other nodes may have it meanwhile. No I/O.
+//! This file decides what a node may do with a PersistentVolume, and whether other nodes may use
+//! the volume at the same time. It does no I/O.
 //!
-//! CSI passes on only the first of a volume's access modes. Here the modes of its claim decide, in any order.
+//! CSI passes on only the first of a volume's access modes. This code uses all the access modes of
+//! the volume's claim instead, and their order does not matter.
 
-use super::is_declared_read_only;
-use crate::{
-    api::Access,
-    controller::{objects::Volume, world::Snapshot},
-};
+use flexor_api::Access;
+
+use super::volume_ref::is_declared_read_only;
+use crate::controller::{context::Snapshot, objects::Volume};
 
 const MANY_READERS: &str = "ReadOnlyMany";
 const MANY_WRITERS: &str = "ReadWriteMany";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Policy {
-    /// One node, which may only read if the PersistentVolume says so.
+    /// One node at a time. Its access is read-only if the PersistentVolume is declared read-only.
     OneNode(Access),
     ManyNodes(Access),
     /// Many nodes whose pods only read, or one node that writes.
@@ -21,14 +22,21 @@ pub enum Policy {
 }
 
 impl Policy {
-    /// `None` if it depends on a claim that is not known. `attaches` is the driver's capability.
-    pub fn of(volume: &Volume, attaches: bool, now: &Snapshot) -> Option<Self> {
+    /// Returns `None` if the policy depends on a claim that is not known. `attaches` is whether the
+    /// driver has the attach capability.
+    pub fn of(volume: &Volume, attaches: bool, snapshot: &Snapshot) -> Option<Self> {
         let offered = &volume.spec.access_modes;
-        let asked = claimed_modes(volume, now).or((offered.len() == 1).then_some(offered))?;
+        let asked = claimed_modes(volume, snapshot).or((offered.len() == 1).then_some(offered))?;
         let has = |modes: &[String], mode: &str| modes.iter().any(|own| own == mode);
-        let is_read_only = is_declared_read_only(volume) || asked.iter().all(|mode| mode == MANY_READERS);
-        let access = if is_read_only { Access::Read } else { Access::Write };
-        // A share that can take many writers is safe on many nodes, whatever its claim asked for.
+        let is_read_only =
+            is_declared_read_only(volume) || asked.iter().all(|mode| mode == MANY_READERS);
+        let access = if is_read_only {
+            Access::Read
+        } else {
+            Access::Write
+        };
+        // A shared filesystem that supports many writers is safe on many nodes, whatever its claim
+        // requested.
         let is_share = !attaches && has(offered, MANY_WRITERS);
         Some(match has(asked, MANY_READERS) {
             _ if is_share || has(asked, MANY_WRITERS) => Self::ManyNodes(access),
@@ -38,7 +46,7 @@ impl Policy {
         })
     }
 
-    /// Whether a node that has the volume, read-only or not, can have others beside it.
+    /// Whether other nodes may use the volume while one node has it with the given access.
     pub fn shares(self, is_read_only: bool) -> bool {
         match self {
             Self::OneNode(_) => false,
@@ -48,9 +56,14 @@ impl Policy {
     }
 }
 
-fn claimed_modes<'a>(volume: &Volume, now: &'a Snapshot) -> Option<&'a Vec<String>> {
+fn claimed_modes<'a>(volume: &Volume, snapshot: &'a Snapshot) -> Option<&'a Vec<String>> {
     let wanted = volume.spec.claim_ref.as_ref()?;
-    let claim = now.claims.get(&volume.claim()?)?;
+    let claim = snapshot.claims.get(&volume.claim()?)?;
     let is_same = wanted.uid.is_none() || wanted.uid == claim.metadata.uid;
-    claim.spec.as_ref()?.access_modes.as_ref().filter(|modes| is_same && !modes.is_empty())
+    claim
+        .spec
+        .as_ref()?
+        .access_modes
+        .as_ref()
+        .filter(|modes| is_same && !modes.is_empty())
 }

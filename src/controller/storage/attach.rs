@@ -1,7 +1,8 @@
-//! The next step for each VolumeAttachment. No I/O.
+//! This file plans the next step for each VolumeAttachment. It does no I/O.
 
 use std::collections::BTreeMap;
 
+use flexor_api::{Access, Action, AttachmentMetadata, Operation, PersistentVolumeRef, owner_of};
 use k8s_openapi::{
     api::storage::v1::{VolumeAttachment, VolumeAttachmentStatus, VolumeError},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -9,39 +10,44 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use super::{Routes, access::Policy, any_node_for, capabilities_on, reference};
+use super::{
+    access::Policy,
+    routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on},
+    volume_ref::reference,
+};
 use crate::{
-    api::{Access, Action, AttachmentMetadata, Operation, PersistentVolumeRef, owner_of},
     controller::{
+        context::Snapshot,
         objects::{LAST_NODE_ANNOTATION, Volume},
-        world::Snapshot,
     },
     support::abbreviate,
 };
 
-/// Set before the driver's attach is called, and removed after its detach has succeeded.
+/// This finalizer is added before the driver's `attach` is called, and removed after its `detach`
+/// has succeeded.
 pub const FINALIZER: &str = "flexor.dev/detach";
-/// What the driver was told, so that it can be detached when the PersistentVolume has gone.
+/// Records the volume as it was given to the driver, so that the volume can be detached even after
+/// the PersistentVolume is deleted.
 pub const VOLUME_ANNOTATION: &str = "flexor.dev/volume";
-/// The access that was decided for the node. The first release did not write it.
+/// Records the access that the node was given. The first release did not write this annotation.
 pub const ACCESS_ANNOTATION: &str = "flexor.dev/access";
-/// Tells `attach` where the volume was last attached, so that a driver with node-local storage can refuse to
-/// make an empty volume elsewhere. Drivers ignore the keys under this prefix that they do not know.
+/// Tells `attach` where the volume was last attached, so that a driver with node-local storage can
+/// refuse to make an empty volume elsewhere. Drivers ignore the keys under this prefix that they do
+/// not know.
 const LAST_NODE_OPTION: &str = "kubernetes.io/flexor.lastNode";
-pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 /// The API server's limit for an error's message.
 const MESSAGE_LIMIT: usize = 1024;
 
 pub enum AttachStep<'a> {
     Begin(&'a VolumeAttachment, PersistentVolumeRef, Option<Access>),
-    /// Notes on a PersistentVolume the node that it is attached to.
-    NoteNode(&'a Volume, &'a str),
+    /// Records on a PersistentVolume the node that it is attached to.
+    RecordLastNode(&'a Volume, &'a str),
     Report(&'a VolumeAttachment, VolumeAttachmentStatus),
     Release(&'a VolumeAttachment),
 }
 
-/// The volume, if the driver may have attached it.
-pub fn begun(attachment: &VolumeAttachment) -> Option<PersistentVolumeRef> {
+/// Returns the volume that is recorded on the attachment, if the driver may have attached it.
+pub fn recorded_volume(attachment: &VolumeAttachment) -> Option<PersistentVolumeRef> {
     let text = attachment
         .annotations()
         .get(VOLUME_ANNOTATION)
@@ -49,17 +55,25 @@ pub fn begun(attachment: &VolumeAttachment) -> Option<PersistentVolumeRef> {
     serde_json::from_str(text?).ok()
 }
 
-fn volume_of<'a>(attachment: &VolumeAttachment, now: &'a Snapshot) -> Option<&'a Volume> {
-    now.volumes.get(attachment.spec.source.persistent_volume_name.as_ref()?).map(|volume| &**volume)
+fn volume_of<'a>(attachment: &VolumeAttachment, snapshot: &'a Snapshot) -> Option<&'a Volume> {
+    snapshot
+        .volumes
+        .get(attachment.spec.source.persistent_volume_name.as_ref()?)
+        .map(|volume| &**volume)
 }
 
 fn is_attached(attachment: &VolumeAttachment) -> bool {
-    attachment.status.as_ref().is_some_and(|status| status.attached)
+    attachment
+        .status
+        .as_ref()
+        .is_some_and(|status| status.attached)
 }
 
-/// What the node was told when the attach succeeded. `None` if the volume has been detached since.
+/// Returns the metadata that the node was given when the attach succeeded, or `None` if the volume
+/// has been detached since.
 fn metadata_of(attachment: &VolumeAttachment) -> Option<AttachmentMetadata> {
-    let metadata = AttachmentMetadata::from_map(attachment.status.as_ref()?.attachment_metadata.as_ref()?);
+    let metadata =
+        AttachmentMetadata::from_map(attachment.status.as_ref()?.attachment_metadata.as_ref()?);
     (metadata.access != Some(Access::Detached)).then_some(metadata)
 }
 
@@ -67,18 +81,34 @@ fn has_access(attachment: &VolumeAttachment, access: Access) -> bool {
     metadata_of(attachment).is_some_and(|metadata| metadata.access == Some(access))
 }
 
-/// The kubelet passes on the metadata even if `attached` is false, so the metadata has to say no as well.
-fn withdrawn(attachment: &VolumeAttachment, access: Access) -> AttachStep<'_> {
-    let metadata = AttachmentMetadata { device: String::new(), read_only: true, access: Some(access) };
+/// Reports the volume as not attached. The kubelet passes on the metadata even if `attached` is
+/// false, so the metadata must deny access as well.
+fn revoke_access(attachment: &VolumeAttachment, access: Access) -> AttachStep<'_> {
+    let metadata = AttachmentMetadata {
+        device: String::new(),
+        read_only: true,
+        access: Some(access),
+    };
     let attachment_metadata = Some(metadata.to_map());
-    AttachStep::Report(attachment, VolumeAttachmentStatus { attachment_metadata, ..Default::default() })
+    AttachStep::Report(
+        attachment,
+        VolumeAttachmentStatus {
+            attachment_metadata,
+            ..Default::default()
+        },
+    )
 }
 
-/// Whether the node has the volume for readers, and has only writers left.
-fn is_outgrown(attachment: &VolumeAttachment, now: &Snapshot, routes: &mut Routes) -> bool {
-    let volume = volume_of(attachment, now).filter(|_| has_access(attachment, Access::ReadersOnly));
+/// Whether the volume is attached to the node for readers, but only writers are left there.
+fn has_only_writers_left(
+    attachment: &VolumeAttachment,
+    snapshot: &Snapshot,
+    routes: &mut Routes,
+) -> bool {
+    let volume =
+        volume_of(attachment, snapshot).filter(|_| has_access(attachment, Access::ReadersOnly));
     volume
-        .and_then(|volume| routes.ask(&attachment.spec.node_name, volume, now))
+        .and_then(|volume| routes.request_claim_use(&attachment.spec.node_name, volume, snapshot))
         .is_some_and(|used| !used.has_reader)
 }
 
@@ -89,29 +119,36 @@ struct Holder<'a> {
     shares: bool,
 }
 
-/// By the volume's handle.
+/// The holders of each volume, by volume handle.
 type Holders<'a> = BTreeMap<String, Vec<Holder<'a>>>;
 
-fn holders<'a>(now: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
+fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
     let mut holders = Holders::new();
-    for attachment in now.attachments.values() {
-        let (volume, begun, metadata) =
-            (volume_of(attachment, now), begun(attachment), metadata_of(attachment));
-        let (handle, is_read_only) =
-            match (&begun, volume.and_then(|volume| volume.spec.csi.as_ref()), &metadata) {
-                (Some(begun), ..) => (&begun.handle, begun.read_only),
-                (None, Some(csi), Some(metadata)) => (&csi.volume_handle, metadata.read_only),
-                _ => continue,
-            };
-        let policy = volume.and_then(|volume| Policy::of(volume, begun.is_some(), now));
-        // The first release attached readers' volumes as writable. If those counted as writers, no further
-        // reader could start after an upgrade until every one of them had ended.
+    for attachment in snapshot.attachments.values() {
+        let (volume, recorded_volume, metadata) = (
+            volume_of(attachment, snapshot),
+            recorded_volume(attachment),
+            metadata_of(attachment),
+        );
+        let (handle, is_read_only) = match (
+            &recorded_volume,
+            volume.and_then(|volume| volume.spec.csi.as_ref()),
+            &metadata,
+        ) {
+            (Some(recorded_volume), ..) => (&recorded_volume.handle, recorded_volume.read_only),
+            (None, Some(csi), Some(metadata)) => (&csi.volume_handle, metadata.read_only),
+            _ => continue,
+        };
+        let policy =
+            volume.and_then(|volume| Policy::of(volume, recorded_volume.is_some(), snapshot));
+        // The first release attached readers' volumes as writable. If those counted as writers, no
+        // further reader could start after an upgrade until every one of them had ended.
         let is_old_reader = metadata.is_some_and(|metadata| metadata.access.is_none())
             && match policy.zip(volume) {
                 Some((Policy::ManyNodes(Access::Read), _)) => true,
-                Some((Policy::ReadersOrWriter, volume)) => {
-                    routes.ask(&attachment.spec.node_name, volume, now).is_some_and(|used| !used.has_writer)
-                }
+                Some((Policy::ReadersOrWriter, volume)) => routes
+                    .request_claim_use(&attachment.spec.node_name, volume, snapshot)
+                    .is_some_and(|used| !used.has_writer),
                 _ => false,
             };
         let is_read_only = is_read_only || is_old_reader;
@@ -125,88 +162,128 @@ fn holders<'a>(now: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
     holders
 }
 
-pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
-    let (mut holders, mut steps) = (holders(now, routes), vec![]);
-    for attachment in now.attachments.values().map(|attachment| &**attachment) {
+pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
+    let (mut holders, mut steps) = (holders(snapshot, routes), vec![]);
+    for attachment in snapshot
+        .attachments
+        .values()
+        .map(|attachment| &**attachment)
+    {
         let status = attachment.status.clone().unwrap_or_default();
         let is_deleted = attachment.metadata.deletion_timestamp.is_some();
-        // A node that had the volume for readers, and now has only writers, is detached and starts again.
+        // If the volume was attached for readers and the node now has only writers, the volume is
+        // detached and then attached again.
         let is_changing = has_access(attachment, Access::Detaching);
-        let outcome = match begun(attachment) {
-            Some(volume) if is_deleted || is_changing => detach(attachment, volume, now, routes),
+        let outcome = match recorded_volume(attachment) {
+            Some(volume) if is_deleted || is_changing => {
+                detach(attachment, volume, snapshot, routes)
+            }
             _ if is_deleted => continue,
-            None if is_changing => Ok(Some(withdrawn(attachment, Access::Detached))),
-            _ if is_outgrown(attachment, now, routes) => Ok(Some(withdrawn(attachment, Access::Detaching))),
-            Some(volume) if status.attached => Ok(note_node(attachment, &volume, &holders, now)),
+            None if is_changing => Ok(Some(revoke_access(attachment, Access::Detached))),
+            _ if has_only_writers_left(attachment, snapshot, routes) => {
+                Ok(Some(revoke_access(attachment, Access::Detaching)))
+            }
+            Some(volume) if status.attached => {
+                Ok(record_last_node(attachment, &volume, &holders, snapshot))
+            }
             None if status.attached => continue,
-            Some(volume) => attach(attachment, volume, &holders, now, routes),
-            None => begin(attachment, &mut holders, now, routes),
+            Some(volume) => attach(attachment, volume, &holders, snapshot, routes),
+            None => begin(attachment, &mut holders, snapshot, routes),
         };
         steps.extend(outcome.unwrap_or_else(|message| {
-            failure(attachment, status, is_deleted, abbreviate(&message, MESSAGE_LIMIT))
+            failure(
+                attachment,
+                status,
+                is_deleted,
+                abbreviate(&message, MESSAGE_LIMIT),
+            )
         }));
     }
     steps
 }
 
-/// A step, none while an agent works, or the message that the pod's event will show.
+/// The next step, or `None` while waiting for an agent. An error is the message that the pod's
+/// event will show.
 type Outcome<'a> = Result<Option<AttachStep<'a>>, String>;
 
 fn begin<'a>(
     attachment: &'a VolumeAttachment,
     holders: &mut Holders<'a>,
-    now: &Snapshot,
+    snapshot: &Snapshot,
     routes: &mut Routes,
 ) -> Outcome<'a> {
     let (node, name) = (
         &attachment.spec.node_name,
-        attachment.spec.source.persistent_volume_name.as_deref().unwrap_or_default(),
+        attachment
+            .spec
+            .source
+            .persistent_volume_name
+            .as_deref()
+            .unwrap_or_default(),
     );
-    let found =
-        volume_of(attachment, now).ok_or_else(|| format!("the PersistentVolume {name:?} was not found"))?;
+    let found = volume_of(attachment, snapshot)
+        .ok_or_else(|| format!("the PersistentVolume {name:?} was not found"))?;
     let volume = reference(found).map_err(|error| error.to_string())?;
     let driver = &volume.driver;
-    let declared = owner_of(now.drivers.values().map(|declared| &**declared), driver).ok_or_else(|| {
-        match now.drivers.get(driver).map(|named| &named.spec.driver) {
-            Some(meant) => format!("{driver} is the name of a FlexDriver, and a volume has to name its driver: set flexor.dev/driver to {meant}"),
-            None => format!("unknown driver {driver}: create a FlexDriver with spec.driver: {driver}, or correct the name"),
-        }
+    let declared = owner_of(snapshot.drivers.values().map(|declared| &**declared), driver).ok_or_else(|| match snapshot.drivers.get(driver).map(|named| &named.spec.driver) {
+        Some(meant) => format!("{driver} is the name of a FlexDriver, and a volume has to name its driver: set flexor.dev/driver to {meant}"),
+        None => format!("unknown driver {driver}: create a FlexDriver with spec.driver: {driver}, or correct the name"),
     })?;
     let see = format!("see kubectl describe flexdriver {}", declared.name_any());
     if declared.metadata.deletion_timestamp.is_some() {
-        return Err(format!("the driver {driver} is being removed, and takes no new volumes: {see}"));
+        return Err(format!(
+            "the driver {driver} is being removed, and takes no new volumes: {see}"
+        ));
     }
-    let is_granted = now
+    let is_granted = snapshot
         .flex_nodes
         .get(node)
         .is_some_and(|own| own.spec.drivers.iter().any(|grant| grant.driver == *driver));
-    let capabilities = capabilities_on(node, driver, now).filter(|_| is_granted);
-    let attaches =
-        capabilities.ok_or_else(|| format!("the driver {driver} does not serve on {node}: {see}"))?.attach;
-    let policy = Policy::of(found, attaches, now)
+    let capabilities = capabilities_on(node, driver, snapshot).filter(|_| is_granted);
+    let attaches = capabilities
+        .ok_or_else(|| format!("the driver {driver} does not serve on {node}: {see}"))?
+        .attach;
+    let policy = Policy::of(found, attaches, snapshot)
         .ok_or("the volume's claim was not found, and its access modes decide who may write")?;
     let access = match policy {
         Policy::OneNode(access) | Policy::ManyNodes(access) => access,
-        Policy::ReadersOrWriter => match routes.ask(node, found, now) {
+        Policy::ReadersOrWriter => match routes.request_claim_use(node, found, snapshot) {
             Some(used) if used.has_writer => Access::Write,
             Some(_) => Access::ReadersOnly,
             None => return Ok(None),
         },
     };
     let is_read_only = access != Access::Write;
-    let own = Holder { node, is_read_only, shares: policy.shares(is_read_only) };
+    let own = Holder {
+        node,
+        is_read_only,
+        shares: policy.shares(is_read_only),
+    };
     let holders = holders.entry(volume.handle.clone()).or_default();
-    if let Some(other) = holders.iter().find(|other| other.node != node && !(other.shares && own.shares)) {
-        let allowed =
-            if policy == Policy::OneNode(access) { "one node" } else { "many readers or one writer" };
-        let purpose = if other.is_read_only { "reading" } else { "writing" };
+    if let Some(other) = holders
+        .iter()
+        .find(|other| other.node != node && !(other.shares && own.shares))
+    {
+        let allowed = if policy == Policy::OneNode(access) {
+            "one node"
+        } else {
+            "many readers or one writer"
+        };
+        let purpose = if other.is_read_only {
+            "reading"
+        } else {
+            "writing"
+        };
         return Err(format!(
             "the volume is still attached to {} for {purpose}, and its access modes allow {allowed}",
             other.node
         ));
     }
     holders.push(own);
-    let volume = PersistentVolumeRef { read_only: is_read_only, ..volume };
+    let volume = PersistentVolumeRef {
+        read_only: is_read_only,
+        ..volume
+    };
     Ok(Some(match attaches {
         true => AttachStep::Begin(attachment, with_last_node(volume, found), Some(access)),
         false => attached(attachment, &volume, Some(access), String::new()),
@@ -215,29 +292,56 @@ fn begin<'a>(
 
 fn with_last_node(mut volume: PersistentVolumeRef, found: &Volume) -> PersistentVolumeRef {
     volume.options.remove(LAST_NODE_OPTION);
-    let last = found.annotations().get(LAST_NODE_ANNOTATION).filter(|node| !node.is_empty());
-    volume.options.extend(last.map(|node| (LAST_NODE_OPTION.to_owned(), node.clone())));
+    let last = found
+        .annotations()
+        .get(LAST_NODE_ANNOTATION)
+        .filter(|node| !node.is_empty());
+    volume
+        .options
+        .extend(last.map(|node| (LAST_NODE_OPTION.to_owned(), node.clone())));
     volume
 }
 
-/// `None` if the PersistentVolume already names one of the nodes that have it.
-fn note_node<'a>(
+/// Returns `None` if the PersistentVolume's annotation already names one of the nodes that hold the
+/// volume.
+fn record_last_node<'a>(
     attachment: &'a VolumeAttachment,
     volume: &PersistentVolumeRef,
     holders: &Holders,
-    now: &'a Snapshot,
+    snapshot: &'a Snapshot,
 ) -> Option<AttachStep<'a>> {
-    let found = volume_of(attachment, now)?;
-    let noted = found.annotations().get(LAST_NODE_ANNOTATION).map(String::as_str);
-    let is_noted = holders.get(&volume.handle)?.iter().any(|holder| Some(holder.node) == noted);
-    (!is_noted).then_some(AttachStep::NoteNode(found, &attachment.spec.node_name))
+    let found = volume_of(attachment, snapshot)?;
+    let last_node = found
+        .annotations()
+        .get(LAST_NODE_ANNOTATION)
+        .map(String::as_str);
+    let is_recorded = holders
+        .get(&volume.handle)?
+        .iter()
+        .any(|holder| Some(holder.node) == last_node);
+    (!is_recorded).then_some(AttachStep::RecordLastNode(
+        found,
+        &attachment.spec.node_name,
+    ))
 }
 
-fn operation(action: Action, attachment: &VolumeAttachment, volume: PersistentVolumeRef) -> Operation {
-    // An agent reads each operation once, so one with another option needs another id.
-    let last_node = volume.options.get(LAST_NODE_OPTION).map(|node| format!("-after-{node}"));
-    let id = format!("{action:?}-{}{}", attachment.uid().unwrap_or_default(), last_node.unwrap_or_default())
-        .to_lowercase();
+fn operation(
+    action: Action,
+    attachment: &VolumeAttachment,
+    volume: PersistentVolumeRef,
+) -> Operation {
+    // An agent reads each operation only once, so an operation with a different option needs a
+    // different ID.
+    let last_node = volume
+        .options
+        .get(LAST_NODE_OPTION)
+        .map(|node| format!("-after-{node}"));
+    let id = format!(
+        "{action:?}-{}{}",
+        attachment.uid().unwrap_or_default(),
+        last_node.unwrap_or_default()
+    )
+    .to_lowercase();
     Operation {
         id,
         action,
@@ -255,19 +359,28 @@ fn attach<'a>(
     attachment: &'a VolumeAttachment,
     volume: PersistentVolumeRef,
     holders: &Holders,
-    now: &'a Snapshot,
+    snapshot: &'a Snapshot,
     routes: &mut Routes,
 ) -> Outcome<'a> {
-    let access = attachment.annotations().get(ACCESS_ANNOTATION).and_then(|name| Access::named(name));
+    let access = attachment
+        .annotations()
+        .get(ACCESS_ANNOTATION)
+        .and_then(|name| Access::named(name));
     let operation = operation(Action::Attach, attachment, volume.clone());
-    let Some(result) = routes.send(&attachment.spec.node_name, operation, now) else { return Ok(None) };
+    let Some(result) = routes.send(&attachment.spec.node_name, operation, snapshot) else {
+        return Ok(None);
+    };
     if result.done {
-        // The node is noted before any pod can write there.
+        // The node is recorded on the PersistentVolume before any pod can write there.
         let report = || attached(attachment, &volume, access, result.device.clone());
-        return Ok(Some(note_node(attachment, &volume, holders, now).unwrap_or_else(report)));
+        return Ok(Some(
+            record_last_node(attachment, &volume, holders, snapshot).unwrap_or_else(report),
+        ));
     }
-    // An administrator may have changed the last node, since the driver refused because of it.
-    let changed = volume_of(attachment, now).map(|found| with_last_node(volume.clone(), found));
+    // If the driver refused because of the last node, an administrator may have changed that
+    // annotation.
+    let changed =
+        volume_of(attachment, snapshot).map(|found| with_last_node(volume.clone(), found));
     match changed.filter(|changed| *changed != volume) {
         Some(changed) => Ok(Some(AttachStep::Begin(attachment, changed, access))),
         None => result.error.clone().map_or(Ok(None), Err),
@@ -277,25 +390,39 @@ fn attach<'a>(
 fn detach<'a>(
     attachment: &'a VolumeAttachment,
     volume: PersistentVolumeRef,
-    now: &Snapshot,
+    snapshot: &Snapshot,
     routes: &mut Routes,
 ) -> Outcome<'a> {
-    let (node, operation) =
-        (attachment.spec.node_name.as_str(), operation(Action::Detach, attachment, volume));
+    let (node, operation) = (
+        attachment.spec.node_name.as_str(),
+        operation(Action::Detach, attachment, volume),
+    );
     let driver = &operation.volume.driver;
-    // Only the administrator's word shows that a silent node has stopped writing.
-    let is_gone = now.nodes.get(node).is_none_or(|node| node.has_taint(OUT_OF_SERVICE));
+    // An unreachable node may still be writing. It counts as stopped only when an administrator has
+    // deleted it or tainted it as out of service.
+    let is_gone = snapshot
+        .nodes
+        .get(node)
+        .is_none_or(|node| node.has_taint(OUT_OF_SERVICE));
     let caller = match is_gone {
-        true => any_node_for(&operation.id, driver, None, now)
+        true => any_node_for(&operation.id, driver, None, snapshot)
             .ok_or_else(|| format!("{node} is gone, and no other node has the driver {driver}"))?,
         false => node,
     };
-    match routes.send(caller, operation, now) {
+    match routes.send(caller, operation, snapshot) {
         Some(result) if result.done => Ok(Some(AttachStep::Release(attachment))),
-        _ if now.nodes.get(caller).is_some_and(|caller| !caller.is_ready()) => Err(format!(
-            "{node} is not Ready: if it is shut down for good, give it the taint {OUT_OF_SERVICE}:NoExecute"
-        )),
-        result => result.and_then(|result| result.error.clone()).map_or(Ok(None), Err),
+        _ if snapshot
+            .nodes
+            .get(caller)
+            .is_some_and(|caller| !caller.is_ready()) =>
+        {
+            Err(format!(
+                "{node} is not Ready: if it is shut down for good, give it the taint {OUT_OF_SERVICE}:NoExecute"
+            ))
+        }
+        result => result
+            .and_then(|result| result.error.clone())
+            .map_or(Ok(None), Err),
     }
 }
 
@@ -305,7 +432,11 @@ fn attached<'a>(
     access: Option<Access>,
     device: String,
 ) -> AttachStep<'a> {
-    let metadata = AttachmentMetadata { device, read_only: volume.read_only, access };
+    let metadata = AttachmentMetadata {
+        device,
+        read_only: volume.read_only,
+        access,
+    };
     AttachStep::Report(
         attachment,
         VolumeAttachmentStatus {
@@ -322,7 +453,11 @@ fn failure(
     is_detach: bool,
     message: String,
 ) -> Option<AttachStep<'_>> {
-    let error = if is_detach { &mut status.detach_error } else { &mut status.attach_error };
+    let error = if is_detach {
+        &mut status.detach_error
+    } else {
+        &mut status.attach_error
+    };
     if error.as_ref().and_then(|error| error.message.as_ref()) == Some(&message) {
         return None;
     }

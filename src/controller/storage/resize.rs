@@ -1,28 +1,36 @@
-//! The next step for each claim that asks for more than it has. No I/O.
+//! This file plans the next step for each claim that requests more storage than it has. It does no
+//! I/O.
 
 use std::collections::BTreeMap;
 
+use flexor_api::{Action, Operation, Problem};
 use k8s_openapi::{
     api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Routes, any_node_for, capabilities_on, reference};
+use super::{
+    routes::{Routes, any_node_for, capabilities_on},
+    volume_ref::reference,
+};
 use crate::{
-    api::{Action, Operation, Problem},
     controller::{
+        context::Snapshot,
         objects::{Volume, bytes, claim_sizes},
-        world::Snapshot,
     },
     support::abbreviate,
 };
 
-const OWN_CONDITIONS: [&str; 3] = ["Resizing", "ControllerResizeError", "FileSystemResizePending"];
+const OWN_CONDITIONS: [&str; 3] = [
+    "Resizing",
+    "ControllerResizeError",
+    "FileSystemResizePending",
+];
 
 pub enum ResizeStep<'a> {
-    /// The PersistentVolume of this name now has this size.
-    Grown(&'a str, &'a str),
+    /// The named PersistentVolume has been expanded to the given size.
+    Expanded(&'a str, &'a str),
     Report {
         claim: &'a PersistentVolumeClaim,
         status: Value,
@@ -30,19 +38,31 @@ pub enum ResizeStep<'a> {
     },
 }
 
-pub fn plan<'a>(now: &'a Snapshot, routes: &mut Routes) -> Vec<ResizeStep<'a>> {
-    now.claims.values().filter_map(|claim| step(claim, now, routes)).collect()
+pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<ResizeStep<'a>> {
+    snapshot
+        .claims
+        .values()
+        .filter_map(|claim| step(claim, snapshot, routes))
+        .collect()
 }
 
-/// By driver, a warning about the claims whose growth keeps failing, in the controller or on a node.
-pub fn growth_failures(now: &Snapshot) -> BTreeMap<String, String> {
+/// Returns a warning for each driver with claims whose expansion keeps failing, in the controller
+/// or on a node.
+pub fn expansion_failures(snapshot: &Snapshot) -> BTreeMap<String, String> {
     let mut failures: BTreeMap<String, Vec<_>> = BTreeMap::new();
-    for (name, claim) in &now.claims {
-        let mut conditions = claim.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let Some(error) = conditions.find(|condition| condition.type_.ends_with("ResizeError")) else {
+    for (name, claim) in &snapshot.claims {
+        let mut conditions = claim
+            .status
+            .iter()
+            .flat_map(|status| status.conditions.iter().flatten());
+        let Some(error) = conditions.find(|condition| condition.type_.ends_with("ResizeError"))
+        else {
             continue;
         };
-        let volume = claim.spec.as_ref().and_then(|spec| now.volumes.get(spec.volume_name.as_ref()?));
+        let volume = claim
+            .spec
+            .as_ref()
+            .and_then(|spec| snapshot.volumes.get(spec.volume_name.as_ref()?));
         if let Some(volume) = volume.and_then(|volume| reference(volume).ok()) {
             failures
                 .entry(volume.driver)
@@ -52,43 +72,76 @@ pub fn growth_failures(now: &Snapshot) -> BTreeMap<String, String> {
     }
     let warning = |claims: Vec<(&String, &str)>| {
         let ((first, message), more) = (claims[0], claims.len() - 1);
-        let others = if more == 0 { String::new() } else { format!(", and {more} more") };
-        format!("Cannot grow the claim {first}{others}: {}", abbreviate(message, 300))
+        let others = if more == 0 {
+            String::new()
+        } else {
+            format!(", and {more} more")
+        };
+        format!(
+            "Cannot grow the claim {first}{others}: {}",
+            abbreviate(message, 300)
+        )
     };
-    failures.into_iter().map(|(driver, claims)| (driver, warning(claims))).collect()
+    failures
+        .into_iter()
+        .map(|(driver, claims)| (driver, warning(claims)))
+        .collect()
 }
 
 fn step<'a>(
     claim: &'a PersistentVolumeClaim,
-    now: &'a Snapshot,
+    snapshot: &'a Snapshot,
     routes: &mut Routes,
 ) -> Option<ResizeStep<'a>> {
     let spec = claim.spec.as_ref()?;
-    let (name, found) = now.volumes.get_key_value(spec.volume_name.as_ref()?)?;
-    let (requested, capacity) =
-        (&spec.resources.as_ref()?.requests.as_ref()?.get("storage")?.0, found.spec.capacity.get("storage")?);
+    let (name, found) = snapshot.volumes.get_key_value(spec.volume_name.as_ref()?)?;
+    let (requested, capacity) = (
+        &spec
+            .resources
+            .as_ref()?
+            .requests
+            .as_ref()?
+            .get("storage")?
+            .0,
+        found.spec.capacity.get("storage")?,
+    );
     let ((new_bytes, _), old_bytes) = (claim_sizes(claim)?, bytes(capacity)?);
     let fail = |message: &str| {
-        report(claim, requested, "ControllerResizeInProgress", "ControllerResizeError", message)
+        report(
+            claim,
+            requested,
+            "ControllerResizeInProgress",
+            "ControllerResizeError",
+            message,
+        )
     };
     let volume = match reference(found) {
         Ok(volume) => volume,
         Err(error) => return fail(&error.to_string()),
     };
     let id = format!("expand-{}-{new_bytes}", claim.uid()?);
-    let user = now
+    let user = snapshot
         .attachments
         .values()
         .find(|attachment| attachment.spec.source.persistent_volume_name.as_ref() == Some(name));
-    let Some(node) =
-        any_node_for(&id, &volume.driver, user.map(|attachment| attachment.spec.node_name.as_str()), now)
-    else {
-        let message =
-            format!("no reachable node has the driver {}: see kubectl get flexdrivers", volume.driver);
+    let Some(node) = any_node_for(
+        &id,
+        &volume.driver,
+        user.map(|attachment| attachment.spec.node_name.as_str()),
+        snapshot,
+    ) else {
+        let message = format!(
+            "no reachable node has the driver {}: see kubectl get flexdrivers",
+            volume.driver
+        );
         return (old_bytes < new_bytes).then(|| fail(&message))?;
     };
     if old_bytes >= new_bytes {
-        return hand_over(claim, found, capabilities_on(node, &volume.driver, now)?.requires_fs_resize);
+        return hand_over(
+            claim,
+            found,
+            capabilities_on(node, &volume.driver, snapshot)?.requires_fs_resize,
+        );
     }
     let operation = Operation {
         id,
@@ -99,16 +152,23 @@ fn step<'a>(
         new_bytes: Some(new_bytes),
         old_bytes: Some(old_bytes),
     };
-    match routes.send(node, operation, now) {
-        Some(result) if result.done => Some(ResizeStep::Grown(name, requested)),
+    match routes.send(node, operation, snapshot) {
+        Some(result) if result.done => Some(ResizeStep::Expanded(name, requested)),
         result => match result.and_then(|result| result.error.as_ref()) {
             Some(error) => fail(error),
-            None => report(claim, requested, "ControllerResizeInProgress", "Resizing", ""),
+            None => report(
+                claim,
+                requested,
+                "ControllerResizeInProgress",
+                "Resizing",
+                "",
+            ),
         },
     }
 }
 
-/// The volume has grown. The kubelet does the rest, if there is any.
+/// Handles a volume that has been expanded. If work remains on the node, it is handed over to the
+/// kubelet.
 fn hand_over<'a>(
     claim: &'a PersistentVolumeClaim,
     volume: &Volume,
@@ -117,31 +177,56 @@ fn hand_over<'a>(
     let (capacity, status) = (volume.spec.capacity.get("storage")?, claim.status.as_ref()?);
     if !needs_node && volume.spec.volume_mode != "Block" {
         let status = json!({"capacity": {"storage": capacity}, "allocatedResourceStatuses": null, "conditions": other_conditions(claim)});
-        return Some(ResizeStep::Report { claim, status, failure: None });
+        return Some(ResizeStep::Report {
+            claim,
+            status,
+            failure: None,
+        });
     }
-    let phase = status.allocated_resource_statuses.as_ref().and_then(|phases| phases.get("storage"));
+    let phase = status
+        .allocated_resource_statuses
+        .as_ref()
+        .and_then(|phases| phases.get("storage"));
     let is_handed_over =
         phase.is_some_and(|phase| phase.starts_with("Node")) && allocated(claim) == bytes(capacity);
-    let message = "Waiting for the node to grow the filesystem, when the pod is next synced or started";
+    let message =
+        "Waiting for the node to grow the filesystem, when the pod is next synced or started";
     if is_handed_over {
         None
     } else {
-        report(claim, capacity, "NodeResizePending", "FileSystemResizePending", message)
+        report(
+            claim,
+            capacity,
+            "NodeResizePending",
+            "FileSystemResizePending",
+            message,
+        )
     }
 }
 
 fn allocated(claim: &PersistentVolumeClaim) -> Option<i64> {
-    bytes(&claim.status.as_ref()?.allocated_resources.as_ref()?.get("storage")?.0)
+    bytes(
+        &claim
+            .status
+            .as_ref()?
+            .allocated_resources
+            .as_ref()?
+            .get("storage")?
+            .0,
+    )
 }
 
 fn other_conditions(claim: &PersistentVolumeClaim) -> Vec<Value> {
-    let all = claim.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let all = claim
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
     all.filter(|condition| !OWN_CONDITIONS.contains(&&*condition.type_))
         .map(|condition| json!(condition))
         .collect()
 }
 
-/// `None` when the claim says so already.
+/// Returns the step that updates the claim's status, or `None` if the status is already up to date.
 fn report<'a>(
     claim: &'a PersistentVolumeClaim,
     size: &str,
@@ -150,13 +235,13 @@ fn report<'a>(
     message: &str,
 ) -> Option<ResizeStep<'a>> {
     let status = claim.status.as_ref()?;
-    let is_said = status
-        .conditions
-        .iter()
-        .flatten()
-        .any(|own| own.type_ == condition && own.message.as_deref().unwrap_or_default() == message);
-    // A cluster that cannot recover from a failed expansion drops the allocated size.
-    if is_said && allocated(claim).is_none_or(|allocated| Some(allocated) == bytes(size)) {
+    let is_reported =
+        status.conditions.iter().flatten().any(|own| {
+            own.type_ == condition && own.message.as_deref().unwrap_or_default() == message
+        });
+    // The allocated size may be absent. A cluster that does not support recovery from a failed
+    // expansion drops that field.
+    if is_reported && allocated(claim).is_none_or(|allocated| Some(allocated) == bytes(size)) {
         return None;
     }
     let mut conditions = other_conditions(claim);
@@ -165,6 +250,8 @@ fn report<'a>(
     Some(ResizeStep::Report {
         claim,
         status,
-        failure: condition.ends_with("Error").then(|| Problem::new("VolumeResizeFailed", message)),
+        failure: condition
+            .ends_with("Error")
+            .then(|| Problem::new("VolumeResizeFailed", message)),
     })
 }

@@ -1,5 +1,10 @@
+//! Tests with real mounts and loop devices that a disk counts as free only after the kernel has
+//! released it.
+
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     io::Read,
     process::{Child, Command, Stdio},
 };
@@ -22,13 +27,24 @@ impl Mounted {
         );
         run(&root, &script);
         let folder = root.join("volumes/a");
-        let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(root.join("volumes"))).unwrap();
+        let disks =
+            DiskSet::mounted_under(&folder, |point| point.starts_with(root.join("volumes")))
+                .unwrap();
         assert!(!disks.is_empty());
-        Self { root, folder, disks }
+        Self {
+            root,
+            folder,
+            disks,
+        }
     }
 
     async fn state(&self) -> String {
-        match self.disks.settle(|point| point.starts_with(self.root.join("volumes"))).await.unwrap() {
+        match self
+            .disks
+            .settle(|point| point.starts_with(self.root.join("volumes")))
+            .await
+            .unwrap()
+        {
             DiskState::Free => "free".to_owned(),
             DiskState::Shared(_, point) => format!("shared with {}", files::name_of(&point)),
             DiskState::Held(in_use) => in_use.to_string(),
@@ -37,14 +53,21 @@ impl Mounted {
 }
 
 fn run(folder: &Path, script: &str) {
-    let output = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
+    let output = Command::new("sh")
+        .args(["-ec", script])
+        .current_dir(folder)
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{output:?}");
 }
 
 /// A process in a mount namespace of its own. It ends when its input is closed.
 fn copy_namespace() -> Child {
     let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-c", "echo; exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .args(["--mount", "sh", "-c", "echo; exec cat"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut child = command.spawn().unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     child
@@ -57,7 +80,10 @@ async fn a_lazy_unmount_does_not_free_a_disk() {
         let file = File::create(volume.folder.join("file")).unwrap();
         mount::detach(&volume.folder).unwrap();
         let state = volume.state().await;
-        assert!(state.contains(&format!("process {} ", std::process::id())), "{fs_type}: {state}");
+        assert!(
+            state.contains(&format!("process {} ", std::process::id())),
+            "{fs_type}: {state}"
+        );
         drop(file);
         assert_eq!(volume.state().await, "free");
     }
@@ -70,30 +96,52 @@ async fn removing_the_mount_point_frees_a_disk_that_another_namespace_has_a_copy
     mount::unmount(&volume.folder).unwrap();
     fs::write(volume.folder.join("note"), "left by the driver").unwrap();
     let state = volume.state().await;
-    assert!(state.contains(&format!("whose namespace has it mounted at {:?}", volume.folder)), "{state}");
+    assert!(
+        state.contains(&format!(
+            "whose namespace has it mounted at {:?}",
+            volume.folder
+        )),
+        "{state}"
+    );
     assert!(files::remove_mount_point(&volume.folder, &volume.root.join("kept")).unwrap());
     assert_eq!(volume.state().await, "free");
-    assert_eq!(fs::read_to_string(volume.root.join("kept/note")).unwrap(), "left by the driver");
+    assert_eq!(
+        fs::read_to_string(volume.root.join("kept/note")).unwrap(),
+        "left by the driver"
+    );
     other.wait().unwrap();
 }
 
 #[tokio::test]
 async fn a_disk_may_stay_mounted_for_whoever_mounted_it_first() {
     let mut volume = Mounted::new("ext4");
-    run(&volume.root, "mkdir host volumes/b; mount --bind volumes/a volumes/b; umount volumes/a");
+    run(
+        &volume.root,
+        "mkdir host volumes/b; mount --bind volumes/a volumes/b; umount volumes/a",
+    );
     assert_eq!(volume.state().await, "shared with b");
-    run(&volume.root, "mount --bind volumes/b host; umount volumes/b; mount --bind host volumes/a");
+    run(
+        &volume.root,
+        "mount --bind volumes/b host; umount volumes/b; mount --bind host volumes/a",
+    );
     let is_volume_folder = |point: &Path| point.starts_with(volume.root.join("volumes"));
     volume.disks = DiskSet::mounted_under(&volume.folder, is_volume_folder).unwrap();
     mount::unmount(&volume.folder).unwrap();
     assert_eq!(volume.state().await, "free");
 
-    // Once the driver's own mount has gone too, an open file holds the disk. Another namespace's copy does not.
-    let (mut other, file) = (copy_namespace(), File::create(volume.root.join("host/file")).unwrap());
+    // Once the driver's own mount has gone too, an open file holds the disk. Another namespace's
+    // copy does not.
+    let (mut other, file) = (
+        copy_namespace(),
+        File::create(volume.root.join("host/file")).unwrap(),
+    );
     mount::detach(&volume.root.join("host")).unwrap();
     assert!(volume.state().await.contains("is still in use"));
     drop(file);
-    assert_eq!((volume.state().await, volume.root.join("host").is_dir()), ("free".to_owned(), true));
+    assert_eq!(
+        (volume.state().await, volume.root.join("host").is_dir()),
+        ("free".to_owned(), true)
+    );
     other.wait().unwrap();
 }
 
@@ -105,27 +153,40 @@ async fn an_image_is_in_use_for_as_long_as_its_loop_device_is() {
     assert!(TemporaryLoop::unless_present(&path).unwrap().is_none());
     mount::unmount(&volume.folder).unwrap();
     assert_eq!(volume.state().await, "free");
-    // It may get the same name as the first loop device, but it is not that one.
+    // The second loop device may get the same name as the first, but it is a different device.
     let second = TemporaryLoop::unless_present(&path).unwrap().unwrap();
-    assert_eq!((image.busy().await.unwrap().len(), volume.state().await), (1, "free".to_owned()));
+    assert_eq!(
+        (image.busy().await.unwrap().len(), volume.state().await),
+        (1, "free".to_owned())
+    );
     drop(second);
-    assert!(matches!(image.settle(|_| false).await.unwrap(), DiskState::Free));
+    assert!(matches!(
+        image.settle(|_| false).await.unwrap(),
+        DiskState::Free
+    ));
 }
 
 #[tokio::test]
-async fn a_daemon_that_has_the_device_open_from_the_start_is_no_holder() {
+async fn a_daemon_that_opened_the_device_first_does_not_count_as_a_holder() {
     let volume = Mounted::new("ext4");
     let device = volume.disks.devices.first().unwrap().path();
     let writer = || {
         let input = File::options().write(true).open(&device).unwrap();
-        Command::new("cat").stdin(Stdio::piped()).stderr(input).spawn().unwrap()
+        Command::new("cat")
+            .stdin(Stdio::piped())
+            .stderr(input)
+            .spawn()
+            .unwrap()
     };
     let mut daemon = writer();
     assert!(volume.disks.open_files().await.is_none());
     let raw = DiskSet::named(&device, true).await.unwrap();
     let mut late = writer();
-    let writers =
-        Holders::writers_of(&volume.disks.devices.first().unwrap().number()).without(&raw.driver_pids).pids();
-    assert!(writers.contains(&late.id().cast_signed()) && !writers.contains(&daemon.id().cast_signed()));
+    let writers = Holders::writers_of(&volume.disks.devices.first().unwrap().number())
+        .without(&raw.driver_pids)
+        .pids();
+    assert!(
+        writers.contains(&late.id().cast_signed()) && !writers.contains(&daemon.id().cast_signed())
+    );
     daemon.wait().and(late.wait()).unwrap();
 }

@@ -1,4 +1,4 @@
-//! A Helm release through its life, under mounted volumes.
+//! Installs, upgrades and uninstalls a Helm release while volumes are mounted.
 
 use super::{installs::reinstall, *};
 use crate::{
@@ -9,13 +9,17 @@ use crate::{
 
 const LIVE: &str = "projected.flexor.dev";
 
-/// Puts the kustomize install back when it is dropped.
+/// A Helm release. Dropping it restores the kustomize install.
 struct Release;
 
 impl Release {
     fn run(&self, command: &str, flags: &str) {
-        helm(&format!("{command} flexor {} -n flexor-system {flags}", chart())).unwrap();
-        installs::rolled_out();
+        helm(&format!(
+            "{command} flexor {} -n flexor-system {flags}",
+            chart()
+        ))
+        .unwrap();
+        installs::wait_for_rollout();
     }
 
     fn uninstall(&self) {
@@ -32,58 +36,89 @@ impl Drop for Release {
 }
 
 #[test]
-fn volumes_outlive_an_install_an_upgrade_and_an_uninstall_and_tenants_cannot_fill_the_agents_limit() {
-    let case = Case::alone("helm");
-    let driver = case.install("fuse", r#"mount) try bindfs "$home/data" "$2"; ok ;;"#, BIND);
+fn volumes_outlive_an_install_an_upgrade_and_an_uninstall_and_tenants_cannot_fill_the_agents_limit()
+{
+    let case = Case::exclusive("helm");
+    let driver = case.install(
+        "fuse",
+        r#"mount) try bindfs "$home/data" "$2"; ok ;;"#,
+        BIND,
+    );
     let pod = case.run(
         "user",
         NODE1,
-        &[&app_and_db(&case, json!({}))[..], &[driver.inline("fuse", json!({}))]].concat(),
+        &[
+            &app_and_db(&case, json!({}))[..],
+            &[driver.inline("fuse", json!({}))],
+        ]
+        .concat(),
     );
     pod.exec("echo kept >/fuse/marker");
-    let follows = |color: &str| {
+    let assert_edit_arrives = |color: &str| {
         case.edit("ConfigMap", "app", json!({"color": color}));
         pod.shows("/config/color /fuse/marker", &format!("{color}kept"));
     };
-    // The tests of admission may have left it.
+    // The admission tests may have left their policy installed.
     kubectl(&format!(
         "delete --ignore-not-found -k {}/manifests/components/live-v1beta1",
         repository().display()
     ));
     let release = Release;
     release.run("install", "--take-ownership --force-conflicts");
-    follows("green");
+    assert_edit_arrives("green");
 
     release.uninstall();
     assert_eq!(pod.exec("cat /config/color /fuse/marker"), "greenkept");
     assert_eq!(
-        (kubectl("get csidrivers -o name").as_str(), &driver.get()["metadata"]["deletionTimestamp"]),
+        (
+            kubectl("get csidrivers -o name").as_str(),
+            &driver.get()["metadata"]["deletionTimestamp"]
+        ),
         ("", &Value::Null)
     );
     release.run("install", "");
-    follows("blue");
+    assert_edit_arrives("blue");
 
-    release.run(
-        "upgrade",
-        "--set agent.resources.limits.memory=128Mi,log.format=json,metrics.expose=true,live.policy=true",
-    );
-    follows("white");
+    release.run("upgrade", "--set agent.resources.limits.memory=128Mi,log.format=json,metrics.expose=true,live.policy=true");
+    assert_edit_arrives("white");
     assert_has(&kubectl("get mutatingadmissionpolicies"), "flexor-live");
-    let scrape = lab(&["run", "curl", "--silent", "--noproxy", "*", "10.96.1.1:9847/metrics"]);
-    assert_eq!(metric(&scrape, "flexor_live_memory_limit_bytes"), Some(f64::from(64 << 20)));
-    flood(&case, || follows("black"));
+    let scrape = lab(&[
+        "run",
+        "curl",
+        "--silent",
+        "--noproxy",
+        "*",
+        "10.96.1.1:9847/metrics",
+    ]);
+    assert_eq!(
+        metric(&scrape, "flexor_live_memory_limit_bytes"),
+        Some(f64::from(64 << 20))
+    );
+    fill_live_memory(&case, || assert_edit_arrives("black"));
     for line in NODE1.agent_logs().lines() {
         let line: Value = serde_json::from_str(line).unwrap();
-        assert!(["timestamp", "level", "message"].iter().all(|field| line[field].is_string()), "{line}");
+        assert!(
+            ["timestamp", "level", "message"]
+                .iter()
+                .all(|field| line[field].is_string()),
+            "{line}"
+        );
     }
     driver.reports("Probed");
     pod.delete();
 }
 
 /// Asks for 200 MiB of files from an agent whose limit is 128 MiB.
-fn flood(case: &Case, meanwhile: impl FnOnce()) {
-    case.config_map("large", json!({"filling": "x".repeat(1_000_000), "round": "0"}));
-    let host = case.run("greedy", NODE1, &live("large", "configMap", json!({"name": "large"}), json!({})));
+fn fill_live_memory(case: &Case, meanwhile: impl FnOnce()) {
+    case.config_map(
+        "large",
+        json!({"filling": "x".repeat(1_000_000), "round": "0"}),
+    );
+    let host = case.run(
+        "greedy",
+        NODE1,
+        &live("large", "configMap", json!({"name": "large"}), json!({})),
+    );
     let process = NODE1.agent_pid();
     let used = || metric(&NODE1.metrics(), "flexor_live_memory_bytes").unwrap();
     let before = used();
@@ -91,7 +126,12 @@ fn flood(case: &Case, meanwhile: impl FnOnce()) {
     let request = |number: usize| {
         let [volume_id, target_path] = [&template.volume_id, &template.target_path]
             .map(|text| text.replace("NAME", &format!("v{number}")));
-        NodePublishVolumeRequest { readonly: true, volume_id, target_path, ..template.clone() }
+        NodePublishVolumeRequest {
+            readonly: true,
+            volume_id,
+            target_path,
+            ..template.clone()
+        }
     };
     let is_made = |request: &NodePublishVolumeRequest| {
         grpc::publish(NODE1, LIVE, request)
@@ -114,20 +154,36 @@ fn flood(case: &Case, meanwhile: impl FnOnce()) {
     let all_show = |round: &str| {
         case.edit("ConfigMap", "large", json!({"round": round}));
         for request in &made {
-            becomes(|| NODE1.read(&format!("{}/round", request.target_path)).unwrap(), round);
+            becomes(
+                || {
+                    NODE1
+                        .read(&format!("{}/round", request.target_path))
+                        .unwrap()
+                },
+                round,
+            );
         }
     };
     all_show("1");
-    case.edit("ConfigMap", "app", json!({"filling": "x".repeat(1_000_000)}));
-    assert_has(&case.event("user", "LiveMemoryFull"), "keeps its last good files");
+    case.edit(
+        "ConfigMap",
+        "app",
+        json!({"filling": "x".repeat(1_000_000)}),
+    );
+    assert_has(
+        &case.event("user", "LiveMemoryFull"),
+        "keeps its last good files",
+    );
     case.edit("ConfigMap", "app", json!({"filling": null}));
     assert_eq!(NODE1.agent_pid(), process);
 
-    // A full node must fit into the next agent too, with one copy of what its volumes share.
+    // The volumes of a full node must also fit in the memory of a restarted agent, which keeps one
+    // copy of the data that they share.
     NODE1.crash_agent();
     let process = NODE1.agent_pid();
     all_show("2");
-    made.iter().for_each(|request| grpc::unpublish(NODE1, LIVE, request).unwrap());
+    made.iter()
+        .for_each(|request| grpc::unpublish(NODE1, LIVE, request).unwrap());
     until(used, |now| *now <= before);
     assert_eq!(NODE1.agent_pid(), process);
     host.delete();

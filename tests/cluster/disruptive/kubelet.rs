@@ -1,4 +1,4 @@
-//! Finding the kubelet's paths and using its credentials, as they change.
+//! Tests that the agent finds the kubelet's paths and uses its credentials, also when they change.
 
 use super::*;
 
@@ -6,18 +6,18 @@ fn paths(node: Node) -> Value {
     api::get("FlexNode", "", node.name)["status"]["kubelet"].take()
 }
 
-/// Changes how a node's kubelet starts, and changes it back when dropped.
-struct Reconfigured(Node, Option<Undo>);
+/// Changes how a node's kubelet starts. Dropping this value undoes the change.
+struct KubeletChange(Node, Option<Undo>);
 
-impl Reconfigured {
-    fn by(node: Node, change: &str, undo: &str) -> Self {
+impl KubeletChange {
+    fn apply(node: Node, change: &str, undo: &str) -> Self {
         let undo = Undo::after(node, change, undo);
         lab(&["restart-kubelet", node.name]);
         Self(node, Some(undo))
     }
 }
 
-impl Drop for Reconfigured {
+impl Drop for KubeletChange {
     fn drop(&mut self) {
         self.1.take();
         lab(&["restart-kubelet", self.0.name]);
@@ -26,32 +26,42 @@ impl Drop for Reconfigured {
 
 #[test]
 fn a_kubelet_of_another_name_is_found_by_memory_or_else_by_known_paths() {
-    let case = Case::alone("unnamed");
+    let case = Case::exclusive("unnamed");
     let driver = case.install("share", "", BIND);
     let rename = r#"cd /usr/local/bin; mv kubelet kubelite; printf '#!/bin/sh\nexec /usr/local/bin/kubelite "$@"' >kubelet; chmod +x kubelet"#;
-    // node2 has no path where it usually is.
+    // None of node2's paths is the default one, so its agent needs the saved paths.
     for (node, forget) in [(NODE1, "rm /var/lib/flexor/kubelet.json"), (NODE2, ":")] {
         let before = paths(node);
-        let renamed = Reconfigured::by(node, rename, "cd /usr/local/bin; mv kubelite kubelet");
+        let renamed = KubeletChange::apply(node, rename, "cd /usr/local/bin; mv kubelite kubelet");
         node.run(&format!("! pgrep -x kubelet || exit 1; {forget}"));
         node.crash_agent();
-        case.run(node.name, node, &[driver.inline("inline", json!({})), driver.native("native", json!({}))])
-            .delete();
+        case.run(
+            node.name,
+            node,
+            &[
+                driver.inline("inline", json!({})),
+                driver.native("native", json!({})),
+            ],
+        )
+        .delete();
         assert_eq!(paths(node), before);
 
-        // Its environment can be read again, which takes a new start.
-        let unaware = node.agent_pid();
+        // The kubelet's environment becomes readable again, and the agent must restart to use it.
+        let old_pid = node.agent_pid();
         drop(renamed);
-        until(|| node.agent_pid(), |pid| *pid != unaware);
+        until(|| node.agent_pid(), |pid| *pid != old_pid);
         node.wait_for_agent();
     }
 }
 
 #[test]
 fn a_plugin_folder_that_moves_is_followed_and_its_files_are_not_taken_for_flexors() {
-    let case = Case::alone("moved");
+    let case = Case::exclusive("moved");
     let [own, contested] = ["own", "contested"].map(|name| case.install(name, "", BIND));
-    let moved = Node { plugin_folder: "/srv/node/moved", ..NODE1 };
+    let moved = Node {
+        plugin_folder: "/srv/node/moved",
+        ..NODE1
+    };
     let theirs = script("# theirs", BIND);
     std::fs::write(own.home("theirs"), &theirs).unwrap();
     let restarts = || NODE1.agent()["status"]["containerStatuses"][0]["restartCount"].take();
@@ -63,10 +73,12 @@ fn a_plugin_folder_that_moves_is_followed_and_its_files_are_not_taken_for_flexor
         contested.file_on(moved),
         moved.plugin_folder
     );
-    let reconfigured = Reconfigured::by(NODE1, &change, &format!("mv /run/config.yaml {config}"));
+    let reconfigured =
+        KubeletChange::apply(NODE1, &change, &format!("mv /run/config.yaml {config}"));
     becomes(|| paths(NODE1)["pluginDir"].take(), moved.plugin_folder);
     contested.reports("FileConflict");
-    case.run("user", NODE1, &[own.native("data", json!({}))]).delete();
+    case.run("user", NODE1, &[own.native("data", json!({}))])
+        .delete();
     assert_eq!(NODE1.read(&contested.file_on(moved)), Some(theirs));
 
     drop(reconfigured);
@@ -81,61 +93,95 @@ fn a_plugin_folder_that_moves_is_followed_and_its_files_are_not_taken_for_flexor
 
 #[test]
 fn a_root_that_moves_is_followed() {
-    let case = Case::alone("rerooted");
+    let case = Case::exclusive("rerooted");
     let driver = case.install("share", "", BIND);
     let root = "/srv/node/new-root";
     let wrap = format!(
         r#"cd /usr/local/bin; mkdir real; mv kubelet real; printf '#!/bin/sh\nexec /usr/local/bin/real/kubelet "$@" --root-dir={root}' >kubelet; chmod +x kubelet"#
     );
-    let reconfigured = Reconfigured::by(NODE1, &wrap, "cd /usr/local/bin; mv real/kubelet .; rmdir real");
+    let reconfigured = KubeletChange::apply(
+        NODE1,
+        &wrap,
+        "cd /usr/local/bin; mv real/kubelet .; rmdir real",
+    );
     becomes(|| paths(NODE1)["rootDir"].take(), root);
     let pod = case.run("user", NODE1, &[driver.inline("data", json!({}))]);
-    assert_eq!(NODE1.mounts(&format!("{root}/pods/{}/volumes/kubernetes.io~csi", pod.uid)).len(), 1);
+    assert_eq!(
+        NODE1
+            .mounts(&format!(
+                "{root}/pods/{}/volumes/kubernetes.io~csi",
+                pod.uid
+            ))
+            .len(),
+        1
+    );
     pod.delete();
 
     drop(reconfigured);
     becomes(|| paths(NODE1)["rootDir"].take(), NODE1.kubelet_root);
-    case.run("back", NODE1, &[driver.inline("data", json!({}))]).delete();
-    NODE1.run(&format!("findmnt -rno TARGET | grep ^{root} | sort -r | xargs -r umount"));
+    case.run("back", NODE1, &[driver.inline("data", json!({}))])
+        .delete();
+    NODE1.run(&format!(
+        "findmnt -rno TARGET | grep ^{root} | sort -r | xargs -r umount"
+    ));
 }
 
 #[test]
 fn the_agent_follows_certificate_rotation_and_an_exec_plugin() {
-    let case = Case::alone("rotation");
+    let case = Case::exclusive("rotation");
     let serves = |name: &str| {
         case.secret(name, json!({"key": name}));
-        case.run(name, NODE1, &live("db", "secret", json!({"secretName": name}), json!({})))
-            .shows("/db/key", name);
+        case.run(
+            name,
+            NODE1,
+            &live("db", "secret", json!({"secretName": name}), json!({})),
+        )
+        .shows("/db/key", name);
     };
     lab(&["credential", "node1", "certificate", "4"]);
     NODE1.run("cp /var/lib/kubelet/pki/kubelet-client-current.pem /run/short.pem");
     NODE1.crash_agent();
     lab(&["credential", "node1", "certificate"]);
-    becomes(|| NODE1.try_run("openssl x509 -checkend 0 -in /run/short.pem").is_err(), true);
+    becomes(
+        || {
+            NODE1
+                .try_run("openssl x509 -checkend 0 -in /run/short.pem")
+                .is_err()
+        },
+        true,
+    );
     serves("rotated");
 
     lab(&["credential", "node1", "exec", "1"]);
-    let runs = || NODE1.read("/run/exec-plugin.calls").unwrap_or_default().lines().count();
+    let runs = || {
+        NODE1
+            .read("/run/exec-plugin.calls")
+            .unwrap_or_default()
+            .lines()
+            .count()
+    };
     serves("plugin");
     let first = until(runs, |runs| *runs > 0);
-    let asks = || {
+    let plugin_runs_after_mount = || {
         let name = format!("s{}", fastrand::u32(..));
         serves(&name);
         runs()
     };
-    until(asks, |runs| *runs > first);
+    until(plugin_runs_after_mount, |runs| *runs > first);
     lab(&["credential", "node1", "certificate"]);
 }
 
 #[test]
 fn an_exec_plugin_that_fails_or_hangs_is_reported_and_never_quoted() {
-    let case = Case::alone("plugin");
+    let case = Case::exclusive("plugin");
     let plugin = "/etc/kubernetes/exec-plugin";
     lab(&["credential", "node1", "exec"]);
     let token = NODE1.run(&format!("{plugin} | jq -r .status.token"));
-    for (fault, report) in
-        [("exit 3", "exit code 3"), ("echo '} noise'", "no ExecCredential"), ("sleep 987654", "was killed")]
-    {
+    for (fault, report) in [
+        ("exit 3", "exit code 3"),
+        ("echo '} noise'", "no ExecCredential"),
+        ("sleep 987654", "was killed"),
+    ] {
         let _broken = Undo::after(
             NODE1,
             &format!("cp {plugin} /run; echo \"{fault}\" >>{plugin}"),
@@ -149,6 +195,9 @@ fn an_exec_plugin_that_fails_or_hangs_is_reported_and_never_quoted() {
         assert!(!(ready + &NODE1.agent_logs()).contains(&token));
     }
     lab(&["credential", "node1", "certificate"]);
-    becomes(|| api::condition(&case.get("FlexNode", "node1"), "Ready")["status"].take(), "True");
+    becomes(
+        || api::condition(&case.get("FlexNode", "node1"), "Ready")["status"].take(),
+        "True",
+    );
     becomes(|| NODE1.try_run("pgrep -f '^sleep 987654'").is_ok(), false);
 }

@@ -1,4 +1,4 @@
-//! Tests that disturb the nodes or Flexor itself, and so run one at a time.
+//! These tests disrupt the nodes or Flexor itself, so they run one at a time.
 
 mod api_faults;
 mod dead_mounts;
@@ -16,7 +16,8 @@ mod soak;
 
 use crate::harness::{drivers::*, *};
 
-/// A real FUSE daemon, and another that never stops writing to the pipes that it inherited.
+/// Branches for a driver that starts a real FUSE daemon, and a second daemon that keeps writing to
+/// the pipes that it inherited.
 const FUSE: &str = r#"
     mount) bindfs -f "$home/data" "$2" &
            (while mountpoint -q "$2" || [ ! -e "$home/seen-$$" ]; do
@@ -29,7 +30,7 @@ fn fuse_driver(case: &Case) -> Driver<'_> {
     case.install("fuse", FUSE, BIND)
 }
 
-/// Undoes a change to a node however the test ends.
+/// Undoes a change to a node when dropped, whether the test passes or fails.
 struct Undo(Node, String);
 
 impl Undo {
@@ -41,12 +42,16 @@ impl Undo {
 
 impl Drop for Undo {
     fn drop(&mut self) {
-        assert!(self.0.try_run(&self.1).is_ok() || std::thread::panicking(), "cannot run {}", self.1);
+        assert!(
+            self.0.try_run(&self.1).is_ok() || std::thread::panicking(),
+            "cannot run {}",
+            self.1
+        );
     }
 }
 
-/// Does something that the agent is not there to see.
-fn while_agent_is_away(node: Node, meanwhile: impl FnOnce()) {
+/// Runs `meanwhile` while the agent is stopped, then kills the agent so that a new one starts.
+fn while_agent_is_stopped(node: Node, meanwhile: impl FnOnce()) {
     node.run(&format!("kill -STOP {}", node.agent_pid().unwrap()));
     meanwhile();
     node.crash_agent();

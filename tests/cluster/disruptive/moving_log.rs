@@ -1,11 +1,13 @@
-//! A part of the soak: a disk that keeps moving between the nodes while something holds it. Its pods append to
-//! a numbered log with checksums, and report each entry once it is synced.
+//! This part of the soak test keeps moving a disk between the nodes while something holds the disk
+//! in use. Its pods append numbered entries with checksums to a log, and report each entry once it
+//! is synced.
 
 use sha2::{Digest, Sha256};
 
 use super::*;
 
-/// Each attach gets a loop device of its own, with a cache of its own, as a disk on a second machine would.
+/// Branches for a driver that gives each attachment its own loop device, and so its own cache, as a
+/// disk on a second machine would have.
 pub const SEPARATE_DEVICES: &str = r#"attach) image=$home/$(option "$2" kubernetes.io/pvOrVolumeName).img
         [ -e "$image" ] || truncate -s 16M "$image"
         [ -s "$image.$3" ] || losetup --find --show "$image" >"$image.$3"
@@ -22,8 +24,12 @@ const WRITER: &str = r#"trap exit TERM; touch /data/log; n=$(wc -l </data/log)
     done"#;
 
 enum Holder<'a> {
-    /// A file that is open on the host, for a few seconds from this moment.
-    File(#[allow(dead_code, reason = "dropping it closes the file")] OpenFile, std::time::Instant),
+    /// A file that is open on the host, and the time when it was opened. It is closed a few seconds
+    /// later.
+    File(
+        #[allow(dead_code, reason = "dropping it closes the file")] OpenFile,
+        std::time::Instant,
+    ),
     /// Another pod's copy of the mount, which stays until the disk has moved.
     Copy(Pod<'a>),
 }
@@ -34,7 +40,7 @@ pub struct MovingLog<'a> {
     claim: String,
     pod: Pod<'a>,
     holder: Option<Holder<'a>>,
-    /// It also chooses the node and the kind of holder.
+    /// The number of the current pod. It also selects the node and the kind of holder.
     turn: usize,
     pub moves: usize,
 }
@@ -43,21 +49,33 @@ impl<'a> MovingLog<'a> {
     pub fn start(case: &'a Case, driver: &'a Driver<'a>, turn: usize) -> Self {
         let claim = case.claim(&format!("log{turn}"), driver, "16Mi", json!({}));
         let pod = Self::launch(case, driver, &claim, turn);
-        Self { case, driver, claim, pod, holder: None, turn, moves: 0 }
+        Self {
+            case,
+            driver,
+            claim,
+            pod,
+            holder: None,
+            turn,
+            moves: 0,
+        }
     }
 
     fn launch(case: &'a Case, driver: &Driver, claim: &str, turn: usize) -> Pod<'a> {
-        let volumes =
-            [claimed("data", claim), volume("reports", "hostPath", json!({"path": driver.home("")}))];
-        let writer = json!({"command": ["sh", "-c", WRITER], "env": [{"name": "VOLUME", "value": claim}]});
+        let volumes = [
+            claimed("data", claim),
+            volume("reports", "hostPath", json!({"path": driver.home("")})),
+        ];
+        let writer =
+            json!({"command": ["sh", "-c", WRITER], "env": [{"name": "VOLUME", "value": claim}]});
         let spec = json!({"spec": {"containers": [merged(case.container(&volumes), writer)]}});
         case.launch(&format!("{claim}-{turn}"), NODES[turn % 2], &volumes, spec)
     }
 
     /// Takes the next step if it is due. Returns whether the disk has arrived on a node.
     pub fn step(&mut self, moves_on: bool) -> bool {
-        self.holder
-            .take_if(|holder| matches!(holder, Holder::File(_, since) if since.elapsed().as_secs() >= 4));
+        self.holder.take_if(
+            |holder| matches!(holder, Holder::File(_, since) if since.elapsed().as_secs() >= 4),
+        );
         if api::condition(&self.pod.get(), "Ready")["status"] != "True" {
             return false;
         }
@@ -74,11 +92,18 @@ impl<'a> MovingLog<'a> {
     }
 
     fn hold(&self) -> Holder<'a> {
-        // Turns 1 and 2 of every four, so that each node sees both kinds.
+        // Use a copy of the mount in turns 1 and 2 of every four, so that each node gets both kinds
+        // of holder.
         if matches!(self.turn % 4, 1 | 2) {
-            return Holder::Copy(self.case.monitor(&format!("{}-monitor", self.pod.name), self.pod.node));
+            return Holder::Copy(
+                self.case
+                    .monitor(&format!("{}-monitor", self.pod.name), self.pod.node),
+            );
         }
-        let file = OpenFile::new(self.pod.node, &format!("{}/held", self.pod.target(&self.claim)));
+        let file = OpenFile::new(
+            self.pod.node,
+            &format!("{}/held", self.pod.target(&self.claim)),
+        );
         Holder::File(file, std::time::Instant::now())
     }
 
@@ -89,17 +114,30 @@ impl<'a> MovingLog<'a> {
         let before = self.driver.read(&reports);
         until(|| self.driver.read(&reports), |now| *now != before);
         self.pod.delete();
-        let image = self.driver.home(&format!("{}.img", self.claim)).display().to_string();
+        let image = self
+            .driver
+            .home(&format!("{}.img", self.claim))
+            .display()
+            .to_string();
         becomes(|| NODE1.run(&format!("losetup --associated {image}")), "");
         assert!(!self.driver.home("detached-in-use").exists());
 
         lab(&["run", "e2fsck", "-fn", &image]);
         let log = lab(&["run", "debugfs", "-R", "cat log", &image]);
         for (line, n) in log.lines().zip(1_usize..) {
-            assert_eq!(line, format!("{n} {}", hex::encode(Sha256::digest(n.to_string()))));
+            assert_eq!(
+                line,
+                format!("{n} {}", hex::encode(Sha256::digest(n.to_string())))
+            );
         }
-        // A pod goes on from the log's length, so after a lost entry a number would be reported twice.
-        let synced: Vec<usize> = self.driver.read(&reports).lines().map(|n| n.parse().unwrap()).collect();
+        // Each pod continues from the log's length, so a lost entry would cause a number to be
+        // reported twice.
+        let synced: Vec<usize> = self
+            .driver
+            .read(&reports)
+            .lines()
+            .map(|n| n.parse().unwrap())
+            .collect();
         assert!(
             synced.is_sorted_by(|a, b| a < b) && synced.last() <= Some(&log.lines().count()),
             "{synced:?}"

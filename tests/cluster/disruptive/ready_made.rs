@@ -1,11 +1,13 @@
-//! `flexor/block`, over loop devices behind a fabricated `/dev/disk` and `/sys`.
+//! Tests the `flexor/block` driver, with loop devices behind a fake `/dev/disk` and `/sys`.
 
 use super::*;
-use crate::ready_made::{all_refused, example, passes_check, persistent, with_driver};
+use crate::ready_made::{
+    assert_all_refused, assert_passes_check, example, persistent, with_driver,
+};
 
 #[test]
 fn block_finds_a_disk_by_each_identity() {
-    let case = with_driver(Case::alone("found"), "block");
+    let case = with_driver(Case::exclusive("found"), "block");
     let fabricate = r#"mkdir -p /dev/disk/by-id /dev/disk/by-path /srv/node/disks; cd /srv/node/disks
         disk() { truncate -s 8M $1; losetup --find --show $1; }
         ln -s $(disk ebs) /dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_vol0123456789abcdef0
@@ -22,42 +24,70 @@ echo $* >>/run/udev/calls' >/usr/local/bin/udevadm; chmod +x /usr/local/bin/udev
                 rm -r /run/udev /usr/local/bin/udevadm /dev/disk /dev/dm-7 /dev/rbd3 /srv/node/disks";
     let _fabricated = Undo::after(NODE1, fabricate, undo);
     let with = |name, options| persistent(&case, name, "block", options, json!({}));
-    let absent = case.launch("absent", NODE1, &[with("absent", json!({"gcePD": "pd-2"}))], json!({}));
-    let late = case.launch("late", NODE1, &[with("late", json!({"gcePD": "pd-late"}))], json!({}));
+    let absent = case.launch(
+        "absent",
+        NODE1,
+        &[with("absent", json!({"gcePD": "pd-2"}))],
+        json!({}),
+    );
+    let late = case.launch(
+        "late",
+        NODE1,
+        &[with("late", json!({"gcePD": "pd-late"}))],
+        json!({}),
+    );
 
     example(&case, "block", &[])("touch /data/ebs");
     NODE1.run("cd /srv/node/disks; truncate -s 8M late; ln -s $(losetup --find --show late) /dev/disk/by-id/google-pd-late");
-    passes_check("block", "-o gcePD=pd-1");
+    assert_passes_check("block", "-o gcePD=pd-1");
     let pods = [
         ("gce", json!({"gcePD": "pd-1"})),
-        ("cinder", json!({"cinderVolumeID": "0f7c1c1e-5d0b-4c57-9a3e-0123456789ab"})),
-        ("multipath", json!({"wwns": "500a0981891b8dc5, 0x500A0982991B8DC5", "lun": "2"})),
+        (
+            "cinder",
+            json!({"cinderVolumeID": "0f7c1c1e-5d0b-4c57-9a3e-0123456789ab"}),
+        ),
+        (
+            "multipath",
+            json!({"wwns": "500a0981891b8dc5, 0x500A0982991B8DC5", "lun": "2"}),
+        ),
         ("rbd", json!({"rbdPool": "kube", "rbdImage": "db"})),
     ]
     .map(|(name, options)| case.launch(name, NODE1, &[with(name, options)], json!({})));
     for pod in pods.into_iter().chain([late]).map(Pod::running) {
-        let device = NODE1.run(&format!("losetup -nO MAJ:MIN -j /srv/node/disks/{}", pod.name));
+        let device = NODE1.run(&format!(
+            "losetup -nO MAJ:MIN -j /srv/node/disks/{}",
+            pod.name
+        ));
         assert_has(
-            &NODE1.mounts(&format!("{}/volumes/kubernetes.io~csi", pod.uid)).concat(),
+            &NODE1
+                .mounts(&format!("{}/volumes/kubernetes.io~csi", pod.uid))
+                .concat(),
             &format!(" {} ", device.trim()),
         );
     }
-    all_refused(
+    assert_all_refused(
         &case,
         vec![
             (with("none", json!({})), "set exactly one of"),
-            (with("two", json!({"gcePD": "a", "lun": "1"})), "set exactly one of"),
-            (with("path", json!({"gcePD": "x/../../../vda"})), "write letters, digits"),
+            (
+                with("two", json!({"gcePD": "a", "lun": "1"})),
+                "set exactly one of",
+            ),
+            (
+                with("path", json!({"gcePD": "x/../../../vda"})),
+                "write letters, digits",
+            ),
             (with("pattern", json!({"wwns": "*", "lun": "2"})), "in hex"),
         ],
     );
     absent.event("no disk with gcePD pd-2 appeared");
-    // The driver's rescan, and Flexor's own wait before it looks at a disk.
+    // The first call is the driver's rescan. The second is Flexor's wait for udev before it
+    // inspects a disk.
     ["trigger --subsystem-match=block", "settle --timeout=30"]
         .iter()
         .for_each(|call| assert_has(&NODE1.read("/run/udev/calls").unwrap(), call));
     api::delete("Pod", &case.name, "");
     becomes(|| NODE1.mounts("flexor/block"), Vec::<String>::new());
-    // Its driver may be half way through another wait.
+    // This pod's driver call may be in the middle of another wait for the disk.
     absent.delete();
 }

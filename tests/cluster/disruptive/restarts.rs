@@ -1,4 +1,4 @@
-//! Restarts of the agent, the kubelet and the controller, and changes of the node's credentials.
+//! Tests restarts of the agent, the kubelet and the controller.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
@@ -10,80 +10,115 @@ use crate::{
 
 #[test]
 fn pods_and_their_daemons_outlive_the_agents_pod() {
-    let case = Case::alone("outlive");
+    let case = Case::exclusive("outlive");
     let driver = fuse_driver(&case);
-    let volumes = [&app_and_db(&case, json!({}))[..], &[driver.inline("fuse", json!({}))]].concat();
-    let pods = NODES.map(|node| case.launch(node.name, node, &volumes, json!({}))).map(Pod::running);
-    let state =
-        || pods.each_ref().map(|pod| (pod.node.mounts(&pod.uid), pod.exec("readlink /config/..data")));
+    let volumes = [
+        &app_and_db(&case, json!({}))[..],
+        &[driver.inline("fuse", json!({}))],
+    ]
+    .concat();
+    let pods = NODES
+        .map(|node| case.launch(node.name, node, &volumes, json!({})))
+        .map(Pod::running);
+    let state = || {
+        pods.each_ref().map(|pod| {
+            (
+                pod.node.mounts(&pod.uid),
+                pod.exec("readlink /config/..data"),
+            )
+        })
+    };
     let identity = || NODE1.run(&format!("stat -c '%i %z' {}", driver.file_on(NODE1)));
     let before = (state(), identity());
 
-    std::thread::scope(|scope| NODES.iter().for_each(|node| drop(scope.spawn(|| node.replace_agent()))));
+    std::thread::scope(|scope| {
+        NODES
+            .iter()
+            .for_each(|node| drop(scope.spawn(|| node.replace_agent())))
+    });
     driver.reports("Probed");
     assert_eq!((state(), identity()), before);
     case.edit("Secret", "db", json!({"password": "second"}));
     for pod in pods {
         pod.shows("/config/password", "second");
-        assert_eq!(pod.exec("echo served >/fuse/file; cat /fuse/file"), "served");
-        let beat = || driver.read(&format!("beat-{}", pod.node.name));
-        let last = until(beat, |beat| !beat.is_empty());
-        until(beat, |beat| *beat > last);
+        assert_eq!(
+            pod.exec("echo served >/fuse/file; cat /fuse/file"),
+            "served"
+        );
+        let heartbeat = || driver.read(&format!("beat-{}", pod.node.name));
+        let last = until(heartbeat, |heartbeat| !heartbeat.is_empty());
+        until(heartbeat, |heartbeat| *heartbeat > last);
         let node = pod.node;
         pod.delete();
-        becomes(|| node.try_run("pgrep -f 'bindfs -[f]|supervis[e]'").ok(), None);
+        becomes(
+            || node.try_run("pgrep -f 'bindfs -[f]|supervis[e]'").ok(),
+            None,
+        );
     }
 }
 
 #[test]
 fn an_adopted_volume_catches_up_and_a_missing_source_keeps_its_own_files() {
-    let case = Case::alone("adopt");
+    let case = Case::exclusive("adopt");
     let volumes = app_and_db(&case, json!({}));
-    case.edit("ConfigMap", "app", json!({"password": "shadowed", "revoked": "x"}));
+    case.edit(
+        "ConfigMap",
+        "app",
+        json!({"password": "shadowed", "revoked": "x"}),
+    );
     let pod = case.run("user", NODE1, &volumes);
-    while_agent_is_away(NODE1, || {
+    while_agent_is_stopped(NODE1, || {
         case.delete("Secret", "db");
-        case.edit("ConfigMap", "app", json!({"color": "green", "revoked": null}));
+        case.edit(
+            "ConfigMap",
+            "app",
+            json!({"color": "green", "revoked": null}),
+        );
         NODE1.run(&format!(
             "cd {}; mkdir ..2020_01_01_00_00_00.1; ln -s ..2020_01_01_00_00_00.1 ..data_tmp",
             pod.target("config")
         ));
     });
-    becomes(|| pod.exec("cd /config; ls -A | wc -l; cat *"), "4\ngreenfirst");
+    becomes(
+        || pod.exec("cd /config; ls -A | wc -l; cat *"),
+        "4\ngreenfirst",
+    );
 }
 
 #[test]
 fn a_token_is_kept_across_a_restart_and_renewed_when_due_while_the_pod_terminates() {
-    let case = Case::alone("renew");
+    let case = Case::exclusive("renew");
     let token = |path| json!({"serviceAccountToken": {"path": path, "expirationSeconds": 600}});
-    let volumes =
-        live("identity", "projected", json!({"sources": [token("aged"), token("fresh")]}), json!({}));
-    let stubborn = merged(
+    let volumes = live(
+        "identity",
+        "projected",
+        json!({"sources": [token("aged"), token("fresh")]}),
+        json!({}),
+    );
+    let ignores_sigterm = merged(
         case.container(&volumes),
         json!({"command": ["sh", "-c", "until [ -e /tmp/end ]; do sleep 0.2; done"]}),
     );
     let pod = case
-        .launch(
-            "user",
-            NODE1,
-            &volumes,
-            json!({"spec": {"terminationGracePeriodSeconds": 600, "containers": [stubborn]}}),
-        )
+        .launch("user", NODE1, &volumes, json!({"spec": {"terminationGracePeriodSeconds": 600, "containers": [ignores_sigterm]}}))
         .running();
     api::delete("Pod", &case.name, "user");
     let fresh = pod.exec("cat /identity/fresh");
-    // No token lives less than ten minutes, so one is made to look 479 seconds old.
+    // A token is valid for at least ten minutes, so the test fakes one that is 479 seconds old.
     let issued = claims(&fresh)["iat"].as_i64().unwrap() - 479;
     let aged = format!(
         "h.{}.s",
         BASE64_URL_SAFE_NO_PAD.encode(json!({"iat": issued, "exp": issued + 600}).to_string())
     );
-    while_agent_is_away(NODE1, || {
+    while_agent_is_stopped(NODE1, || {
         drop(NODE1.run(&format!("printf {aged} >{}/aged", pod.target("identity"))))
     });
     let renewed = until(|| pod.exec("cat /identity/aged"), |token| *token != aged);
     assert_eq!(
-        (text(&claims(&renewed)["kubernetes.io"]["pod"]["uid"]), pod.exec("cat /identity/fresh")),
+        (
+            text(&claims(&renewed)["kubernetes.io"]["pod"]["uid"]),
+            pod.exec("cat /identity/fresh")
+        ),
         (pod.uid.clone(), fresh)
     );
     pod.try_exec("touch /tmp/end").ok();
@@ -92,26 +127,45 @@ fn a_token_is_kept_across_a_restart_and_renewed_when_due_while_the_pod_terminate
 
 #[test]
 fn a_pending_signal_survives_a_crash() {
-    let case = Case::alone("pending");
+    let case = Case::exclusive("pending");
     let volumes = app_and_db(&case, json!({"signal": "SIGHUP"}));
     let pod = case
-        .launch("user", NODE1, &volumes, json!({"spec": {"containers": [listener(&case, "main", &volumes)]}}))
+        .launch(
+            "user",
+            NODE1,
+            &volumes,
+            json!({"spec": {"containers": [listener(&case, "main", &volumes)]}}),
+        )
         .running();
     becomes(|| pod.logs("main"), "up\n");
     for (step, name) in ["staged", "swapped"].into_iter().enumerate() {
-        let trap = fail_points::Trap::set(step);
+        let fail_point = fail_points::FailPoint::set(step);
         case.edit("ConfigMap", "app", json!({"color": name}));
         becomes(|| pod.logs("main").matches("HUP").count(), step + 1);
-        assert_eq!((trap.sprung().as_deref(), pod.exec("cat /config/color").as_str()), (Some(name), name));
+        assert_eq!(
+            (
+                fail_point.killed_at().as_deref(),
+                pod.exec("cat /config/color").as_str()
+            ),
+            (Some(name), name)
+        );
     }
     NODE1.crash_agent();
     case.edit("ConfigMap", "app", json!({"color": "last"}));
-    becomes(|| (pod.logs("main").matches("HUP").count(), pod.count_events("Signalled")), (3, 3));
+    becomes(
+        || {
+            (
+                pod.logs("main").matches("HUP").count(),
+                pod.count_events("Signalled"),
+            )
+        },
+        (3, 3),
+    );
 }
 
 #[test]
 fn output_is_withheld_once_the_secrets_are_no_longer_known() {
-    let case = Case::alone("forgot");
+    let case = Case::exclusive("forgot");
     case.secret("key", json!({"password": "hunter2-canary"}));
     let remembers = r#"mount) option "$3" kubernetes.io/secret/password | base64 -d >"$home/kept" ;; unmount) [ ! -e "$home/kept" ] || fail "$(cat "$home/kept")" ;;"#;
     let driver = case.install("share", remembers, BIND);
@@ -133,13 +187,18 @@ fn output_is_withheld_once_the_secrets_are_no_longer_known() {
 
 #[test]
 fn a_call_that_outlives_the_agent_is_not_overlapped() {
-    let case = Case::alone("overlap");
+    let case = Case::exclusive("overlap");
     let slow = r#"mount) mkdir "$home/running" || touch "$home/overlapped"; until [ -e "$home/go" ]; do sleep 0.1; done; rmdir "$home/running" ;;"#;
     let driver = case.install("slow", slow, BIND);
-    let pod = case.launch("user", NODE1, &[driver.inline("data", json!({}))], json!({}));
+    let pod = case.launch(
+        "user",
+        NODE1,
+        &[driver.inline("data", json!({}))],
+        json!({}),
+    );
     becomes(|| driver.home("running").exists(), true);
     NODE1.crash_agent();
-    // The retry has taken the record up, and waits.
+    // Wait until the retry has picked up the record and is waiting for the old call.
     becomes(
         || {
             NODE1
@@ -151,14 +210,23 @@ fn a_call_that_outlives_the_agent_is_not_overlapped() {
     );
     std::fs::write(driver.home("go"), "").unwrap();
     let pod = pod.running();
-    assert_eq!((NODE1.mounts(&pod.target("data")).len(), driver.home("overlapped").exists()), (1, false));
+    assert_eq!(
+        (
+            NODE1.mounts(&pod.target("data")).len(),
+            driver.home("overlapped").exists()
+        ),
+        (1, false)
+    );
     pod.delete();
 }
 
 #[test]
 fn a_kubelet_restart_leaves_every_volume_alone() {
-    let case = Case::alone("kubelet");
-    let (share, disk) = (case.install("share", "", BIND), case.install("disk", "", DISK));
+    let case = Case::exclusive("kubelet");
+    let (share, disk) = (
+        case.install("share", "", BIND),
+        case.install("disk", "", DISK),
+    );
     let config = app_and_db(&case, json!({}));
     let pods = NODES.map(|node| {
         let others = [
@@ -168,9 +236,15 @@ fn a_kubelet_restart_leaves_every_volume_alone() {
         case.launch(node.name, node, &[&config[..], &others].concat(), json!({}))
     });
     let pods = pods.map(Pod::running);
-    let state = || (pods.each_ref().map(|pod| pod.node.mounts(&pod.uid)), share.sequence(), disk.sequence());
+    let state = || {
+        (
+            pods.each_ref().map(|pod| pod.node.mounts(&pod.uid)),
+            share.sequence(),
+            disk.sequence(),
+        )
+    };
     let before = state();
-    // What running pods have must not depend on today's policy.
+    // The volumes of running pods must not depend on the current policy.
     share.edit(json!({"inlineVolumes": null}));
     for pod in &pods {
         let note = || {
@@ -188,22 +262,24 @@ fn a_kubelet_restart_leaves_every_volume_alone() {
     }
     assert_eq!(state(), before);
     assert!(
-        pods.iter().flat_map(Pod::events).all(|event| !event.contains("rpc error")),
+        pods.iter()
+            .flat_map(Pod::events)
+            .all(|event| !event.contains("rpc error")),
         "{:?}",
         pods.each_ref().map(Pod::events)
     );
     api::delete("Pod", &case.name, "");
     pods.into_iter().for_each(Pod::delete);
-    NODES.iter().for_each(|node| crate::disks::released(&disk, &format!("{}-{}", case.name, node.name)));
+    NODES.iter().for_each(|node| {
+        crate::disks::wait_until_released(&disk, &format!("{}-{}", case.name, node.name))
+    });
 }
 
 #[test]
 fn removed_sockets_are_made_again() {
-    let case = Case::alone("sockets");
+    let case = Case::exclusive("sockets");
     let driver = case.install("share", "", BIND);
-    NODE1.run(
-        "cd /var/lib/kubelet; rm -r plugins_registry/projected.flexor.dev-reg.sock plugins/flex.flexor.dev",
-    );
+    NODE1.run("cd /var/lib/kubelet; rm -r plugins_registry/projected.flexor.dev-reg.sock plugins/flex.flexor.dev");
     becomes(
         || {
             NODE1.list("/var/lib/kubelet/plugins_registry").len()
@@ -214,21 +290,28 @@ fn removed_sockets_are_made_again() {
     case.run(
         "user",
         NODE1,
-        &[&app_and_db(&case, json!({}))[..], &[driver.inline("data", json!({}))]].concat(),
+        &[
+            &app_and_db(&case, json!({}))[..],
+            &[driver.inline("data", json!({}))],
+        ]
+        .concat(),
     );
 }
 
 #[test]
 fn the_standby_takes_over_from_a_killed_controller() {
-    let case = Case::alone("leader");
-    let leader = || text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
+    let case = Case::exclusive("leader");
+    let leader =
+        || text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
     let (disk, old) = (case.install("disk", "", DISK), leader());
     let node = NODES
         .into_iter()
         .find(|node| api::get("Pod", "flexor-system", &old)["spec"]["nodeName"] == node.name)
         .unwrap();
-    let pid = node.run(&format!("for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={old} /proc/$pid/environ || echo $pid; done"));
-    // Stopped, it can neither renew the Lease nor give it up.
+    let pid = node.run(&format!(
+        "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={old} /proc/$pid/environ || echo $pid; done"
+    ));
+    // A stopped leader can neither renew the Lease nor release it.
     node.run(&format!("kill -STOP {pid}"));
     let claim = case.claim("pv", &disk, "8Mi", json!({}));
     let pod = case.run("user", NODE1, &[claimed("data", &claim)]);
@@ -236,17 +319,21 @@ fn the_standby_takes_over_from_a_killed_controller() {
     node.run(&format!("kill -KILL {pid}"));
     api::delete("Pod", "flexor-system", &old);
     pod.delete();
-    crate::disks::released(&disk, &claim);
+    crate::disks::wait_until_released(&disk, &claim);
     assert_eq!(disk.calls_of("attach").len(), 1);
 }
 
 #[test]
 fn a_shim_serves_a_kubelet_that_lacks_the_tools_and_needs_no_agent() {
-    let case = Case::alone("shim");
-    let policy =
-        json!({"namespaceSelector": {"matchLabels": {"team": case.name}}, "allowedOptions": ["server"]});
-    case.patch("Namespace", &case.name, json!({"metadata": {"labels": {"team": case.name}}}));
-    let needs_jq = r#"mount) option "$3" server >"$home/data/server"; bindfs -f "$home/data" "$2" & ok ;;"#;
+    let case = Case::exclusive("shim");
+    let policy = json!({"namespaceSelector": {"matchLabels": {"team": case.name}}, "allowedOptions": ["server"]});
+    case.patch(
+        "Namespace",
+        &case.name,
+        json!({"metadata": {"labels": {"team": case.name}}}),
+    );
+    let needs_jq =
+        r#"mount) option "$3" server >"$home/data/server"; bindfs -f "$home/data" "$2" & ok ;;"#;
     let driver = case
         .declare(
             "fuse",
@@ -255,22 +342,49 @@ fn a_shim_serves_a_kubelet_that_lacks_the_tools_and_needs_no_agent() {
         )
         .ready();
     until(
-        || NODE1.read(&format!("{}/{}/flexor-shim.json", NODE1.plugin_folder, driver.folder())),
-        |config| config.as_ref().is_some_and(|config| config.contains("\"namespaces\": [")),
+        || {
+            NODE1.read(&format!(
+                "{}/{}/flexor-shim.json",
+                NODE1.plugin_folder,
+                driver.folder()
+            ))
+        },
+        |config| {
+            config
+                .as_ref()
+                .is_some_and(|config| config.contains("\"namespaces\": ["))
+        },
     );
 
-    // Only its root stops propagating, so that mounts under the kubelet's folder still reach the host.
+    // Only the kubelet's root mount stops propagating, so that mounts under the kubelet's folder
+    // still reach the host.
     let wrapper = r#"cd /usr/local/bin; real=$(readlink -f kubelet); mv kubelet kubelet.real
         printf '%s\n' '#!/bin/sh' "exec unshare --mount --propagation unchanged sh -c 'mount --make-slave /; mount --bind /dev/null $(command -v jq); exec $real \"\$@\"' - \"\$@\"" >kubelet; chmod +x kubelet"#;
-    let contained = Undo::after(NODE1, wrapper, "mv /usr/local/bin/kubelet.real /usr/local/bin/kubelet");
+    let contained = Undo::after(
+        NODE1,
+        wrapper,
+        "mv /usr/local/bin/kubelet.real /usr/local/bin/kubelet",
+    );
     lab(&["restart-kubelet", "node1"]);
-    assert!(NODE1.try_run("nsenter --mount --target $(pgrep -x kubelet) jq --version").is_err());
+    assert!(
+        NODE1
+            .try_run("nsenter --mount --target $(pgrep -x kubelet) jq --version")
+            .is_err()
+    );
 
     let mut pod = None;
-    while_agent_is_away(NODE1, || {
-        let refused =
-            case.launch("refused", NODE1, &[driver.native("data", json!({"program": "sh"}))], json!({}));
-        pod = Some(case.run("user", NODE1, &[driver.native("data", json!({"server": "near"}))]));
+    while_agent_is_stopped(NODE1, || {
+        let refused = case.launch(
+            "refused",
+            NODE1,
+            &[driver.native("data", json!({"program": "sh"}))],
+            json!({}),
+        );
+        pod = Some(case.run(
+            "user",
+            NODE1,
+            &[driver.native("data", json!({"server": "near"}))],
+        ));
         refused.event("may not set the option");
     });
     drop(contained);

@@ -1,5 +1,6 @@
-//! A seeded mix of churn, edits, upgrades and faults, after which nothing may be wrong or left over.
-//! `FLEXOR_SOAK_SECONDS` and `FLEXOR_SOAK_SEED` set its length and its seed.
+//! Runs a seeded random mix of pod churn, edits, upgrades and faults, then checks that nothing is
+//! wrong or left over. `FLEXOR_SOAK_SECONDS` sets the duration and `FLEXOR_SOAK_SEED` sets the
+//! seed.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -15,7 +16,8 @@ use super::{
 };
 
 const PODS_AT_ONCE: usize = 12;
-/// Each with one of its attributes.
+/// The live volumes of each pod. An entry holds the volume's name, one attribute, and that
+/// attribute's value.
 const LIVE_VOLUMES: [(&str, &str, &str); 5] = [
     ("atomic", "update", "atomic"),
     ("in-place", "update", "in-place"),
@@ -26,8 +28,10 @@ const LIVE_VOLUMES: [(&str, &str, &str); 5] = [
 const FLEX_VOLUMES: [&str; 3] = ["share", "fuse", "disk"];
 
 fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name)
-        .map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+    std::env::var(name).map_or(default, |text| {
+        text.parse()
+            .unwrap_or_else(|_| panic!("{name} must be a whole number"))
+    })
 }
 
 struct Soak<'a> {
@@ -49,47 +53,70 @@ impl Soak<'_> {
     }
 
     fn launch(&mut self) {
-        let name = format!("p{}", self.starting.len() + self.running.len() + self.ended.len());
-        let sources = json!({"sources": [{"configMap": {"name": "app"}}, {"secret": {"name": "db"}}]});
+        let name = format!(
+            "p{}",
+            self.starting.len() + self.running.len() + self.ended.len()
+        );
+        let sources =
+            json!({"sources": [{"configMap": {"name": "app"}}, {"secret": {"name": "db"}}]});
         let secret = json!({"csi": {"nodePublishSecretRef": {"name": "db"}}});
         let mut volumes = LIVE_VOLUMES
             .map(|(name, key, value)| live(name, "projected", sources.clone(), json!({key: value})))
             .concat();
         let flex = self.drivers.iter().zip(FLEX_VOLUMES);
         volumes.extend(flex.map(|(driver, kind)| {
-            merged(driver.inline(&format!("{kind}-{name}"), json!({"size": "4M"})), secret.clone())
+            merged(
+                driver.inline(&format!("{kind}-{name}"), json!({"size": "4M"})),
+                secret.clone(),
+            )
         }));
-        self.starting.push_back(self.case.launch(&name, NODES[self.rng.usize(..2)], &volumes, json!({})));
+        self.starting.push_back(self.case.launch(
+            &name,
+            NODES[self.rng.usize(..2)],
+            &volumes,
+            json!({}),
+        ));
     }
 
     fn file(pod: &Pod, volume: &str, file: &str) -> std::path::PathBuf {
         pod.node.path(&format!("{}/{file}", pod.target(volume)))
     }
 
-    /// Waits for the oldest new pod, and leaves a marker in each of its flex volumes.
-    fn admit(&mut self) {
+    /// Waits until the oldest starting pod is Ready, and writes a marker file in each of its flex
+    /// volumes.
+    fn wait_for_oldest_pod(&mut self) {
         let pod = self.starting.pop_front().unwrap().running();
         FLEX_VOLUMES.iter().for_each(|kind| {
-            std::fs::write(Self::file(&pod, &format!("{kind}-{}", pod.name), &pod.name), &pod.uid).unwrap()
+            std::fs::write(
+                Self::file(&pod, &format!("{kind}-{}", pod.name), &pod.name),
+                &pod.uid,
+            )
+            .unwrap()
         });
         self.running.push(pod);
     }
 
-    fn retire(&mut self) {
-        let pod = self.running.swap_remove(self.rng.usize(..self.running.len()));
+    fn delete_random_pod(&mut self) {
+        let pod = self
+            .running
+            .swap_remove(self.rng.usize(..self.running.len()));
         for (volume, ..) in LIVE_VOLUMES {
             let read = |file| std::fs::read_to_string(Self::file(&pod, volume, file)).unwrap();
-            becomes(|| (read("edit"), read("password")), (self.edits.to_string(), self.canary.clone()));
+            becomes(
+                || (read("edit"), read("password")),
+                (self.edits.to_string(), self.canary.clone()),
+            );
         }
         api::delete("Pod", &self.case.name, &pod.name);
         self.ended.push((pod.name, pod.uid));
     }
 
-    fn disturb(&mut self) {
+    fn inject_fault(&mut self) {
         let node = NODES[self.rng.usize(..2)];
         match self.rng.u32(..100) {
             0..40 => {
-                // After a random pause, so that it lands within the work that was just begun.
+                // Kill after a random pause, so that the kill interrupts the work that has just
+                // started.
                 let kill = format!(
                     "sleep 0.{:02}; pkill -KILL --newest --full '^/flexor agent'",
                     self.rng.u32(..20)
@@ -102,7 +129,8 @@ impl Soak<'_> {
             }
             40..46 => {
                 let index = self.rng.usize(..3);
-                self.drivers[index].edit(json!({"source": {"script": driver_script(index, self.edits)}}));
+                self.drivers[index]
+                    .edit(json!({"source": {"script": driver_script(index, self.edits)}}));
                 self.count("driver upgrades");
             }
             46 => {
@@ -110,20 +138,28 @@ impl Soak<'_> {
                 self.count("kubelet restarts");
             }
             47 => {
-                node.run(&format!("rm -f {}/plugins_registry/flex.flexor.dev-reg.sock", node.kubelet_root));
+                node.run(&format!(
+                    "rm -f {}/plugins_registry/flex.flexor.dev-reg.sock",
+                    node.kubelet_root
+                ));
                 self.count("sockets removed");
             }
             48 => {
                 api::delete(
                     "Pod",
                     "flexor-system",
-                    &text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]),
+                    &text(
+                        &api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"],
+                    ),
                 );
                 self.count("leaders deleted");
             }
             49 | 50 => {
-                let kill =
-                    |pod: &Pod| pod.node.try_run(&format!("pkill -KILL -f '^bindfs.*{}'", pod.uid)).is_ok();
+                let kill = |pod: &Pod| {
+                    pod.node
+                        .try_run(&format!("pkill -KILL -f '^bindfs.*{}'", pod.uid))
+                        .is_ok()
+                };
                 if self.running.iter().any(kill) {
                     self.count("FUSE daemons killed");
                 }
@@ -133,7 +169,8 @@ impl Soak<'_> {
     }
 }
 
-/// Each tells what it was given, as careless drivers do. They keep no log of their calls, which would hold the canary.
+/// Returns a driver that prints its options and its secret, as careless drivers do. The driver
+/// keeps no log of its calls, because that log would contain the canary secret.
 fn driver_script(index: usize, version: u64) -> String {
     let leak = r#"mount) echo "$3 $(option "$3" kubernetes.io/secret/password | base64 -d)" >&2"#;
     let branches = [
@@ -141,11 +178,14 @@ fn driver_script(index: usize, version: u64) -> String {
         format!(r#"{leak}; try bindfs "$home/data" "$2"; ok ;;"#),
         format!("{leak} ;;"),
     ];
-    script(&format!("# {version}\n{}", branches[index]), [BIND, BIND, DISK][index])
-        .replace(r#">>"$home/calls""#, ">/dev/null")
+    script(
+        &format!("# {version}\n{}", branches[index]),
+        [BIND, BIND, DISK][index],
+    )
+    .replace(r#">>"$home/calls""#, ">/dev/null")
 }
 
-/// How many Secrets are watched by name, as the API server counts them.
+/// Returns the number of watches on single Secrets, as the API server counts them.
 fn secret_watches() -> String {
     let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
     let line = metrics.lines().find(|line| {
@@ -155,17 +195,24 @@ fn secret_watches() -> String {
     line.unwrap().rsplit(' ').next().unwrap().to_owned()
 }
 
-/// What the agent holds: its descriptors, apart from connections, and the processes of calls.
-fn holdings(node: Node) -> (String, bool) {
-    let count = format!("ls -l /proc/{}/fd | grep -vc socket:", node.agent_pid().unwrap());
-    (node.run(&count), node.try_run("pgrep -f '^bindf[s]|supervis[e]'").is_ok())
+/// Returns the number of the agent's file descriptors, except sockets, and whether any process of a
+/// driver call is running.
+fn agent_resources(node: Node) -> (String, bool) {
+    let count = format!(
+        "ls -l /proc/{}/fd | grep -vc socket:",
+        node.agent_pid().unwrap()
+    );
+    (
+        node.run(&count),
+        node.try_run("pgrep -f '^bindf[s]|supervis[e]'").is_ok(),
+    )
 }
 
 fn forms_of(secret: &str) -> [String; 2] {
     [secret.to_owned(), BASE64_STANDARD_NO_PAD.encode(secret)]
 }
 
-/// The folders in which Flexor, the kubelet and the runtime write.
+/// Returns the folders in which Flexor, the kubelet and the container runtime write.
 fn folders_of(node: Node) -> [&'static str; 3] {
     ["/var/lib/flexor", "/var/log", node.kubelet_root]
 }
@@ -174,18 +221,29 @@ fn log_folder_of(node: Node) -> String {
     lab_folder().join(node.name).display().to_string()
 }
 
-/// Each kind of object, journal and file that holds the secret, plain or encoded.
-fn places_that_show(case: &Case, secret: &str) -> Vec<String> {
+/// Returns each kind of object, journal and file that contains the secret, in plain text or base64.
+fn places_containing(case: &Case, secret: &str) -> Vec<String> {
     let forms = forms_of(secret);
     let mut texts = Vec::from(
-        [("Event", &*case.name), ("FlexNode", ""), ("FlexDriver", "")]
-            .map(|(kind, namespace)| (kind.to_owned(), json!(api::list(kind, namespace, "")).to_string())),
+        [("Event", &*case.name), ("FlexNode", ""), ("FlexDriver", "")].map(|(kind, namespace)| {
+            (
+                kind.to_owned(),
+                json!(api::list(kind, namespace, "")).to_string(),
+            )
+        }),
     );
     texts.push(("journal".to_owned(), NODE2.run("journalctl --no-pager")));
     texts.retain(|(_, text)| forms.iter().any(|form| text.contains(form)));
     let files = NODES.map(|node| {
-        let folders = format!("{}/ {}/*.log", folders_of(node).join("/ "), log_folder_of(node));
-        node.run(&format!("grep -rlF -D skip -e {} -e {} {folders} 2>/dev/null || :", forms[0], forms[1]))
+        let folders = format!(
+            "{}/ {}/*.log",
+            folders_of(node).join("/ "),
+            log_folder_of(node)
+        );
+        node.run(&format!(
+            "grep -rlF -D skip -e {} -e {} {folders} 2>/dev/null || :",
+            forms[0], forms[1]
+        ))
     });
     texts
         .into_iter()
@@ -194,35 +252,56 @@ fn places_that_show(case: &Case, secret: &str) -> Vec<String> {
         .collect()
 }
 
-/// The search ignores files that vanish under it, so it has to show that it reads any at all.
-fn the_search_finds_a_planted_secret(case: &Case) {
+/// Checks that the search finds a planted secret. The search ignores files that vanish while it
+/// runs, so it could otherwise pass without reading any file.
+fn assert_search_finds_planted_secret(case: &Case) {
     let decoy = format!("decoy-{:x}", fastrand::u128(..));
     let forms = forms_of(&decoy);
     let about = json!({"kind": "Namespace", "namespace": case.name, "name": case.name});
-    case.create("Event", "planted", json!({"involvedObject": about, "message": forms[0]}));
+    case.create(
+        "Event",
+        "planted",
+        json!({"involvedObject": about, "message": forms[0]}),
+    );
     NODE2.run(&format!("echo {} | systemd-cat", forms[1]));
     let (mut expected, mut planted) = (vec!["Event".to_owned(), "journal".to_owned()], vec![]);
     for (node, form) in NODES.into_iter().zip(&forms) {
-        for folder in folders_of(node).map(str::to_owned).into_iter().chain([log_folder_of(node)]) {
+        for folder in folders_of(node)
+            .map(str::to_owned)
+            .into_iter()
+            .chain([log_folder_of(node)])
+        {
             let file = format!("{folder}/planted-on-{}.log", node.name);
-            planted.push(Undo::after(node, &format!("echo {form} >{file}"), &format!("rm {file}")));
+            planted.push(Undo::after(
+                node,
+                &format!("echo {form} >{file}"),
+                &format!("rm {file}"),
+            ));
             expected.push(file);
         }
     }
-    until(|| places_that_show(case, &decoy), |found| expected.iter().all(|place| found.contains(place)));
+    until(
+        || places_containing(case, &decoy),
+        |found| expected.iter().all(|place| found.contains(place)),
+    );
 }
 
 #[test]
 fn a_soak_leaves_everything_right_and_nothing_over() {
-    let case = Case::alone("soak");
-    let (seconds, seed) = (setting("FLEXOR_SOAK_SECONDS", 30), setting("FLEXOR_SOAK_SEED", 1));
+    let case = Case::exclusive("soak");
+    let (seconds, seed) = (
+        setting("FLEXOR_SOAK_SECONDS", 30),
+        setting("FLEXOR_SOAK_SEED", 1),
+    );
     let canary = format!("canary-{:x}", fastrand::u128(..));
     case.config_map("app", json!({"edit": "0"}));
     case.secret("db", json!({"password": canary}));
-    let drivers =
-        [0, 1, 2].map(|index| case.declare(FLEX_VOLUMES[index], &driver_script(index, 0), json!({})).ready());
+    let drivers = [0, 1, 2].map(|index| {
+        case.declare(FLEX_VOLUMES[index], &driver_script(index, 0), json!({}))
+            .ready()
+    });
     let mover = case.install("mover", SEPARATE_DEVICES, DISK);
-    let at_rest = NODES.map(|node| until(|| holdings(node), |(_, has_calls)| !has_calls));
+    let at_rest = NODES.map(|node| until(|| agent_resources(node), |(_, has_calls)| !has_calls));
     let mut soak = Soak {
         case: &case,
         drivers,
@@ -237,25 +316,25 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
 
     let end = Instant::now() + Duration::from_secs(seconds);
     let mut logs = [0, 1].map(|turn| MovingLog::start(&case, &mover, turn));
-    // However short the soak is, it has holders of both kinds.
+    // Even a very short soak runs until it has used both kinds of holder.
     while Instant::now() < end || logs.iter().any(|log| log.moves == 0) {
         logs.iter_mut().for_each(|log| _ = log.step(true));
         soak.launch();
         soak.edits += 1;
         case.edit("ConfigMap", "app", json!({"edit": soak.edits.to_string()}));
-        soak.disturb();
+        soak.inject_fault();
         if soak.starting.len() > PODS_AT_ONCE * 2 / 3 {
-            soak.admit();
+            soak.wait_for_oldest_pod();
         }
         if soak.starting.len() + soak.running.len() > PODS_AT_ONCE {
-            soak.retire();
+            soak.delete_random_pod();
         }
     }
     while !soak.starting.is_empty() {
-        soak.admit();
+        soak.wait_for_oldest_pod();
     }
     while !soak.running.is_empty() {
-        soak.retire();
+        soak.delete_random_pod();
     }
 
     let moves: usize = logs.iter().map(|log| log.moves).sum();
@@ -272,14 +351,24 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
             disk.home(&format!("disk-{name}.img")).to_str().unwrap(),
         ]);
         assert_eq!(
-            [share.read(&format!("data/{name}")), fuse.read(&format!("data/{name}")), on_disk],
+            [
+                share.read(&format!("data/{name}")),
+                fuse.read(&format!("data/{name}")),
+                on_disk
+            ],
             [uid.as_str(); 3]
         );
     }
     assert!(!NODE1.run("losetup --list").contains(&case.name));
     for (node, at_rest) in NODES.into_iter().zip(at_rest) {
         becomes(
-            || (node.mounts("/var/lib/flexor/"), node.mounts("kubernetes.io~csi"), node.records("")),
+            || {
+                (
+                    node.mounts("/var/lib/flexor/"),
+                    node.mounts("kubernetes.io~csi"),
+                    node.records(""),
+                )
+            },
             (vec![], vec![], vec![]),
         );
         becomes(
@@ -289,12 +378,12 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
             },
             [0; 4],
         );
-        becomes(|| holdings(node), at_rest);
+        becomes(|| agent_resources(node), at_rest);
     }
-    assert_eq!(places_that_show(&case, &soak.canary), Vec::<String>::new());
-    the_search_finds_a_planted_secret(&case);
+    assert_eq!(places_containing(&case, &soak.canary), Vec::<String>::new());
+    assert_search_finds_planted_secret(&case);
     let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len());
-    announce(&format!(
+    print_uncaptured(&format!(
         "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {moves} moves of held disks \
          with {synced} synced entries, {:?}",
         soak.edits, soak.done

@@ -1,4 +1,4 @@
-//! The API server, as the administrator, in plain JSON.
+//! Sends plain JSON requests to the API server, as the cluster's administrator.
 
 use std::sync::LazyLock;
 
@@ -15,7 +15,7 @@ pub static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| {
     RUNTIME.block_on(async { kube::Client::try_from(config).unwrap() })
 });
 
-/// A kind's group and version, and whether it is namespaced.
+/// Returns the API group and version of a kind, and whether the kind is namespaced.
 fn group_of(kind: &str) -> (&'static str, bool) {
     match kind {
         "FlexDriver" | "FlexNode" => ("flexor.dev/v1alpha1", false),
@@ -33,33 +33,58 @@ pub fn is_namespaced(kind: &str) -> bool {
     group_of(kind).1
 }
 
-/// `name` may be empty, or end in a subresource or a query.
+/// Returns an object's URL path. `name` may be empty, or end in a subresource or a query.
 pub fn path(kind: &str, namespace: &str, name: &str) -> String {
     let (group, is_namespaced) = group_of(kind);
     let root = if group == "v1" { "api" } else { "apis" };
-    let scope = if is_namespaced { format!("/namespaces/{namespace}") } else { String::new() };
-    let separator = if name.is_empty() || name.starts_with('?') { "" } else { "/" };
-    format!("/{root}/{group}{scope}/{}s{separator}{name}", kind.to_lowercase())
+    let scope = if is_namespaced {
+        format!("/namespaces/{namespace}")
+    } else {
+        String::new()
+    };
+    let separator = if name.is_empty() || name.starts_with('?') {
+        ""
+    } else {
+        "/"
+    };
+    format!(
+        "/{root}/{group}{scope}/{}s{separator}{name}",
+        kind.to_lowercase()
+    )
 }
 
-/// An error is the API server's message.
+/// Sends a request and returns the response body. On failure, returns the API server's message.
 pub fn send(method: Method, path: &str, body: &Value) -> Result<String, String> {
-    let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-    let body = if body.is_null() { vec![] } else { body.to_string().into_bytes() };
-    let request =
-        Request::builder().method(method).uri(path).header("content-type", kind).body(body).unwrap();
+    let kind = if method == Method::PATCH {
+        "application/merge-patch+json"
+    } else {
+        "application/json"
+    };
+    let body = if body.is_null() {
+        vec![]
+    } else {
+        body.to_string().into_bytes()
+    };
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header("content-type", kind)
+        .body(body)
+        .unwrap();
     let client = &*CLIENT;
-    RUNTIME.block_on(client.request_text(request)).map_err(|error| match error {
-        kube::Error::Api(status) => format!("{} {}", status.code, status.message),
-        other => other.to_string(),
-    })
+    RUNTIME
+        .block_on(client.request_text(request))
+        .map_err(|error| match error {
+            kube::Error::Api(status) => format!("{} {}", status.code, status.message),
+            other => other.to_string(),
+        })
 }
 
 fn parsed(answer: String) -> Value {
     serde_json::from_str(&answer).unwrap()
 }
 
-/// Null when there is no such object.
+/// Returns the object, or null if it does not exist.
 #[track_caller]
 pub fn get(kind: &str, namespace: &str, name: &str) -> Value {
     match send(Method::GET, &path(kind, namespace, name), &Value::Null) {
@@ -76,14 +101,19 @@ pub fn list(kind: &str, namespace: &str, query: &str) -> Vec<Value> {
 pub fn create(namespace: &str, mut object: Value) -> Result<Value, String> {
     let kind = text(&object["kind"]);
     object["apiVersion"] = group_of(&kind).0.into();
-    send(Method::POST, &path(&kind, namespace, "?fieldValidation=Strict"), &object).map(parsed)
+    send(
+        Method::POST,
+        &path(&kind, namespace, "?fieldValidation=Strict"),
+        &object,
+    )
+    .map(parsed)
 }
 
 pub fn patch(kind: &str, namespace: &str, name: &str, patch: Value) -> Result<Value, String> {
     send(Method::PATCH, &path(kind, namespace, name), &patch).map(parsed)
 }
 
-/// It may have gone already.
+/// Deletes an object. Errors are ignored, because the object may already be gone.
 pub fn delete(kind: &str, namespace: &str, name: &str) {
     let _ = send(Method::DELETE, &path(kind, namespace, name), &Value::Null);
 }

@@ -1,35 +1,43 @@
+//! Gives each test its own namespace, and deletes the test's objects when the test ends.
+
 use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::{Value, api, becomes, json, merged, text, until};
 
-/// Held for writing by a test that disturbs the nodes or Flexor itself.
+/// A test that disrupts the nodes or Flexor itself holds this lock for writing. Other tests hold it
+/// for reading.
 static CLUSTER: RwLock<()> = RwLock::new(());
 
-/// One test's namespace, and the cluster-scoped objects that go with it.
+/// The namespace of one test, and the cluster-scoped objects that are deleted with it.
 pub struct Case {
-    /// Also the vendor of its drivers, and the start of its cluster-scoped names.
+    /// The namespace's name. It is also the vendor name of the test's drivers, and the prefix of
+    /// the test's cluster-scoped objects.
     pub name: String,
     owned: Mutex<Vec<(String, String)>>,
-    _turn: Box<dyn Sync>,
+    _cluster_lock: Box<dyn Sync>,
 }
 
 impl Case {
     pub fn new(name: &str) -> Self {
-        Self::begin(name, Box::new(CLUSTER.read().unwrap_or_else(PoisonError::into_inner)))
+        Self::begin(
+            name,
+            Box::new(CLUSTER.read().unwrap_or_else(PoisonError::into_inner)),
+        )
     }
 
-    /// A second namespace for a test that has its turn already.
-    pub fn beside(name: &str) -> Self {
+    /// Creates a second namespace for a test that already holds the cluster lock.
+    pub fn additional(name: &str) -> Self {
         Self::begin(name, Box::new(()))
     }
 
-    pub fn alone(name: &str) -> Self {
-        let turn = CLUSTER.write().unwrap_or_else(PoisonError::into_inner);
-        // Their probes would be steps that a test of fail points does not expect.
+    pub fn exclusive(name: &str) -> Self {
+        let cluster_lock = CLUSTER.write().unwrap_or_else(PoisonError::into_inner);
+        // Remove the ready-made drivers. A fail point test would count their probes as steps that
+        // it does not expect.
         for driver in ["git", "glusterfs", "loop", "block"] {
             api::delete("FlexDriver", "", &format!("flexor-{driver}"));
         }
-        // What earlier tests deleted must have gone.
+        // Wait until the objects that earlier tests deleted are gone.
         for path in [
             "/api/v1/pods".to_owned(),
             api::path("FlexDriver", "", ""),
@@ -44,22 +52,33 @@ impl Case {
                 false,
             );
         }
-        Self::begin(name, Box::new(turn))
+        Self::begin(name, Box::new(cluster_lock))
     }
 
-    fn begin(name: &str, turn: Box<dyn Sync>) -> Self {
-        let case =
-            Self { name: format!("{name}-{:04x}", fastrand::u16(..)), owned: Mutex::default(), _turn: turn };
+    fn begin(name: &str, cluster_lock: Box<dyn Sync>) -> Self {
+        let case = Self {
+            name: format!("{name}-{:04x}", fastrand::u16(..)),
+            owned: Mutex::default(),
+            _cluster_lock: cluster_lock,
+        };
         case.create("Namespace", &case.name, json!({}));
-        until(|| case.get("ServiceAccount", "default"), |account| !account.is_null());
+        until(
+            || case.get("ServiceAccount", "default"),
+            |account| !account.is_null(),
+        );
         case
     }
 
     pub fn try_create(&self, kind: &str, name: &str, body: Value) -> Result<Value, String> {
-        let created =
-            api::create(&self.name, merged(json!({"kind": kind, "metadata": {"name": name}}), body))?;
+        let created = api::create(
+            &self.name,
+            merged(json!({"kind": kind, "metadata": {"name": name}}), body),
+        )?;
         if !api::is_namespaced(kind) {
-            self.owned.lock().unwrap().push((kind.to_owned(), name.to_owned()));
+            self.owned
+                .lock()
+                .unwrap()
+                .push((kind.to_owned(), name.to_owned()));
         }
         Ok(created)
     }
@@ -82,7 +101,11 @@ impl Case {
     /// Sets keys of a ConfigMap or a Secret.
     #[track_caller]
     pub fn edit(&self, kind: &str, name: &str, data: Value) {
-        self.patch(kind, name, json!({if kind == "Secret" { "stringData" } else { "data" }: data}));
+        self.patch(
+            kind,
+            name,
+            json!({if kind == "Secret" { "stringData" } else { "data" }: data}),
+        );
     }
 
     pub fn get(&self, kind: &str, name: &str) -> Value {
@@ -94,16 +117,20 @@ impl Case {
         api::patch(kind, &self.name, name, patch).unwrap()
     }
 
-    /// Returns once it has gone.
+    /// Deletes an object and waits until it is gone.
     #[track_caller]
     pub fn delete(&self, kind: &str, name: &str) {
         api::delete(kind, &self.name, name);
         becomes(|| self.get(kind, name), Value::Null);
     }
 
-    /// Each event about the object, as "reason: message".
+    /// Returns each event about the object, as "reason: message".
     pub fn events(&self, name: &str) -> Vec<String> {
-        let events = api::list("Event", &self.name, &format!("fieldSelector=involvedObject.name={name}"));
+        let events = api::list(
+            "Event",
+            &self.name,
+            &format!("fieldSelector=involvedObject.name={name}"),
+        );
         events
             .iter()
             .map(|event| format!("{}: {}", text(&event["reason"]), text(&event["message"])))
@@ -113,13 +140,18 @@ impl Case {
     #[track_caller]
     pub fn event(&self, name: &str, part: &str) -> String {
         let find = |events: &Vec<String>| events.iter().find(|event| event.contains(part)).cloned();
-        find(&until(|| self.events(name), |events| find(events).is_some())).unwrap()
+        find(&until(
+            || self.events(name),
+            |events| find(events).is_some(),
+        ))
+        .unwrap()
     }
 }
 
 impl Drop for Case {
     fn drop(&mut self) {
-        // Faster than the namespace controller, which leaves pods their share of the nodes meanwhile.
+        // Deleting the pods here is faster than waiting for the namespace controller. Until they
+        // are deleted, the pods take up room on the nodes.
         api::delete("Pod", &self.name, "");
         for (kind, name) in self.owned.get_mut().unwrap_or_else(PoisonError::into_inner) {
             api::delete(kind, "", name);

@@ -1,4 +1,4 @@
-//! A node's CSI sockets, called as a kubelet would call them.
+//! Calls the CSI sockets of a node in the same way as the kubelet does.
 
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tonic::body::Body;
@@ -19,15 +19,18 @@ async fn connect(node: Node, driver: &str) -> std::io::Result<Channel> {
         node.path(&format!("{}/plugins/{driver}/csi.sock", node.kubelet_root)),
     )
     .await?;
-    let handshake = hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(socket));
+    let handshake =
+        hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(socket));
     let (mut sender, connection) = handshake.await.map_err(std::io::Error::other)?;
     tokio::spawn(connection);
-    Ok(BoxService::new(tower::service_fn(move |request| sender.send_request(request))))
+    Ok(BoxService::new(tower::service_fn(move |request| {
+        sender.send_request(request)
+    })))
 }
 
 type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
 
-/// Each call has a connection of its own, as the kubelet's do.
+/// Calls the CSI Node service. Like the kubelet, this opens a new connection for each call.
 pub fn node<T>(
     node: Node,
     driver: &str,
@@ -59,7 +62,8 @@ pub fn identity<T>(
     })
 }
 
-/// A volume that no kubelet knows of, in the folder of a real pod so that nothing takes it for abandoned.
+/// Builds a publish request for a volume that the kubelet does not know. The target is in the
+/// folder of a real pod, so that the volume is not cleaned up as an orphan.
 pub fn request(pod: &Pod, name: &str, attributes: Value) -> NodePublishVolumeRequest {
     let namespace = text(&pod.get()["metadata"]["namespace"]);
     let from_kubelet = json!({"csi.storage.k8s.io/pod.uid": pod.uid, "csi.storage.k8s.io/pod.name": pod.name, "csi.storage.k8s.io/pod.namespace": namespace});
@@ -75,14 +79,28 @@ pub fn request(pod: &Pod, name: &str, attributes: Value) -> NodePublishVolumeReq
     }
 }
 
-pub fn publish(node: Node, driver: &str, request: &NodePublishVolumeRequest) -> Result<(), tonic::Status> {
-    self::node(node, driver, async |client| client.node_publish_volume(request.clone()).await).map(drop)
+pub fn publish(
+    node: Node,
+    driver: &str,
+    request: &NodePublishVolumeRequest,
+) -> Result<(), tonic::Status> {
+    self::node(node, driver, async |client| {
+        client.node_publish_volume(request.clone()).await
+    })
+    .map(drop)
 }
 
-pub fn unpublish(node: Node, driver: &str, request: &NodePublishVolumeRequest) -> Result<(), tonic::Status> {
+pub fn unpublish(
+    node: Node,
+    driver: &str,
+    request: &NodePublishVolumeRequest,
+) -> Result<(), tonic::Status> {
     let request = NodeUnpublishVolumeRequest {
         volume_id: request.volume_id.clone(),
         target_path: request.target_path.clone(),
     };
-    self::node(node, driver, async |client| client.node_unpublish_volume(request).await).map(drop)
+    self::node(node, driver, async |client| {
+        client.node_unpublish_volume(request).await
+    })
+    .map(drop)
 }

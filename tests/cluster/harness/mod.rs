@@ -1,4 +1,5 @@
-//! What the tests share: the API server, the nodes, and a namespace for each test.
+//! Helpers that the cluster tests and benchmarks share. They give access to the API server and the
+//! nodes, and create a namespace for each test.
 
 pub mod api;
 mod case;
@@ -27,8 +28,8 @@ pub use self::{
     pods::{Pod, live, volume},
 };
 
-/// Generous, since it is only ever waited out by a failure.
-fn patience() -> Duration {
+/// Returns how long `until` waits. The timeout is long, because only a failing test reaches it.
+fn wait_timeout() -> Duration {
     let scale = std::env::var("LAB_TIMEOUT_SCALE").map_or(1, |scale| scale.parse().unwrap());
     Duration::from_secs(150) * scale
 }
@@ -41,16 +42,19 @@ pub fn lab_folder() -> PathBuf {
     std::env::var_os("LAB_DIR").map_or("/var/tmp/flexor-lab".into(), PathBuf::from)
 }
 
-/// Polls until `look` gives what `is_right` accepts, and returns that.
+/// Calls `observe` until `is_expected` accepts its result, and returns that result.
 #[track_caller]
-pub fn until<T: Debug>(mut look: impl FnMut() -> T, is_right: impl Fn(&T) -> bool) -> T {
+pub fn until<T: Debug>(mut observe: impl FnMut() -> T, is_expected: impl Fn(&T) -> bool) -> T {
     let began = Instant::now();
     loop {
-        let seen = look();
-        if is_right(&seen) {
+        let seen = observe();
+        if is_expected(&seen) {
             return seen;
         }
-        assert!(began.elapsed() < patience(), "gave up waiting; last seen: {seen:#?}");
+        assert!(
+            began.elapsed() < wait_timeout(),
+            "gave up waiting; last seen: {seen:#?}"
+        );
         std::thread::sleep(
             (began.elapsed() / 5).clamp(Duration::from_millis(20), Duration::from_millis(500)),
         );
@@ -58,8 +62,8 @@ pub fn until<T: Debug>(mut look: impl FnMut() -> T, is_right: impl Fn(&T) -> boo
 }
 
 #[track_caller]
-pub fn becomes<T: Debug + PartialEq<E>, E>(look: impl FnMut() -> T, expected: E) {
-    until(look, |seen| *seen == expected);
+pub fn becomes<T: Debug + PartialEq<E>, E>(observe: impl FnMut() -> T, expected: E) {
+    until(observe, |seen| *seen == expected);
 }
 
 #[track_caller]
@@ -67,8 +71,9 @@ pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");
 }
 
-/// Prints past the test runner's capture, so that it is seen though the test passes.
-pub fn announce(line: &str) {
+/// Prints a line without the test runner's output capture, so that it is shown even when the test
+/// passes.
+pub fn print_uncaptured(line: &str) {
     std::io::Write::write_all(&mut std::io::stderr(), format!("\n{line}\n").as_bytes()).unwrap();
 }
 
@@ -76,18 +81,23 @@ pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
-/// The value of one series, such as `flexor_volumes{type="live",state="ready"}`, in a scrape.
+/// Returns the value of one series in a metrics scrape. An example of a series is
+/// `flexor_volumes{type="live",state="ready"}`.
 pub fn metric(scrape: &str, series: &str) -> Option<f64> {
-    scrape.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    scrape
+        .lines()
+        .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
 }
 
 pub fn items(value: &Value) -> Vec<Value> {
     value.as_array().cloned().unwrap_or_default()
 }
 
-/// `base` with `more` merged into it. Null removes a field.
+/// Returns `base` with `more` merged into it. A null in `more` removes the field.
 pub fn merged(mut base: Value, more: Value) -> Value {
-    let Value::Object(fields) = more else { return more };
+    let Value::Object(fields) = more else {
+        return more;
+    };
     if !base.is_object() {
         base = json!({});
     }
@@ -100,11 +110,21 @@ pub fn merged(mut base: Value, more: Value) -> Value {
     base
 }
 
-/// The command's trimmed output, or all that it said if it failed.
+/// Runs `lab/lab` and returns its trimmed stdout. On failure, returns the exit status and all
+/// output.
 pub fn try_lab(arguments: &[&str]) -> Result<String, String> {
-    let Output { status, stdout, stderr } =
-        Command::new(repository().join("lab/lab")).args(arguments).output().unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = Command::new(repository().join("lab/lab"))
+        .args(arguments)
+        .output()
+        .unwrap();
+    let (stdout, stderr) = (
+        String::from_utf8_lossy(&stdout),
+        String::from_utf8_lossy(&stderr),
+    );
     if status.success() {
         Ok(stdout.trim_end().to_owned())
     } else {

@@ -1,3 +1,5 @@
+//! Inspects and controls the nodes of the test cluster and the agents on them.
+
 use std::{fs, path::PathBuf};
 
 use super::{Value, api, becomes, lab, lab_folder, text, try_lab, until};
@@ -9,15 +11,18 @@ pub struct Node {
     pub plugin_folder: &'static str,
 }
 
-/// As kubeadm lays it out, with no systemd.
+/// This node has kubeadm's default paths, and no systemd.
 pub const NODE1: Node = Node {
     name: "node1",
     kubelet_root: "/var/lib/kubelet",
     plugin_folder: "/usr/libexec/kubernetes/kubelet-plugins/volume/exec",
 };
-/// Booted with systemd, and with no path where it usually is.
-pub const NODE2: Node =
-    Node { name: "node2", kubelet_root: "/var/lib/k8s/kubelet", plugin_folder: "/var/lib/k8s/flex" };
+/// This node boots with systemd, and none of its paths is the default one.
+pub const NODE2: Node = Node {
+    name: "node2",
+    kubelet_root: "/var/lib/k8s/kubelet",
+    plugin_folder: "/var/lib/k8s/flex",
+};
 pub const NODES: [Node; 2] = [NODE1, NODE2];
 
 impl Node {
@@ -27,7 +32,8 @@ impl Node {
 
     #[track_caller]
     pub fn run(&self, script: &str) -> String {
-        self.try_run(script).unwrap_or_else(|error| panic!("{script}: {error}"))
+        self.try_run(script)
+            .unwrap_or_else(|error| panic!("{script}: {error}"))
     }
 
     fn proc(&self) -> PathBuf {
@@ -35,7 +41,8 @@ impl Node {
         PathBuf::from("/proc").join(identity.split(' ').next().unwrap())
     }
 
-    /// Where this process finds one of the node's paths, with the node's mounts.
+    /// Translates a path on the node into one that this process can open. The result goes through
+    /// the node's mounts.
     pub fn path(&self, path: &str) -> PathBuf {
         self.proc().join("root").join(path.trim_start_matches('/'))
     }
@@ -45,13 +52,18 @@ impl Node {
     }
 
     pub fn list(&self, folder: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.path(folder)).into_iter().flatten().flatten();
-        let mut names: Vec<String> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+        let entries = fs::read_dir(self.path(folder))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut names: Vec<String> = entries
+            .map(|entry| entry.file_name().into_string().unwrap())
+            .collect();
         names.sort();
         names
     }
 
-    /// The lines of the mount table that hold this text.
+    /// Returns the lines of the node's mount table that contain `part`.
     pub fn mounts(&self, part: &str) -> Vec<String> {
         // The table shows the kubelet's root with its symlink resolved.
         let part = part.trim_start_matches(self.kubelet_root);
@@ -63,24 +75,32 @@ impl Node {
             .collect()
     }
 
-    /// The files in Flexor's folder of records that hold this text.
+    /// Returns Flexor's record files whose path or content contains `part`.
     pub fn records(&self, part: &str) -> Vec<String> {
         let folders = ["volumes", "devices"].map(|folder| format!("/var/lib/flexor/{folder}"));
-        let files = folders
-            .iter()
-            .flat_map(|folder| self.list(folder).into_iter().map(move |name| format!("{folder}/{name}")));
+        let files = folders.iter().flat_map(|folder| {
+            self.list(folder)
+                .into_iter()
+                .map(move |name| format!("{folder}/{name}"))
+        });
         files
-            .filter(|file| file.contains(part) || self.read(file).is_some_and(|record| record.contains(part)))
+            .filter(|file| {
+                file.contains(part) || self.read(file).is_some_and(|record| record.contains(part))
+            })
             .collect()
     }
 
-    /// The mounts, records and folders of Flexor's that name a pod's UID or a PersistentVolume.
+    /// Returns the mounts, records and Flexor folders that mention `name`, which is a pod's UID or
+    /// a PersistentVolume's name.
     pub fn traces(&self, name: &str) -> Vec<String> {
         let folders = ["pods", "inline"].map(|folder| format!("/var/lib/flexor/{folder}/{name}"));
         [
             self.mounts(name),
             self.records(name),
-            folders.into_iter().filter(|folder| self.path(folder).exists()).collect(),
+            folders
+                .into_iter()
+                .filter(|folder| self.path(folder).exists())
+                .collect(),
         ]
         .concat()
     }
@@ -90,22 +110,32 @@ impl Node {
             "labelSelector=app.kubernetes.io/name=flexor-agent&fieldSelector=spec.nodeName={}",
             self.name
         );
-        api::list("Pod", "flexor-system", &query).pop().unwrap_or_default()
+        api::list("Pod", "flexor-system", &query)
+            .pop()
+            .unwrap_or_default()
     }
 
     pub fn agent_logs(&self) -> String {
-        lab(&["kubectl", "logs", "-n", "flexor-system", &text(&self.agent()["metadata"]["name"])])
+        lab(&[
+            "kubectl",
+            "logs",
+            "-n",
+            "flexor-system",
+            &text(&self.agent()["metadata"]["name"]),
+        ])
     }
 
-    /// What `flexor volumes` prints in this format.
+    /// Returns the output of `flexor volumes` in this format.
     pub fn volumes(&self, format: &str) -> String {
         self.flexor(&format!("volumes --output {format}")).unwrap()
     }
 
-    /// The entries of `flexor volumes` for one driver.
+    /// Returns the entries of `flexor volumes` for one driver.
     pub fn volumes_of(&self, driver: &str) -> Vec<Value> {
         let all: Vec<Value> = serde_json::from_str(&self.volumes("json")).unwrap();
-        all.into_iter().filter(|entry| entry["driver"] == driver).collect()
+        all.into_iter()
+            .filter(|entry| entry["driver"] == driver)
+            .collect()
     }
 
     /// Runs the `flexor` command in the agent's pod.
@@ -119,19 +149,23 @@ impl Node {
         self.run("curl --silent --noproxy '*' 127.0.0.1:9847/metrics")
     }
 
-    /// The process that has entered the node, as the node numbers it.
+    /// Returns the PID of the agent process that has entered the node's namespaces, as seen on the
+    /// node.
     pub fn agent_pid(&self) -> Option<String> {
         self.try_run("pgrep --newest --full '^/flexor agent'").ok()
     }
 
-    /// Deletes the agent's pod, and waits for the next.
+    /// Deletes the agent's pod, and waits until its replacement is Ready.
     #[track_caller]
     pub fn replace_agent(&self) {
         let old = self.agent()["metadata"].clone();
         api::delete("Pod", "flexor-system", &text(&old["name"]));
         until(
             || self.agent(),
-            |new| new["metadata"]["uid"] != old["uid"] && api::condition(new, "Ready")["status"] == "True",
+            |new| {
+                new["metadata"]["uid"] != old["uid"]
+                    && api::condition(new, "Ready")["status"] == "True"
+            },
         );
     }
 
@@ -140,12 +174,18 @@ impl Node {
     pub fn crash_agent(&self) {
         let old = self.agent_pid().unwrap();
         self.run(&format!("kill -KILL {old}"));
-        until(|| self.agent_pid(), |new| new.as_ref().is_some_and(|new| *new != old));
+        until(
+            || self.agent_pid(),
+            |new| new.as_ref().is_some_and(|new| *new != old),
+        );
         self.wait_for_agent();
     }
 
     #[track_caller]
     pub fn wait_for_agent(&self) {
-        becomes(|| self.try_run("curl --silent --noproxy '*' 127.0.0.1:9847/readyz"), Ok("ok".to_owned()));
+        becomes(
+            || self.try_run("curl --silent --noproxy '*' 127.0.0.1:9847/readyz"),
+            Ok("ok".to_owned()),
+        );
     }
 }

@@ -1,3 +1,5 @@
+//! Creates test pods and their volumes, runs commands in them, and reads their events.
+
 use super::{Case, Node, Value, api, becomes, json, merged, text, try_lab, until};
 
 pub struct Pod<'a> {
@@ -11,19 +13,22 @@ pub fn volume(name: &str, kind: &str, source: Value) -> Value {
     json!({"name": name, kind: source})
 }
 
-/// A live volume, and its source: a volume of this kind.
+/// Returns two volumes: a source volume of this kind, and the live volume that refers to it.
 pub fn live(name: &str, kind: &str, source: Value, attributes: Value) -> [Value; 2] {
     let source_name = format!("{name}-source");
     let attributes = merged(json!({"sourceVolume": source_name}), attributes);
-    let csi = json!({"driver": "projected.flexor.dev", "readOnly": true, "volumeAttributes": attributes});
+    let csi =
+        json!({"driver": "projected.flexor.dev", "readOnly": true, "volumeAttributes": attributes});
     [volume(&source_name, kind, source), volume(name, "csi", csi)]
 }
 
 impl Case {
-    /// A container that mounts each volume but the sources, at `/<name>`.
+    /// Returns a container that mounts each volume at `/<name>`, except the source volumes.
     pub fn container(&self, volumes: &[Value]) -> Value {
-        let mounted =
-            volumes.iter().map(|volume| text(&volume["name"])).filter(|name| !name.ends_with("-source"));
+        let mounted = volumes
+            .iter()
+            .map(|volume| text(&volume["name"]))
+            .filter(|name| !name.ends_with("-source"));
         json!({
             "name": "main",
             "image": "lab.local/busybox:1",
@@ -39,14 +44,19 @@ impl Case {
             "nodeName": node.name,
             "automountServiceAccountToken": false,
             "dnsPolicy": "Default",
-            // A sandbox with a network of its own takes much longer to make and to remove.
+            // A sandbox with its own network takes much longer to create and to remove.
             "hostNetwork": true,
             "terminationGracePeriodSeconds": 2,
             "containers": [self.container(volumes)],
             "volumes": volumes,
         });
         let created = self.create("Pod", name, merged(json!({"spec": spec}), more));
-        Pod { case: self, name: name.to_owned(), uid: text(&created["metadata"]["uid"]), node }
+        Pod {
+            case: self,
+            name: name.to_owned(),
+            uid: text(&created["metadata"]["uid"]),
+            node,
+        }
     }
 
     #[track_caller]
@@ -63,14 +73,30 @@ impl Pod<'_> {
     #[track_caller]
     pub fn running(self) -> Self {
         until(
-            || (api::condition(&self.get(), "Ready")["status"].clone(), self.events()),
+            || {
+                (
+                    api::condition(&self.get(), "Ready")["status"].clone(),
+                    self.events(),
+                )
+            },
             |(ready, _)| ready == "True",
         );
         self
     }
 
     pub fn try_exec(&self, script: &str) -> Result<String, String> {
-        try_lab(&["kubectl", "exec", "--quiet", "-n", &self.case.name, &self.name, "--", "sh", "-c", script])
+        try_lab(&[
+            "kubectl",
+            "exec",
+            "--quiet",
+            "-n",
+            &self.case.name,
+            &self.name,
+            "--",
+            "sh",
+            "-c",
+            script,
+        ])
     }
 
     #[track_caller]
@@ -80,11 +106,18 @@ impl Pod<'_> {
 
     #[track_caller]
     pub fn shows(&self, file: &str, content: &str) {
-        becomes(|| self.try_exec(&format!("cat {file}")), Ok(content.to_owned()));
+        becomes(
+            || self.try_exec(&format!("cat {file}")),
+            Ok(content.to_owned()),
+        );
     }
 
     pub fn logs(&self, container: &str) -> String {
-        let path = api::path("Pod", &self.case.name, &format!("{}/log?container={container}", self.name));
+        let path = api::path(
+            "Pod",
+            &self.case.name,
+            &format!("{}/log?container={container}", self.name),
+        );
         api::send(http::Method::GET, &path, &Value::Null).unwrap_or_default()
     }
 
@@ -92,12 +125,19 @@ impl Pod<'_> {
         self.case.events(&self.name)
     }
 
-    /// Repeats included.
+    /// Counts the pod's events whose reason starts with `reason`, including repeats.
     pub fn count_events(&self, reason: &str) -> usize {
-        let events =
-            api::list("Event", &self.case.name, &format!("fieldSelector=involvedObject.name={}", self.name));
-        let alike = events.iter().filter(|event| text(&event["reason"]).starts_with(reason));
-        alike.map(|event| event["count"].as_u64().unwrap_or(1) as usize).sum()
+        let events = api::list(
+            "Event",
+            &self.case.name,
+            &format!("fieldSelector=involvedObject.name={}", self.name),
+        );
+        let matching = events
+            .iter()
+            .filter(|event| text(&event["reason"]).starts_with(reason));
+        matching
+            .map(|event| event["count"].as_u64().unwrap_or(1) as usize)
+            .sum()
     }
 
     #[track_caller]
@@ -105,7 +145,7 @@ impl Pod<'_> {
         self.case.event(&self.name, part)
     }
 
-    /// The volume's entry in `flexor volumes`, or null.
+    /// Returns the volume's entry in `flexor volumes`, or null if it has none.
     pub fn listed(&self, volume: &str) -> Value {
         let all: Vec<Value> = serde_json::from_str(&self.node.volumes("json")).unwrap();
         all.into_iter()
@@ -113,17 +153,20 @@ impl Pod<'_> {
             .unwrap_or_default()
     }
 
-    /// A CSI volume's target, as the node names it.
+    /// Returns the target path of a CSI volume, as seen on the node.
     pub fn target(&self, volume: &str) -> String {
-        format!("{}/pods/{}/volumes/kubernetes.io~csi/{volume}/mount", self.node.kubelet_root, self.uid)
+        format!(
+            "{}/pods/{}/volumes/kubernetes.io~csi/{volume}/mount",
+            self.node.kubelet_root, self.uid
+        )
     }
 
-    /// Starts its deletion, and does not wait.
+    /// Starts to delete the pod, and does not wait.
     pub fn terminate(&self) {
         api::delete("Pod", &self.case.name, &self.name);
     }
 
-    /// Deletes it, and sees that it leaves no mount, folder or record on its node.
+    /// Deletes the pod, and checks that it leaves no mount, folder or record on its node.
     #[track_caller]
     pub fn delete(self) {
         self.case.delete("Pod", &self.name);

@@ -1,9 +1,12 @@
+//! These tests run the attach planner against a simulated cluster of two nodes.
+
 use std::sync::Arc;
 
+use flexor_api::{Capabilities, ClaimUse, DriverReport, FlexNode, OperationResult};
 use serde_json::{Value, from_value, json};
 
-use super::{super::Requests, *};
-use crate::api::{Capabilities, ClaimUse, DriverReport, FlexNode, OperationResult};
+use super::*;
+use crate::controller::storage::routes::Requests;
 
 const RWO: &str = "ReadWriteOnce";
 const ROX: &str = "ReadOnlyMany";
@@ -19,9 +22,10 @@ fn object<K: serde::de::DeserializeOwned>(name: &str, mut value: Value) -> (Stri
     (name.to_owned(), Arc::new(from_value(value).unwrap()))
 }
 
-/// Two nodes, each with a new attachment of the same disk under a PersistentVolume of its own.
+/// A cluster of two nodes. Each has a new attachment of the same disk, through a separate
+/// PersistentVolume.
 struct Cluster {
-    now: Snapshot,
+    snapshot: Snapshot,
     users: BTreeMap<&'static str, Users>,
     /// Each call that a node has made, such as `Attach one ro`.
     calls: Vec<String>,
@@ -29,20 +33,35 @@ struct Cluster {
 
 impl Cluster {
     fn new(offered: &[&str], asked: &[&str], attach: bool, users: [Users; 2]) -> Self {
-        let drivers = [object("d", json!({"spec": {"driver": "a/b", "source": {}}}))].into();
-        let mut cluster =
-            Self { now: Snapshot { drivers, ..Default::default() }, users: [].into(), calls: vec![] };
+        let drivers = [object(
+            "d",
+            json!({"spec": {"driver": "a/b", "source": {}}}),
+        )]
+        .into();
+        let mut cluster = Self {
+            snapshot: Snapshot {
+                drivers,
+                ..Default::default()
+            },
+            users: [].into(),
+            calls: vec![],
+        };
         for (name, users) in NODES.into_iter().zip(users) {
-            let now = &mut cluster.now;
+            let snapshot = &mut cluster.snapshot;
             let csi = json!({"driver": "", "volumeHandle": "disk", "volumeAttributes": {"flexor.dev/driver": "a/b"}});
-            let volume =
-                json!({"accessModes": offered, "csi": csi, "claimRef": {"namespace": "n", "name": "c"}});
-            now.volumes.extend([object(name, json!({"spec": volume}))]);
-            now.claims.extend([object("n/c", json!({"spec": {"accessModes": asked}}))]);
+            let volume = json!({"accessModes": offered, "csi": csi, "claimRef": {"namespace": "n", "name": "c"}});
+            snapshot
+                .volumes
+                .extend([object(name, json!({"spec": volume}))]);
+            snapshot
+                .claims
+                .extend([object("n/c", json!({"spec": {"accessModes": asked}}))]);
             let attachment =
                 json!({"attacher": "", "nodeName": name, "source": {"persistentVolumeName": name}});
-            now.attachments.extend([object(name, json!({"spec": attachment}))]);
-            now.nodes.extend([object(
+            snapshot
+                .attachments
+                .extend([object(name, json!({"spec": attachment}))]);
+            snapshot.nodes.extend([object(
                 name,
                 json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}),
             )]);
@@ -50,13 +69,20 @@ impl Cluster {
                 name,
                 json!({"spec": {"drivers": [{"name": "d", "driver": "a/b", "revision": "1"}]}}),
             );
-            Arc::make_mut(&mut node).status.get_or_insert_default().drivers.push(DriverReport {
-                driver: "a/b".into(),
-                revision: Some("1".into()),
-                capabilities: Some(Capabilities { attach, ..Default::default() }),
-                ..Default::default()
-            });
-            now.flex_nodes.insert(name.into(), node);
+            Arc::make_mut(&mut node)
+                .status
+                .get_or_insert_default()
+                .drivers
+                .push(DriverReport {
+                    driver: "a/b".into(),
+                    revision: Some("1".into()),
+                    capabilities: Some(Capabilities {
+                        attach,
+                        ..Default::default()
+                    }),
+                    ..Default::default()
+                });
+            snapshot.flex_nodes.insert(name.into(), node);
             cluster.set_users(name, users);
             cluster.perform(name, Requests::default());
         }
@@ -67,12 +93,16 @@ impl Cluster {
         self.users.insert(node, users);
     }
 
-    /// Applies steps, with agents whose every call succeeds, until nothing changes.
+    /// Applies the planned steps until nothing changes. Every driver call of the simulated agents
+    /// succeeds.
     fn settle(&mut self) {
         for _ in 0..20 {
-            let (mut routes, before) = (Routes::default(), self.now.flex_nodes.clone());
-            let (mut attachments, mut volumes) = (self.now.attachments.clone(), self.now.volumes.clone());
-            let steps = plan(&self.now, &mut routes);
+            let (mut routes, before) = (Routes::default(), self.snapshot.flex_nodes.clone());
+            let (mut attachments, mut volumes) = (
+                self.snapshot.attachments.clone(),
+                self.snapshot.volumes.clone(),
+            );
+            let steps = plan(&self.snapshot, &mut routes);
             let has_steps = !steps.is_empty();
             for step in steps {
                 let mut edit = |old: &VolumeAttachment, edit: &dyn Fn(&mut VolumeAttachment)| {
@@ -81,20 +111,28 @@ impl Cluster {
                 match step {
                     AttachStep::Begin(old, volume, access) => edit(old, &|new| {
                         new.finalizers_mut().push(FINALIZER.into());
-                        new.annotations_mut().insert(VOLUME_ANNOTATION.into(), json!(volume).to_string());
-                        new.annotations_mut().insert(ACCESS_ANNOTATION.into(), access.unwrap().name().into());
+                        new.annotations_mut()
+                            .insert(VOLUME_ANNOTATION.into(), json!(volume).to_string());
+                        new.annotations_mut()
+                            .insert(ACCESS_ANNOTATION.into(), access.unwrap().name().into());
                     }),
-                    AttachStep::Report(old, status) => edit(old, &|new| new.status = Some(status.clone())),
+                    AttachStep::Report(old, status) => {
+                        edit(old, &|new| new.status = Some(status.clone()))
+                    }
                     AttachStep::Release(old) => edit(old, &|new| new.finalizers_mut().clear()),
-                    AttachStep::NoteNode(old, node) => {
+                    AttachStep::RecordLastNode(old, node) => {
                         let volume = Arc::make_mut(volumes.get_mut(&old.name_any()).unwrap());
-                        volume.annotations_mut().insert(LAST_NODE_ANNOTATION.into(), node.into());
+                        volume
+                            .annotations_mut()
+                            .insert(LAST_NODE_ANNOTATION.into(), node.into());
                     }
                 }
             }
-            (self.now.attachments, self.now.volumes) = (attachments, volumes);
-            NODES.iter().for_each(|node| self.perform(node, routes.0.remove(*node).unwrap_or_default()));
-            if !has_steps && self.now.flex_nodes == before {
+            (self.snapshot.attachments, self.snapshot.volumes) = (attachments, volumes);
+            NODES
+                .iter()
+                .for_each(|node| self.perform(node, routes.0.remove(*node).unwrap_or_default()));
+            if !has_steps && self.snapshot.flex_nodes == before {
                 return;
             }
         }
@@ -102,20 +140,35 @@ impl Cluster {
     }
 
     fn perform(&mut self, name: &str, Requests { operations, claims }: Requests) {
-        let node = Arc::make_mut(self.now.flex_nodes.get_mut(name).unwrap());
-        for Operation { action, volume, .. } in
-            operations.iter().filter(|own| node.result_of(&own.id).is_none())
+        let node = Arc::make_mut(self.snapshot.flex_nodes.get_mut(name).unwrap());
+        for Operation { action, volume, .. } in operations
+            .iter()
+            .filter(|own| node.result_of(&own.id).is_none())
         {
-            let last = volume.options.get(LAST_NODE_OPTION).map(|node| format!(" after {node}"));
+            let last = volume
+                .options
+                .get(LAST_NODE_OPTION)
+                .map(|node| format!(" after {node}"));
             let mode = if volume.read_only { "ro" } else { "rw" };
-            self.calls.push(format!("{action:?} {name} {mode}{}", last.unwrap_or_default()));
+            self.calls.push(format!(
+                "{action:?} {name} {mode}{}",
+                last.unwrap_or_default()
+            ));
         }
-        let done = |own: Operation| OperationResult { id: own.id, done: true, ..Default::default() };
+        let done = |own: Operation| OperationResult {
+            id: own.id,
+            done: true,
+            ..Default::default()
+        };
         let status = node.status.get_or_insert_default();
         status.operations = operations.into_iter().map(done).collect();
         // A node with no entry in `users` has the first release's agent.
         status.claims = self.users.get(name).map(|&(has_reader, has_writer)| {
-            let uses = claims.into_iter().map(|claim| ClaimUse { claim, has_reader, has_writer });
+            let uses = claims.into_iter().map(|claim| ClaimUse {
+                claim,
+                has_reader,
+                has_writer,
+            });
             uses.filter(|_| has_reader || has_writer).collect()
         });
     }
@@ -123,19 +176,26 @@ impl Cluster {
     fn accesses(&mut self) -> [Option<Access>; 2] {
         self.settle();
         let access = |attachment: &VolumeAttachment| {
-            metadata_of(attachment).filter(|_| is_attached(attachment))?.access
+            metadata_of(attachment)
+                .filter(|_| is_attached(attachment))?
+                .access
         };
-        NODES.map(|name| access(self.now.attachments.get(name)?))
+        NODES.map(|name| access(self.snapshot.attachments.get(name)?))
     }
 }
 
 #[test]
-fn the_claims_modes_decide_in_any_order() {
+fn the_claims_access_modes_decide_access_regardless_of_their_order() {
     let [write, read, readers] = [Access::Write, Access::Read, Access::ReadersOnly].map(Some);
     let all = [RWO, ROX, RWX];
     for (offered, asked, users, expected) in [
         (&[RWO][..], &[RWO][..], [WRITER; 2], [write, None]),
-        (&["ReadWriteOncePod"], &["ReadWriteOncePod"], [READER; 2], [write, None]),
+        (
+            &["ReadWriteOncePod"],
+            &["ReadWriteOncePod"],
+            [READER; 2],
+            [write, None],
+        ),
         (&[RWX], &[RWX], [WRITER; 2], [write, write]),
         (&[RWO, ROX], &[RWO], [WRITER, READER], [write, None]),
         (&[RWO, ROX], &[ROX], [WRITER; 2], [read, read]),
@@ -144,7 +204,12 @@ fn the_claims_modes_decide_in_any_order() {
         (&[RWO, ROX], &[RWO, ROX], [WRITER, READER], [write, None]),
         (&[RWO, ROX], &[RWO, ROX], [READER, WRITER], [readers, None]),
         (&[RWO, ROX], &[RWO, ROX], [READER; 2], [readers, readers]),
-        (&[RWO, ROX], &[RWO, ROX], [(false, false), READER], [None, readers]),
+        (
+            &[RWO, ROX],
+            &[RWO, ROX],
+            [(false, false), READER],
+            [None, readers],
+        ),
     ] {
         let reversed = |modes: &[&'static str]| modes.iter().rev().copied().collect::<Vec<_>>();
         for attach in [true, false] {
@@ -157,15 +222,21 @@ fn the_claims_modes_decide_in_any_order() {
             }
         }
     }
-    // Only a share is safe on many nodes without being claimed so.
-    assert_eq!(Cluster::new(&all, &[RWO], true, [WRITER; 2]).accesses(), [write, None]);
-    assert_eq!(Cluster::new(&all, &[RWO], false, [WRITER; 2]).accesses(), [write, write]);
+    // Only a shared filesystem is safe on many nodes when its claim does not request that.
+    assert_eq!(
+        Cluster::new(&all, &[RWO], true, [WRITER; 2]).accesses(),
+        [write, None]
+    );
+    assert_eq!(
+        Cluster::new(&all, &[RWO], false, [WRITER; 2]).accesses(),
+        [write, write]
+    );
 }
 
 #[test]
-fn nothing_is_attached_on_a_guess() {
+fn a_missing_claim_blocks_attach_and_an_old_agent_gets_exclusive_access() {
     let mut unclaimed = Cluster::new(&[RWO, ROX], &[ROX], true, [READER; 2]);
-    unclaimed.now.claims.clear();
+    unclaimed.snapshot.claims.clear();
     assert_eq!(unclaimed.accesses(), [None; 2]);
 
     let mut old_agent = Cluster::new(&[RWO, ROX], &[RWO, ROX], true, [READER; 2]);
@@ -175,7 +246,7 @@ fn nothing_is_attached_on_a_guess() {
 }
 
 #[test]
-fn a_writer_follows_the_readers_on_its_node_once_the_other_nodes_have_left() {
+fn a_node_switches_from_readers_to_a_writer_after_other_nodes_detach() {
     for attach in [true, false] {
         let mut cluster = Cluster::new(&[RWO, ROX], &[RWO, ROX], attach, [READER; 2]);
         cluster.settle();
@@ -183,7 +254,7 @@ fn a_writer_follows_the_readers_on_its_node_once_the_other_nodes_have_left() {
         assert_eq!(cluster.accesses(), [Some(Access::ReadersOnly); 2]);
         cluster.set_users("one", WRITER);
         assert_eq!(cluster.accesses(), [None, Some(Access::ReadersOnly)]);
-        cluster.now.attachments.remove("two");
+        cluster.snapshot.attachments.remove("two");
         assert_eq!(cluster.accesses(), [Some(Access::Write), None]);
         let calls = "Attach one ro, Attach two ro, Detach one ro, Attach one rw after one";
         assert_eq!(cluster.calls.join(", "), if attach { calls } else { "" });
@@ -198,15 +269,18 @@ fn an_attachment_of_the_first_release_is_left_as_it_is_and_blocks_only_if_it_has
         (&[RWO, ROX], WRITER, None),
     ] {
         let mut cluster = Cluster::new(&[RWO, ROX], asked, true, [user, READER]);
-        let volume = json!(reference(&cluster.now.volumes["one"]).unwrap()).to_string();
-        let old = Arc::make_mut(cluster.now.attachments.get_mut("one").unwrap());
+        let volume = json!(reference(&cluster.snapshot.volumes["one"]).unwrap()).to_string();
+        let old = Arc::make_mut(cluster.snapshot.attachments.get_mut("one").unwrap());
         old.finalizers_mut().push(FINALIZER.into());
-        old.annotations_mut().insert(VOLUME_ANNOTATION.into(), volume);
-        let status =
-            json!({"attached": true, "attachmentMetadata": {"device": "/dev/a", "readOnly": "false"}});
+        old.annotations_mut()
+            .insert(VOLUME_ANNOTATION.into(), volume);
+        let status = json!({"attached": true, "attachmentMetadata": {"device": "/dev/a", "readOnly": "false"}});
         old.status = from_value(status.clone()).unwrap();
         assert_eq!(cluster.accesses()[1], expected, "{asked:?}");
-        assert_eq!(json!(cluster.now.attachments["one"].status), status);
-        assert_eq!(cluster.now.volumes["one"].annotations()[LAST_NODE_ANNOTATION], "one");
+        assert_eq!(json!(cluster.snapshot.attachments["one"].status), status);
+        assert_eq!(
+            cluster.snapshot.volumes["one"].annotations()[LAST_NODE_ANNOTATION],
+            "one"
+        );
     }
 }

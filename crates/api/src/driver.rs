@@ -1,0 +1,230 @@
+//! The FlexDriver resource, which says where a driver comes from and who may use it.
+
+use std::time::Duration;
+
+use kube::{CustomResource, ResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{ExtraFile, FlexDriverStatus, Problem, Rollout, Selector, Source};
+
+pub const DEFAULT_TIMEOUT_SECONDS: u32 = 90;
+/// This finalizer keeps a deleted FlexDriver until the nodes have released the driver.
+pub const REMOVAL_FINALIZER: &str = "flexor.dev/removal";
+
+/// The driver, where it comes from, and who may use it.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "flexor.dev",
+    version = "v1alpha1",
+    kind = "FlexDriver",
+    derive = "PartialEq",
+    status = "FlexDriverStatus",
+    category = "flexor",
+    doc = "A FlexVolume driver that Flexor installs and probes on every selected node.",
+    printcolumn = r#"{"name": "Driver", "type": "string", "jsonPath": ".spec.driver"}"#,
+    printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".status.nodes"}"#,
+    printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#,
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct FlexDriverSpec {
+    /// The name that pods use, such as example/share. It cannot be changed. Of two FlexDrivers with one
+    /// driver name, the older keeps it.
+    #[schemars(length(max = 253), extend("x-kubernetes-validations" = [
+        {
+            "rule": "self.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?\
+                     [A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')",
+            "message": "write vendor/name, such as example/share: a lower-case DNS name, a slash, then up to 63 \
+                        letters, digits, '-', '_' or '.' that begin and end with a letter or digit",
+        },
+        {
+            "rule": "!self.matches('(?i)^([^/]*[.])?(kubernetes|k8s)[.]io(/|$)')",
+            "message": "kubernetes.io, k8s.io and their subdomains are reserved: write a vendor of your own, \
+                        such as example/share",
+        },
+        {
+            "rule": "self == oldSelf",
+            "message": "driver cannot be changed: create another FlexDriver for the new name",
+        },
+    ]))]
+    pub driver: String,
+    /// Where the driver's executable comes from. Set exactly one field.
+    pub source: Source,
+    /// More files to put beside the driver, all executable. Where Flexor runs the driver, they are first on its PATH.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub files: Vec<ExtraFile>,
+    /// Commands that the driver needs on the node, by name or absolute path. A node that lacks one does not
+    /// install the driver, and names the command in status.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 255)), extend("x-kubernetes-validations" = [{
+        "rule": "self.all(c, c.matches('^(/[^ ,]+|[^/ ,]+)$'))",
+        "message": "write one command in each entry, as a name (jq) or an absolute path (/sbin/mount.cifs)",
+    }]))]
+    pub requires: Vec<String>,
+    /// The nodes that get the driver. Absent: every Linux node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<Selector>,
+    /// How a new revision replaces the old one across the nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
+    /// What deleting the FlexDriver does. Delete: wait until no volume uses the driver, then remove it from the
+    /// nodes. Retain: leave it in the kubelet's plugin folder, and do not wait for native volumes.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+    /// Whether a node keeps its startup taint until this driver is ready on it.
+    #[serde(default)]
+    pub blocks_startup: bool,
+    /// How often each node probes the driver again. Three failures in a row make it not ready there. 0: only at
+    /// install and when the agent starts, for a driver whose init has side effects.
+    #[serde(default = "default_probe_period_seconds")]
+    #[schemars(range(max = 86400))]
+    pub probe_period_seconds: u32,
+    /// What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it
+    /// with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies
+    /// inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone.
+    #[serde(default)]
+    pub kubelet_plugin: KubeletPlugin,
+    /// What to do when another installer's file is in the plugin folder. Refuse: report it. Replace: once the
+    /// driver has passed its probe, back that file up and rename over it.
+    #[serde(default)]
+    pub existing_file: ExistingFile,
+    /// How long each call that Flexor makes may run before its processes are killed. waitforattach gets ten
+    /// minutes.
+    #[serde(default = "default_timeout_seconds")]
+    #[schemars(range(min = 1, max = 3600))]
+    pub timeout_seconds: u32,
+    /// Whether a mount call that reports Success but mounts nothing is a failure. Set false for drivers that
+    /// fill the folder or replace it with a symlink.
+    #[serde(default = "default_verify_mount")]
+    pub verify_mount: bool,
+    /// Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the
+    /// pod author's options. Under Supervised it holds for native inline volumes too, when it is set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inline_volumes: Option<InlineVolumes>,
+    /// Why some field could not be decoded. That field then has its default.
+    #[serde(skip)]
+    pub decode_error: Option<String>,
+    /// That field is `rollout` alone. The rollout then counts as paused, and the rest of the spec holds.
+    #[serde(skip)]
+    pub is_only_rollout_invalid: bool,
+}
+
+fn default_timeout_seconds() -> u32 {
+    DEFAULT_TIMEOUT_SECONDS
+}
+
+fn default_probe_period_seconds() -> u32 {
+    300
+}
+
+fn default_verify_mount() -> bool {
+    true
+}
+
+/// Returns the FlexDriver that serves a driver name. If several have that `driver`, the oldest one
+/// serves it. One that is being deleted ranks last.
+pub fn owner_of<'a>(
+    drivers: impl IntoIterator<Item = &'a FlexDriver>,
+    name: &str,
+) -> Option<&'a FlexDriver> {
+    // Creation times are in whole seconds. If two are equal, the finalizer marks the FlexDriver
+    // that was granted first.
+    let rank = |driver: &&'a FlexDriver| {
+        let (metadata, is_held) = (
+            &driver.metadata,
+            driver
+                .finalizers()
+                .iter()
+                .any(|own| own == REMOVAL_FINALIZER),
+        );
+        (
+            metadata.deletion_timestamp.is_some(),
+            &metadata.creation_timestamp,
+            !is_held,
+            &metadata.name,
+        )
+    };
+    drivers
+        .into_iter()
+        .filter(|driver| driver.spec.driver == name)
+        .min_by_key(rank)
+}
+
+impl FlexDriverSpec {
+    /// The driver's source, then each file's.
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        [&self.source]
+            .into_iter()
+            .chain(self.files.iter().map(|file| &file.source))
+    }
+
+    /// Whether nodes may install this FlexDriver's earlier revisions.
+    pub fn is_usable(&self) -> bool {
+        self.decode_error.is_none() || self.is_only_rollout_invalid
+    }
+
+    /// Returns the problem to show in the status if the spec cannot be decoded.
+    pub fn decode_problem(&self) -> Option<Problem> {
+        let message = |error| {
+            format!(
+                "The spec cannot be decoded, so every node keeps what it has: {error}. Correct that field, or upgrade Flexor"
+            )
+        };
+        self.decode_error
+            .as_ref()
+            .map(|error| Problem::new("InvalidSpec", message(error)))
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout_seconds.into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionPolicy {
+    #[default]
+    Delete,
+    Retain,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum KubeletPlugin {
+    #[default]
+    Direct,
+    Supervised,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ExistingFile {
+    #[default]
+    Refuse,
+    Replace,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.namespaceSelector)",
+    "message": "set inlineVolumes.namespaceSelector; {} selects every namespace",
+}]))]
+pub struct InlineVolumes {
+    /// The namespaces whose pods may use the driver. {} is every namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<Selector>,
+    /// The options that pods may set. Absent: none. ["*"]: any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed_options: Vec<String>,
+}
+
+impl InlineVolumes {
+    pub fn allows_option(&self, key: &str) -> bool {
+        self.allowed_options
+            .iter()
+            .any(|allowed| allowed == "*" || allowed == key)
+    }
+}

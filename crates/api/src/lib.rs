@@ -1,0 +1,41 @@
+//! The custom resources and the names that users write. This crate does no I/O.
+//!
+//! Its Rust interface is for Flexor's own programs, and may change in any release. The CRDs are the
+//! stable interface.
+
+mod condition;
+mod crds;
+mod driver;
+mod driver_name;
+mod driver_status;
+mod node;
+mod operation;
+mod quantity;
+mod revision;
+mod rollout;
+mod selector;
+mod source;
+#[cfg(test)]
+mod testing;
+mod text;
+
+pub use condition::*;
+pub use crds::*;
+pub use driver::*;
+pub use driver_name::*;
+pub use driver_status::*;
+pub use node::*;
+pub use operation::*;
+pub use quantity::*;
+pub use revision::*;
+pub use rollout::*;
+pub use selector::*;
+pub use source::*;
+pub use text::*;
+
+/// The CSI driver that runs FlexVolume drivers.
+pub const FLEX_CSI_DRIVER: &str = "flex.flexor.dev";
+/// The CSI driver that serves live projected volumes.
+pub const LIVE_CSI_DRIVER: &str = "projected.flexor.dev";
+/// The volume attribute that names the FlexVolume driver.
+pub const DRIVER_ATTRIBUTE: &str = "flexor.dev/driver";

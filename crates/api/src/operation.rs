@@ -1,0 +1,153 @@
+//! Operations on PersistentVolumes. The controller sends them to an agent, because only nodes have
+//! the drivers.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One call for the agent to make.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    /// Identifies the operation in status.
+    pub id: String,
+    /// Attach, Detach or Expand.
+    pub action: Action,
+    /// The volume to act on.
+    pub volume: PersistentVolumeRef,
+    /// The node to attach to or detach from. It is another node when that one is out of service.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub node: String,
+    /// For Detach, that no attach has succeeded, so that the driver may refuse.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub never_attached: bool,
+    /// For Expand, the size to grow to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_bytes: Option<i64>,
+    /// For Expand, the present size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub old_bytes: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Action {
+    Attach,
+    Detach,
+    Expand,
+    /// One that a newer controller asks for.
+    #[serde(other)]
+    #[schemars(skip)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PersistentVolumeRef {
+    /// The PersistentVolume's name.
+    pub name: String,
+    /// Its claim's namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    /// Its volumeHandle.
+    pub handle: String,
+    /// The FlexVolume driver's name.
+    pub driver: String,
+    /// The driver's options.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub options: BTreeMap<String, String>,
+    /// The filesystem type, which may be empty.
+    pub fs_type: String,
+    /// Whether the PersistentVolume allows no writes.
+    pub read_only: bool,
+    /// Whether the driver's mount call is given a Secret, which its output might then repeat.
+    pub has_secrets: bool,
+}
+
+/// The outcome of an operation. One that has failed is tried again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OperationResult {
+    /// The operation's id.
+    pub id: String,
+    /// Whether it has succeeded.
+    pub done: bool,
+    /// For Attach, the device that the driver named.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub device: String,
+    /// Why the last try failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// The node_settings about a PersistentVolume that a node needs and CSI requests leave out. They are stored
+/// in the VolumeAttachment's `attachmentMetadata`, which the kubelet passes on as the publish
+/// context.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AttachmentMetadata {
+    pub device: String,
+    pub read_only: bool,
+    /// `None` if the controller of Flexor's first release attached the volume. That controller did
+    /// not read the claim's access modes.
+    pub access: Option<Access>,
+}
+
+/// What the pods on a node may do with a PersistentVolume.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    Write,
+    /// The volume or its claim allows no writes, so every pod gets it read-only.
+    Read,
+    /// The claim allows many readers or one writer, and this node has it for readers. A writer has
+    /// to wait.
+    ReadersOnly,
+    /// The readers have gone and a writer waits, so the volume is being detached. No pod may use
+    /// it.
+    Detaching,
+    /// The detach has finished, and the volume is not attached again yet. No pod may use it.
+    Detached,
+}
+
+impl Access {
+    pub fn named(name: &str) -> Option<Self> {
+        [
+            Self::Write,
+            Self::Read,
+            Self::ReadersOnly,
+            Self::Detaching,
+            Self::Detached,
+        ]
+        .into_iter()
+        .find(|access| access.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Write => "Write",
+            Self::Read => "Read",
+            Self::ReadersOnly => "ReadersOnly",
+            Self::Detaching => "Detaching",
+            Self::Detached => "Detached",
+        }
+    }
+}
+
+impl AttachmentMetadata {
+    pub fn to_map(&self) -> BTreeMap<String, String> {
+        let access = self
+            .access
+            .map(|access| ("access".into(), access.name().into()));
+        let others = [
+            ("device".into(), self.device.clone()),
+            ("readOnly".into(), self.read_only.to_string()),
+        ];
+        others.into_iter().chain(access).collect()
+    }
+
+    pub fn from_map(map: &BTreeMap<String, String>) -> Self {
+        Self {
+            device: map.get("device").cloned().unwrap_or_default(),
+            read_only: map.get("readOnly").is_some_and(|value| value == "true"),
+            access: map.get("access").and_then(|name| Access::named(name)),
+        }
+    }
+}

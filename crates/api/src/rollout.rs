@@ -1,0 +1,49 @@
+//! The settings that control how a new revision is rolled out across the nodes.
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Selector;
+
+const DEFAULT_PERCENT: usize = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollout {
+    /// How many nodes may be changing revision at once: a count, or a percentage of the selected nodes, rounded
+    /// down but at least one. A node whose probe fails, or that becomes unreachable, holds its place, and so
+    /// halts the rollout. Absent: 10%.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]{0,5}|(100|[1-9][0-9]?)%)$')",
+        "message": "write a count from 1, or a percentage from 1% to 100%; to hold a rollout, set paused: true",
+    }]))]
+    pub max_unavailable: Option<IntOrString>,
+    /// How long a node must stay ready on the new revision before its place goes to the next.
+    #[serde(default)]
+    pub min_ready_seconds: u32,
+    /// Whether to give the new revision to no further node. A return to the stable revision is never held.
+    #[serde(default)]
+    pub paused: bool,
+    /// A canary: only these nodes get the new revision, and the others hold the stable one. Absent: all nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<Selector>,
+}
+
+impl Rollout {
+    pub fn budget(&self, nodes: usize) -> usize {
+        let budget = match &self.max_unavailable {
+            Some(IntOrString::Int(count)) => usize::try_from(*count).ok(),
+            Some(IntOrString::String(text)) => match text.strip_suffix('%') {
+                Some(percent) => percent
+                    .parse()
+                    .ok()
+                    .map(|percent: usize| nodes * percent / 100),
+                None => text.parse().ok(),
+            },
+            None => None,
+        };
+        budget.unwrap_or(nodes * DEFAULT_PERCENT / 100).max(1)
+    }
+}

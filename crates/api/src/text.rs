@@ -1,0 +1,18 @@
+//! Text helpers that the resources need: hashes for names, and messages that fit in a status.
+
+use sha2::{Digest, Sha256};
+
+pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// Shortens the text to at most `limit` bytes. Text that was cut ends in `...`.
+pub fn abbreviate(text: &str, limit: usize) -> String {
+    match text.len() <= limit {
+        true => text.to_owned(),
+        false => format!(
+            "{}...",
+            &text[..text.floor_char_boundary(limit.saturating_sub(3))]
+        ),
+    }
+}

@@ -1,0 +1,275 @@
+//! Makes the driver calls of one volume's life cycle, and checks the results between the calls.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use super::report::Report;
+use crate::{
+    host::{
+        disk_set::DiskSet,
+        files,
+        mount::{
+            Unmount, {self},
+        },
+        mountinfo, off_thread_within, process, supervisor,
+        unmount::UnmountError,
+    },
+    protocol::{
+        StepError,
+        call::{Call, Sizes},
+        driver::Driver,
+        flex::{FlexExecutable, probe},
+        options::MountContext,
+        steps::{
+            Access, DeviceMount, Filesystem, {self},
+        },
+    },
+    state::{layout::Layout, volume::VolumeSpec},
+    support::{describe, lock},
+};
+
+/// How long to wait for the driver's daemons to exit. A FUSE daemon exits shortly after its
+/// unmount.
+const DAEMON_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct LifeCycle {
+    pub driver: FlexExecutable,
+    pub volume: VolumeSpec,
+    pub context: MountContext,
+    pub assume_blank: bool,
+    pub grow: Option<Sizes>,
+    pub layout: Layout,
+    pub report: Arc<Mutex<Report>>,
+}
+
+impl LifeCycle {
+    fn folder(&self) -> PathBuf {
+        self.layout.pod_folder(
+            &self.context.pod.uid,
+            &self.driver.settings().name,
+            &self.volume.name,
+        )
+    }
+
+    fn device_folder(&self) -> PathBuf {
+        self.layout
+            .device_folder(&self.driver.settings().name, &self.volume.name, None)
+    }
+
+    fn ok_or_report<T>(&self, outcome: Result<T, impl std::error::Error>) -> Option<T> {
+        outcome
+            .inspect_err(|error| lock(&self.report).fault(describe(error)))
+            .ok()
+    }
+
+    pub async fn run(&mut self, content: &[u8]) {
+        let Some(reply) = self.ok_or_report(probe::probe(&self.driver, content, &[]).await) else {
+            return;
+        };
+        if reply.has_null_capabilities {
+            lock(&self.report).kubelet_fault(probe::ProbeError::NullCapabilities);
+        }
+        let capabilities = reply.capabilities;
+        self.driver.0.capabilities = capabilities;
+        lock(&self.report).capabilities = Some(capabilities);
+        if !capabilities.attach {
+            return self.mount_and_unmount(None).await;
+        }
+        let node = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        let Some(device) =
+            self.ok_or_report(steps::attach(&self.driver, &self.volume, &node).await)
+        else {
+            return;
+        };
+        if let Some(device) = self.ok_or_report(self.mount_device(&node, device).await) {
+            self.mount_and_unmount(Some(&device)).await;
+        }
+        if self.ok_or_report(self.unmount_device().await).is_some() {
+            let marker =
+                self.layout
+                    .detach_marker(&self.driver.settings().name, &self.volume.name, &node);
+            self.ok_or_report(
+                steps::detach(&self.driver, &self.volume, &node, true, &marker).await,
+            );
+            // The check never retries a detach, so nothing will read the marker.
+            self.ok_or_report(files::remove_file(&marker));
+            files::remove_empty_parents(&marker, &self.layout.state);
+        }
+    }
+
+    async fn mount_device(&self, node: &str, device: String) -> Result<String, StepError> {
+        let (driver, volume, folder) = (&self.driver, &self.volume, self.device_folder());
+        let device = steps::wait_for_attach(
+            &self.driver,
+            volume,
+            &steps::confirm_attached(&self.driver, volume, node, device).await?,
+        )
+        .await?;
+        if steps::mount_device(&self.driver, volume, &folder, &device).await?
+            == DeviceMount::Fallback
+        {
+            let plan =
+                steps::plan_filesystem(&self.driver, volume, &device, self.assume_blank).await?;
+            if plan.needs_format {
+                lock(&self.report).note(format!(
+                    "{device} is blank, and is formatted as {}",
+                    plan.fs_type
+                ));
+                driver.disks().format(&device, &plan.fs_type).await?;
+            }
+            let access = if volume.read_only {
+                Access::ReadOnly
+            } else {
+                Access::Writable
+            };
+            let filesystem = Filesystem {
+                device: &device,
+                folder: &folder,
+                fs_type: &plan.fs_type,
+                options: &[],
+                access,
+            };
+            if let Some(error) =
+                steps::mount_filesystem(&self.driver, &filesystem, |_| false).await?
+            {
+                lock(&self.report).note(format!(
+                    "the filesystem could not be grown to fill {device}: {error}"
+                ));
+            }
+        }
+        Ok(device)
+    }
+
+    /// Calls `unmountdevice` directly, because Flexor's own unmount code would hide what the driver
+    /// leaves behind.
+    async fn unmount_device(&self) -> Result<(), StepError> {
+        let folder = self.device_folder();
+        let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(&folder))?;
+        let is_mounted = || mountinfo::under(&folder).map(|mounts| !mounts.is_empty());
+        if is_mounted()?
+            && self
+                .driver
+                .call(Call::UnmountDevice { folder: &folder })
+                .await?
+                .is_some()
+            && is_mounted()?
+        {
+            lock(&self.report).kubelet_fault(
+                "unmountdevice replied Success, but left a mount: the volume would stay attached",
+            );
+        }
+        let unmount = |folder: &Path| mount::unmount_all(folder, Unmount::Gently);
+        off_thread_within(self.driver.settings().timeout, &folder, unmount).await?;
+        let holder = steps::holder_of(&self.driver, &disks, &folder).await?;
+        holder.map_or(Ok(()), |in_use| Err(UnmountError::from(in_use).into()))
+    }
+
+    async fn expand(&self, device: &str, sizes: Sizes) -> Result<(), StepError> {
+        let size = || mount::usage(&self.folder()).map(|(bytes, _)| bytes.total);
+        let before = size()?;
+        steps::expand_volume(&self.driver, &self.volume, &self.device_folder(), sizes).await?;
+        if self.driver.settings().capabilities.requires_fs_resize {
+            steps::expand_filesystem(&self.driver, &self.volume, device, &self.folder(), sizes)
+                .await?;
+        }
+        lock(&self.report).note(format!(
+            "the filesystem had {before} bytes, and now has {}",
+            size()?
+        ));
+        Ok(())
+    }
+
+    async fn mount_and_unmount(&self, device: Option<&str>) {
+        let (folder, device_folder) = (self.folder(), device.map(|_| self.device_folder()));
+        let is_mounted = self
+            .ok_or_report(
+                steps::mount(
+                    &self.driver,
+                    &self.volume,
+                    &self.context,
+                    &folder,
+                    device_folder.as_deref(),
+                )
+                .await,
+            )
+            .is_some();
+        let is_occupied = || files::is_occupied(&folder).unwrap_or(true);
+        if !is_mounted && !is_occupied() {
+            return;
+        }
+        if !is_mounted {
+            lock(&self.report).note("the failed mount left something behind, which the kubelet takes for a success when it retries");
+        } else if self.volume.read_only
+            && mountinfo::at(&folder)
+                .ok()
+                .flatten()
+                .is_some_and(|mount| !mount.is_read_only())
+        {
+            lock(&self.report).note("the mount is writable though \"ro\" was asked for. Flexor enforces it on the pod's mount");
+        }
+        if let Some(sizes) = self.grow.filter(|_| is_mounted) {
+            self.ok_or_report(self.expand(device.unwrap_or_default(), sizes).await);
+        }
+        // Call the driver directly, because Flexor's own unmount code would hide what the driver
+        // leaves behind.
+        let call = Call::Unmount { folder: &folder };
+        let answer = self.ok_or_report(self.driver.call(call).await);
+        if matches!(answer, Some(Some(_))) {
+            if is_occupied() {
+                lock(&self.report).kubelet_fault("unmount replied Success, but left a mount or files: the pod would stay Terminating");
+            } else if folder.exists() && self.driver.call(call).await.is_err() {
+                lock(&self.report).note("unmount fails when nothing is mounted, as after a reboot. The kubelet retries that for ever; Flexor does not");
+            }
+        }
+        self.ok_or_report(mount::unmount_all(&folder, Unmount::Detach));
+        if matches!(answer, Some(None)) && folder.is_dir() && !folder.is_symlink() && is_occupied()
+        {
+            lock(&self.report).kubelet_fault("unmount is not supported, and files are left in the folder: the pod would stay Terminating");
+        }
+    }
+
+    /// Kills the processes that the driver left running, and removes the folders. Files that the
+    /// driver left are kept.
+    pub fn clean_up(&self, root: &Path) {
+        let began = std::time::Instant::now();
+        let daemons = || {
+            process::descendants()
+                .into_iter()
+                .map(|process| process.name)
+                .filter(|name| !["flexor", "exe"].contains(&&**name))
+        };
+        while daemons().next().is_some() && began.elapsed() < DAEMON_EXIT_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        if let Some(name) = daemons().next() {
+            lock(&self.report).note(format!(
+                "the process {name:?} outlived the volume, and is killed"
+            ));
+        }
+        supervisor::kill_tree(Some(DAEMON_EXIT_TIMEOUT));
+        let state = &self.layout.state;
+        self.ok_or_report(
+            mount::unmount_all(state, Unmount::Detach)
+                .and_then(|()| files::remove_file(&self.driver.settings().lock)),
+        );
+        for folder in [self.folder(), self.device_folder()] {
+            let _ = files::remove_entry(&folder);
+            files::remove_empty_parents(&folder, state);
+        }
+        if files::remove_entry(state)
+            .and_then(|()| files::remove_entry(root))
+            .is_err()
+        {
+            lock(&self.report).note(format!(
+                "the driver left files, which are kept in {}",
+                root.display()
+            ));
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! This file chooses the node that makes a driver call, and collects the requests for each node's
+//! FlexNode. It does no I/O.
+
+use std::collections::BTreeMap;
+
+use flexor_api::{Capabilities, ClaimUse, Operation, OperationResult};
+use serde::Serialize;
+
+use crate::controller::{context::Snapshot, objects::Volume};
+
+pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+
+/// The requests for each node, by node name.
+#[derive(Default)]
+pub struct Routes(pub BTreeMap<String, Requests>);
+
+#[derive(Default, Serialize)]
+pub struct Requests {
+    pub operations: Vec<Operation>,
+    pub claims: Vec<String>,
+}
+
+impl Routes {
+    /// Asks a node how its pods use a volume's claim. Returns `None` until the node has a pod that
+    /// uses the claim.
+    pub fn request_claim_use(
+        &mut self,
+        node: &str,
+        volume: &Volume,
+        snapshot: &Snapshot,
+    ) -> Option<ClaimUse> {
+        let claim = volume.claim()?;
+        self.0
+            .entry(node.to_owned())
+            .or_default()
+            .claims
+            .push(claim.clone());
+        match &snapshot.flex_nodes.get(node)?.status.as_ref()?.claims {
+            Some(uses) => uses.iter().find(|own| own.claim == claim).cloned(),
+            // An agent of the first release does not report claim use, so its node gets exclusive
+            // access to the volume.
+            None => Some(ClaimUse {
+                claim,
+                has_reader: true,
+                has_writer: true,
+            }),
+        }
+    }
+
+    /// Assigns an operation to a node. Returns the result that the node has reported so far.
+    pub fn send<'a>(
+        &mut self,
+        node: &str,
+        operation: Operation,
+        snapshot: &'a Snapshot,
+    ) -> Option<&'a OperationResult> {
+        let result = snapshot
+            .flex_nodes
+            .get(node)
+            .and_then(|found| found.result_of(&operation.id));
+        self.0
+            .entry(node.to_owned())
+            .or_default()
+            .operations
+            .push(operation);
+        result
+    }
+}
+
+/// Returns the capabilities that the driver reports on a node, if some revision of it serves there.
+pub fn capabilities_on(node: &str, driver: &str, snapshot: &Snapshot) -> Option<Capabilities> {
+    snapshot
+        .flex_nodes
+        .get(node)?
+        .reports()
+        .iter()
+        .find(|report| report.driver == driver && report.revision.is_some())?
+        .capabilities
+}
+
+/// Chooses a node for a driver call that any node could make. An operation that is already assigned
+/// stays on its node, as long as that node can run it.
+pub fn any_node_for<'a>(
+    operation: &str,
+    driver: &str,
+    preferred: Option<&'a str>,
+    snapshot: &'a Snapshot,
+) -> Option<&'a str> {
+    let is_able = |node: &&str| {
+        snapshot.reachable.contains(*node)
+            && snapshot
+                .nodes
+                .get(*node)
+                .is_some_and(|node| !node.has_taint(OUT_OF_SERVICE))
+            && capabilities_on(node, driver, snapshot).is_some()
+    };
+    let holders = snapshot
+        .flex_nodes
+        .iter()
+        .filter(|(_, node)| node.spec.operations.iter().any(|own| own.id == operation));
+    holders
+        .map(|(name, _)| name.as_str())
+        .chain(preferred)
+        .chain(snapshot.reachable.iter().map(String::as_str))
+        .find(is_able)
+}

@@ -1,0 +1,190 @@
+//! A `Store` caches the objects of one kind. It is updated by a watch and by the responses to the
+//! controller's own writes.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+    runtime::watcher,
+};
+use serde::Serialize;
+use serde_json::Value;
+use tokio::sync::watch;
+
+use crate::{
+    cluster::{
+        ApiError, call,
+        informer::{
+            Change, Watchable, {self},
+        },
+        {self},
+    },
+    support::{Task, lock},
+};
+
+/// Objects by name, or by `namespace/name` for a kind that is watched in every namespace.
+pub type Objects<K> = BTreeMap<String, Arc<K>>;
+
+pub trait Stored: Watchable + PartialEq + Sync {
+    /// Drops the fields that the controller never reads. Returns whether the object should be
+    /// stored.
+    fn trim(&mut self) -> bool {
+        self.meta_mut().annotations = None;
+        true
+    }
+
+    fn key(&self) -> String {
+        self.meta().name.clone().unwrap_or_default()
+    }
+}
+
+pub struct Store<K> {
+    pub api: Api<K>,
+    state: Arc<Mutex<State<K>>>,
+    _watch: Task,
+}
+
+struct State<K> {
+    objects: Objects<K>,
+    /// False before the first list, and while the watch fails.
+    is_current: bool,
+}
+
+impl<K: Stored> Store<K> {
+    pub fn start(api: Api<K>, config: watcher::Config, changes: &watch::Sender<()>) -> Self {
+        let state = Arc::new(Mutex::new(State {
+            objects: Objects::new(),
+            is_current: false,
+        }));
+        let (shared, changes, url) = (
+            state.clone(),
+            changes.clone(),
+            api.resource_url().to_owned(),
+        );
+        let watch = Task::spawn(informer::run(api.clone(), config, move |change| {
+            let State {
+                objects,
+                is_current,
+            } = &mut *lock(&shared);
+            let has_changed = match change {
+                Change::Listed(all) => {
+                    let kept = all.into_iter().filter_map(|mut object| {
+                        object.trim().then(|| (object.key(), Arc::new(object)))
+                    });
+                    (*objects, *is_current) = (kept.collect(), true);
+                    true
+                }
+                Change::Applied(object) => put(objects, object),
+                Change::Deleted(object) => objects.remove(&object.key()).is_some(),
+                // The cache may now be stale, so no decision may be based on it.
+                Change::Failed(error) => {
+                    tracing::warn!(%error, url, "a watch failed");
+                    std::mem::replace(is_current, false)
+                }
+                Change::Resumed => !std::mem::replace(is_current, true),
+            };
+            if has_changed {
+                changes.send_replace(());
+            }
+        }));
+        Self {
+            api,
+            state,
+            _watch: watch,
+        }
+    }
+
+    pub fn snapshot(&self) -> Option<Objects<K>> {
+        let state = lock(&self.state);
+        state.is_current.then(|| state.objects.clone())
+    }
+
+    /// Stores the object that a write returned, so that the next pass does not repeat the write.
+    pub fn record_write(&self, mut object: K) {
+        object.meta_mut().managed_fields = None;
+        let objects = &mut lock(&self.state).objects;
+        if objects.contains_key(&object.key()) {
+            put(objects, object);
+        }
+    }
+
+    pub async fn merge(&self, name: &str, patch: Value) -> Result<(), ApiError> {
+        call(
+            self.api
+                .patch(name, &PatchParams::default(), &Patch::Merge(patch)),
+        )
+        .await
+        .map(|object| self.record_write(object))
+    }
+
+    pub async fn merge_status(&self, name: &str, patch: Value) -> Result<(), ApiError> {
+        call(
+            self.api
+                .patch_status(name, &PatchParams::default(), &Patch::Merge(patch)),
+        )
+        .await
+        .map(|object| self.record_write(object))
+    }
+
+    pub async fn replace_status(
+        &self,
+        name: &str,
+        status: &impl Serialize,
+    ) -> Result<(), ApiError> {
+        cluster::replace_status(&self.api, name, status)
+            .await
+            .map(|object| self.record_write(object))
+    }
+
+    /// Adds or removes a finalizer, and merges `metadata` in the same write. It fails if the object
+    /// has changed.
+    pub async fn set_finalizer(
+        &self,
+        object: &K,
+        finalizer: &str,
+        is_wanted: bool,
+        mut metadata: Value,
+    ) -> Result<(), ApiError> {
+        let others = object
+            .meta()
+            .finalizers
+            .iter()
+            .flatten()
+            .map(String::as_str)
+            .filter(|own| *own != finalizer);
+        metadata["finalizers"] = others.chain(is_wanted.then_some(finalizer)).collect();
+        metadata["resourceVersion"] = object.meta().resource_version.clone().into();
+        self.merge(&object.key(), serde_json::json!({"metadata": metadata}))
+            .await
+    }
+}
+
+/// Stores an object. Returns whether the update is one that a reconcile pass could act on.
+fn put<K: Stored>(objects: &mut Objects<K>, mut object: K) -> bool {
+    let key = object.key();
+    let old = objects.get(&key).cloned();
+    if old
+        .as_ref()
+        .is_some_and(|old| !cluster::is_newer(&object, old) && old.meta().uid == object.meta().uid)
+    {
+        // This is the watch event for one of the controller's own writes. The next step may be
+        // waiting for it.
+        return true;
+    }
+    if !object.trim() {
+        return objects.remove(&key).is_some();
+    }
+    let version = std::mem::replace(
+        &mut object.meta_mut().resource_version,
+        old.as_ref()
+            .and_then(|old| old.meta().resource_version.clone()),
+    );
+    let has_changed = old.as_deref() != Some(&object);
+    object.meta_mut().resource_version = version;
+    objects.insert(key, Arc::new(object));
+    has_changed
+}

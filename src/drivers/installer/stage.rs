@@ -1,0 +1,194 @@
+//! Downloads a revision into the store and probes it there, where the kubelet cannot see it.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use flexor_api::{
+    Capabilities, DriverName, KubeletPlugin, Origin, Problem, Revision, revision_object_name,
+};
+use k8s_openapi::api::apps::v1::ControllerRevision;
+use kube::Api;
+use tokio::task::block_in_place;
+
+use super::context::Context;
+use crate::{
+    cluster::{ApiError, call},
+    drivers::fetch::{
+        FetchError, Registry, RegistryAuth, Retry, Web, {self},
+    },
+    host::{HostError, content::Content},
+    protocol::{
+        driver::Settings,
+        flex::{
+            FlexExecutable,
+            probe::{
+                ProbeError, {self},
+            },
+        },
+    },
+};
+
+/// How much of the executable the probe inspects: enough for a whole script, or for the headers of
+/// a binary.
+const INSPECTED_BYTES: u64 = 1 << 20;
+
+pub struct Failure {
+    pub problem: Problem,
+    /// The retry schedule, for a failure that a quick retry would not fix.
+    pub retry: Option<Retry>,
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self {
+            problem,
+            retry: None,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum StageError {
+    #[error("cannot read the ControllerRevision {name}: {cause}")]
+    Unreadable { name: String, cause: ApiError },
+    #[error(
+        "the ControllerRevision {0} does not match its hash, or is from a newer Flexor: upgrade the agent, or delete it \
+             so that the controller makes it again"
+    )]
+    Altered(String),
+    #[error("the driver is declared preinstalled, but {} cannot be read: run its installer on this node", .0.display())]
+    NotInstalled(PathBuf),
+    #[error(transparent)]
+    Fetch(#[from] FetchError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(transparent)]
+    Probe(#[from] ProbeError),
+}
+
+pub async fn stage(
+    cx: Arc<Context>,
+    driver: DriverName,
+    resource: String,
+    id: String,
+    timeout: Duration,
+) -> Result<Capabilities, Failure> {
+    let cx = &*cx;
+    let staged = async {
+        let revision = match cx.store.load(&id) {
+            Some(stored) => stored,
+            None => download(cx, &resource, &id).await?,
+        };
+        block_in_place(|| {
+            cx.store
+                .ensure(&revision, &cx.plugin_folder.executable(&driver))
+        })?;
+        for (name, origin) in revision.parts() {
+            if block_in_place(|| cx.store.content(&revision, name)).is_none() {
+                let content = fetch(cx, origin, &driver).await?;
+                block_in_place(|| cx.store.put_fetched(&id, &driver, name, &content))?;
+            }
+        }
+        cx.store.gather_written(&driver)?;
+        for siblings in [
+            cx.store.written_by(&driver),
+            cx.plugin_folder.folder(&driver),
+        ] {
+            cx.store.link_siblings(&id, &driver, &siblings)?;
+        }
+        Ok(probe(cx, &revision, timeout).await?)
+    };
+    staged.await.map_err(|error: StageError| {
+        let reason = match &error {
+            StageError::Unreadable { .. } | StageError::Altered(_) => "RevisionUnreadable",
+            StageError::NotInstalled(_) => "NotInstalled",
+            StageError::Fetch(error) => error.reason(),
+            StageError::Host(_) => "InstallFailed",
+            StageError::Probe(error) => error.reason(),
+        };
+        let retry = if let StageError::Fetch(error) = &error {
+            error.retry()
+        } else {
+            None
+        };
+        Failure {
+            problem: Problem::new(reason, error),
+            retry,
+        }
+    })
+}
+
+async fn download(cx: &Context, resource: &str, id: &str) -> Result<Revision, StageError> {
+    let name = revision_object_name(resource, id);
+    let api = Api::<ControllerRevision>::namespaced(cx.client.clone(), &cx.namespace);
+    let object = call(api.get(&name))
+        .await
+        .map_err(|cause| StageError::Unreadable {
+            name: name.clone(),
+            cause,
+        })?;
+    let revision = object
+        .data
+        .and_then(|data| serde_json::from_value::<Revision>(data.0).ok());
+    revision
+        .filter(|revision| revision.id() == id)
+        .ok_or(StageError::Altered(name))
+}
+
+async fn fetch(cx: &Context, origin: &Origin, driver: &DriverName) -> Result<Content, StageError> {
+    let (environment, scratch) = (cx.runner.environment(), &cx.store.0);
+    Ok(
+        match (origin, block_in_place(|| cx.store.fetched_before(origin))) {
+            (Origin::Inline(_) | Origin::Preinstalled {}, _) => {
+                return Err(StageError::NotInstalled(
+                    cx.plugin_folder.executable(driver),
+                ));
+            }
+            (_, Some(content)) => content,
+            (Origin::Http(sources), None) => Content::Bytes(
+                fetch::over_http(&Web::new(environment, None)?, sources, scratch).await?,
+            ),
+            (Origin::Image(source), None) => {
+                let login = RegistryAuth::read(&cx.client, &cx.namespace, source).await?;
+                Content::Bytes(
+                    Registry::new(source, login, environment)?
+                        .file(&source.path, scratch)
+                        .await?,
+                )
+            }
+        },
+    )
+}
+
+async fn probe(
+    cx: &Context,
+    revision: &Revision,
+    timeout: Duration,
+) -> Result<Capabilities, ProbeError> {
+    let id = revision.id();
+    let (executable, runner) = cx
+        .store
+        .program(&id, &revision.driver, &cx.runner)
+        .unwrap_or_else(|| (Default::default(), cx.runner.clone()));
+    let start = || {
+        cx.store
+            .content(revision, revision.driver.file())?
+            .start(INSPECTED_BYTES)
+            .ok()
+    };
+    let content = block_in_place(start).unwrap_or_default();
+    let lock = cx.layout.call_lock(&format!("init {id}"));
+    let driver = FlexExecutable(Settings::new(
+        revision.driver.clone(),
+        executable,
+        runner,
+        timeout,
+        lock,
+    ));
+    let reply = probe::probe(&driver, &content, &revision.requires).await?;
+    // This check also applies to `Supervised`, because `deletionPolicy: Retain` replaces the shim
+    // with the driver itself.
+    if reply.has_null_capabilities && revision.kubelet_plugin != KubeletPlugin::None {
+        return Err(ProbeError::NullCapabilities);
+    }
+    Ok(reply.capabilities)
+}

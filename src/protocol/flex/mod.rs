@@ -1,0 +1,9 @@
+//! This module implements the FlexVolume protocol.
+
+pub mod arguments;
+mod executable;
+mod outcome;
+pub mod probe;
+pub mod reply;
+
+pub use self::executable::FlexExecutable;

@@ -1,0 +1,174 @@
+//! Parses and checks what a volume's author passes to the driver: attributes, options and secrets.
+
+use std::{collections::BTreeMap, fmt};
+
+use flexor_api::{DRIVER_ATTRIBUTE, DriverName, InvalidDriverName, is_reserved};
+
+use crate::cluster::pod::PodId;
+
+/// This attribute says that a device with no signature is blank, whatever bytes it contains.
+pub const ASSUME_BLANK: &str = "flexor.dev/assume-blank";
+
+/// The information that only the `mount` call receives.
+#[derive(Clone, Debug, Default)]
+pub struct MountContext {
+    pub pod: PodId,
+    pub service_account: String,
+    pub fs_group: Option<u32>,
+    pub secrets: Secrets,
+}
+
+#[derive(Clone, Default)]
+pub struct Secrets(pub BTreeMap<String, Vec<u8>>);
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.keys()).finish()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OptionsError {
+    #[error(
+        "volumeAttributes has no {DRIVER_ATTRIBUTE}: set it to the driver's name, such as example/share"
+    )]
+    NoDriver,
+    #[error("{DRIVER_ATTRIBUTE}: {0}")]
+    Driver(#[from] InvalidDriverName),
+    #[error(
+        "the option {0:?} is reserved, as is every key under kubernetes.io/, k8s.io/ and flexor.dev/: remove it \
+             from volumeAttributes"
+    )]
+    Reserved(String),
+    #[error("{ASSUME_BLANK} is {0:?}: write \"true\" or \"false\"")]
+    AssumeBlank(String),
+}
+
+/// A volume's parsed attributes.
+#[derive(Debug)]
+pub struct Attributes {
+    pub driver: DriverName,
+    pub options: BTreeMap<String, String>,
+    pub assume_blank: bool,
+}
+
+/// Splits a volume's attributes into its driver and its options.
+///
+/// The API server keeps reserved keys out of a `flexVolume`, but not out of CSI attributes, where a
+/// pod's author could otherwise claim another namespace.
+pub fn parse_attributes(mut options: BTreeMap<String, String>) -> Result<Attributes, OptionsError> {
+    let driver = options
+        .remove(DRIVER_ATTRIBUTE)
+        .ok_or(OptionsError::NoDriver)?
+        .trim()
+        .parse()?;
+    let assume_blank = take_assume_blank(&mut options)?;
+    check_keys(&options)?;
+    Ok(Attributes {
+        driver,
+        options,
+        assume_blank,
+    })
+}
+
+pub fn take_assume_blank(options: &mut BTreeMap<String, String>) -> Result<bool, OptionsError> {
+    let Some(text) = options.remove(ASSUME_BLANK) else {
+        return Ok(false);
+    };
+    text.trim()
+        .to_lowercase()
+        .parse()
+        .map_err(|_| OptionsError::AssumeBlank(text))
+}
+
+pub fn check_keys(options: &BTreeMap<String, String>) -> Result<(), OptionsError> {
+    match options
+        .keys()
+        .find(|key| is_reserved(key) || key.to_lowercase().starts_with("flexor.dev/"))
+    {
+        Some(key) => Err(OptionsError::Reserved(key.clone())),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{protocol::flex::arguments::*, state::volume::VolumeSpec};
+
+    fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+        entries
+            .iter()
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect()
+    }
+
+    #[test]
+    fn the_json_argument_matches_the_kubelet_format() {
+        let spec = VolumeSpec {
+            name: "v".into(),
+            options: map(&[("z", "a&b"), ("A", "1")]),
+            ..Default::default()
+        };
+        let expected = r#"{"A":"1","kubernetes.io/fsType":"","kubernetes.io/pvOrVolumeName":"v","kubernetes.io/readwrite":"rw","z":"a\u0026b"}"#;
+        assert_eq!(json(&spec), expected);
+    }
+
+    #[test]
+    fn reserved_options_are_refused() {
+        for key in [
+            "Kubernetes.IO/pod.namespace",
+            "csi.storage.k8s.io/x",
+            "Flexor.dev/namespace",
+        ] {
+            let error =
+                parse_attributes(map(&[(DRIVER_ATTRIBUTE, "a/b"), (key, "x")])).unwrap_err();
+            assert!(matches!(error, OptionsError::Reserved(found) if found == key));
+        }
+    }
+
+    #[test]
+    fn assume_blank_is_true_or_false_and_never_reaches_the_driver() {
+        for (text, expected) in [
+            ("true", Some(true)),
+            (" TRUE", Some(true)),
+            ("False", Some(false)),
+            ("", None),
+            ("1", None),
+        ] {
+            let parsed =
+                parse_attributes(map(&[(DRIVER_ATTRIBUTE, "a/b"), (ASSUME_BLANK, text)])).ok();
+            assert!(parsed.iter().all(|parsed| parsed.options.is_empty()));
+            assert_eq!(
+                parsed.map(|parsed| parsed.assume_blank),
+                expected,
+                "{text:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn secrets_stay_out_of_debug_output() {
+        assert_eq!(
+            format!(
+                "{:?}",
+                Secrets([("password".into(), b"hunter2".to_vec())].into())
+            ),
+            r#"["password"]"#
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::support::seeded(500))]
+        #[test]
+        fn any_option_value_round_trips_through_json(options in prop::collection::btree_map("[a-z\"\\\\<]{1,4}", "(?s).{0,12}|[\\\\<>&\"]{0,6}", 0..5)) {
+            let json = json(&VolumeSpec { options: options.clone(), ..Default::default() });
+            let mut decoded: BTreeMap<String, String> = serde_json::from_str(&json).unwrap();
+            decoded.retain(|key, _| !is_reserved(key));
+            prop_assert_eq!(decoded, options);
+            prop_assert!(!json.contains(['\0', '\n', '<', '>', '&']));
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Makes the `unmount` and `unmountdevice` calls, and cleans up the mounts that they leave behind.
+
+use std::path::Path;
+
+use crate::{
+    host::{
+        HostError,
+        disk_set::{DiskSet, DiskState},
+        files, health,
+        holders::InUse,
+        mount::{
+            State, {self},
+        },
+        mountinfo, off_thread_within, unmount,
+    },
+    protocol::{
+        StepError,
+        call::{Call, CallError, Fault},
+        driver::Driver,
+    },
+};
+
+/// Like the kubelet, calls the driver whenever the folder exists, mounted or not.
+pub async fn unmount(driver: &dyn Driver, folder: &Path) -> Result<(), StepError> {
+    if mount::state(folder)? != State::Missing {
+        release(driver, Call::Unmount { folder }, folder).await?;
+    }
+    Ok(())
+}
+
+/// Makes no call when nothing is mounted at or beneath the folder.
+pub async fn unmount_device(driver: &dyn Driver, folder: &Path) -> Result<(), StepError> {
+    if !mountinfo::under(folder)?.is_empty() {
+        release(driver, Call::UnmountDevice { folder }, folder).await?;
+    }
+    Ok(())
+}
+
+/// Makes the call, and then makes sure that nothing is mounted at or beneath the folder.
+pub async fn release(driver: &dyn Driver, call: Call<'_>, folder: &Path) -> Result<(), StepError> {
+    let was_mounted = !mountinfo::under(folder)?.is_empty();
+    let outcome = driver.call(call).await;
+    if mountinfo::under(folder)?.is_empty() {
+        return match outcome {
+            // The driver may have had more work to do after unmounting, so the call must be
+            // retried.
+            Err(error) if was_mounted || was_not_started(&error) => Err(error.into()),
+            // A driver that fills the folder instead of mounting has failed, and still has to
+            // remove its files.
+            Err(error) if !driver.settings().verify_mount && files::is_occupied(folder)? => {
+                Err(error.into())
+            }
+            // Many drivers fail when there is nothing to unmount, which is the state that was asked
+            // for.
+            Err(error) => {
+                tracing::warn!(%error, "a call failed, and nothing is mounted");
+                Ok(())
+            }
+            Ok(_) => Ok(()),
+        };
+    }
+    // The driver may have had data to flush, so its error is returned as long as the mount can
+    // still accept writes.
+    if let Err(refusal) = outcome
+        && !health::is_dead(folder).await
+    {
+        let in_use = unmount::users_of(folder).await?;
+        return Err(match in_use.holders.is_empty() {
+            true => refusal.into(),
+            false => StepError::RefusedInUse {
+                in_use,
+                refusal: Box::new(refusal),
+            },
+        });
+    }
+    Ok(unmount::safely(folder, driver.settings().timeout).await?)
+}
+
+/// Detaches the copies, in other mount namespaces, of the mounts that were on a folder.
+pub async fn detach_mount_copies(driver: &dyn Driver, folder: &Path) -> Result<(), HostError> {
+    off_thread_within(driver.settings().timeout, folder, files::renew_mount_point).await
+}
+
+/// Returns what still holds the disks that were mounted on the folder, for calling code that keeps
+/// no records. A disk that is mounted elsewhere in this mount namespace is the responsibility of
+/// whoever mounted it there.
+pub async fn holder_of(
+    driver: &dyn Driver,
+    disks: &DiskSet,
+    folder: &Path,
+) -> Result<Option<InUse>, HostError> {
+    if disks.is_empty() {
+        return Ok(None);
+    }
+    detach_mount_copies(driver, folder).await?;
+    Ok(match disks.settle(|_| true).await? {
+        DiskState::Held(in_use) => Some(in_use),
+        DiskState::Free | DiskState::Shared(..) => None,
+    })
+}
+
+/// Whether the call failed before the driver was started.
+fn was_not_started(error: &CallError) -> bool {
+    matches!(
+        error.fault,
+        Fault::Overlapped | Fault::TooMany | Fault::NotStarted { .. }
+    )
+}

@@ -1,0 +1,260 @@
+//! An API server in memory. It has lists, watches, patches, generations and finalizers. It has no validation,
+//! defaults, authorization or garbage collection: the cluster tests cover what depends on those.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::Arc,
+};
+
+use axum::{body::Body, response::Response};
+use futures::StreamExt;
+use http::{Method, Request};
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+#[derive(Clone, Default)]
+pub struct MockApi(Arc<watch::Sender<State>>);
+
+#[derive(Default)]
+struct State {
+    objects: BTreeMap<Key, Value>,
+    /// Every change so far. An object's resourceVersion is the length that this had after its last change.
+    changes: Vec<(Key, &'static str, Value)>,
+}
+
+/// The resource, the namespace and the name. The last two may be empty.
+type Key = [String; 3];
+/// An error is an HTTP status code.
+type Outcome = Result<Value, u16>;
+
+/// Reads `resource[/namespace]/name`, as the tests write it.
+fn key(path: &str) -> Key {
+    match path.split('/').collect::<Vec<_>>()[..] {
+        [resource, namespace, name] => [resource, namespace, name],
+        [resource, name] => [resource, "", name],
+        _ => [path, "", ""],
+    }
+    .map(str::to_owned)
+}
+
+impl MockApi {
+    /// Must be called inside a runtime.
+    pub fn client(&self) -> Client {
+        let api = self.clone();
+        let service = tower::service_fn(move |request: Request<kube::client::Body>| {
+            let api = api.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let body = serde_json::from_slice(&body.collect_bytes().await.unwrap())
+                    .unwrap_or_default();
+                Ok::<_, Infallible>(api.serve(&head.method, &head.uri, body))
+            }
+        });
+        Client::new(service, "default")
+    }
+
+    /// Null when there is no such object.
+    pub fn get(&self, path: &str) -> Value {
+        self.0
+            .borrow()
+            .objects
+            .get(&key(path))
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub fn list(&self, resource: &str) -> Vec<Value> {
+        let state = self.0.borrow();
+        state
+            .objects
+            .iter()
+            .filter(|(key, _)| key[0] == resource)
+            .map(|(_, object)| object.clone())
+            .collect()
+    }
+
+    /// Creates the object, or merges this into it.
+    pub fn apply(&self, path: &str, patch: Value) -> Value {
+        self.change(|state| {
+            state
+                .patch(key(path), &patch)
+                .or_else(|_| state.create(key(path), patch))
+        })
+        .unwrap()
+    }
+
+    pub fn delete(&self, path: &str) {
+        self.change(|state| state.delete(key(path))).unwrap();
+    }
+
+    fn change(&self, work: impl FnOnce(&mut State) -> Outcome) -> Outcome {
+        let mut outcome = Err(500);
+        self.0.send_modify(|state| outcome = work(state));
+        outcome
+    }
+
+    fn serve(&self, method: &Method, uri: &http::Uri, body: Value) -> Response {
+        let parts: Vec<&str> = uri
+            .path()
+            .split('/')
+            .skip(if uri.path().starts_with("/apis") {
+                4
+            } else {
+                3
+            })
+            .collect();
+        let (namespace, rest) = match &parts[..] {
+            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
+            rest => ("", rest),
+        };
+        let name = rest
+            .get(1)
+            .copied()
+            .or(body["metadata"]["name"].as_str())
+            .unwrap_or_default();
+        let key = [rest[0], namespace, name].map(str::to_owned);
+        let url = reqwest::Url::parse(&format!("http://api{uri}")).unwrap();
+        let query: HashMap<String, String> = url.query_pairs().into_owned().collect();
+        let outcome = match *method {
+            Method::GET if query.contains_key("sendInitialEvents") => Err(422),
+            Method::GET if query.contains_key("watch") => return self.watch(key, query),
+            Method::GET => self.0.borrow().read(&key, &query),
+            Method::POST => self.change(|state| state.create(key, body)),
+            Method::DELETE => self.change(|state| state.delete(key)),
+            _ => self.change(|state| state.patch(key, &body)),
+        };
+        let (code, body) = outcome.map_or_else(
+            |code| {
+                let reason = match code {
+                    404 => "NotFound",
+                    409 => "Conflict",
+                    _ => "Invalid",
+                };
+                (
+                    code,
+                    json!({"status": "Failure", "code": code, "reason": reason, "message": reason}),
+                )
+            },
+            |object| (200, object),
+        );
+        Response::builder()
+            .status(code)
+            .body(body.to_string().into())
+            .unwrap()
+    }
+
+    fn watch(&self, scope: Key, query: HashMap<String, String>) -> Response {
+        let (state, version) = (
+            self.0.subscribe(),
+            query["resourceVersion"].parse::<usize>().unwrap(),
+        );
+        let changes = futures::stream::unfold((state, version), async |(mut state, version)| {
+            let change = state
+                .wait_for(|state| state.changes.len() > version)
+                .await
+                .ok()?
+                .changes[version]
+                .clone();
+            Some((change, (state, version + 1)))
+        });
+        let lines = changes.filter_map(move |(key, kind, object)| {
+            let line = is_selected(&key, &object, &scope, &query)
+                .then(|| json!({"type": kind, "object": object}));
+            std::future::ready(line.map(|line| Ok::<_, Infallible>(format!("{line}\n"))))
+        });
+        Response::new(Body::from_stream(lines))
+    }
+}
+
+/// Knows only selectors of one term: `key` or `key=value`.
+fn is_selected(key: &Key, object: &Value, scope: &Key, query: &HashMap<String, String>) -> bool {
+    let holds = |selector: &str, read: &dyn Fn(&str) -> Option<Value>| {
+        query
+            .get(selector)
+            .is_none_or(|term| match term.split_once('=') {
+                Some((name, value)) => read(name).is_some_and(|found| found == value),
+                None => read(term).is_some(),
+            })
+    };
+    key[0] == scope[0]
+        && (scope[1].is_empty() || key[1] == scope[1])
+        && holds("labelSelector", &|label| {
+            object["metadata"]["labels"].get(label).cloned()
+        })
+        && holds("fieldSelector", &|field| {
+            object
+                .pointer(&format!("/{}", field.replace('.', "/")))
+                .cloned()
+        })
+}
+
+impl State {
+    fn read(&self, wanted: &Key, query: &HashMap<String, String>) -> Outcome {
+        if !wanted[2].is_empty() {
+            return self.objects.get(wanted).cloned().ok_or(404);
+        }
+        let found = self
+            .objects
+            .iter()
+            .filter(|(key, object)| is_selected(key, object, wanted, query));
+        let items: Vec<&Value> = found.map(|(_, object)| object).collect();
+        Ok(json!({"metadata": {"resourceVersion": self.changes.len().to_string()}, "items": items}))
+    }
+
+    fn create(&mut self, key: Key, mut object: Value) -> Outcome {
+        if self.objects.contains_key(&key) {
+            return Err(409);
+        }
+        let metadata = json!({"metadata": {
+            "name": key[2],
+            "namespace": Some(&key[1]).filter(|namespace| !namespace.is_empty()),
+            "uid": format!("uid-{}", self.changes.len()),
+            "generation": 1,
+            "creationTimestamp": Timestamp::now(),
+        }});
+        json_patch::merge(&mut object, &metadata);
+        Ok(self.store(key, "ADDED", object))
+    }
+
+    /// An array is a JSON patch, and an object is a merge patch.
+    fn patch(&mut self, key: Key, patch: &Value) -> Outcome {
+        let old = self.objects.get(&key).ok_or(404_u16)?;
+        let mut new = old.clone();
+        match serde_json::from_value::<json_patch::Patch>(patch.clone()) {
+            Ok(steps) => json_patch::patch(&mut new, &steps).map_err(|_| 422_u16)?,
+            Err(_) => json_patch::merge(&mut new, patch),
+        }
+        let (before, after) = (&old["metadata"], &new["metadata"]);
+        if !after["resourceVersion"].is_null()
+            && after["resourceVersion"] != before["resourceVersion"]
+        {
+            return Err(409);
+        }
+        if new["spec"] != old["spec"] || after["deletionTimestamp"] != before["deletionTimestamp"] {
+            new["metadata"]["generation"] = (before["generation"].as_u64().unwrap() + 1).into();
+        }
+        let is_gone = new["metadata"]["deletionTimestamp"].is_string()
+            && new["metadata"]["finalizers"][0].is_null();
+        Ok(self.store(key, if is_gone { "DELETED" } else { "MODIFIED" }, new))
+    }
+
+    fn delete(&mut self, key: Key) -> Outcome {
+        self.patch(
+            key,
+            &json!({"metadata": {"deletionTimestamp": Timestamp::now()}}),
+        )
+    }
+
+    fn store(&mut self, key: Key, kind: &'static str, mut object: Value) -> Value {
+        object["metadata"]["resourceVersion"] = (self.changes.len() + 1).to_string().into();
+        match kind {
+            "DELETED" => self.objects.remove(&key),
+            _ => self.objects.insert(key.clone(), object.clone()),
+        };
+        self.changes.push((key, kind, object.clone()));
+        object
+    }
+}

@@ -1,0 +1,19 @@
+//! Tests of the controller and the agent together, with no cluster. Both run in this process, against a mock API
+//! server and temporary folders. Drivers are real scripts, and the tests that need root make real mounts.
+
+mod attaching;
+mod cluster;
+mod downloads;
+#[cfg(feature = "privileged-tests")]
+mod flex_volumes;
+mod installing;
+mod layers;
+#[cfg(feature = "privileged-tests")]
+mod live_volumes;
+mod mock_api;
+mod node;
+#[cfg(feature = "privileged-tests")]
+mod pod;
+mod rollouts;
+mod waiting;
+mod watching;

@@ -1,0 +1,154 @@
+//! An agent that runs in this process, with a temporary folder in place of a node's disk.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+    time::Duration,
+};
+
+use serde_json::json;
+use tokio::runtime::{Builder, Runtime};
+
+use super::mock_api::MockApi;
+use crate::{
+    agent::services::{
+        Environment, {self},
+    },
+    drivers::plugin_folder::PluginFolder,
+    host::runner::Runner,
+    state::{layout::Layout, shim::NodeSettings},
+    volumes::{LiveSettings, Volumes, request::Plugin},
+};
+
+pub const NAMESPACE: &str = "flexor-system";
+
+/// Its tasks end when it is dropped, as if the process had been killed.
+pub struct Process(Option<Runtime>);
+
+impl Process {
+    pub fn new() -> Self {
+        Self(Some(
+            Builder::new_multi_thread()
+                .worker_threads(1)
+                .enable_all()
+                .build()
+                .unwrap(),
+        ))
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        self.0.as_ref().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.0
+            .take()
+            .unwrap()
+            .shutdown_timeout(Duration::from_secs(10));
+    }
+}
+
+pub struct Node {
+    pub name: String,
+    pub root: PathBuf,
+    pub volumes: Arc<Volumes>,
+    pub process: Process,
+}
+
+impl Node {
+    /// Registers the node as Ready, and starts its agent on whatever is in the folder.
+    pub fn start(api: &MockApi, name: &str, root: &Path) -> Self {
+        let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+        api.apply(
+            &format!("nodes/{name}"),
+            json!({"metadata": {"labels": {"kubernetes.io/hostname": name}}, "status": ready}),
+        );
+        let labels = json!({"app.kubernetes.io/name": "flexor-agent"});
+        let agent =
+            json!({"metadata": {"labels": labels}, "spec": {"nodeName": name}, "status": ready});
+        api.apply(&format!("pods/{NAMESPACE}/agent-{name}"), agent);
+
+        let layout = Layout {
+            state: root.join("state"),
+            kubelet_root: root.join("kubelet"),
+        };
+        fs::create_dir_all(&layout.state).unwrap();
+        let runner = Runner::unisolated([("NODE".to_owned(), name.to_owned())].into());
+        let process = Process::new();
+        let volumes = process.runtime().block_on(async {
+            let environment = Environment {
+                node: name.to_owned(),
+                namespace: NAMESPACE.to_owned(),
+                kubelet_paths: Default::default(),
+                plugin_folder: PluginFolder::new(root.join("plugins"), &layout),
+                node_settings: NodeSettings {
+                    state: layout.state.clone(),
+                    host_pid: 1,
+                    isolation: runner.isolation(),
+                    kubeconfig: None,
+                },
+                runner: Arc::new(runner),
+                layout,
+                client: api.client(),
+                reader: api.client(),
+                live: LiveSettings {
+                    size_cap: 16 << 20,
+                    reads_as_node: true,
+                },
+                live_memory: 64 << 20,
+                plugins: Plugin::ALL.into(),
+                flex_worker: tokio::runtime::Handle::current(),
+            };
+            let reporter = services::start(environment).unwrap();
+            let volumes = reporter.volumes.clone();
+            tokio::spawn(reporter.run());
+            volumes
+        });
+        Self {
+            name: name.to_owned(),
+            root: root.to_owned(),
+            volumes,
+            process,
+        }
+    }
+
+    /// Runs a shell script in the node's folder, and returns what it printed.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        let output = Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(&self.root)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{script}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8(output.stdout)
+            .unwrap()
+            .trim_end()
+            .to_owned()
+    }
+}
+
+/// The agent starts its own executable as the supervisor of each call. Here that is the test program, so it has to
+/// act as the supervisor before the test harness reads its arguments.
+#[allow(
+    unsafe_code,
+    reason = "a function in this section runs before main, and this one takes no arguments"
+)]
+#[unsafe(link_section = ".init_array")]
+#[used]
+static ACT_AS_SUPERVISOR: extern "C" fn() = {
+    extern "C" fn check_arguments() {
+        if std::env::args().nth(1).as_deref() == Some(crate::host::supervisor::SUPERVISE) {
+            std::process::exit(crate::host::supervisor::serve().is_err().into());
+        }
+    }
+    check_arguments
+};

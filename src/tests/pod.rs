@@ -1,0 +1,129 @@
+//! Plays the kubelet's part for one pod: it publishes the pod's volumes, in a mount namespace of the test's own.
+
+use std::{fs, path::PathBuf};
+
+use serde_json::{Value, json};
+
+use super::{cluster::Cluster, mock_api::MockApi, node::Node, waiting::until};
+use crate::{
+    cluster::pod::PodId,
+    host::{mount, namespaces},
+    protocol::options::{MountContext, Secrets},
+    volumes::request::{Plugin, Publish},
+};
+
+/// Starts a cluster whose mounts only this thread, and the threads that it starts, can see.
+pub fn private_cluster() -> Cluster {
+    namespaces::isolate_mounts().unwrap();
+    Cluster::start()
+}
+
+pub struct Pod {
+    api: MockApi,
+    id: PodId,
+    /// The folder of the pod's node.
+    root: PathBuf,
+}
+
+impl Pod {
+    /// Creates the pod `shop/user` on the first node.
+    pub fn create(cluster: &Cluster, volumes: Value) -> Self {
+        let node = &cluster.nodes[0];
+        let created = cluster.api.apply(
+            "pods/shop/user",
+            json!({"spec": {"nodeName": node.name, "volumes": volumes}}),
+        );
+        let uid = created["metadata"]["uid"].as_str().unwrap().to_owned();
+        Self {
+            api: cluster.api.clone(),
+            id: PodId {
+                namespace: "shop".into(),
+                name: "user".into(),
+                uid,
+            },
+            root: node.root.clone(),
+        }
+    }
+
+    pub fn target(&self, volume: &str) -> PathBuf {
+        self.root.join(format!(
+            "kubelet/pods/{}/volumes/kubernetes.io~csi/{volume}/mount",
+            self.id.uid
+        ))
+    }
+
+    pub fn publish(
+        &self,
+        node: &Node,
+        plugin: Plugin,
+        volume: &str,
+        attributes: Value,
+        secrets: Secrets,
+    ) -> Result<(), String> {
+        let request = Publish {
+            volume_id: volume.to_owned(),
+            target: self.target(volume).display().to_string(),
+            is_inline: true,
+            read_only: plugin == Plugin::Live,
+            attributes: serde_json::from_value(attributes).unwrap(),
+            context: MountContext {
+                pod: self.id.clone(),
+                secrets,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        fs::create_dir_all(self.target(volume).parent().unwrap()).unwrap();
+        node.process
+            .runtime()
+            .block_on(node.volumes.publish(plugin, request))
+            .map_err(|error| error.to_string())
+    }
+
+    pub fn unpublish(&self, node: &Node, plugin: Plugin, volume: &str) -> Result<(), String> {
+        let target = self.target(volume).display().to_string();
+        node.process
+            .runtime()
+            .block_on(node.volumes.unpublish(plugin, volume.to_owned(), &target))
+            .map_err(|error| error.to_string())
+    }
+
+    /// A file of a volume, as `volume/path`. Empty if there is none.
+    pub fn read(&self, path: &str) -> String {
+        let (volume, file) = path.split_once('/').unwrap();
+        fs::read_to_string(self.target(volume).join(file)).unwrap_or_default()
+    }
+
+    /// How many events with a reason that begins so the pod has had, repeats included.
+    pub fn count_events(&self, reason: &str) -> u64 {
+        self.events(reason)
+            .iter()
+            .map(|event| event["count"].as_u64().unwrap())
+            .sum()
+    }
+
+    /// Waits for an event with this reason, and returns its message.
+    #[track_caller]
+    pub fn event(&self, reason: &str) -> String {
+        until(|| self.events(reason), |events| !events.is_empty())[0]["message"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    }
+
+    fn events(&self, reason: &str) -> Vec<Value> {
+        let mut events = self.api.list("events");
+        events.retain(|event| {
+            event["involvedObject"]["uid"] == self.id.uid
+                && event["reason"].as_str().unwrap().starts_with(reason)
+        });
+        events
+    }
+}
+
+/// The temporary folder can be removed only when nothing is mounted in it.
+impl Drop for Pod {
+    fn drop(&mut self) {
+        mount::unmount_all(&self.root, mount::Unmount::Detach).unwrap();
+    }
+}

@@ -1,0 +1,32 @@
+//! Defines the state and the services that all the volume code shares.
+
+use std::sync::Arc;
+
+use kube::Client;
+use tokio::sync::Notify;
+
+use super::{budget::Budget, table::Table};
+use crate::{
+    cluster::{events::Events, pod_store::PodStore},
+    drivers::catalogue::Catalogue,
+    state::layout::Layout,
+    support::Locks,
+};
+
+pub struct Context {
+    pub node: String,
+    pub layout: Layout,
+    pub table: Arc<Table>,
+    /// Locks keyed by volume ID. Code that changes a volume must hold that volume's lock.
+    pub locks: Locks,
+    pub catalogue: Catalogue,
+    pub budget: Budget,
+    pub pods: PodStore,
+    pub events: Events,
+    /// An API client that reads with the node's identity.
+    pub reader: Client,
+    /// Notified when a device leaves the node, because another device may be waiting for that.
+    pub devices_changed: Notify,
+    /// Notified when an administrator releases a volume, because a failed detach may succeed now.
+    pub released: Notify,
+}

@@ -1,0 +1,117 @@
+//! Defines the errors that an operation on a volume can return.
+
+use std::path::PathBuf;
+
+use super::{live::ProjectionError, request::RequestError, selection::SelectionError};
+use crate::{
+    drivers::catalogue::CatalogueError,
+    host::{HostError, disk::DiskError, holders::InUse, unmount::UnmountError},
+    protocol::{StepError, call::CallError, options::OptionsError},
+    state::layout::PathError,
+};
+
+/// An outcome that several callers may be waiting for.
+pub type Shared<T> = Result<T, std::sync::Arc<VolumeError>>;
+
+/// The kubelet copies the error's text into the pod's events. The text holds no secret value.
+#[derive(Debug, thiserror::Error)]
+pub enum VolumeError {
+    #[error(transparent)]
+    Path(#[from] PathError),
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error(transparent)]
+    Options(#[from] OptionsError),
+    #[error(transparent)]
+    Catalogue(#[from] CatalogueError),
+    #[error(transparent)]
+    Flex(#[from] StepError),
+    #[error(transparent)]
+    Projection(#[from] ProjectionError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(
+        "the target is already published, for another volume or with other settings: unpublish it first"
+    )]
+    Incompatible,
+    #[error("the volume {0:?} is not published at that path")]
+    NotFound(String),
+    #[error("the volume is still mounted at {}: wait for its pod to end", .0.display())]
+    StillPublished(PathBuf),
+    #[error("another volume on this node has the same disk mounted, at {}: wait for its pods to end", .0.display())]
+    DiskShared(PathBuf),
+    #[error(
+        "{0} has an inline volume with this PersistentVolume's name, and the driver's detach cannot tell the two \
+         apart: end that pod, and give its volume another name"
+    )]
+    InlineNameConflict(String),
+    #[error(
+        "another namespace's PersistentVolume has this volume's name on the node, and the driver's detach cannot \
+         tell the two apart: give the volume another name"
+    )]
+    PersistentNameConflict,
+    #[error(
+        "the volume is attached read-only to this node, for pods that only read it, and this pod writes: wait for \
+         the readers on all nodes to end, or set readOnly: true beside its claimName"
+    )]
+    AttachedForReaders,
+    #[error(
+        "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
+    )]
+    NotAttached,
+    #[error("the controller asks for an action that this agent does not know: upgrade the agent")]
+    UnknownAction,
+    #[error(transparent)]
+    Selection(#[from] SelectionError),
+    #[error(
+        "another volume, with the handle {0:?}, still has this PersistentVolume's name on the node: wait for its pods to end"
+    )]
+    NameTaken(String),
+    #[error(
+        "the work on this volume is not finished yet, and goes on: a call of its driver is slow or hangs"
+    )]
+    StillRunning,
+    /// The volume stays as it was, so the kubelet must still unpublish it.
+    #[error(transparent)]
+    FailedWithoutCleanup(Box<VolumeError>),
+    #[error("{cause}. Undoing the attempt failed too: {undo}")]
+    NotUndone {
+        cause: Box<VolumeError>,
+        undo: Box<VolumeError>,
+    },
+}
+
+impl From<CallError> for VolumeError {
+    fn from(error: CallError) -> Self {
+        Self::Flex(error.into())
+    }
+}
+
+impl From<UnmountError> for VolumeError {
+    fn from(error: UnmountError) -> Self {
+        Self::Flex(error.into())
+    }
+}
+
+impl From<InUse> for VolumeError {
+    fn from(error: InUse) -> Self {
+        UnmountError::from(error).into()
+    }
+}
+
+impl From<DiskError> for VolumeError {
+    fn from(error: DiskError) -> Self {
+        Self::Flex(error.into())
+    }
+}
+
+macro_rules! shareable {
+    ($($cause:ty),*) => {$(
+        impl From<$cause> for std::sync::Arc<VolumeError> {
+            fn from(cause: $cause) -> Self {
+                Self::new(cause.into())
+            }
+        }
+    )*};
+}
+shareable!(PathError, RequestError);

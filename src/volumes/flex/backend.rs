@@ -1,0 +1,47 @@
+//! Implements [`Backend`] for flex volumes.
+
+use std::{path::Path, sync::Arc};
+
+use async_trait::async_trait;
+
+use super::{publish, rebuild::rebuild_volume, target, unpublish};
+use crate::{
+    state::{
+        layout::Target,
+        volume::{Kind, Publication},
+    },
+    volumes::{
+        backend::{Backend, Removal},
+        context::Context,
+        error::VolumeError,
+        request::Publish,
+    },
+};
+
+pub struct FlexBackend(pub Arc<Context>);
+
+#[async_trait]
+impl Backend for FlexBackend {
+    async fn publish(
+        &self,
+        request: &Publish,
+        target: &Target,
+        earlier: Option<Publication>,
+    ) -> Result<(), VolumeError> {
+        publish::publish(&self.0, request, target, earlier).await
+    }
+
+    async fn remove(&self, publication: Publication, how: Removal) -> Result<(), VolumeError> {
+        unpublish::remove(&self.0, publication, how).await
+    }
+
+    async fn clear_target(&self, target: &Path) -> Result<(), VolumeError> {
+        Ok(target::clear(target).await?)
+    }
+
+    fn rebuild(&self, volume_id: &str, target: &Target) -> Option<Kind> {
+        Some(Kind::Flex(Box::new(rebuild_volume(
+            &self.0, volume_id, target,
+        )?)))
+    }
+}

@@ -1,0 +1,88 @@
+//! Sets up a volume's driver for its calls, with the volume's lock file and the secrets to redact.
+
+use std::{path::Path, time::Duration};
+
+use crate::{
+    host::{call_lock::CallLock, off_thread},
+    protocol::{driver::Driver, options::MountContext, redact::Redactor},
+    state::volume::{DriverUse, FlexVolume, Publication, VolumeSpec},
+    volumes::{context::Context, error::VolumeError, request::Publish},
+};
+
+const CALL_WAIT_TIMEOUT: Duration = Duration::from_secs(100);
+
+/// Stores the request's secrets for redaction, both for this target and for the calls that are
+/// about the whole volume and not about one pod.
+pub fn remember_secrets(cx: &Context, request: &Publish, target: &Path) {
+    let MountContext { secrets, pod, .. } = &request.context;
+    if !secrets.0.is_empty() {
+        let volume_id = Path::new(&request.volume_id);
+        let mut redactor = cx
+            .table
+            .with_row(volume_id, |row| row.redactor.clone())
+            .unwrap_or_default();
+        redactor.learn_within(secrets, |bytes| {
+            cx.budget.of(&pod.namespace).try_charge(bytes)
+        });
+        for key in [volume_id, target] {
+            cx.table
+                .with_row(key, |row| row.redactor = Some(redactor.clone()));
+        }
+    }
+}
+
+/// Drops the stored secrets. `key` is a target or a volume ID.
+pub fn forget_secrets(cx: &Context, key: &Path) {
+    cx.table.with_row(key, |row| row.redactor = None);
+}
+
+/// Returns the driver, set up for one pod's mount or, with no `target`, for the whole volume.
+pub async fn open_driver(
+    cx: &Context,
+    driver: &DriverUse,
+    spec: &VolumeSpec,
+    volume_id: &str,
+    target: Option<&Path>,
+) -> Result<Box<dyn Driver>, VolumeError> {
+    let known = cx
+        .table
+        .with_row(target.unwrap_or(volume_id.as_ref()), |row| {
+            row.redactor.clone()
+        });
+    let redactor = known.unwrap_or_else(|| {
+        if driver.saw_secrets {
+            Redactor::withholding_all()
+        } else {
+            Redactor::default()
+        }
+    });
+    let namespace = spec.namespace.as_deref().unwrap_or_default();
+    Ok(cx
+        .catalogue
+        .open(driver, cx.layout.call_lock(volume_id), redactor, namespace)
+        .await?)
+}
+
+/// Waits for the volume's running calls to end. A call keeps running after the agent that started
+/// it has exited, and may still mount something.
+pub async fn wait_for_calls(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
+    let path = cx.layout.call_lock(volume_id);
+    if path.exists()
+        && !off_thread(move || CallLock::is_free_within(&path, CALL_WAIT_TIMEOUT)).await?
+    {
+        return Err(VolumeError::StillRunning);
+    }
+    Ok(())
+}
+
+/// Returns the driver for the calls about one pod's mount.
+pub async fn open_pod_driver(
+    cx: &Context,
+    publication: &Publication,
+    volume: &FlexVolume,
+) -> Result<Box<dyn Driver>, VolumeError> {
+    let Publication {
+        volume_id, target, ..
+    } = publication;
+    open_driver(cx, &volume.driver, &volume.spec, volume_id, Some(target)).await
+}

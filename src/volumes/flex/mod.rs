@@ -1,0 +1,30 @@
+//! This module implements flex volumes. A driver mounts each volume in Flexor's own folder, and
+//! Flexor bind-mounts that folder onto the kubelet's target.
+
+mod backend;
+mod calls;
+mod device_release;
+mod device_setup;
+mod disks;
+mod folders;
+mod health;
+mod inline_device;
+mod operations;
+mod publish;
+mod rebuild;
+mod resize;
+mod siblings;
+mod target;
+mod unpublish;
+
+pub use self::{
+    backend::FlexBackend,
+    device_release::{release_device, release_persistent_device},
+    folders::users_of,
+    health::watch_health,
+    inline_device::{is_retry_due, release_inline_device},
+    operations::perform,
+    rebuild::{rebuild_devices, targets_with_folders},
+    resize::{expand, find_published, measure},
+    unpublish::release_devices_of,
+};

@@ -1,0 +1,28 @@
+//! Implements the `secret` source.
+
+use k8s_openapi::api::core::v1::Secret;
+
+use super::{
+    error::PlanError,
+    interface::Source,
+    keys::{
+        Keyed, {self},
+    },
+    reader::Reader,
+};
+use crate::{
+    cluster::pod::RawJson,
+    volumes::live::feed::{Entries, binary_entries},
+};
+
+pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
+    keys::parse::<Secret>(json, reader)
+}
+
+impl Keyed for Secret {
+    const IS_CONFIDENTIAL: bool = true;
+
+    fn entries(self) -> Entries {
+        binary_entries(self.data)
+    }
+}

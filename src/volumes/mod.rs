@@ -1,0 +1,34 @@
+//! This module manages the volumes on the node.
+//!
+//! `table` has a row for each pod's volume and each attached device, which holds all of its state.
+//! `service` has the entry points, and passes each request to a `backend`: `flex` or `live`.
+
+mod backend;
+mod budget;
+mod context;
+pub mod entry;
+mod error;
+mod flex;
+mod jobs;
+mod kubelet_volume_data;
+mod listing;
+mod live;
+mod native;
+mod orphans;
+mod rebuild;
+mod release;
+pub mod request;
+mod row;
+pub mod selection;
+mod service;
+mod stuck;
+mod table;
+
+pub use self::{
+    budget::Budget,
+    context::Context,
+    error::VolumeError,
+    live::{LiveSettings, ProjectionError},
+    service::Volumes,
+    table::Table,
+};

@@ -1,0 +1,119 @@
+//! Handles native `flexVolume` volumes, which the kubelet mounts through a shim. The agent does not
+//! mount them: it receives the shim's reports, and publishes their state and events.
+
+use std::path::Path;
+
+use flexor_api::DriverName;
+
+use super::{
+    VolumeError,
+    context::Context,
+    entry::{Entry, Summary, Type},
+    selection::SelectionError,
+    stuck::{list_stuck_device, report_stuck},
+};
+use crate::{
+    cluster::pod::PodId,
+    host::{files, mountinfo},
+    protocol::reports::ShimResult,
+    state::shim::{
+        Pin, {self},
+    },
+};
+
+pub fn record_shim_call(
+    cx: &Context,
+    ShimResult {
+        driver,
+        call,
+        folder,
+        error,
+    }: ShimResult,
+) {
+    match (call.as_str(), summary(cx, &driver, &folder), error) {
+        ("mount", Some(attempt), error) => {
+            // The kubelet does not call `mountdevice` for a device that it failed to unmount, so
+            // the device's problems are cleared at `mount`.
+            let devices = cx
+                .table
+                .with_rows(|_, row| Some(row.stuck_device.as_ref()?.entry.clone()))
+                .into_iter();
+            let is_wanted = |device: &Entry| {
+                (device.kind, &device.driver, &device.volume)
+                    == (
+                        Type::Supervised,
+                        &attempt.entry.driver,
+                        &attempt.entry.volume,
+                    )
+            };
+            devices
+                .filter(is_wanted)
+                .for_each(|device| cx.table.clear_problems(&device.target));
+            cx.table.end_attempt(attempt, error);
+        }
+        ("unmount", Some(_), None) => cx.table.forget(&folder),
+        ("unmount", Some(Summary { entry, .. }), Some(error)) => {
+            let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
+            report_stuck(cx, &pod, &entry.volume, &folder, &error);
+        }
+        ("unmountdevice", _, Some(error)) => {
+            let entry = Entry::new(
+                PodId::default(),
+                &files::name_of(&folder),
+                Type::Supervised,
+                &folder,
+            );
+            let lock_key = shim::lock_key(&driver, &folder.to_string_lossy());
+            list_stuck_device(
+                cx,
+                Summary {
+                    entry: Entry {
+                        driver: Some(driver.to_string()),
+                        ..entry
+                    },
+                    lock_key,
+                },
+                &error,
+            );
+        }
+        ("mountdevice" | "unmountdevice", _, None) => cx.table.clear_problems(&folder),
+        _ => {}
+    }
+}
+
+/// Marks a native volume as released. The shim does the work at the kubelet's next call, because
+/// only that call can make the kubelet wait while the disk is still in use.
+pub fn release_native(cx: &Context, folder: &Path) -> Result<(), VolumeError> {
+    if mountinfo::under(folder)?.is_empty() {
+        return Err(SelectionError::NotMounted.into());
+    }
+    Ok(Pin::release(&cx.layout.state, folder)?)
+}
+
+/// Returns `None` unless the folder is a pod's volume folder:
+/// `pods/<UID>/volumes/<vendor>~<name>/<volume>`.
+pub fn summary(cx: &Context, driver: &DriverName, folder: &Path) -> Option<Summary> {
+    let uid = files::name_of(folder.ancestors().nth(3)?);
+    let name = files::name_of(folder);
+    let own = Path::new(&uid)
+        .join("volumes")
+        .join(driver.folder())
+        .join(&name);
+    let as_given = cx.layout.kubelet_root.join("pods").join(&own);
+    let entry = Entry::new(
+        PodId {
+            uid,
+            ..PodId::default()
+        },
+        &name,
+        Type::Supervised,
+        folder,
+    );
+    folder.ends_with(own).then(|| Summary {
+        entry: Entry {
+            driver: Some(driver.to_string()),
+            ..entry
+        },
+        lock_key: shim::lock_key(driver, &as_given.to_string_lossy()),
+    })
+}

@@ -1,0 +1,198 @@
+//! Defines the kubelet's publish request in Flexor's own types, and validates it.
+
+use std::collections::BTreeMap;
+
+use flexor_api::{Access, AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER};
+
+use super::VolumeError;
+use crate::{
+    protocol::options::MountContext,
+    state::{layout::Target, volume::Kind},
+};
+
+/// One of the two CSI drivers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Plugin {
+    Flex,
+    Live,
+}
+
+impl Plugin {
+    pub const ALL: [Self; 2] = [Self::Flex, Self::Live];
+
+    pub fn of(kind: &Kind) -> Self {
+        match kind {
+            Kind::Flex(_) => Self::Flex,
+            Kind::Live(_) => Self::Live,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Flex => FLEX_CSI_DRIVER,
+            Self::Live => LIVE_CSI_DRIVER,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Publish {
+    pub volume_id: String,
+    pub target: String,
+    pub is_inline: bool,
+    /// The attributes that the volume's author wrote, without those that the kubelet adds.
+    pub attributes: BTreeMap<String, String>,
+    pub is_block: bool,
+    pub fs_type: String,
+    pub mount_options: Vec<String>,
+    /// The pod allows no writes.
+    pub read_only: bool,
+    /// The PersistentVolume's first access mode is read-only. CSI does not pass on the other modes.
+    pub access_mode_is_read_only: bool,
+    pub attachment: AttachmentMetadata,
+    pub context: MountContext,
+    /// The request is too large to pass to a driver, and its secrets have been dropped.
+    pub is_too_large: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    #[error("a live volume must be read-only: set readOnly: true beside its csi.driver")]
+    NotReadOnly,
+    #[error(
+        "{LIVE_CSI_DRIVER} serves inline volumes only: declare the volume in the pod, not in a PersistentVolume"
+    )]
+    NotInline,
+    #[error(
+        "a live volume takes no nodePublishSecretRef: remove it, and name the Secret in the sourceVolume"
+    )]
+    SecretRef,
+    #[error(
+        "an inline volume cannot be a block device: remove fsType: block, or use a PersistentVolume with volumeMode: Block"
+    )]
+    InlineBlock,
+    #[error("the request's pod, or its kind of volume, does not match its target path")]
+    Mismatch,
+    #[error(
+        "the kubelet did not say which pod this is for: the CSIDriver needs podInfoOnMount: true, as in Flexor's manifests"
+    )]
+    NoPod,
+    #[error(
+        "the volume's options and its Secret exceed the kernel's limit of 128 KiB for a driver's argument: name a \
+         smaller Secret"
+    )]
+    TooLarge,
+}
+
+impl Publish {
+    pub fn check(&self, plugin: Plugin, target: &Target) -> Result<(), RequestError> {
+        let pod = &self.context.pod;
+        Err(match plugin {
+            _ if self.is_inline && self.is_block => RequestError::InlineBlock,
+            // Older kubelets name no pod for a block volume.
+            _ if pod.uid.is_empty() && !self.is_block => RequestError::NoPod,
+            _ if self.is_block != target.is_block
+                || !(pod.uid.is_empty() || pod.uid == target.pod_uid) =>
+            {
+                RequestError::Mismatch
+            }
+            Plugin::Live if !self.is_inline => RequestError::NotInline,
+            Plugin::Live if !self.read_only => RequestError::NotReadOnly,
+            Plugin::Live if self.is_too_large || !self.context.secrets.0.is_empty() => {
+                RequestError::SecretRef
+            }
+            _ => return Ok(()),
+        })
+    }
+
+    /// Checks that the controller allows this pod to use the volume now. Only the controller knows
+    /// about the other nodes.
+    pub fn check_attachment(&self) -> Result<(), VolumeError> {
+        match self.attachment.access {
+            Some(Access::Detaching | Access::Detached) => Err(VolumeError::NotAttached),
+            Some(Access::ReadersOnly) if !self.read_only => Err(VolumeError::AttachedForReaders),
+            _ => Ok(()),
+        }
+    }
+
+    /// Many volumes may carry the same large Secret, so the Secret must be dropped before the
+    /// request waits anywhere. The request itself continues, because its volume may be mounted
+    /// already.
+    pub fn drop_secrets_if_too_large(&mut self) {
+        const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+        self.is_too_large =
+            !self.context.secrets.0.is_empty() && self.argument_size() > MAX_ARGUMENT_BYTES;
+        if self.is_too_large {
+            self.context.secrets = Default::default();
+        }
+    }
+
+    /// Returns the minimum size of the attributes and the secrets in a driver's JSON argument.
+    fn argument_size(&self) -> usize {
+        let attributes = self
+            .attributes
+            .iter()
+            .map(|(key, value)| key.len() + value.len() + r#""":"","#.len());
+        let secrets = self.context.secrets.0.iter();
+        let secrets = secrets.map(|(key, value)| {
+            key.len() + value.len() * 4 / 3 + r#""kubernetes.io/secret/":"","#.len()
+        });
+        attributes.chain(secrets).sum()
+    }
+
+    pub fn forbids_writes(&self) -> bool {
+        self.read_only || self.is_volume_read_only()
+    }
+
+    /// Whether no pod on this node may write, whatever it asks for.
+    pub fn is_volume_read_only(&self) -> bool {
+        self.attachment.read_only
+            || (self.access_mode_is_read_only && self.attachment.access.is_none())
+            || self.options().any(|option| option == "ro")
+    }
+
+    /// Returns the mount options other than `ro` and `rw`. Flexor applies those two whether it or
+    /// the driver mounts the volume.
+    pub fn filesystem_options(&self) -> Vec<String> {
+        self.options()
+            .filter(|option| !matches!(*option, "ro" | "rw" | ""))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    fn options(&self) -> impl Iterator<Item = &str> {
+        self.mount_options
+            .iter()
+            .flat_map(|options| options.split(','))
+            .map(str::trim)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_access_mode_applies_only_if_the_attachment_has_no_access_field() {
+        let request = |context: &[(&str, &str)]| {
+            let context = context
+                .iter()
+                .map(|(key, value)| (key.to_string(), value.to_string()))
+                .collect();
+            Publish {
+                access_mode_is_read_only: true,
+                attachment: AttachmentMetadata::from_map(&context),
+                ..Default::default()
+            }
+        };
+        assert!(request(&[("device", ""), ("readOnly", "false")]).forbids_writes());
+        assert!(
+            !request(&[("device", ""), ("readOnly", "false"), ("access", "Write")])
+                .forbids_writes()
+        );
+        assert!(matches!(
+            request(&[("access", "Detaching")]).check_attachment(),
+            Err(VolumeError::NotAttached)
+        ));
+    }
+}

@@ -1,0 +1,105 @@
+//! Defines a row of the volume table, which holds everything that the agent knows about one volume.
+
+use std::time::Instant;
+
+use flexor_api::{Operation, Problem};
+
+use super::entry::Summary;
+use crate::{
+    cluster::pod::PodId,
+    protocol::redact::Redactor,
+    state::{
+        record_files::Record,
+        volume::{Device, DiskUse, Publication, Reattachment},
+    },
+    support::Task,
+};
+
+/// A row belongs to a pod's volume, keyed by its CSI target, or to an attached device, keyed by its
+/// folder. State that must last beyond a volume's mounts, until its `detach`, is in a row that is
+/// keyed by the volume ID.
+#[derive(Default)]
+pub struct Row {
+    // These four are records. Change them only with `Table::save`, which writes them to disk first.
+    publication: Option<Box<Publication>>,
+    device: Option<Box<Device>>,
+    disk_use: Option<Box<DiskUse>>,
+    reattachment: Option<Box<Reattachment>>,
+
+    // The other fields are only in memory. After a restart, the agent detects a lasting fault
+    // again.
+    /// The record is from before this process, and the kubelet has not asked about it since.
+    pub is_inherited: bool,
+    /// A mount that is under way, or that has failed. It may have no record.
+    pub attempt: Option<Box<Summary>>,
+    /// The task that keeps a live volume current.
+    pub updater: Option<Task>,
+    /// Redacts the secrets that the driver was given.
+    pub redactor: Option<Redactor>,
+    /// The volume is mounted, but stale, broken or stuck.
+    pub is_unhealthy: bool,
+    pub last_error: Option<(String, Instant)>,
+    pub last_warning: Option<Box<Warning>>,
+    /// Why the last unmount failed.
+    pub unmount_error: Option<String>,
+    /// A device that cannot leave the node, although its pods have gone.
+    pub stuck_device: Option<Box<Summary>>,
+    /// The detach operation that the controller asked for, if it keeps failing.
+    pub stuck_detach: Option<Box<Operation>>,
+    /// The IDs of the detach operations that an administrator has released. They succeed without a
+    /// call to the driver.
+    pub released_detaches: Vec<String>,
+    /// How many times the release of an inline volume's device has failed, and when it last failed.
+    pub release_failures: Option<(u32, Instant)>,
+}
+
+/// The last event that a pod got about the volume.
+pub struct Warning {
+    pub pod: PodId,
+    pub problem: Problem,
+    pub sent: Instant,
+}
+
+impl Row {
+    /// An empty row is removed from the table.
+    pub fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                publication: None, device: None, disk_use: None, reattachment: None, attempt: None, updater: None,
+                redactor: None, is_unhealthy: false, last_error: None, unmount_error: None, stuck_device: None,
+                stuck_detach: None, release_failures: None,
+                is_inherited: _, last_warning: _, released_detaches,
+            } if released_detaches.is_empty()
+        )
+    }
+}
+
+/// A kind of record that has a field in [`Row`].
+pub trait RowRecord: Record {
+    fn field(row: &mut Row) -> &mut Option<Box<Self>>;
+}
+
+impl RowRecord for Publication {
+    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+        &mut row.publication
+    }
+}
+
+impl RowRecord for Device {
+    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+        &mut row.device
+    }
+}
+
+impl RowRecord for DiskUse {
+    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+        &mut row.disk_use
+    }
+}
+
+impl RowRecord for Reattachment {
+    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+        &mut row.reattachment
+    }
+}

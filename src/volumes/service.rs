@@ -1,0 +1,318 @@
+//! Provides the entry points for work on volumes. A request that changes a volume takes the
+//! volume's lock, and runs as a job that outlives the request.
+
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+
+use flexor_api::{DRIVER_ATTRIBUTE, Operation, PersistentVolumeRef};
+use tokio::runtime::Handle;
+use tracing::Instrument;
+
+use super::{
+    backend::Backends,
+    context::Context,
+    entry::{Entry, Summary, Type},
+    error::{Shared, VolumeError},
+    flex::{
+        FlexBackend, {self},
+    },
+    jobs::Jobs,
+    kubelet_volume_data::belongs_to_another_driver,
+    listing,
+    live::{LiveBackend, LiveSettings},
+    native,
+    orphans::clean_up_orphans,
+    rebuild::{find_or_rebuild, rebuild_all},
+    release,
+    request::{Plugin, Publish},
+    selection::Selection,
+    stuck,
+};
+use crate::{
+    cluster::pod::PodId,
+    host::{HostError, files, memory, mount::Usage, off_thread},
+    protocol::reports::ShimResult,
+    state::{
+        layout::{Layout, Target},
+        volume::Publication,
+    },
+    support::{describe, sha256_hex},
+    telemetry::operation::logged,
+};
+
+const TRIM_DELAY: Duration = Duration::from_secs(2);
+
+pub struct Volumes {
+    cx: Arc<Context>,
+    backends: Arc<Backends>,
+    flex_jobs: Jobs<()>,
+    live_jobs: Jobs<()>,
+    measurements: Jobs<Option<(Usage, Usage)>>,
+}
+
+impl Volumes {
+    /// Takes over the volumes that are on the node. It needs no API server.
+    ///
+    /// Work on flex volumes starts processes and reads the mount table. That work runs on
+    /// `flex_worker`, so that it does not delay updates to live volumes.
+    pub fn start(
+        cx: Context,
+        live: LiveSettings,
+        flex_worker: Handle,
+    ) -> Result<Arc<Self>, HostError> {
+        files::create_folders(&cx.layout.locks(), 0o700)?;
+        let cx = Arc::new(cx);
+        let live = LiveBackend::new(cx.clone(), live);
+        let backends = Arc::new(Backends {
+            flex: Box::new(FlexBackend(cx.clone())),
+            live: Box::new(live.clone()),
+        });
+        rebuild_all(&cx, &backends);
+        live.resume_all();
+        listing::export_metrics(&cx);
+        cx.budget.export_metrics();
+        flex_worker.spawn(clean_up_orphans(cx.clone(), backends.clone()));
+        flex_worker.spawn(flex::watch_health(cx.clone()));
+        let volumes = Arc::new(Self {
+            cx,
+            backends,
+            flex_jobs: Jobs::new(flex_worker.clone()),
+            live_jobs: Jobs::new(Handle::current()),
+            measurements: Jobs::new(flex_worker),
+        });
+        tokio::spawn(volumes.clone().trim_after_changes());
+        Ok(volumes)
+    }
+
+    /// Returns free heap memory to the system after jobs end. A burst of mounts needs more memory
+    /// than the volumes do afterwards.
+    async fn trim_after_changes(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TRIM_DELAY).await;
+            memory::trim_heap();
+            tokio::select! {
+                () = self.flex_jobs.result_delivered() => {}
+                () = self.live_jobs.result_delivered() => {}
+            }
+        }
+    }
+
+    fn jobs_of(&self, plugin: Plugin) -> &Jobs<()> {
+        if plugin == Plugin::Live {
+            &self.live_jobs
+        } else {
+            &self.flex_jobs
+        }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.cx.layout
+    }
+
+    /// Returns the paths of the record files that a newer Flexor wrote.
+    pub fn newer_records(&self) -> &BTreeSet<PathBuf> {
+        self.cx.table.newer_records()
+    }
+
+    pub fn list(&self) -> Vec<Entry> {
+        listing::list(&self.cx)
+    }
+
+    pub async fn publish(self: &Arc<Self>, plugin: Plugin, request: Publish) -> Shared<()> {
+        let target = self.cx.layout.target(&request.target)?;
+        let kind = if plugin == Plugin::Live {
+            Type::Live
+        } else {
+            Type::Flex
+        };
+        let pod = PodId {
+            uid: target.pod_uid.clone(),
+            ..request.context.pod.clone()
+        };
+        let driver = request.attributes.get(DRIVER_ATTRIBUTE).cloned();
+        let entry = Entry {
+            driver,
+            ..Entry::new(pod, &target.name, kind, &target.path)
+        };
+        let (volumes, span) = (self.clone(), entry.span());
+        let job = format!("publish {}", sha256_hex(format!("{request:?}")));
+        let publish = async move {
+            let attempt = Summary {
+                entry,
+                lock_key: request.volume_id.clone(),
+            };
+            volumes.cx.table.with_row(&target.path, |row| {
+                row.attempt = Some(Box::new(attempt.clone()))
+            });
+            let outcome = logged(
+                "publish",
+                volumes.publish_with_lock(plugin, &request, &target),
+            )
+            .await;
+            volumes
+                .cx
+                .table
+                .end_attempt(attempt, outcome.as_ref().err().map(|error| describe(error)));
+            outcome
+        };
+        self.jobs_of(plugin)
+            .run(job, publish)
+            .instrument(span)
+            .await
+    }
+
+    async fn publish_with_lock(
+        &self,
+        plugin: Plugin,
+        request: &Publish,
+        target: &Target,
+    ) -> Result<(), VolumeError> {
+        request.check(plugin, target)?;
+        let _lock = self.cx.locks.take(&request.volume_id).await;
+        let earlier = find_or_rebuild(&self.cx, &self.backends, &request.volume_id, target, plugin);
+        self.cx.table.mark_wanted(&target.path);
+        if earlier.as_ref().is_some_and(|other| {
+            other.volume_id != request.volume_id || Plugin::of(&other.kind) != plugin
+        }) {
+            return Err(VolumeError::Incompatible);
+        }
+        self.backends
+            .get(plugin)
+            .publish(request, target, earlier)
+            .await
+    }
+
+    pub async fn unpublish(
+        self: &Arc<Self>,
+        plugin: Plugin,
+        volume_id: String,
+        target: &str,
+    ) -> Shared<()> {
+        let target = self.cx.layout.target(target)?;
+        let span = match self.cx.table.get(&target.path) {
+            Some(publication) => listing::recorded(publication).entry.span(),
+            None => tracing::info_span!("volume", pod_uid = target.pod_uid, volume = target.name),
+        };
+        let (volumes, job) = (self.clone(), format!("unpublish {volume_id} {target:?}"));
+        let unpublish = async move {
+            volumes
+                .unpublish_with_lock(plugin, &volume_id, &target)
+                .await
+        };
+        self.jobs_of(plugin)
+            .run(job, logged("unpublish", unpublish))
+            .instrument(span)
+            .await
+    }
+
+    async fn unpublish_with_lock(
+        &self,
+        plugin: Plugin,
+        volume_id: &str,
+        target: &Target,
+    ) -> Result<(), VolumeError> {
+        let (cx, backends) = (&*self.cx, &*self.backends);
+        let _lock = cx.locks.take(volume_id).await;
+        match find_or_rebuild(cx, backends, volume_id, target, plugin) {
+            // Another volume uses this target, so there is nothing to unpublish.
+            Some(other) if other.volume_id != volume_id => Ok(()),
+            Some(publication) => stuck::remove_and_report(cx, backends, publication).await,
+            // The mount belongs to another CSI driver, so it must not be removed here.
+            None if belongs_to_another_driver(cx, target, plugin) => Ok(()),
+            None => backends
+                .get(plugin)
+                .clear_target(&target.path)
+                .await
+                .map(|()| cx.table.forget(&target.path)),
+        }
+    }
+
+    pub async fn unstage(&self, volume_id: String) -> Shared<()> {
+        let (cx, job) = (self.cx.clone(), format!("unstage {volume_id}"));
+        let unstage = async move {
+            let _lock = cx.locks.take(&volume_id).await;
+            flex::release_devices_of(&cx, &volume_id).await
+        };
+        self.flex_jobs.run(job, unstage).await
+    }
+
+    /// Returns the usage in bytes and in inodes, or `None` if the driver does not have
+    /// `supportsMetrics`.
+    pub async fn usage(&self, volume_id: &str, path: &str) -> Shared<Option<(Usage, Usage)>> {
+        let (Publication { target, .. }, volume) = flex::find_published(&self.cx, volume_id, path)?;
+        if !volume
+            .driver
+            .pinned
+            .is_some_and(|pinned| pinned.capabilities.supports_metrics)
+        {
+            return Ok(None);
+        }
+        // This runs as a job, so that a dead mount blocks only one thread, however often the
+        // kubelet asks.
+        let job = target.to_string_lossy().into_owned();
+        self.measurements
+            .run(job, async move {
+                Ok(Some(
+                    off_thread(move || flex::measure(target, volume.is_block)).await?,
+                ))
+            })
+            .await
+    }
+
+    pub async fn expand(&self, volume_id: String, path: String, new_bytes: i64) -> Shared<()> {
+        let (cx, job) = (self.cx.clone(), format!("expand {volume_id} {new_bytes}"));
+        let expand = async move {
+            let _lock = cx.locks.take(&volume_id).await;
+            flex::expand(&cx, &volume_id, &path, new_bytes).await
+        };
+        self.flex_jobs.run(job, expand).await
+    }
+
+    /// Makes an attach, detach or expand call for the controller. For an attach, returns the
+    /// device.
+    pub async fn perform(&self, operation: &Operation) -> Result<String, VolumeError> {
+        let PersistentVolumeRef {
+            name,
+            driver,
+            namespace,
+            ..
+        } = &operation.volume;
+        let span = tracing::info_span!(
+            "volume",
+            namespace,
+            volume = name,
+            driver,
+            node = operation.node
+        );
+        let action = format!("{:?}", operation.action).to_lowercase();
+        logged(&action, flex::perform(&self.cx, operation))
+            .instrument(span)
+            .await
+    }
+
+    /// Forgets an operation that the controller no longer asks for.
+    pub fn forget_operation(&self, id: &str) {
+        stuck::forget_operation(&self.cx, id);
+    }
+
+    /// Removes a stuck volume from the node even if its driver refuses.
+    pub async fn release(&self, selection: &Selection) -> Shared<Entry> {
+        let entry = selection.pick(self.list()).map_err(VolumeError::from)?;
+        let (cx, backends, chosen) = (self.cx.clone(), self.backends.clone(), entry.clone());
+        let release = async move { release::release(&cx, &backends, &chosen).await };
+        self.flex_jobs
+            .run(format!("release {:?}", entry.target), release)
+            .instrument(entry.span())
+            .await
+            .map(|()| entry)
+    }
+
+    /// Completes when an administrator next releases a volume. A failed detach may succeed after
+    /// that.
+    pub fn next_release(&self) -> impl Future<Output = ()> {
+        self.cx.released.notified()
+    }
+
+    pub fn record_shim_call(&self, verdict: ShimResult) {
+        native::record_shim_call(&self.cx, verdict);
+    }
+}
