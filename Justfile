@@ -6,7 +6,7 @@ default:
 demo:
     scripts/demo
 
-# Run every test, or those whose names hold one of the arguments
+# Run the tests; or those whose names hold one of the arguments; or with `vm`, the virtual machine's
 test *names:
     scripts/test {{names}}
 
@@ -39,9 +39,9 @@ soak seconds="900" seed="1":
 bench *parts:
     scripts/bench {{parts}}
 
-# Feed mutated input to each parser for this long
-fuzz seconds="60":
-    FLEXOR_FUZZ_SECONDS={{seconds}} cargo test --lib survives_mutation -- --nocapture
+# Run each fuzz target, or the named ones, for this long
+fuzz seconds="300" *targets:
+    scripts/fuzz {{seconds}} {{targets}}
 
 # Take the local cluster down
 down:

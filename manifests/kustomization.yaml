@@ -14,4 +14,4 @@ images:
 - name: flexor
   # Name your own. No registry can have this name, so nodes never pull a stranger's image and run it as root.
   newName: flexor.invalid/flexor
-  newTag: 0.1.0
+  newTag: 0.2.0

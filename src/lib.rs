@@ -7,6 +7,8 @@ mod cluster;
 mod controller;
 mod csi;
 mod drivers;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod host;
 mod protocol;
 mod shim;

@@ -10,3 +10,5 @@
 . "$SOURCE/lib/node-disk.sh"
 . "$SOURCE/lib/node-init.sh"
 . "$SOURCE/lib/nodes.sh"
+. "$SOURCE/lib/vm.sh"
+. "$SOURCE/lib/vm-disks.sh"

@@ -9,6 +9,12 @@ check_programs() { # KIND...
     containerd-shim-runc-v2 ctr runc busybox nginx curl ip jq losetup nsenter openssl setpriv unshare; do
     type -P "$program" >/dev/null || die "$program is missing; run scripts/tools"
   done
+  if [[ " $* " == *" vm "* ]]; then
+    [[ $(uname -m) == x86_64 ]] || die "a 'vm' node needs an amd64 machine, since it runs the machine's kubelet and images"
+    for program in debootstrap mkfs.ext4 qemu-img qemu-system-x86_64 socat ssh; do
+      type -P "$program" >/dev/null || die "$program is missing; run scripts/tools $program"
+    done
+  fi
   [[ " $* " != *" systemd "* || -x /lib/systemd/systemd ]] || die "systemd is missing; run scripts/tools"
   cni_folder >/dev/null
 }
@@ -32,10 +38,11 @@ claim_folder() {
 cluster_up() { # KIND...
   local kind node image number=0
   (($#)) || set -- plain plain
-  for kind; do [[ $kind == plain || $kind == systemd ]] || die "a node is 'plain' or 'systemd', not '$kind'"; done
+  for kind; do [[ $kind =~ ^(plain|systemd|vm)$ ]] || die "a node is 'plain', 'systemd' or 'vm', not '$kind'"; done
   [[ $TIMEOUT_SCALE =~ ^[1-9][0-9]*$ ]] || die "LAB_TIMEOUT_SCALE must be a whole number above 0"
   check_programs "$@"
   check_locations
+  [[ " $* " != *" vm "* ]] || build_vm_image
   claim_folder
 
   create_lab_cgroups

@@ -57,7 +57,7 @@ read_node_layout() { # NODE
   KIND=$(<"$LAB/$1/kind")
   DISK=$LAB/$1/disk
   case $KIND in
-    plain)
+    plain | vm)
       KUBELET_ROOT=/var/lib/kubelet
       KUBELET_CONFIG=/var/lib/kubelet/config.yaml
       KUBELET_KUBECONFIG=/etc/kubernetes/kubelet.conf

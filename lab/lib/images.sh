@@ -56,7 +56,11 @@ build_images() {
 }
 
 # Through standard input, since a node may not see the archive's folder.
-import_image() { on "$1" ctr --namespace k8s.io images import - <"$2" >/dev/null; }
+import_image() { # NODE TAR
+  on "$1" ctr --namespace k8s.io images import - <"$2" >/dev/null
+  # containerd does not sync what it unpacks, so a power cut could leave an image of empty files.
+  ! is_vm "$1" || on "$1" sync
+}
 
 load_image() { # TAR
   local node

@@ -29,9 +29,9 @@ link_programs() { # NODE
 }
 
 write_runtime_config() { # NODE
-  local cni systemd_cgroup=false
-  cni=$(cni_folder)
-  [[ $KIND != systemd ]] || systemd_cgroup=true
+  local cni=/usr/lib/cni systemd_cgroup=true shares_kernel=false
+  [[ $KIND == vm ]] || cni=$(cni_folder) shares_kernel=true
+  [[ $KIND != plain ]] || systemd_cgroup=false
   write_file 644 "$DISK/etc/cni/net.d/lab.conflist" <<END
 {"cniVersion": "0.4.0", "name": "lab", "plugins": [{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
  "ipam": {"type": "host-local", "subnet": "$(pod_subnet "$1")"}}]}
@@ -42,7 +42,7 @@ version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "lab.local/pause:1"
-  restrict_oom_score_adj = true
+  restrict_oom_score_adj = $shares_kernel
   disable_apparmor = true
   cni.bin_dir = "$cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
@@ -63,16 +63,17 @@ featureGates: {${gates//,/, }}
 nodeLeaseDurationSeconds: 20
 nodeStatusUpdateFrequency: 4s
 failSwapOn: false
-oomScoreAdj: 0
-maxOpenFiles: $(ulimit -Hn)
 resolvConf: ""
 makeIPTablesUtilChains: false
 imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: 0%, imagefs.available: 0%}
 END
-  if [[ $KIND == systemd ]]; then
-    printf '%s\n' 'cgroupDriver: systemd' 'volumePluginDir: /var/lib/k8s/flex' >>"$DISK$KUBELET_CONFIG"
-  fi
+  {
+    [[ $KIND == plain ]] || echo 'cgroupDriver: systemd'
+    [[ $KIND != systemd ]] || echo 'volumePluginDir: /var/lib/k8s/flex'
+    # Only a node with its own kernel can be sure of the right to lower an OOM score and to raise a limit.
+    [[ $KIND == vm ]] || printf '%s\n' 'oomScoreAdj: 0' "maxOpenFiles: $(ulimit -Hn)"
+  } >>"$DISK$KUBELET_CONFIG"
 }
 
 install_units() {
@@ -84,7 +85,7 @@ create_node() { # NODE KIND
   write_file 644 "$LAB/$1/kind" <<<"$2"
   read_node_layout "$1"
   write_identity "$1"
-  link_programs "$1"
+  if [[ $KIND == vm ]]; then create_vm "$1"; else link_programs "$1"; fi
   write_runtime_config "$1"
   write_kubelet_config
   if [[ $KIND == systemd ]]; then

@@ -22,7 +22,7 @@ power_on() { # NODE
 has_mounted() { [[ -e /proc/$(init_pid "$1")/root/run/lab/mounted ]]; }
 
 wait_for_runtime() { # NODE
-  wait_for 30 has_mounted "$1"
+  if is_vm "$1"; then wait_for 120 on "$1" true; else wait_for 30 has_mounted "$1"; fi
   wait_for 60 on "$1" test -S /run/containerd/containerd.sock
 }
 
@@ -50,7 +50,7 @@ has_ended_on() { ! on "$1" test -e "/proc/$2"; }
 restart_kubelet() { # NODE
   local pid
   read_node_layout "$1"
-  if [[ $KIND == systemd ]]; then
+  if [[ $KIND != plain ]]; then
     on "$1" systemctl restart kubelet.service
   else
     pid=$(on "$1" cat /run/kubelet.pid)

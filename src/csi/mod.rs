@@ -12,6 +12,8 @@ mod sockets;
 mod status;
 
 pub use self::sockets::{Registered, deregister, serve};
+#[cfg(test)]
+pub use self::{identity::Identity, node::Node, proto::csi as messages};
 
 #[allow(clippy::all, dead_code, reason = "generated")]
 mod proto {

@@ -44,7 +44,8 @@ fn required(field: &str, value: &str) -> Result<(), Status> {
 
 fn access(capability: Option<VolumeCapability>) -> Result<(AccessType, Mode), Status> {
     let parts = capability
-        .and_then(|capability| Some((capability.access_type?, capability.access_mode?.mode())));
+        .and_then(|capability| Some((capability.access_type?, capability.access_mode?.mode())))
+        .filter(|(_, mode)| *mode != Mode::Unknown);
     parts.ok_or_else(|| {
         Status::invalid_argument("volume_capability is required, with an access type and mode")
     })
@@ -82,9 +83,12 @@ impl node_server::Node for Node {
         self.only_for_flex()?;
         required("volume_id", &request.volume_id)?;
         self.check_staging_path(&request.staging_target_path)?;
-        access(request.volume_capability)?;
+        let (access, _) = access(request.volume_capability)?;
         options::parse_attributes(request.volume_context)
             .map_err(|error| to_status(VolumeError::from(error)))?;
+        self.volumes
+            .check_stage(&request.volume_id, matches!(access, AccessType::Block(_)))
+            .map_err(to_status)?;
         Ok(NodeStageVolumeResponse {}.into())
     }
 
@@ -174,6 +178,11 @@ impl node_server::Node for Node {
         let capacity_bytes = request
             .capacity_range
             .map_or(0, |range| range.required_bytes);
+        if capacity_bytes < 0 {
+            return Err(Status::invalid_argument(
+                "required_bytes must not be negative",
+            ));
+        }
         self.volumes
             .expand(request.volume_id, request.volume_path, capacity_bytes)
             .await

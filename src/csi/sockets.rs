@@ -15,7 +15,7 @@ use tokio::{
     sync::{mpsc, watch},
 };
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{service::Routes, transport::Server};
+use tonic::{Status, service::Routes, transport::Server};
 
 use super::{
     identity::Identity,
@@ -140,6 +140,10 @@ impl Socket {
         let routes = Routes::from(
             routes
                 .into_axum_router()
+                .fallback(async || {
+                    Status::unimplemented("Flexor serves only CSI's Identity and Node services")
+                        .into_http::<axum::body::Body>()
+                })
                 .layer(axum::middleware::from_fn(intake::read_with_limit))
                 .layer(axum::middleware::from_fn_with_state(plugin, observe)),
         );

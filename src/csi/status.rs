@@ -8,9 +8,10 @@ use tonic::{Code, Status};
 
 use crate::{
     drivers::catalogue::CatalogueError,
+    host::disk::DiskError,
     protocol::{StepError, call::Fault},
     support::describe,
-    volumes::{ProjectionError, VolumeError},
+    volumes::{ProjectionError, VolumeError, request::RequestError},
 };
 
 pub fn to_status(error: impl Borrow<VolumeError>) -> Status {
@@ -21,6 +22,8 @@ pub fn to_status(error: impl Borrow<VolumeError>) -> Status {
 
 fn code(error: &VolumeError) -> Code {
     match error {
+        // The specification has this code for a capability that the volume does not support.
+        VolumeError::Request(RequestError::InlineBlock) => Code::FailedPrecondition,
         VolumeError::Path(_) | VolumeError::Request(_) | VolumeError::Options(_) => {
             Code::InvalidArgument
         }
@@ -60,14 +63,18 @@ fn flex_code(error: &StepError) -> Code {
         Call(error) if matches!(error.fault, Fault::TimedOut { .. }) => Code::DeadlineExceeded,
         Call(error) if matches!(error.fault, Fault::Overlapped) => Code::Aborted,
         Call(error) if matches!(error.fault, Fault::TooMany) => Code::ResourceExhausted,
+        // After any other code, the kubelet would start no pod with the volume until it has grown.
+        Disk(DiskError::NotGrown { .. }) => Code::FailedPrecondition,
         Call(_)
         | Host(_)
         | Disk(_)
         | NothingMounted { .. }
         | BrokenMount { .. }
         | NothingToBind => Code::Internal,
-        NoBlockDevice | MountOptionsRefused | InvalidFsType(_) => Code::InvalidArgument,
-        BlankAndReadOnly { .. }
+        InvalidFsType(_) => Code::InvalidArgument,
+        NoBlockDevice
+        | MountOptionsRefused
+        | BlankAndReadOnly { .. }
         | WrongContent { .. }
         | DeviceReadOnly
         | DeviceDead

@@ -1,7 +1,7 @@
 //! Reads block devices from sysfs, and asks the kernel whether a device is in use.
 
 use std::{
-    fs,
+    fs, io,
     os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
 };
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{During, HostError, files, mountinfo::Mount};
 
 const SYSFS: &str = "/sys/class/block";
+const NUMBERS: &str = "/sys/dev/block";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BlockDevice {
@@ -41,7 +42,7 @@ impl BlockDevice {
     /// `number` is written as `major:minor`.
     fn numbered(number: &str) -> Option<Self> {
         Self::named(files::name_of(
-            &fs::read_link(Path::new("/sys/dev/block").join(number)).ok()?,
+            &fs::read_link(Path::new(NUMBERS).join(number)).ok()?,
         ))
     }
 
@@ -61,6 +62,15 @@ impl BlockDevice {
             _ if mount.device.starts_with("0:") => None,
             _ => Self::numbered(&mount.device),
         }
+    }
+
+    /// Whether the disk of a mounted filesystem has been unplugged.
+    pub fn is_unplugged(mount: &Mount) -> bool {
+        // A btrfs filesystem may have several disks, and goes read-only when it has lost too many.
+        !mount.device.starts_with("0:")
+            && Path::new(NUMBERS).is_dir()
+            && fs::symlink_metadata(Path::new(NUMBERS).join(&mount.device))
+                .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     pub fn all() -> Vec<Self> {

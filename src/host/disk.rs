@@ -54,6 +54,15 @@ pub enum DiskError {
          apart: mount the copy writable once, which gives it an ID of its own"
     )]
     BtrfsCopy(String),
+    #[error(
+        "{device} has not grown: it has {bytes} bytes, and the claim asks for {wanted}. Enlarge the disk in \
+         its storage system, and then start the volume's pod again"
+    )]
+    NotGrown {
+        device: String,
+        bytes: u64,
+        wanted: i64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -157,6 +166,13 @@ impl Disks<'_> {
                 _ => Content::Unknown,
             },
         )
+    }
+
+    /// Removes the signature that an interrupted [`Self::format`] may have left.
+    pub async fn undo_unfinished_format(&self, device: &str) -> Result<(), DiskError> {
+        self.wait_for(device).await?;
+        let erase = superblock::erase_if_unfinished;
+        Ok(off_thread_within(SHORT_TIMEOUT, Path::new(device), erase).await?)
     }
 
     pub async fn format(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
@@ -274,6 +290,20 @@ impl Disks<'_> {
             Ok(used.is_some_and(|used| available.saturating_sub(used) >= UNUSED_END))
         };
         Ok(off_thread_within(SHORT_TIMEOUT, Path::new(device), compare).await?)
+    }
+
+    /// Fails if the device is nearer to a claim's old size than to its new one. The new size itself
+    /// would be too strict, because a partition table or a LUKS header takes a part of a disk.
+    pub async fn check_has_grown(&self, device: &str, old: i64, new: i64) -> Result<(), DiskError> {
+        let bytes = off_thread_within(SHORT_TIMEOUT, Path::new(device), size).await?;
+        if new > old && bytes.cast_signed() < old.midpoint(new) {
+            return Err(DiskError::NotGrown {
+                device: device.to_owned(),
+                bytes,
+                wanted: new,
+            });
+        }
+        Ok(())
     }
 
     /// Grows an ext2, ext3 or ext4 filesystem that nothing has mounted. `resize2fs` wants a full

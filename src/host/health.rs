@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use super::{
     HostError,
+    block_device::BlockDevice,
     mount::{
         State, {self},
     },
@@ -87,7 +88,7 @@ pub fn needs_probe(mount: &Mount) -> bool {
     !NEVER_PROBED.contains(&&*mount.fs_type)
 }
 
-/// Whether the mount table shows that the kernel has stopped this mount's filesystem.
+/// Whether the kernel has stopped this mount's filesystem. This reads only the mount table and sysfs.
 pub fn is_shut_down(mount: &Mount, table: &[Mount]) -> bool {
     let has = |option| mount.has_fs_option(option);
     // Older kernels, and btrfs, only make the filesystem read-only, while its first mount still
@@ -101,7 +102,9 @@ pub fn is_shut_down(mount: &Mount, table: &[Mount]) -> bool {
     };
     is_on_disk(mount)
         && (["abort", "emergency_ro", "shutdown"].into_iter().any(has)
-            || has("ro") && was_writable())
+            || has("ro") && was_writable()
+            // Older kernels stop ext4 on an unplugged disk with no sign in the mount table.
+            || BlockDevice::is_unplugged(mount))
 }
 
 /// Queries each filesystem, and so can hang. If there are several faults, a temporary one is
@@ -116,19 +119,21 @@ pub fn probe(mounts: &[Mount]) -> Result<Option<Fault>, HostError> {
     Ok(faults.into_iter().min_by_key(|fault| fault.is_dead()))
 }
 
-/// Returns the fault of the disk filesystems at or beneath the folder. Uses only the mount table
-/// and the kernel's caches.
+/// Returns the fault of the disk filesystems at or beneath the folder. These answer from memory, so
+/// this cannot hang.
 pub fn disk_fault(folder: &Path) -> Result<Option<Fault>, HostError> {
     let table = mountinfo::read()?;
     let mut mounts = table
         .iter()
         .filter(|mount| mount.point.starts_with(folder) && is_on_disk(mount));
-    let gives_errors = |mount: &Mount| {
-        mount.point == folder && matches!(mount::state(folder), Ok(State::Broken(_)))
-    };
-    Ok(mounts
-        .any(|mount| is_shut_down(mount, &table) || gives_errors(mount))
-        .then_some(Fault::ShutDown))
+    // A probe reaches the topmost mount, which may be of another kind.
+    let topmost = table.iter().rfind(|mount| mount.point == folder);
+    let gives_errors =
+        topmost.is_some_and(is_on_disk) && matches!(mount::probe(folder), Ok(State::Broken(_)));
+    Ok(
+        (gives_errors || mounts.any(|mount| is_shut_down(mount, &table)))
+            .then_some(Fault::ShutDown),
+    )
 }
 
 /// Returns the fault of the filesystems at or beneath the folder. Waits up to ten seconds for them
@@ -151,7 +156,7 @@ mod tests {
     fn mount(options: &str, fs_type: &str, fs_options: &str) -> Mount {
         let [options, fs_type, fs_options] = [options, fs_type, fs_options].map(str::to_owned);
         Mount {
-            device: "7:0".into(),
+            device: "0:7".into(),
             options,
             fs_type,
             fs_options,
@@ -177,6 +182,15 @@ mod tests {
         assert!(is_shut_down(&reader, &[device.clone(), reader.clone()]));
         let sub_path = device;
         assert!(!is_shut_down(&sub_path, &[reader, sub_path.clone()]));
+    }
+
+    #[test]
+    fn a_filesystem_whose_disk_has_gone_is_stopped() {
+        let table = [Mount {
+            device: "4095:1048575".into(),
+            ..mount("rw", "ext4", "rw")
+        }];
+        assert!(is_shut_down(&table[0], &table));
     }
 
     #[test]

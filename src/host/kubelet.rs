@@ -186,7 +186,7 @@ fn inspect(KubeletProcess { pid, command_line }: &KubeletProcess) -> Hints {
     )
 }
 
-fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path) -> Hints {
+pub fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path) -> Hints {
     let tidy = |path: &str| working_folder.join(path).components().collect::<PathBuf>();
     let path = |name| {
         flag(arguments, name)
@@ -227,7 +227,7 @@ fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path) -> 
 }
 
 /// The paths of a k3s node, from its config files. `None` on any other node.
-fn from_k3s(root: &Path) -> Option<Hints> {
+pub fn from_k3s(root: &Path) -> Option<Hints> {
     root.join(K3S_KUBECONFIG).exists().then_some(())?;
     let main = root.join(K3S_CONFIG);
     let mut given: Vec<String> = vec![];

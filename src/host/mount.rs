@@ -1,10 +1,15 @@
 //! Mounts and unmounts filesystems. Paths must be canonical, and any function here may block on a
 //! dead filesystem.
 
-use std::{ffi::CString, io, os::fd::AsFd, path::Path};
+use std::{
+    ffi::CString,
+    fs, io,
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+};
 
 use rustix::{
-    fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags},
+    fs::{AtFlags, CWD, Mode, OFlags, StatxFlags},
     io::Errno,
     mount::{MountFlags, MountPropagationFlags as Propagation, UnmountFlags},
 };
@@ -17,6 +22,7 @@ pub enum State {
     NotMounted,
     Mounted,
     /// Mounted, but the filesystem answers with an error, as FUSE does once its daemon has died.
+    /// Only [`probe`] finds this.
     Broken(Errno),
 }
 
@@ -26,57 +32,48 @@ impl State {
     }
 }
 
-/// Returns the path's mount state from the kernel's caches alone. A stalled filesystem is reported
-/// as `Mounted`.
+/// Returns the path's mount state without a call to a filesystem that is mounted there. A stalled or
+/// dead filesystem is reported as `Mounted`.
+///
+/// A `stat` cannot do that. CIFS waits for its server even when it is asked for cached attributes.
 pub fn state(path: &Path) -> Result<State, HostError> {
-    inspect(path, AtFlags::STATX_DONT_SYNC)
-}
-
-/// Like [`state`], but asks the filesystem itself, and so can hang.
-pub fn probe(path: &Path) -> Result<State, HostError> {
-    inspect(path, AtFlags::STATX_FORCE_SYNC)
-}
-
-fn inspect(path: &Path, sync: AtFlags) -> Result<State, HostError> {
-    let flags = sync | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    let mounted = match rustix::fs::statx(CWD, path, flags, StatxFlags::TYPE) {
-        Ok(stat)
-            if stat
-                .stx_attributes_mask
-                .contains(StatxAttributes::MOUNT_ROOT) =>
-        {
-            stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
-        }
-        // Kernels before 5.8 lack the attribute. Use the mount table, because comparing devices
-        // would miss a bind mount within one filesystem.
-        Ok(_) => mountinfo::at(path)?.is_some(),
-        // The path really is missing: the error did not come from a mounted filesystem. This check
-        // avoids reading the mount table for each new volume.
-        Err(Errno::NOENT) if has_no_entry(path) => return Ok(State::Missing),
-        Err(errno) => {
-            return match (mountinfo::at(path)?, errno) {
-                // FUSE denies even root access to another user's mount. That is not a fault.
-                (Some(_), Errno::ACCESS) => Ok(State::Mounted),
-                (Some(_), _) => Ok(State::Broken(errno)),
-                (None, Errno::NOENT) => Ok(State::Missing),
-                (None, _) => Err(errno).during("inspect", path),
-            };
-        }
+    let differs = || -> io::Result<bool> {
+        let own = mount_id(path, OFlags::NOFOLLOW)?;
+        path.parent().map_or(Ok(true), |parent| {
+            Ok(mount_id(parent, OFlags::empty())? != own)
+        })
     };
-    Ok(if mounted {
-        State::Mounted
-    } else {
-        State::NotMounted
-    })
+    match differs() {
+        Ok(true) => Ok(State::Mounted),
+        Ok(false) => Ok(State::NotMounted),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(State::Missing),
+        // The path lies inside another mount, which is dead or denies access.
+        Err(_) if mountinfo::at(path)?.is_some() => Ok(State::Mounted),
+        Err(error) => Err(error).during("inspect", path),
+    }
 }
 
-/// Whether the path does not exist. `O_PATH` does not query a filesystem that is mounted there.
-fn has_no_entry(path: &Path) -> bool {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    matches!(
-        rustix::fs::open(path, flags, Mode::empty()),
-        Err(Errno::NOENT)
-    )
+/// Returns the line of `/proc` that identifies the mount on which a path lies. `O_PATH` does not
+/// open the file.
+fn mount_id(path: &Path, flags: OFlags) -> io::Result<String> {
+    let file = rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    // The caller must not take a missing /proc for a missing path.
+    let details = fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()))
+        .map_err(io::Error::other)?;
+    let line = details.lines().find(|line| line.starts_with("mnt_id:"));
+    Ok(line.ok_or(io::ErrorKind::Unsupported)?.to_owned())
+}
+
+/// Like [`state`], but also asks the filesystem itself, and so can hang.
+pub fn probe(path: &Path) -> Result<State, HostError> {
+    let flags = AtFlags::STATX_FORCE_SYNC | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+    // NFS answers from memory if it is asked for the type alone.
+    let answer = rustix::fs::statx(CWD, path, flags, StatxFlags::TYPE | StatxFlags::MODE);
+    Ok(match (state(path)?, answer) {
+        // FUSE denies even root access to another user's mount. That is not a fault.
+        (State::Mounted, Err(errno)) if errno != Errno::ACCESS => State::Broken(errno),
+        (state, _) => state,
+    })
 }
 
 /// Mounts a tmpfs with `nodev` and `nosuid`, and with `noswap` if the kernel supports it. `label`

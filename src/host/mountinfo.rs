@@ -86,7 +86,7 @@ pub fn of_process(pid: i32) -> Vec<Mount> {
         .unwrap_or_default()
 }
 
-fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result<Vec<Mount>> {
+pub fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result<Vec<Mount>> {
     let mounts = table
         .split(b'\n')
         .map(|line| line.map(|line| parse_line(&line).filter(&wanted)));
@@ -172,18 +172,6 @@ mod tests {
     #[test]
     fn the_real_table_has_a_root() {
         assert!(at(Path::new("/")).unwrap().is_some());
-    }
-
-    #[test]
-    fn the_parser_survives_mutation() {
-        let line = b"36 35 98:0 /a//deleted /my\\040disk\\134 rw,nosuid shared:1 master:2 - fuse.x /dev/a rw,a=b\n";
-        crate::support::mutation::survives("mountinfo", &[line], |bytes| {
-            // A damaged line must not affect the next line.
-            assert_eq!(
-                parse(&[bytes, b"\n", line].concat()).last(),
-                parse(line).last()
-            );
-        });
     }
 
     proptest! {

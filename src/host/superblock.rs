@@ -1,11 +1,20 @@
-//! Reads a filesystem's size from its superblock, to tell whether the filesystem fills its device.
+//! Reads a filesystem's superblock, to tell whether the filesystem fills its device, and whether
+//! mkfs finished it.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
 
 use super::{During, HostError};
 
 const EXT_OFFSET: usize = 1024;
 const EXT_64_BIT_FEATURE: u32 = 0x80;
+const XFS_MAGIC: &[u8] = b"XFSB";
+/// The offset of `sb_inprogress`.
+const XFS_IN_PROGRESS: usize = 126;
 const BTRFS_OFFSET: usize = 0x1_0000;
 /// Enough of the start of a device to hold any of the superblocks.
 const READ_BYTES: u64 = 0x1_1000;
@@ -17,6 +26,28 @@ pub fn filesystem_size(device: &Path, fs_type: &str) -> Result<Option<u64>, Host
         .and_then(|file| file.take(READ_BYTES).read_to_end(&mut start))
         .during("read", device)?;
     Ok(parse(&start, fs_type))
+}
+
+/// Erases the superblock of an xfs filesystem that mkfs did not finish, and leaves any other alone.
+///
+/// mkfs writes the signature of ext4 and btrfs last. It writes that of xfs first, with a flag that it
+/// clears at the end. The kernel never mounts a filesystem with that flag, so it holds no data.
+pub fn erase_if_unfinished(device: &Path) -> Result<(), HostError> {
+    let mut sector = [0; 512];
+    File::open(device)
+        .and_then(|mut file| file.read_exact(&mut sector))
+        .during("read", device)?;
+    if !sector.starts_with(XFS_MAGIC) || sector[XFS_IN_PROGRESS] == 0 {
+        return Ok(());
+    }
+    // The exclusive open fails if mkfs still runs on the device.
+    let exclusive = File::options()
+        .write(true)
+        .custom_flags(libc::O_EXCL)
+        .open(device);
+    exclusive
+        .and_then(|mut file| file.write_all(&[0; 512]).and_then(|()| file.sync_all()))
+        .during("erase an unfinished filesystem on", device)
 }
 
 fn parse(start: &[u8], fs_type: &str) -> Option<u64> {
@@ -73,12 +104,23 @@ mod tests {
                 .unwrap();
             assert!(made.status.success(), "{made:?}");
             image.as_file().set_len(mebibytes << 21).unwrap();
+            erase_if_unfinished(image.path()).unwrap();
             assert_eq!(
                 filesystem_size(image.path(), fs_type).unwrap(),
                 Some(mebibytes << 20),
                 "{fs_type}"
             );
         }
+    }
+
+    #[test]
+    fn an_xfs_superblock_that_is_in_progress_is_erased() {
+        let mut image = tempfile::NamedTempFile::new().unwrap();
+        let mut content = [XFS_MAGIC, &[1; 1020]].concat();
+        image.write_all(&content).unwrap();
+        erase_if_unfinished(image.path()).unwrap();
+        content[..512].fill(0);
+        assert_eq!(std::fs::read(image.path()).unwrap(), content);
     }
 
     proptest! {

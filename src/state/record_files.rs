@@ -140,7 +140,6 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::support::mutation;
 
     const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-v1");
 
@@ -185,23 +184,5 @@ mod tests {
         assert_round_trips::<Device>(&mut records);
         assert_round_trips::<Reattachment>(&mut records);
         assert_round_trips::<DiskUse>(&mut records);
-    }
-
-    #[test]
-    fn the_decoder_survives_mutation() {
-        fn round_trip<R: Record + PartialEq>(bytes: &[u8]) {
-            if let Ok(record) = format::decode::<R>(bytes) {
-                assert!(format::decode::<R>(&format::encode(&record).unwrap()).unwrap() == record);
-            }
-        }
-        let samples = [fixtures::<Publication>(), fixtures::<Device>()].concat();
-        mutation::survives(
-            "records",
-            &samples.iter().map(Vec::as_slice).collect::<Vec<_>>(),
-            |bytes| {
-                round_trip::<Publication>(bytes);
-                round_trip::<Device>(bytes);
-            },
-        );
     }
 }

@@ -3,8 +3,6 @@
 mod backoff;
 mod fail_point;
 mod locks;
-#[cfg(test)]
-pub mod mutation;
 mod task;
 mod text;
 

@@ -3,6 +3,8 @@
 
 mod attaching;
 mod cluster;
+#[cfg(feature = "privileged-tests")]
+mod csi;
 mod downloads;
 #[cfg(feature = "privileged-tests")]
 mod flex_volumes;

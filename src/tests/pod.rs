@@ -20,7 +20,7 @@ pub fn private_cluster() -> Cluster {
 
 pub struct Pod {
     api: MockApi,
-    id: PodId,
+    pub id: PodId,
     /// The folder of the pod's node.
     root: PathBuf,
 }

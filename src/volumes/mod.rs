@@ -24,6 +24,8 @@ mod service;
 mod stuck;
 mod table;
 
+#[cfg(any(test, fuzzing))]
+pub use self::live::{File, FilePath, Payload, Renderer};
 pub use self::{
     budget::Budget,
     context::Context,

@@ -226,6 +226,16 @@ impl Volumes {
         }
     }
 
+    /// Fails if pods have the volume as a filesystem and it is asked for as a block device, or the
+    /// other way round.
+    pub fn check_stage(&self, volume_id: &str, is_block: bool) -> Result<(), VolumeError> {
+        let others = flex::mounted_publications(&self.cx, volume_id);
+        match others.iter().all(|(_, other)| other.is_block == is_block) {
+            true => Ok(()),
+            false => Err(VolumeError::Incompatible),
+        }
+    }
+
     pub async fn unstage(&self, volume_id: String) -> Shared<()> {
         let (cx, job) = (self.cx.clone(), format!("unstage {volume_id}"));
         let unstage = async move {

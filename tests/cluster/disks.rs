@@ -10,7 +10,7 @@ pub fn grow(case: &Case, pod: &Pod, claim: &str, size: &str) {
     });
 }
 
-fn grow_until(
+pub fn grow_until(
     case: &Case,
     pod: &Pod,
     claim: &str,

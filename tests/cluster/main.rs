@@ -32,3 +32,4 @@ mod rollout;
 mod runner;
 mod sources;
 mod supervised;
+mod virtual_machine;

@@ -79,7 +79,7 @@ pub struct OperationResult {
     pub error: Option<String>,
 }
 
-/// The node_settings about a PersistentVolume that a node needs and CSI requests leave out. They are stored
+/// The settings about a PersistentVolume that a node needs and CSI requests leave out. They are stored
 /// in the VolumeAttachment's `attachmentMetadata`, which the kubelet passes on as the publish
 /// context.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,6 +1,6 @@
 //! Fetches one file from a web server or from an OCI image.
 
-mod archive;
+pub mod archive;
 mod error;
 mod login;
 mod registry;

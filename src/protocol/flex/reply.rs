@@ -281,24 +281,6 @@ mod tests {
         );
     }
 
-    #[test]
-    fn the_reader_survives_mutation() {
-        let samples: [&[u8]; 3] = [
-            br#"warning: {x} {"Status":"Success","capabilities":{"attach":false},"device":"/dev/a","attached":null}"#,
-            br#"{"status":"Failure","message":"said {"status":"Success"} \u00e9\ud83d\ude00"}"#,
-            b"{\n  \"status\": \"Not supported\"\n}\n[1e999]",
-        ];
-        crate::support::mutation::survives("driver replies", &samples, |bytes| {
-            let (stdout, stderr) =
-                bytes.split_at(bytes.len() * usize::from(bytes.first().unwrap_or(&0) % 4) / 3);
-            let [stdout, stderr] = [stdout, stderr].map(String::from_utf8_lossy);
-            find(&stdout, &stderr, false);
-            // Whatever came before, a clean last line decides.
-            let reply = find(&format!("{stdout}\n\u{1}\n{SUCCESS}"), &stderr, true);
-            assert_eq!(reply.unwrap().unwrap().status, Status::Success);
-        });
-    }
-
     proptest! {
         #![proptest_config(crate::support::seeded(1000))]
         #[test]

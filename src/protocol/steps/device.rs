@@ -71,21 +71,26 @@ pub async fn expand_filesystem(
     // Flexor grows only the volume's own disk. That excludes FUSE and network filesystems, and the
     // node's filesystem under a bind-mounted folder. The check has a timeout, because the source of
     // a FUSE mount may be any path, even one that never answers.
-    let is_own_disk = move |mounted: &Path| {
+    let own_disk = move |mounted: &Path| {
         let Some(mount) = mountinfo::at(mounted)? else {
-            return Ok(false);
+            return Ok(None);
         };
         let is_disk = mount
             .source
             .metadata()
             .is_ok_and(|source| source.file_type().is_block_device());
         let is_named = || mount.source.canonicalize().ok() == Path::new(&named).canonicalize().ok();
-        Ok(is_disk && !named.is_empty() && (mount.root == Path::new("/") || is_named()))
+        let is_own = is_disk && !named.is_empty() && (mount.root == Path::new("/") || is_named());
+        Ok(is_own.then(|| mount.source.to_string_lossy().into_owned()))
     };
     if driver.call(call).await?.is_none()
-        && off_thread_within(driver.settings().timeout, mounted, is_own_disk).await?
+        && let Some(disk) = off_thread_within(driver.settings().timeout, mounted, own_disk).await?
     {
         driver.disks().grow(mounted).await?;
+        driver
+            .disks()
+            .check_has_grown(&disk, sizes.old, sizes.new)
+            .await?;
     }
     Ok(())
 }

@@ -36,7 +36,7 @@ pub async fn mount(
 ) -> Result<(), StepError> {
     // Some drivers replace the folder with a symlink. After a reboot that link may still exist,
     // with its target missing.
-    if folder.symlink_metadata().is_err() {
+    if mount::state(folder)? == State::Missing {
         files::create_folders(folder, 0o750)?;
     }
     let call = Call::Mount {

@@ -219,6 +219,9 @@ async fn format_and_mount(
     // Two volumes may name one device, and must not both find it blank.
     let resolved = files::resolve(path.as_ref()).await.unwrap_or(path.into());
     let _lock = cx.locks.take(&format!("\0{resolved:?}")).await;
+    if device.progress.is_formatting {
+        driver.disks().undo_unfinished_format(path).await?;
+    }
     // If Flexor's own format was interrupted, any data without a signature is left over from that
     // format.
     let plan = steps::plan_filesystem(

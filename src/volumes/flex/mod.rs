@@ -25,6 +25,6 @@ pub use self::{
     inline_device::{is_retry_due, release_inline_device},
     operations::perform,
     rebuild::{rebuild_devices, targets_with_folders},
-    resize::{expand, find_published, measure},
+    resize::{expand, find_published, measure, mounted_publications},
     unpublish::release_devices_of,
 };

@@ -15,7 +15,7 @@ use crate::{
     host::{
         HostError, disk,
         mount::{
-            Usage, {self},
+            State, Usage, {self},
         },
         off_thread_within,
     },
@@ -32,7 +32,7 @@ pub fn find_published(
     volume_id: &str,
     path: &str,
 ) -> Result<(Publication, FlexVolume), VolumeError> {
-    let (layout, missing) = (&cx.layout, || VolumeError::NotFound(volume_id.to_owned()));
+    let layout = &cx.layout;
     let target = layout.target(path).ok().map(|target| target.path);
     let is_staging =
         path.contains("/plugins/kubernetes.io/csi/") && layout.check_staging_path(path).is_ok();
@@ -41,14 +41,26 @@ pub fn find_published(
             .as_ref()
             .map_or(is_staging, |target| *target == found.target)
     };
-    let found = cx.table.find(|found: &Publication| {
-        found.volume_id == volume_id && found.phase == Phase::Ready && is_selected(found)
-    });
-    let publication = found.into_iter().next().ok_or_else(missing)?;
-    let Kind::Flex(volume) = publication.kind.clone() else {
-        return Err(missing());
-    };
-    Ok((publication, *volume))
+    let mut found = mounted_publications(cx, volume_id).into_iter();
+    found
+        .find(|(publication, _)| is_selected(publication))
+        .ok_or_else(|| VolumeError::NotFound(volume_id.to_owned()))
+}
+
+/// Returns the publications of a flex volume that are mounted now. A record alone proves nothing,
+/// because it outlives a reboot.
+pub fn mounted_publications(cx: &Context, volume_id: &str) -> Vec<(Publication, FlexVolume)> {
+    let recorded = cx
+        .table
+        .find(|found: &Publication| found.volume_id == volume_id && found.phase == Phase::Ready);
+    recorded
+        .into_iter()
+        .filter(|found| mount::state(&found.target).is_ok_and(State::is_mount))
+        .filter_map(|found| match found.kind.clone() {
+            Kind::Flex(volume) => Some((found, *volume)),
+            Kind::Live(_) => None,
+        })
+        .collect()
 }
 
 /// The caller holds the volume's lock.
@@ -80,7 +92,12 @@ async fn expand_on_node(
         .and_then(|device| device.progress.path)
         .unwrap_or_default();
     if volume.is_block {
-        return Ok(steps::grow_block(&*driver, &device, &device_folder).await?);
+        steps::grow_block(&*driver, &device, &device_folder).await?;
+        let old_bytes = claimed_size(cx, &publication.name).await.unwrap_or(0);
+        return Ok(driver
+            .disks()
+            .check_has_grown(&device, old_bytes, new_bytes)
+            .await?);
     }
     if !driver.settings().capabilities.requires_fs_resize {
         return Ok(());
@@ -117,7 +134,7 @@ async fn report_failed_resize(
 ) {
     cx.table.record_error(&publication.target, error);
     let message = format!(
-        "The volume {:?} cannot be grown on {}, and is tried again: {error}",
+        "The volume {:?} cannot be grown on {}: {error}",
         publication.name, cx.node
     );
     let claim = read_claim(cx, &publication.name)

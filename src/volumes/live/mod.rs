@@ -19,3 +19,9 @@ mod watches;
 mod writer;
 
 pub use self::{backend::LiveBackend, error::ProjectionError, projector::LiveSettings};
+#[cfg(any(test, fuzzing))]
+pub use self::{
+    path::FilePath,
+    payload::{File, Payload},
+    render::Renderer,
+};

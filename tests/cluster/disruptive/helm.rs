@@ -64,7 +64,7 @@ fn volumes_outlive_an_install_an_upgrade_and_an_uninstall_and_tenants_cannot_fil
         repository().display()
     ));
     let release = Release;
-    release.run("install", "--take-ownership --force-conflicts");
+    release.run("install", "--take-ownership --server-side=false");
     assert_edit_arrives("green");
 
     release.uninstall();

@@ -15,10 +15,10 @@ pub fn wait_for_rollout() {
 
 /// Applies the manifests with a component and extra agent settings. Dropping this value applies the
 /// default manifests again.
-struct Variant(String);
+pub struct Variant(String);
 
 impl Variant {
-    fn apply(component: &str, arguments: &[&str], proxy: &str) -> Self {
+    pub fn apply(component: &str, arguments: &[&str], proxy: &str) -> Self {
         let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base"))
             .unwrap();

@@ -96,11 +96,7 @@ fn a_node_that_is_lost_in_an_update_holds_its_slot_and_stops_being_ready_but_a_r
     );
     driver.edit(json!({"source": {"script": failing_script}, "rollout": {"maxUnavailable": 1}}));
     driver.reports("InitFailed");
-    // This image has no agent in it, so the container stays down.
-    let agent = text(&NODE1.agent()["metadata"]["name"]);
-    kubectl(&format!(
-        "set image -n flexor-system pod/{agent} agent=lab.local/busybox:1"
-    ));
+    NODE1.break_agent();
     assert_has(&driver.message("NodeLost"), "node1");
     becomes(
         || {

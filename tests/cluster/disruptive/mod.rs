@@ -9,10 +9,12 @@ mod isolation;
 mod kubelet;
 mod moving_log;
 mod node_faults;
+mod prometheus;
 mod ready_made;
 mod records;
 mod restarts;
 mod soak;
+mod upgrade;
 
 use crate::harness::{drivers::*, *};
 
@@ -31,10 +33,10 @@ fn fuse_driver(case: &Case) -> Driver<'_> {
 }
 
 /// Undoes a change to a node when dropped, whether the test passes or fails.
-struct Undo(Node, String);
+pub struct Undo(Node, String);
 
 impl Undo {
-    fn after(node: Node, change: &str, undo: &str) -> Self {
+    pub fn after(node: Node, change: &str, undo: &str) -> Self {
         node.run(change);
         Self(node, undo.to_owned())
     }

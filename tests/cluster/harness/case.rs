@@ -121,7 +121,8 @@ impl Case {
     #[track_caller]
     pub fn delete(&self, kind: &str, name: &str) {
         api::delete(kind, &self.name, name);
-        becomes(|| self.get(kind, name), Value::Null);
+        let remains = || (!self.get(kind, name).is_null()).then(|| (name, self.events(name)));
+        becomes(remains, None);
     }
 
     /// Returns each event about the object, as "reason: message".

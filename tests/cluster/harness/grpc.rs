@@ -45,23 +45,6 @@ pub fn node<T>(
     })
 }
 
-pub fn identity<T>(
-    node: Node,
-    driver: &str,
-    call: impl AsyncFnOnce(&mut proto::identity_client::IdentityClient<Channel>) -> Answer<T>,
-) -> T {
-    RUNTIME.block_on(async {
-        let channel = connect(node, driver).await.unwrap();
-        call(&mut proto::identity_client::IdentityClient::with_origin(
-            channel,
-            "http://localhost".parse().unwrap(),
-        ))
-        .await
-        .unwrap()
-        .into_inner()
-    })
-}
-
 /// Builds a publish request for a volume that the kubelet does not know. The target is in the
 /// folder of a real pod, so that the volume is not cleaned up as an orphan.
 pub fn request(pod: &Pod, name: &str, attributes: Value) -> NodePublishVolumeRequest {

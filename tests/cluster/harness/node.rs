@@ -2,13 +2,15 @@
 
 use std::{fs, path::PathBuf};
 
-use super::{Value, api, becomes, lab, lab_folder, text, try_lab, until};
+use super::{Value, api, becomes, kubectl, lab, lab_folder, text, try_lab, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Node {
     pub name: &'static str,
     pub kubelet_root: &'static str,
     pub plugin_folder: &'static str,
+    /// This process cannot open a virtual machine's files, and has to run commands to read them.
+    pub is_virtual: bool,
 }
 
 /// This node has kubeadm's default paths, and no systemd.
@@ -16,14 +18,22 @@ pub const NODE1: Node = Node {
     name: "node1",
     kubelet_root: "/var/lib/kubelet",
     plugin_folder: "/usr/libexec/kubernetes/kubelet-plugins/volume/exec",
+    is_virtual: false,
 };
 /// This node boots with systemd, and none of its paths is the default one.
 pub const NODE2: Node = Node {
     name: "node2",
     kubelet_root: "/var/lib/k8s/kubelet",
     plugin_folder: "/var/lib/k8s/flex",
+    is_virtual: false,
 };
 pub const NODES: [Node; 2] = [NODE1, NODE2];
+/// Under `scripts/test vm`, this node takes the place of `NODE2`.
+pub const VM: Node = Node {
+    name: "node2",
+    is_virtual: true,
+    ..NODE1
+};
 
 impl Node {
     pub fn try_run(&self, script: &str) -> Result<String, String> {
@@ -37,6 +47,7 @@ impl Node {
     }
 
     fn proc(&self) -> PathBuf {
+        assert!(!self.is_virtual);
         let identity = fs::read_to_string(lab_folder().join(self.name).join("init.pid")).unwrap();
         PathBuf::from("/proc").join(identity.split(' ').next().unwrap())
     }
@@ -48,10 +59,19 @@ impl Node {
     }
 
     pub fn read(&self, path: &str) -> Option<String> {
+        if self.is_virtual {
+            // The dot keeps the file's last newline from being trimmed.
+            let text = self.try_run(&format!("cat '{path}'; echo .")).ok()?;
+            return Some(text.strip_suffix('.')?.to_owned());
+        }
         fs::read_to_string(self.path(path)).ok()
     }
 
     pub fn list(&self, folder: &str) -> Vec<String> {
+        if self.is_virtual {
+            let names = self.run(&format!("[ ! -d '{folder}' ] || ls -A '{folder}'"));
+            return names.lines().map(str::to_owned).collect();
+        }
         let entries = fs::read_dir(self.path(folder))
             .into_iter()
             .flatten()
@@ -67,8 +87,11 @@ impl Node {
     pub fn mounts(&self, part: &str) -> Vec<String> {
         // The table shows the kubelet's root with its symlink resolved.
         let part = part.trim_start_matches(self.kubelet_root);
-        fs::read_to_string(self.proc().join("mountinfo"))
-            .unwrap()
+        let table = match self.is_virtual {
+            true => self.run("cat /proc/1/mountinfo"),
+            false => fs::read_to_string(self.proc().join("mountinfo")).unwrap(),
+        };
+        table
             .lines()
             .filter(|line| line.contains(part))
             .map(str::to_owned)
@@ -93,16 +116,12 @@ impl Node {
     /// Returns the mounts, records and Flexor folders that mention `name`, which is a pod's UID or
     /// a PersistentVolume's name.
     pub fn traces(&self, name: &str) -> Vec<String> {
-        let folders = ["pods", "inline"].map(|folder| format!("/var/lib/flexor/{folder}/{name}"));
-        [
-            self.mounts(name),
-            self.records(name),
-            folders
-                .into_iter()
-                .filter(|folder| self.path(folder).exists())
-                .collect(),
-        ]
-        .concat()
+        let folders = ["pods", "inline"].map(|folder| format!("/var/lib/flexor/{folder}"));
+        let folders = folders
+            .into_iter()
+            .filter(|folder| self.list(folder).iter().any(|entry| entry == name))
+            .map(|folder| format!("{folder}/{name}"));
+        [self.mounts(name), self.records(name), folders.collect()].concat()
     }
 
     pub fn agent(&self) -> Value {
@@ -167,6 +186,14 @@ impl Node {
                     && api::condition(new, "Ready")["status"] == "True"
             },
         );
+    }
+
+    /// Keeps the agent down until its pod is replaced, by giving the pod an image with no agent in it.
+    pub fn break_agent(&self) {
+        let pod = text(&self.agent()["metadata"]["name"]);
+        kubectl(&format!(
+            "set image -n flexor-system pod/{pod} agent=lab.local/busybox:1"
+        ));
     }
 
     /// Sends SIGKILL to the agent, which the test image starts again at once.

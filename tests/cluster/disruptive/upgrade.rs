@@ -1,0 +1,329 @@
+//! Upgrades from the first release, which `scripts/first-release` builds, while pods use every kind
+//! of volume and a rollout is half done.
+
+use std::{cell::Cell, fs, path::PathBuf};
+
+use super::{
+    installs::{reinstall, wait_for_rollout},
+    *,
+};
+use crate::{chart::helm, disks::wait_until_released, live::app_and_db};
+
+const OLD_TAG: &str = "0.1.0";
+const NEW_TAG: &str = env!("CARGO_PKG_VERSION");
+
+/// The flags of the first release that its manifests leave out, each with its default.
+const OLD_AGENT_FLAGS: [&str; 7] = [
+    "--state-dir=/var/lib/flexor",
+    "--live-volume-size=16Mi",
+    "--host-pid=1",
+    "--http-address=127.0.0.1:9847",
+    "--identity=node",
+    "--serve=all",
+    "--log-format=text",
+];
+
+fn first_release() -> PathBuf {
+    repository().join("target/first-release")
+}
+
+/// A cluster that has never had Flexor. Dropping it installs the current manifests again.
+struct EmptyCluster;
+
+impl EmptyCluster {
+    fn new() -> Self {
+        let image = first_release().join("target/flexor-test-image.tar");
+        assert!(image.exists(), "run scripts/first-release");
+        lab(&["load", image.to_str().unwrap()]);
+        Self::uninstall();
+        Self
+    }
+
+    fn uninstall() {
+        kubectl("delete flexdrivers --all");
+        helm("uninstall flexor -n flexor-system --ignore-not-found").unwrap();
+        kubectl(&format!(
+            "delete --ignore-not-found -k {}/manifests",
+            repository().display()
+        ));
+        for node in NODES {
+            node.run("find /var/lib/flexor -xdev -mindepth 1 -delete");
+        }
+    }
+}
+
+impl Drop for EmptyCluster {
+    fn drop(&mut self) {
+        // After a failure, volumes may still be mounted, and their drivers would never be deleted.
+        if !std::thread::panicking() {
+            helm("uninstall flexor -n flexor-system --ignore-not-found").unwrap();
+        }
+        reinstall();
+    }
+}
+
+/// Applies the manifests of a release, with the given images and arguments for the agent.
+fn apply(release: PathBuf, agent: &str, controller: &str, flags: &[&str]) {
+    let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    std::os::unix::fs::symlink(release.join("manifests"), overlay.path().join("base")).unwrap();
+    let container = "/spec/template/spec/containers/0";
+    let image = |tag| json!({"op": "replace", "path": format!("{container}/image"), "value": format!("flexor.invalid/flexor:{tag}")});
+    let arguments = json!({"op": "replace", "path": format!("{container}/args"), "value": ([&["agent"], flags].concat())});
+    let patches = [
+        ("DaemonSet", json!([image(agent), arguments])),
+        ("Deployment", json!([image(controller)])),
+    ]
+    .map(|(kind, patch)| json!({"target": {"kind": kind}, "patch": patch.to_string()}));
+    let kustomization = json!({"resources": ["base"], "patches": patches});
+    fs::write(
+        overlay.path().join("kustomization.yaml"),
+        kustomization.to_string(),
+    )
+    .unwrap();
+    kubectl(&format!("apply -k {}", overlay.path().display()));
+    wait_for_versions(agent, controller);
+}
+
+fn apply_unchanged(release: PathBuf, tag: &str) {
+    kubectl(&format!("apply -k {}/manifests", release.display()));
+    wait_for_versions(tag, tag);
+}
+
+fn run_helm(command: &str, release: PathBuf, flags: &str, tag: &str) {
+    let chart = release.join("charts/flexor");
+    helm(&format!(
+        "{command} flexor {} -n flexor-system {flags}",
+        chart.display()
+    ))
+    .unwrap();
+    wait_for_versions(tag, tag);
+}
+
+/// Waits until the programs that run say that they have these versions.
+#[track_caller]
+fn wait_for_versions(agent: &str, controller: &str) {
+    wait_for_rollout();
+    let has = |scrape: &String, tag: &str| scrape.contains(&format!("version=\"{tag}\""));
+    for node in NODES {
+        assert!(has(&node.metrics(), agent));
+    }
+    until(crate::monitoring::leader_metrics, |scrape| {
+        has(scrape, controller)
+    });
+}
+
+struct Workload<'a> {
+    case: &'a Case,
+    /// The last of them is in the middle of a rollout.
+    drivers: [Driver<'a>; 5],
+    pods: [Pod<'a>; 2],
+    claims: [String; 3],
+    /// What must stay as it is, from before the upgrade.
+    fingerprint: Value,
+    checks: Cell<u32>,
+}
+
+impl<'a> Workload<'a> {
+    fn start(case: &'a Case) -> Self {
+        let supervised = json!({"kubeletPlugin": "Supervised"});
+        let drivers = [
+            case.install("share", "", BIND),
+            fuse_driver(case),
+            case.install("disk", "", DISK),
+            case.declare("supervised", &script("", BIND), supervised)
+                .ready(),
+            case.install("rolling", "", BIND),
+        ];
+        let [share, fuse, disk, supervised, rolling] = &drivers;
+        let claims =
+            ["first", "second", "new"].map(|name| case.claim(name, disk, "8Mi", json!({})));
+        let shared = [
+            share.inline("inline", json!({})),
+            share.native("native", json!({})),
+            fuse.inline("fuse", json!({})),
+            supervised.native("supervised", json!({})),
+            rolling.inline("rolling", json!({})),
+        ];
+        let live = app_and_db(case, json!({}));
+        let pods = [0, 1]
+            .map(|index| {
+                let volumes = [&live[..], &shared, &[claimed("disk", &claims[index])]].concat();
+                case.launch(NODES[index].name, NODES[index], &volumes, json!({}))
+            })
+            .map(Pod::running);
+        for pod in &pods {
+            pod.exec(&format!(
+                "for folder in {}; do echo 0 >$folder$folder-$(hostname); done",
+                Self::FOLDERS
+            ));
+        }
+
+        let gate = r#"init) [ "$(hostname)" = node1 ] || [ -e "$home/open" ] || fail closed ;;"#;
+        rolling.edit(
+            json!({"source": {"script": script(gate, BIND)}, "rollout": {"maxUnavailable": 1}}),
+        );
+        rolling.reports("InitFailed");
+        let mut workload = Self {
+            case,
+            drivers,
+            pods,
+            claims,
+            fingerprint: Value::Null,
+            checks: Cell::new(0),
+        };
+        workload.fingerprint = workload.fingerprint();
+        workload
+    }
+
+    const FOLDERS: &'static str = "/inline /native /fuse /supervised /rolling /disk";
+
+    fn fingerprint(&self) -> Value {
+        let containers = self.pods.each_ref().map(|pod| {
+            let status = &pod.get()["status"]["containerStatuses"][0];
+            json!([status["containerID"], status["restartCount"]])
+        });
+        let revisions = self.drivers.each_ref().map(|driver| {
+            let status = &driver.get()["status"];
+            json!([status["revision"], status["stableRevision"]])
+        });
+        // A driver that is installed again gets a new file. A shim is Flexor's own program, and has to.
+        let files = [0, 1, 2, 4].map(|index| {
+            NODES.map(|node| {
+                node.run(&format!(
+                    "stat -c '%i %z' '{}'",
+                    self.drivers[index].file_on(node)
+                ))
+            })
+        });
+        let mut stored = api::list("ControllerRevision", "flexor-system", "");
+        stored.retain(|revision| revision["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet");
+        let stored: Vec<Value> = stored
+            .iter()
+            .map(|revision| revision["metadata"]["uid"].clone())
+            .collect();
+        json!({"containers": containers, "revisions": revisions, "files": files, "stored": stored})
+    }
+
+    /// Checks that nothing was disturbed, that edits arrive, and that a new pod can come and go.
+    #[track_caller]
+    fn check(&self) {
+        let (case, [share, _, disk, supervised, rolling]) = (self.case, &self.drivers);
+        let (before, now) = (self.checks.get(), self.checks.get() + 1);
+        self.checks.set(now);
+        case.edit("ConfigMap", "app", json!({"color": now.to_string()}));
+        case.edit("Secret", "db", json!({"password": now.to_string()}));
+        let volumes = [
+            share.inline("inline", json!({})),
+            supervised.native("supervised", json!({})),
+            claimed("disk", &self.claims[2]),
+        ];
+        let new = case.launch(
+            &format!("new{now}"),
+            NODES[now as usize % 2],
+            &volumes,
+            json!({}),
+        );
+        for pod in &self.pods {
+            pod.shows("/config/color /config/password", &format!("{now}{now}"));
+            let read = pod.exec(&format!(
+                "for folder in {}; do cat $folder$folder-$(hostname); echo {now} >$folder$folder-$(hostname); done",
+                Self::FOLDERS
+            ));
+            assert_eq!(read, vec![before.to_string(); 6].join("\n"));
+        }
+        let new = new.running();
+        assert_eq!(
+            new.exec("echo >>/disk/visits; wc -l </disk/visits"),
+            now.to_string()
+        );
+        new.delete();
+        wait_until_released(disk, &self.claims[2]);
+        for driver in &self.drivers[..4] {
+            until(
+                || driver.reports("Probed"),
+                |status| status["readyNodes"] == 2,
+            );
+        }
+        rolling.reports("InitFailed");
+        assert_eq!(self.fingerprint(), self.fingerprint);
+    }
+
+    /// Lets the rollout end, deletes everything, and checks that nothing is left on the nodes.
+    fn finish(self) {
+        let [_, _, disk, _, rolling] = &self.drivers;
+        fs::write(rolling.home("open"), "").unwrap();
+        // A new agent probes at once, where the old one would wait for its next try.
+        NODE2.crash_agent();
+        until(
+            || rolling.reports("Probed"),
+            |status| status["stableRevision"] == status["revision"],
+        );
+        api::delete("Pod", &self.case.name, "");
+        self.pods.into_iter().for_each(Pod::delete);
+        self.claims
+            .iter()
+            .for_each(|claim| wait_until_released(disk, claim));
+        kubectl("delete flexdrivers --all");
+        for node in NODES {
+            becomes(
+                || node.run("cd /var/lib/flexor; find . -type f"),
+                "./kubelet.json",
+            );
+            assert_eq!(node.mounts(&self.case.name), Vec::<String>::new());
+            assert!(
+                self.drivers
+                    .iter()
+                    .all(|driver| node.read(&driver.file_on(node)).is_none())
+            );
+        }
+    }
+}
+
+#[test]
+fn by_kustomize_with_each_mix_of_versions_and_back() {
+    let case = Case::exclusive("upgrade");
+    let _cluster = EmptyCluster::new();
+    apply_unchanged(first_release(), OLD_TAG);
+    let workload = Workload::start(&case);
+
+    // A new controller over old agents, as in the middle of every upgrade.
+    apply(repository(), OLD_TAG, NEW_TAG, &[]);
+    workload.check();
+    apply_unchanged(repository(), NEW_TAG);
+    workload.check();
+    // The way back: an old controller over new agents, and then the first release alone.
+    apply(first_release(), NEW_TAG, OLD_TAG, &OLD_AGENT_FLAGS);
+    workload.check();
+    apply_unchanged(first_release(), OLD_TAG);
+    workload.check();
+    // The first release's manifests and flags, with the new image.
+    apply(first_release(), NEW_TAG, NEW_TAG, &OLD_AGENT_FLAGS);
+    workload.check();
+    workload.finish();
+}
+
+#[test]
+fn by_helm_after_a_move_from_kustomize() {
+    let case = Case::exclusive("helm-upgrade");
+    let _cluster = EmptyCluster::new();
+    apply_unchanged(first_release(), OLD_TAG);
+    let workload = Workload::start(&case);
+    // These are the flags that the first release gave for the move. They leave kubectl as a second
+    // owner of each field.
+    run_helm(
+        "install",
+        first_release(),
+        "--take-ownership --force-conflicts",
+        OLD_TAG,
+    );
+    run_helm("upgrade", repository(), "--server-side=false", NEW_TAG);
+    workload.check();
+    // Helm remembers that flag, so a later upgrade needs none.
+    run_helm(
+        "upgrade",
+        repository(),
+        "--set agent.resources.requests.cpu=20m",
+        NEW_TAG,
+    );
+    workload.finish();
+}
