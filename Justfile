@@ -23,6 +23,10 @@ image:
     scripts/tools buildah static-libc
     scripts/image
 
+# Write target/driver-tools-image.tar
+driver-tools:
+    scripts/driver-tools
+
 # Build the crate's package, and check that cargo install works from it and from git
 package:
     scripts/package

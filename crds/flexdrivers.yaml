@@ -40,7 +40,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A FlexVolume driver that Flexor installs and probes on every selected node.
+        description: A volume driver that Flexor installs and probes on every selected node.
         properties:
           spec:
             description: The driver, where it comes from, and who may use it.
@@ -49,6 +49,14 @@ spec:
                 default: false
                 description: Whether a node keeps its startup taint until this driver is ready on it.
                 type: boolean
+              commands:
+                additionalProperties:
+                  maxLength: 32768
+                  minLength: 1
+                  type: string
+                description: "The driver as shell text, by verb: probe, mount, unmount, attach, detach and expand. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source."
+                maxProperties: 16
+                type: object
               deletionPolicy:
                 default: Delete
                 description: "What deleting the FlexDriver does. Delete: wait until no volume uses the driver, then remove it from the nodes. Retain: leave it in the kubelet's plugin folder, and do not wait for native volumes."
@@ -216,7 +224,7 @@ spec:
                       type: object
                       x-kubernetes-validations:
                       - message: set exactly one of script, configMap, http, image and preinstalled
-                        rule: "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)].filter(set, set).size() == 1"
+                        rule: "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)].filter(set, set).size() <= 1"
                   required:
                   - name
                   - source
@@ -224,6 +232,10 @@ spec:
                   x-kubernetes-validations:
                   - message: "a file cannot be preinstalled: list a command that the node has under requires"
                     rule: "!has(self.source.preinstalled)"
+                  - message: in a file's source, set exactly one of script, configMap, http and image
+                    rule: >-
+                      has(self.source.script) || has(self.source.configMap) || has(self.source.http)
+                      || has(self.source.image) || has(self.source.preinstalled)
                 maxItems: 16
                 type: array
                 x-kubernetes-list-map-keys:
@@ -286,7 +298,7 @@ spec:
                   rule: has(self.namespaceSelector)
               kubeletPlugin:
                 default: Direct
-                description: "What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone."
+                description: "What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone. For a driver that is made of commands, Direct means None."
                 enum:
                 - Direct
                 - Supervised
@@ -343,8 +355,9 @@ spec:
                 type: integer
               requires:
                 description: >-
-                  Commands that the driver needs on the node, by name or absolute path. A node
-                  that lacks one does not install the driver, and names the command in status.
+                  Commands that the driver needs on the node or in its root, by name or absolute
+                  path. A node that lacks one does not install the driver, and names the command in
+                  status.
                 items:
                   maxLength: 255
                   type: string
@@ -423,8 +436,38 @@ spec:
                       revision is never held.
                     type: boolean
                 type: object
+              root:
+                description: >-
+                  An image that is the read-only / of every call, so that the driver needs
+                  nothing on the nodes.
+                nullable: true
+                properties:
+                  image:
+                    description: >-
+                      The image. Each node's container runtime pulls it, unless the node has it
+                      already.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        write the image as for a pod, such as registry.example/tools:1, with no spaces
+                        and no https://
+                      rule: self.matches('^[A-Za-z0-9][-A-Za-z0-9_.:/@+]*$') && !self.contains('://')
+                  pullSecret:
+                    description: An image pull secret in Flexor's namespace.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - image
+                type: object
               source:
-                description: Where the driver's executable comes from. Set exactly one field.
+                default: {}
+                description: >-
+                  Where a FlexVolume driver's executable comes from. Set exactly one field, or
+                  none for a driver that is made of commands.
                 properties:
                   configMap:
                     description: >-
@@ -548,7 +591,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of script, configMap, http, image and preinstalled
-                  rule: "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)].filter(set, set).size() == 1"
+                  rule: "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)].filter(set, set).size() <= 1"
               timeoutSeconds:
                 default: 90
                 description: >-
@@ -566,13 +609,30 @@ spec:
                 type: boolean
             required:
             - driver
-            - source
             type: object
             x-kubernetes-validations:
             - message: "a file cannot have the driver's own name: rename it"
               rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
-            - message: "a preinstalled driver cannot be Supervised, since its file is never touched: give it a source, with existingFile: Replace"
-              rule: "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised'"
+            - message: "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a source, with existingFile: Replace"
+              rule: "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised' && !has(self.root)"
+            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand"
+              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\"])"
+            - message: "commands.detach would never run without commands.attach: add attach, or use unmount"
+              rule: "!(has(self.commands) && 'detach' in self.commands) || (has(self.commands) && 'attach' in self.commands)"
+            - message: >-
+                write commands.mount or commands.attach; or in source, set exactly one of
+                script, configMap, http, image and preinstalled
+              rule: >-
+                (has(self.source.script) || has(self.source.configMap) || has(self.source.http)
+                || has(self.source.image) || has(self.source.preinstalled)) ||
+                (has(self.commands) && 'mount' in self.commands) || (has(self.commands) && 'attach' in
+                self.commands)
+            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: remove one of the two"
+              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || size(self.commands) == 0"
+            - message: "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove kubeletPlugin, and use the driver through flex.flexor.dev"
+              rule: "!(has(self.commands) && 'attach' in self.commands) || self.kubeletPlugin != 'Supervised'"
+            - message: "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without Flexor: use Delete"
+              rule: "self.deletionPolicy != 'Retain' || self.kubeletPlugin == 'None' || ((has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) ? !has(self.root) : self.kubeletPlugin != 'Supervised')"
           status:
             description: Where the driver works, and why it does not elsewhere.
             nullable: true

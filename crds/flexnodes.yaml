@@ -121,8 +121,16 @@ spec:
                     volume:
                       description: The volume to act on.
                       properties:
+                        bytes:
+                          description: Its capacity in bytes.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        claim:
+                          description: Its claim's name.
+                          type: string
                         driver:
-                          description: The FlexVolume driver's name.
+                          description: The driver's name.
                           type: string
                         fsType:
                           description: The filesystem type, which may be empty.
@@ -135,6 +143,9 @@ spec:
                             Whether the driver's mount call is given a Secret, which its output might then
                             repeat.
                           type: boolean
+                        mountOptions:
+                          description: Its mountOptions, joined by commas.
+                          type: string
                         name:
                           description: The PersistentVolume's name.
                           type: string
@@ -297,12 +308,29 @@ spec:
                         fails, and absent when none passes its probe.
                       nullable: true
                       type: string
+                    rootDigest:
+                      description: The digest of the image that is the serving revision's root.
+                      nullable: true
+                      type: string
+                    rootPodFolder:
+                      description: >-
+                        Present while the agent needs a pod of the granted revision's root image. It is
+                        the folder on the node that has the program for that pod.
+                      nullable: true
+                      type: string
                   required:
                   - driver
                   - name
                   - observedRevision
                   - ready
                   type: object
+                type: array
+              features:
+                description: >-
+                  What the agent supports beyond the first release. The controller gives it
+                  nothing else.
+                items:
+                  type: string
                 type: array
               kubelet:
                 description: The kubelet's paths, as the agent found them or was told them.

@@ -17,7 +17,10 @@ use flexor_api::Amount;
 use crate::{
     drivers::fetch::archive::{self, Layer},
     host::{kubelet, mountinfo},
-    protocol::flex::reply::{self, Status},
+    protocol::{
+        commands::output,
+        flex::reply::{self, Status},
+    },
     state::{
         format,
         layout::Layout,
@@ -34,8 +37,10 @@ fn halves(bytes: &[u8]) -> (String, String) {
     (first.to_owned(), second.to_owned())
 }
 
-/// The input is a driver's stdout and its stderr.
+/// The input is a driver's stdout and its stderr, or a command's `FLEXOR_OUTPUT`.
 pub fn replies(bytes: &[u8]) {
+    let mut keys = output::parse(bytes).unwrap_or_default().into_keys();
+    assert!(keys.all(|key| !key.is_empty() && !key.contains(['=', '\n'])));
     let (stdout, stderr) = halves(bytes);
     reply::find(&stdout, &stderr, false);
     reply::find(&stdout, &stderr, true);
@@ -114,6 +119,7 @@ pub fn paths(bytes: &[u8]) {
     }
     let layout = Layout {
         state: "/nonexistent/state".into(),
+        run: "/nonexistent/run".into(),
         kubelet_root: "/nonexistent/kubelet".into(),
     };
     if let Ok(target) = layout.target(&format!("/nonexistent/kubelet/{text}")) {

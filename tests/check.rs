@@ -315,3 +315,101 @@ fn bad_arguments_are_explained() {
             .contains("cannot read the driver /no/such/driver")
     );
 }
+
+/// Checks a FlexDriver with this spec, and sees that the check leaves nothing behind.
+fn check_spec(spec: Value, flags: &[&str]) -> (Option<i32>, String) {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (file, temporary) = (folder.path().join("driver.yaml"), folder.path().join("tmp"));
+    let manifest = serde_json::json!({"kind": "FlexDriver", "spec": spec}).to_string();
+    fs::write(
+        &file,
+        manifest.replace("@HOME@", folder.path().to_str().unwrap()),
+    )
+    .unwrap();
+    fs::create_dir(&temporary).unwrap();
+    let outcome = flexor(
+        &[&["check", file.to_str().unwrap()], flags].concat(),
+        &temporary,
+    );
+    assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0, "{outcome:?}");
+    outcome
+}
+
+#[test]
+fn a_flexdriver_of_commands_is_taken_through_its_verbs() {
+    let spec = |commands| serde_json::json!({"driver": "acme/share", "commands": commands});
+    let fuse = r#"cat "$FLEXOR_SECRETS/key"; exec bindfs -f "$FLEXOR_STATE" "$FLEXOR_DIR""#;
+    let (code, output) = check_spec(
+        spec(serde_json::json!({"mount": fuse})),
+        &["-s", "key=hunter2"],
+    );
+    assert!(
+        code == Some(0) && output.contains("[redacted]") && !output.contains("hunter2"),
+        "{output}"
+    );
+
+    let attach = r#"truncate -s 8M @HOME@/disk; echo device=@HOME@/disk >"$FLEXOR_OUTPUT""#;
+    let (code, output) = check_spec(
+        spec(serde_json::json!({"attach": attach, "detach": ":"})),
+        &["--output", "json"],
+    );
+    assert_eq!(
+        (code, &*calls(&output)),
+        (Some(0), "syntax attach detach detach")
+    );
+    for (commands, expected, cause) in [
+        (
+            serde_json::json!({"attach": attach, "detach": r#"ls "$FLEXOR_DEVICE""#}),
+            1,
+            "detach fails when nothing is attached",
+        ),
+        (serde_json::json!({"mount": "if"}), 1, "syntax error"),
+        (
+            serde_json::json!({"mount": ":", "detach": ":"}),
+            2,
+            "without commands.attach",
+        ),
+    ] {
+        let (code, output) = check_spec(spec(commands), &[]);
+        assert!(code == Some(expected) && output.contains(cause), "{output}");
+    }
+}
+
+#[test]
+fn what_only_the_kubelet_fails_on_passes_for_a_driver_that_it_never_runs() {
+    let noisy = "#!/bin/sh\necho noise; [ $1 != mount ] || mount -t tmpfs tmpfs $2; [ $1 != unmount ] || umount $2
+                 echo '{\"status\": \"Success\", \"capabilities\": {\"attach\": false}}'";
+    let spec = |plugin| serde_json::json!({"driver": "acme/share", "source": {"script": noisy}, "kubeletPlugin": plugin});
+    for (plugin, flags, expected) in [
+        ("Direct", &[][..], 1),
+        ("Direct", &["--csi-only"], 0),
+        ("None", &[], 0),
+        ("Supervised", &[], 0),
+    ] {
+        let (code, output) = check_spec(spec(plugin), flags);
+        assert_eq!(code, Some(expected), "{output}");
+    }
+}
+
+#[test]
+fn a_flexdriver_is_checked_in_the_folder_of_its_root() {
+    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let fill = "mkdir bin; cp $(which busybox) bin; bin/busybox --install bin; touch marker";
+    assert!(
+        Command::new("sh")
+            .args(["-ec", fill])
+            .current_dir(&root)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let mount = r#"ls /marker /host/proc/1 >/dev/null; mount -t tmpfs tmpfs "$FLEXOR_DIR""#;
+    let spec = serde_json::json!({"driver": "acme/share", "root": {"image": "a"}, "commands": {"mount": mount}});
+    let (code, output) = check_spec(spec.clone(), &["--root", root.path().to_str().unwrap()]);
+    assert_eq!(code, Some(0), "{output}");
+    let (code, output) = check_spec(spec, &[]);
+    assert!(
+        code == Some(1) && output.contains("pass --root"),
+        "{output}"
+    );
+}

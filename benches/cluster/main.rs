@@ -7,6 +7,7 @@
     reason = "a failed step ends the benchmark"
 )]
 
+mod commands;
 mod edits;
 mod fleet;
 #[allow(dead_code, unused_imports, reason = "shared with the tests")]
@@ -20,8 +21,9 @@ mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 6] = [
+const PARTS: [(&str, fn()); 7] = [
     ("drivers", starts::drivers),
+    ("commands", commands::run),
     ("node", node::run),
     ("starts", starts::pods),
     ("socket", socket::run),

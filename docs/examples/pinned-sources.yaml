@@ -1,4 +1,4 @@
-# Refuses a FlexDriver whose content could change without an edit to it. script and http are pinned as they are.
+# Refuses a FlexDriver whose content could change without an edit to it. commands, script and http are pinned as they are.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -19,6 +19,8 @@ spec:
     message: end each image's reference in @sha256:<digest>
   - expression: variables.sources.all(source, !has(source.configMap) || has(source.configMap.sha256))
     message: give each configMap source a sha256
+  - expression: "!has(object.spec.root) || object.spec.root.image.contains('@sha256:')"
+    message: end root.image in @sha256:<digest>
   - expression: "!has(object.spec.source.preinstalled)"
     message: a preinstalled driver cannot be pinned
 ---

@@ -38,7 +38,7 @@ claim_folder() {
 cluster_up() { # KIND...
   local kind node image number=0
   (($#)) || set -- plain plain
-  for kind; do [[ $kind =~ ^(plain|systemd|vm)$ ]] || die "a node is 'plain', 'systemd' or 'vm', not '$kind'"; done
+  for kind; do [[ $kind =~ ^(plain|systemd|bare|vm)$ ]] || die "a node is 'plain', 'systemd', 'bare' or 'vm', not '$kind'"; done
   [[ $TIMEOUT_SCALE =~ ^[1-9][0-9]*$ ]] || die "LAB_TIMEOUT_SCALE must be a whole number above 0"
   check_programs "$@"
   check_locations

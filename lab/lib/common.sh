@@ -5,6 +5,9 @@ LAB=$(realpath -m "${LAB_DIR:-/var/tmp/flexor-lab}")
 MARKER=$LAB/.flexor-lab
 TIMEOUT_SCALE=${LAB_TIMEOUT_SCALE:-1}
 SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# A `bare` node has empty program folders. The lab's own commands on it find the programs here.
+HIDDEN=/run/lab/hidden
+HIDDEN_PATH=/usr/local/bin:$HIDDEN/usr/sbin:$HIDDEN/usr/bin:$HIDDEN/sbin:$HIDDEN/bin
 # The `kubernetes` Service's address sits on the bridge, so no kube-proxy is needed.
 API_ADDRESS=10.96.0.1
 FEATURE_GATES=ClusterTrustBundle=true,ClusterTrustBundleProjection=true,PodCertificateRequest=true
@@ -44,6 +47,7 @@ is_lab() { [[ -O $LAB && -f $MARKER ]]; }
 require_lab() { is_lab || die "there is no lab in $LAB; run 'lab up'"; }
 
 node_names() { find "$LAB" -mindepth 1 -maxdepth 1 -name 'node[0-9]*' -printf '%f\n' | sort -V; }
+has_systemd() { [[ $KIND == systemd || $KIND == vm ]]; }
 node_address() { echo "10.96.1.${1#node}"; }
 pod_subnet() { echo "10.244.${1#node}.0/24"; }
 
@@ -57,7 +61,7 @@ read_node_layout() { # NODE
   KIND=$(<"$LAB/$1/kind")
   DISK=$LAB/$1/disk
   case $KIND in
-    plain | vm)
+    plain | bare | vm)
       KUBELET_ROOT=/var/lib/kubelet
       KUBELET_CONFIG=/var/lib/kubelet/config.yaml
       KUBELET_KUBECONFIG=/etc/kubernetes/kubelet.conf

@@ -72,6 +72,7 @@ exec_on() { # NODE COMMAND...
   local pid
   pid=$(init_pid "$1") || die "$1 is not running"
   ! is_vm "$1" || exec_on_vm "$@"
+  [[ $(<"$LAB/$1/kind") != bare ]] || PATH=$HIDDEN_PATH:$PATH
   shift
   join_cgroups_of "$pid"
   # nsenter's own --wd would leave the command standing in the machine's mount table.

@@ -24,6 +24,7 @@ link_programs() { # NODE
   mkdir -p "$bin"
   for program in kubelet containerd containerd-shim-runc-v2 ctr runc; do
     file=$(readlink -f "$(type -P "$program")")
+    [[ $KIND != bare || ! $file =~ ^(/usr)?/s?bin/ ]] || file=$HIDDEN$file
     [[ $file == "/usr/local/bin/$program" ]] || ln -s "$file" "$bin/$program"
   done
 }
@@ -31,7 +32,7 @@ link_programs() { # NODE
 write_runtime_config() { # NODE
   local cni=/usr/lib/cni systemd_cgroup=true shares_kernel=false
   [[ $KIND == vm ]] || cni=$(cni_folder) shares_kernel=true
-  [[ $KIND != plain ]] || systemd_cgroup=false
+  has_systemd || systemd_cgroup=false
   write_file 644 "$DISK/etc/cni/net.d/lab.conflist" <<END
 {"cniVersion": "0.4.0", "name": "lab", "plugins": [{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
  "ipam": {"type": "host-local", "subnet": "$(pod_subnet "$1")"}}]}
@@ -69,7 +70,7 @@ imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: 0%, imagefs.available: 0%}
 END
   {
-    [[ $KIND == plain ]] || echo 'cgroupDriver: systemd'
+    ! has_systemd || echo 'cgroupDriver: systemd'
     [[ $KIND != systemd ]] || echo 'volumePluginDir: /var/lib/k8s/flex'
     # Only a node with its own kernel can be sure of the right to lower an OOM score and to raise a limit.
     [[ $KIND == vm ]] || printf '%s\n' 'oomScoreAdj: 0' "maxOpenFiles: $(ulimit -Hn)"

@@ -89,10 +89,25 @@ configure_network() { # NODE
   ip route add default via "$API_ADDRESS"
 }
 
-run_plain_init() { # NODE
+# As on Talos, only the kubelet has programs such as `mount`, in a mount namespace of its own.
+run_bare_init() { # NODE
+  local folder folders
+  mapfile -t folders < <(realpath /bin /sbin /usr/bin /usr/sbin | sort -u)
+  for folder in "${folders[@]}"; do
+    # On a private mount, the kubelet can remove the cover for itself alone.
+    mount --bind --make-private "$folder" "$folder"
+    bind "$folder" "$HIDDEN$folder"
+  done
+  PATH=$HIDDEN_PATH
+  for folder in "${folders[@]}"; do mount -t tmpfs -o ro,mode=755 empty "$folder"; done
+  run_plain_init "$1" unshare --mount --propagation unchanged \
+    sh -c "umount ${folders[*]} && PATH=$SYSTEM_PATH exec \"\$@\"" sh
+}
+
+run_plain_init() { # NODE [WRAPPER_OF_THE_KUBELET...]
   supervise "$LAB/$1/containerd.log" /run/containerd.pid containerd
   wait_for 60 test -S /run/containerd/containerd.sock
-  supervise "$LAB/$1/kubelet.log" /run/kubelet.pid \
+  supervise "$LAB/$1/kubelet.log" /run/kubelet.pid "${@:2}" \
     /usr/local/bin/kubelet --kubeconfig="$KUBELET_KUBECONFIG" --config="$KUBELET_CONFIG" --v=2
   wait
 }
@@ -116,5 +131,9 @@ run_node() { # NODE
   # Shared within the node only: unshare has cut every tie to the machine's mounts.
   mount --make-rshared /
   touch /run/lab/mounted
-  if [[ $KIND == systemd ]]; then run_systemd; else run_plain_init "$1"; fi
+  case $KIND in
+    plain) run_plain_init "$1" ;;
+    bare) run_bare_init "$1" ;;
+    systemd) run_systemd ;;
+  esac
 }

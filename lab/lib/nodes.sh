@@ -50,7 +50,7 @@ has_ended_on() { ! on "$1" test -e "/proc/$2"; }
 restart_kubelet() { # NODE
   local pid
   read_node_layout "$1"
-  if [[ $KIND != plain ]]; then
+  if has_systemd; then
     on "$1" systemctl restart kubelet.service
   else
     pid=$(on "$1" cat /run/kubelet.pid)

@@ -1,19 +1,17 @@
 #!/bin/sh
 # flexor/block: a disk that is already attached to the node, found by a stable identity. Flexor formats and mounts it.
 # Options, one of: gcePD | ebsVolumeID | cinderVolumeID | wwns and lun | rbdPool and rbdImage.
-set -u
-patience=30
+set -eu
+# shellcheck source-path=SCRIPTDIR source=common.sh
+. flexor-common.sh
+wait_seconds=30
 ids=/dev/disk/by-id
-
-reply() { jq -cn --arg status "$1" --arg message "$2" '{status: $status, message: $message}'; }
-fail() { reply Failure "$1"; exit 1; }
-option() { printf %s "$json" | jq -j --arg key "$1" '.[$key] // ""'; }
 
 # Only plain names pass, so that none can be a pattern or lead out of /dev/disk.
 plain() { case $2 in '' | [!A-Za-z0-9]* | *[!A-Za-z0-9_.-]*) fail "$1 is '$2': write letters, digits, '-', '_' and '.'" ;; esac; }
 
 read_options() {
-  kind=$(printf %s "$json" | jq -r 'keys | map(select(startswith("kubernetes.io/") | not)) | join(" ")')
+  kind=$(option_names | xargs)
   case $kind in
     gcePD | cinderVolumeID) id=$(option "$kind"); plain "$kind" "$id" ;;
     ebsVolumeID) id=$(option ebsVolumeID | sed 's|^aws://[^/]*/||'); plain "$kind" "$id" ;;
@@ -45,15 +43,18 @@ candidates() {
   esac
 }
 
-# One path of a multipath disk must not be used alone.
+# Sets the device to a link where there is one, because a disk that is plugged in again may get another name.
 find_device() {
-  for path in $(candidates); do
-    [ -b "$path" ] || continue
-    device=$(readlink -f "$path")
-    for holder in "/sys/block/$(basename "$device")"/holders/dm-*; do
-      ! grep -qs '^mpath-' "$holder/dm/uuid" || device=/dev/$(basename "$holder")
+  for device in $(candidates); do
+    [ -b "$device" ] || continue
+    [ "$kind" != 'rbdImage rbdPool' ] || [ ! -b "/dev/rbd/$pool/$id" ] || device=/dev/rbd/$pool/$id
+    # One path of a multipath disk must not be used alone.
+    for holder in "/sys/block/$(basename "$(readlink -f "$device")")"/holders/dm-*; do
+      grep -qs '^mpath-' "$holder/dm/uuid" || continue
+      device=$ids/dm-uuid-$(cat "$holder/dm/uuid")
+      [ -b "$device" ] || device=/dev/$(basename "$holder")
     done
-    return
+    return 0
   done
   return 1
 }
@@ -63,24 +64,11 @@ rescan() {
   if [ -e /run/udev/control ]; then udevadm trigger --subsystem-match=block && udevadm settle --timeout=10; fi
 } >/dev/null 2>&1
 
-case $1 in
-  init) echo '{"status": "Success", "capabilities": {"supportsMetrics": true}}' ;;
-  attach) json=$2; read_options; reply Success '' ;;
-  waitforattach)
-    json=$3 deadline=$(($(date +%s) + patience))
-    read_options
-    find_device || rescan
-    until find_device; do
-      [ "$(date +%s)" -lt "$deadline" ] || fail "no disk with $kind $id appeared in $patience s: attach it to this node"
-      sleep 1
-    done
-    jq -cn --arg device "$device" '{status: "Success", device: $device}'
-    ;;
-  # Flexor grows the filesystem, once the kernel has been told to look at the disk's size again.
-  expandfs)
-    again=/sys/block/$(basename "$3")/device/rescan
-    [ ! -w "$again" ] || echo 1 >"$again"
-    reply 'Not supported' ''
-    ;;
-  *) reply 'Not supported' '' ;;
-esac
+read_options
+deadline=$(($(date +%s) + wait_seconds))
+find_device || rescan || :
+until find_device; do
+  [ "$(date +%s)" -lt "$deadline" ] || fail "no disk with $kind $id appeared in $wait_seconds s: attach it to this node"
+  sleep 1
+done
+echo "device=$device" >"$FLEXOR_OUTPUT"

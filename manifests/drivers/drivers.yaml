@@ -5,8 +5,13 @@ metadata:
   name: flexor-git
 spec:
   driver: flexor/git
-  source: {configMap: {name: flexor-drivers, key: git.sh}}
-  requires: [jq, git, setpriv, timeout]
+  commands:
+    mount: flexor-git mount
+    unmount: flexor-git unmount
+  files:
+  - {name: flexor-git, source: {configMap: {name: flexor-driver-scripts, key: git.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [git, setpriv, timeout]
   kubeletPlugin: None
   timeoutSeconds: 110
   inlineVolumes:
@@ -19,8 +24,13 @@ metadata:
   name: flexor-glusterfs
 spec:
   driver: flexor/glusterfs
-  source: {configMap: {name: flexor-drivers, key: glusterfs.sh}}
-  requires: [jq, mount.glusterfs, findmnt]
+  commands:
+    mount: flexor-glusterfs mount
+    unmount: flexor-glusterfs unmount
+  files:
+  - {name: flexor-glusterfs, source: {configMap: {name: flexor-driver-scripts, key: glusterfs.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [mount.glusterfs, findmnt]
   kubeletPlugin: None
 ---
 apiVersion: flexor.dev/v1alpha1
@@ -29,8 +39,14 @@ metadata:
   name: flexor-loop
 spec:
   driver: flexor/loop
-  source: {configMap: {name: flexor-drivers, key: loop.sh}}
-  requires: [jq, losetup, flock, blkid, mkfs.ext4]
+  commands:
+    attach: flexor-loop attach
+    detach: flexor-loop detach
+    expand: flexor-loop expand
+  files:
+  - {name: flexor-loop, source: {configMap: {name: flexor-driver-scripts, key: loop.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [awk, losetup, flock, blkid, mkfs.ext4]
   kubeletPlugin: None
   inlineVolumes:
     namespaceSelector: {}
@@ -42,6 +58,10 @@ metadata:
   name: flexor-block
 spec:
   driver: flexor/block
-  source: {configMap: {name: flexor-drivers, key: block.sh}}
-  requires: [jq, blkid, mkfs.ext4]
+  commands:
+    attach: flexor-block
+  files:
+  - {name: flexor-block, source: {configMap: {name: flexor-driver-scripts, key: block.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [blkid, mkfs.ext4]
   kubeletPlugin: None

@@ -1,30 +1,34 @@
 #!/bin/sh
 # flexor/git: a checkout of a repository, made when the pod starts.
 # Options: repository, revision, directory. Secret: username, password.
-set -u
-store=/var/lib/flexor-git
+set -eu
+# shellcheck source-path=SCRIPTDIR source=common.sh
+. flexor-common.sh
+store=$FLEXOR_HOST/var/lib/flexor-git
 # An ID that owns nothing on the node.
 cloner=2147483000
+work=$store/$(printf %s "$FLEXOR_DIR" | sha256sum | cut -c 1-32)
 
-reply() { jq -cn --arg status "$1" --arg message "$2" '{status: $status, message: $message}'; }
-fail() { reply Failure "$1"; exit 1; }
-try() { output=$("$@" 2>&1) || fail "$output"; }
-# The JSON goes by a pipe: in jq's arguments, anyone could read the secrets.
-option() { printf %s "$json" | jq -j --arg key "$1" '.[$key] // ""'; }
-secret() { option "kubernetes.io/secret/$1" | base64 -d; }
+secret() { [ ! -e "$FLEXOR_SECRETS/$1" ] || cat "$FLEXOR_SECRETS/$1"; }
 
-# shellcheck disable=SC2016 # the helper reads the variables itself, so that they are in nobody's arguments
+# The unprivileged ID cannot enter the folder of the secrets, so it gets the login as an open file.
+open_login() {
+  login=$(mktemp "$FLEXOR_SECRETS/.login.XXXXXX")
+  printf 'username=%s\npassword=%s\n' "$(secret username)" "$(secret password)" >"$login"
+  chown $cloner "$login"
+  exec 3<"$login"
+  rm "$login"
+}
+
 git() {
   HOME=/nonexistent GIT_CONFIG_NOSYSTEM=1 GIT_ALLOW_PROTOCOL=https:http:git GIT_TERMINAL_PROMPT=0 \
-    GIT_USERNAME=$(secret username) GIT_PASSWORD=$(secret password) \
     setpriv --reuid $cloner --regid $cloner --clear-groups --no-new-privs timeout --verbose 90 git \
-    -c core.hooksPath=/dev/null \
-    -c credential.helper='!f() { printf "username=%s\npassword=%s\n" "$GIT_USERNAME" "$GIT_PASSWORD"; }; f' "$@"
+    -c core.hooksPath=/dev/null -c credential.helper='!f() { cat /proc/self/fd/3; }; f' "$@"
 }
 
 read_options() {
-  unknown=$(printf %s "$json" | jq -r 'keys - ["repository", "revision", "directory"] | map(select(startswith("kubernetes.io/") | not))[0] // ""')
-  [ -z "$unknown" ] || fail "unknown option '$unknown': the options are repository, revision and directory"
+  allow_options repository revision directory
+  case $FLEXOR_MOUNT_OPTIONS in '' | ro | rw) ;; *) fail "mountOptions do not apply to a checkout: remove them" ;; esac
   repository=$(option repository) revision=$(option revision) directory=$(option directory)
   case $repository in
     *://*@*) fail "repository holds a user or a password: put those in the volume's Secret, as username and password" ;;
@@ -45,40 +49,34 @@ fetch() {
 }
 
 check_out() {
-  cd "$work/volume" || fail "cannot enter $work/volume"
-  try git clone --quiet --no-checkout --template= -- "$repository" "./$directory"
-  cd "./$directory" || fail "cannot enter $directory"
+  open_login
+  cd "$work/volume"
+  git clone --quiet --no-checkout --template= -- "$repository" "./$directory"
+  cd "./$directory"
   [ -n "$revision" ] || revision=HEAD
   commit=$(git rev-parse --quiet --verify "$revision^{commit}" || git rev-parse --quiet --verify "origin/$revision^{commit}" || fetch) ||
     fail "the repository has no revision '$revision': write a branch, a tag, a commit or a full ref"
-  try git checkout --quiet --detach "$commit"
+  git checkout --quiet --detach "$commit"
 }
 
-work_folder() { echo "$store/$(printf %s "$1" | sha256sum | cut -c 1-32)"; }
-
 case $1 in
-  init) echo '{"status": "Success", "capabilities": {"attach": false, "requiresFSResize": false}}' ;;
   mount)
-    json=$3 work=$(work_folder "$2")
     read_options
-    # Mounted first: Flexor then calls unmount after a failure, or a timeout, and that cleans up.
-    try install -d -m 711 "$store"
-    try install -d -m 700 -o $cloner "$work"
-    try install -d -m 777 -o $cloner "$work/volume"
-    try mount --bind "$work/volume" "$2"
+    # It is mounted first, because Flexor then calls unmount after a failure or a timeout, and that cleans up.
+    install -d -m 711 "$store"
+    install -d -m 700 -o $cloner "$work"
+    install -d -m 777 -o $cloner "$work/volume"
+    mount --bind "$work/volume" "$FLEXOR_DIR"
     # After a reboot the pod finds its files as it left them.
     if [ ! -e "$work/done" ]; then
-      try find "$work/volume" -xdev -mindepth 1 -delete
+      find "$work/volume" -xdev -mindepth 1 -delete
       check_out
-      try touch "$work/done"
+      touch "$work/done"
     fi
-    try chown -hR --from $cloner 0:0 "$work"
-    reply Success ''
+    chown -hR --from $cloner 0:0 "$work"
     ;;
   unmount)
-    if mountpoint -q "$2"; then try umount "$2"; fi
-    try rm -rf --one-file-system "$(work_folder "$2")"
-    reply Success ''
+    if mountpoint -q "$FLEXOR_DIR"; then umount "$FLEXOR_DIR"; fi
+    rm -rf --one-file-system "$work"
     ;;
-  *) reply 'Not supported' '' ;;
 esac

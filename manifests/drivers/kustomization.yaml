@@ -4,9 +4,10 @@ kind: Kustomization
 resources:
 - drivers.yaml
 configMapGenerator:
-- name: flexor-drivers
+# The first release's drivers read the ConfigMap flexor-drivers, and must not be given these scripts during an upgrade.
+- name: flexor-driver-scripts
   namespace: flexor-system
-  files: [git.sh, glusterfs.sh, loop.sh, block.sh]
+  files: [common.sh, git.sh, glusterfs.sh, loop.sh, block.sh]
   options:
     disableNameSuffixHash: true
     annotations:

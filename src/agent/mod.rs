@@ -21,6 +21,7 @@ use crate::{
         kubelet::{
             Hints, {self},
         },
+        mount,
         runner::Runner,
     },
     state::{layout::Layout, shim::NodeSettings},
@@ -90,6 +91,7 @@ pub async fn run(
 
     let runner = Arc::new(Runner::for_host(kubelet.environment).await?);
     let node_settings = NodeSettings {
+        name: node.clone(),
         state: state.clone(),
         host_pid: settings.host_pid,
         isolation: runner.isolation(),
@@ -105,9 +107,12 @@ pub async fn run(
         false => client.clone(),
     };
     let layout = Layout {
-        state,
         kubelet_root: kubelet.root.clone(),
+        ..Layout::without_kubelet(&state)
     };
+    if plugins.contains(&Plugin::Flex) {
+        mount::ensure_private_tmpfs(&layout.run)?;
+    }
     let mut plugin_folder = PluginFolder::new(kubelet.plugin_dir, &layout);
     plugin_folder.is_guessed = kubelet.is_plugin_dir_guessed;
     let reporter = services::start(Environment {

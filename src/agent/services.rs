@@ -65,15 +65,18 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
             offers: offers.subscribe(),
             store: store.clone(),
             runner: runner.clone(),
+            layout: layout.clone(),
+            node: node.clone(),
             client: client.clone(),
         },
         pods: pods.clone(),
         events,
-        reader: environment.reader,
+        reader: environment.reader.clone(),
         budget: Budget::new(environment.live_memory),
         locks: Default::default(),
         devices_changed: Default::default(),
         released: Default::default(),
+        daemon_ended: Default::default(),
     };
     let volumes = Volumes::start(cx, environment.live, flex_worker.clone())?;
     let mut registrations = vec![];
@@ -100,12 +103,13 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         volumes: volumes.clone(),
     };
     if plugins.contains(&Plugin::Flex) {
-        tokio::spawn(listen_to_shims(volumes.clone()));
+        tokio::spawn(listen_to_reports(volumes.clone()));
         flex_worker.spawn(operations::run(assignment.clone(), volumes, results));
         let cx = installer::Context {
             namespace: environment.namespace,
             plugin_folder: environment.plugin_folder,
             node_settings: environment.node_settings,
+            reader: environment.reader,
             users: table,
             client,
             store,
@@ -119,9 +123,12 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
     Ok(reporter)
 }
 
-async fn listen_to_shims(volumes: Arc<Volumes>) {
-    if let Err(error) =
-        reports::receive(volumes.layout(), |result| volumes.record_shim_call(result)).await
+async fn listen_to_reports(volumes: Arc<Volumes>) {
+    let on_result = |result| volumes.record_shim_call(result);
+    if let Err(error) = reports::receive(volumes.layout(), on_result, |folder| {
+        volumes.check_after_daemon_ended(folder)
+    })
+    .await
     {
         tracing::warn!(%error, "shims' calls give no metrics and no events");
     }

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use flexor_api::{
-    AGENT_UNREACHABLE, Condition, DriverReport, FlexNode, FlexNodeStatus, KubeletPaths, Problem,
+    AGENT_UNREACHABLE, Condition, DriverReport, Feature, FlexNode, FlexNodeStatus, KubeletPaths,
+    Problem,
 };
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
@@ -161,6 +162,7 @@ impl Reporter {
         });
         FlexNodeStatus {
             agent_version: env!("CARGO_PKG_VERSION").to_owned(),
+            features: Feature::ALL.map(|feature| feature.name().to_owned()).into(),
             kubelet: self.paths.clone(),
             driver_isolation: format!("{:?}", self.isolation),
             ready_drivers: format!("{ready_drivers}/{}", node.spec.drivers.len()),

@@ -9,20 +9,22 @@ use std::{
 use super::report::Report;
 use crate::{
     host::{
+        HostError,
         disk_set::DiskSet,
         files,
         mount::{
             Unmount, {self},
         },
         mountinfo, off_thread_within, process, supervisor,
-        unmount::UnmountError,
+        unmount::{self, UnmountError},
     },
     protocol::{
         StepError,
         call::{Call, Sizes},
-        driver::Driver,
-        flex::{FlexExecutable, probe},
+        driver::{Driver, Settings},
+        open,
         options::MountContext,
+        probe,
         steps::{
             Access, DeviceMount, Filesystem, {self},
         },
@@ -36,7 +38,8 @@ use crate::{
 const DAEMON_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct LifeCycle {
-    pub driver: FlexExecutable,
+    pub driver: Box<dyn Driver>,
+    pub requires: Vec<String>,
     pub volume: VolumeSpec,
     pub context: MountContext,
     pub assume_blank: bool,
@@ -65,25 +68,32 @@ impl LifeCycle {
             .ok()
     }
 
-    pub async fn run(&mut self, content: &[u8]) {
-        let Some(reply) = self.ok_or_report(probe::probe(&self.driver, content, &[]).await) else {
+    fn has_commands(&self) -> bool {
+        self.driver.settings().program.commands.are_a_driver()
+    }
+
+    pub async fn run(&mut self) {
+        let content = std::fs::read(&self.driver.settings().program.executable).unwrap_or_default();
+        let Some(reply) =
+            self.ok_or_report(probe::probe(&*self.driver, &content, &self.requires).await)
+        else {
             return;
         };
         if reply.has_null_capabilities {
             lock(&self.report).kubelet_fault(probe::ProbeError::NullCapabilities);
         }
         let capabilities = reply.capabilities;
-        self.driver.0.capabilities = capabilities;
+        self.driver = open(Settings {
+            capabilities,
+            ..self.driver.settings().clone()
+        });
         lock(&self.report).capabilities = Some(capabilities);
         if !capabilities.attach {
             return self.mount_and_unmount(None).await;
         }
-        let node = rustix::system::uname()
-            .nodename()
-            .to_string_lossy()
-            .into_owned();
+        let node = self.driver.settings().node.clone();
         let Some(device) =
-            self.ok_or_report(steps::attach(&self.driver, &self.volume, &node).await)
+            self.ok_or_report(steps::attach(&*self.driver, &self.volume, &node).await)
         else {
             return;
         };
@@ -95,8 +105,17 @@ impl LifeCycle {
                 self.layout
                     .detach_marker(&self.driver.settings().name, &self.volume.name, &node);
             self.ok_or_report(
-                steps::detach(&self.driver, &self.volume, &node, true, &marker).await,
+                steps::detach(&*self.driver, &self.volume, &node, true, &marker).await,
             );
+            let again = Call::Detach {
+                volume: &self.volume,
+                node: &node,
+            };
+            if self.has_commands() && self.driver.call(again).await.is_err() {
+                lock(&self.report).fault(
+                    "detach fails when nothing is attached and FLEXOR_DEVICE is empty, as after a reboot: the volume could never leave its node",
+                );
+            }
             // The check never retries a detach, so nothing will read the marker.
             self.ok_or_report(files::remove_file(&marker));
             files::remove_empty_parents(&marker, &self.layout.state);
@@ -104,18 +123,18 @@ impl LifeCycle {
     }
 
     async fn mount_device(&self, node: &str, device: String) -> Result<String, StepError> {
-        let (driver, volume, folder) = (&self.driver, &self.volume, self.device_folder());
+        let (driver, volume, folder) = (&*self.driver, &self.volume, self.device_folder());
         let device = steps::wait_for_attach(
-            &self.driver,
+            &*self.driver,
             volume,
-            &steps::confirm_attached(&self.driver, volume, node, device).await?,
+            &steps::confirm_attached(&*self.driver, volume, node, device).await?,
         )
         .await?;
-        if steps::mount_device(&self.driver, volume, &folder, &device).await?
+        if steps::mount_device(&*self.driver, volume, &folder, &device).await?
             == DeviceMount::Fallback
         {
             let plan =
-                steps::plan_filesystem(&self.driver, volume, &device, self.assume_blank).await?;
+                steps::plan_filesystem(&*self.driver, volume, &device, self.assume_blank).await?;
             if plan.needs_format {
                 lock(&self.report).note(format!(
                     "{device} is blank, and is formatted as {}",
@@ -136,7 +155,7 @@ impl LifeCycle {
                 access,
             };
             if let Some(error) =
-                steps::mount_filesystem(&self.driver, &filesystem, |_| false).await?
+                steps::mount_filesystem(&*self.driver, &filesystem, |_| false).await?
             {
                 lock(&self.report).note(format!(
                     "the filesystem could not be grown to fill {device}: {error}"
@@ -166,16 +185,16 @@ impl LifeCycle {
         }
         let unmount = |folder: &Path| mount::unmount_all(folder, Unmount::Gently);
         off_thread_within(self.driver.settings().timeout, &folder, unmount).await?;
-        let holder = steps::holder_of(&self.driver, &disks, &folder).await?;
+        let holder = steps::holder_of(&*self.driver, &disks, &folder).await?;
         holder.map_or(Ok(()), |in_use| Err(UnmountError::from(in_use).into()))
     }
 
     async fn expand(&self, device: &str, sizes: Sizes) -> Result<(), StepError> {
         let size = || mount::usage(&self.folder()).map(|(bytes, _)| bytes.total);
         let before = size()?;
-        steps::expand_volume(&self.driver, &self.volume, &self.device_folder(), sizes).await?;
+        steps::expand_volume(&*self.driver, &self.volume, &self.device_folder(), sizes).await?;
         if self.driver.settings().capabilities.requires_fs_resize {
-            steps::expand_filesystem(&self.driver, &self.volume, device, &self.folder(), sizes)
+            steps::expand_filesystem(&*self.driver, &self.volume, device, &self.folder(), sizes)
                 .await?;
         }
         lock(&self.report).note(format!(
@@ -190,7 +209,7 @@ impl LifeCycle {
         let is_mounted = self
             .ok_or_report(
                 steps::mount(
-                    &self.driver,
+                    &*self.driver,
                     &self.volume,
                     &self.context,
                     &folder,
@@ -221,7 +240,12 @@ impl LifeCycle {
         let call = Call::Unmount { folder: &folder };
         let answer = self.ok_or_report(self.driver.call(call).await);
         if matches!(answer, Some(Some(_))) {
-            if is_occupied() {
+            if self.has_commands() {
+                self.ok_or_report(unmount::safely(&folder, self.driver.settings().timeout).await);
+                if self.driver.call(call).await.is_err() {
+                    lock(&self.report).note("unmount fails when nothing is mounted, as after a reboot. Flexor goes on, but keeps what is in FLEXOR_STATE");
+                }
+            } else if is_occupied() {
                 lock(&self.report).kubelet_fault("unmount replied Success, but left a mount or files: the pod would stay Terminating");
             } else if folder.exists() && self.driver.call(call).await.is_err() {
                 lock(&self.report).note("unmount fails when nothing is mounted, as after a reboot. The kubelet retries that for ever; Flexor does not");
@@ -262,14 +286,20 @@ impl LifeCycle {
             let _ = files::remove_entry(&folder);
             files::remove_empty_parents(&folder, state);
         }
-        if files::remove_entry(state)
-            .and_then(|()| files::remove_entry(root))
-            .is_err()
-        {
+        if remove_own_files(&self.layout, root).is_err() {
             lock(&self.report).note(format!(
                 "the driver left files, which are kept in {}",
                 root.display()
             ));
         }
     }
+}
+
+/// Fails if anything is left in `root` that the check did not put there.
+pub fn remove_own_files(layout: &Layout, root: &Path) -> Result<(), HostError> {
+    mount::detach_and_remove(&layout.run)?;
+    for folder in [layout.drivers(), layout.mount_states()] {
+        files::remove_foreign_tree(&folder)?;
+    }
+    files::remove_entry(&layout.state).and_then(|()| files::remove_entry(root))
 }

@@ -2,6 +2,7 @@
 //! cycle. It uses the agent's own code and needs no cluster.
 
 mod life_cycle;
+mod manifest;
 mod report;
 
 use std::{
@@ -12,28 +13,44 @@ use std::{
 };
 
 use anyhow::Context;
-use flexor_api::DriverName;
+use flexor_api::{Commands, DriverName};
 
+pub use self::manifest::Manifest;
 use self::{life_cycle::LifeCycle, report::Report};
 use crate::{
     cluster::pod::PodId,
-    host::{HostError, files, mount, namespaces, process, runner::Runner},
+    drivers::store::Store,
+    host::{HostError, content::Content, files, mount, namespaces, process, runner::Runner},
     protocol::{
         call::Sizes,
-        driver::Settings,
-        flex::FlexExecutable,
+        driver::{Program, Settings},
+        open,
         options::{MountContext, Secrets},
-        redact::Redactor,
     },
-    state::{layout::Layout, volume::VolumeSpec},
-    support::lock,
+    state::{
+        layout::Layout,
+        volume::{CommandInputs, VolumeSpec},
+    },
+    support::{lock, redact::Redactor},
 };
+
+const VOLUME_NAME: &str = "flexor-check";
+
+pub enum Subject {
+    Executable(PathBuf),
+    /// `root` is a folder that has the files of the FlexDriver's root image.
+    Manifest {
+        manifest: Box<Manifest>,
+        root: Option<PathBuf>,
+    },
+}
 
 /// The driver to check, and the volume to check it with.
 pub struct Check {
     pub name: DriverName,
-    pub executable: PathBuf,
-    pub content: Vec<u8>,
+    pub subject: Subject,
+    /// The kubelet runs the driver itself, so it has to keep the kubelet's stricter rules too.
+    pub is_run_by_kubelet: bool,
     pub options: BTreeMap<String, String>,
     pub secrets: Secrets,
     pub assume_blank: bool,
@@ -61,13 +78,20 @@ impl Check {
             .canonicalize()?
             .join(format!("flexor-check-{:016x}", fastrand::u64(..)));
         std::fs::create_dir(&root).with_context(|| format!("cannot create {}", root.display()))?;
-        let content = self.content.clone();
-        let mut life_cycle = self.prepare(&root)?;
+        // Under /tmp, the state folder has the same depth as /var/lib/kubelet. That matters to drivers
+        // that pick a path component by its position from the left.
+        let layout = Layout {
+            run: root.join("run"),
+            ..Layout::without_kubelet(&root.join("state"))
+        };
+        let mut life_cycle = self
+            .prepare(&layout, &root)
+            .inspect_err(|_| drop(life_cycle::remove_own_files(&layout, &root)))?;
         let report = life_cycle.report.clone();
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
             tokio::select! {
                 () = interruption()? => lock(&report).fault("interrupted: what the driver attached may still be attached"),
-                () = life_cycle.run(&content) => {}
+                () = life_cycle.run() => {}
                 outcome = process::reap_orphans() => outcome?,
             }
             anyhow::Ok(())
@@ -78,41 +102,42 @@ impl Check {
         Ok(report.passed())
     }
 
-    fn prepare(self, root: &Path) -> Result<LifeCycle, HostError> {
-        // Under /tmp, this path has the same depth as /var/lib/kubelet. That matters to drivers
-        // that pick a path component by its position from the left.
-        let layout = Layout::without_kubelet(&root.join("state"));
+    fn prepare(self, layout: &Layout, root: &Path) -> anyhow::Result<LifeCycle> {
         files::create_folders(&layout.state, 0o750)?;
+        mount::ensure_private_tmpfs(&layout.run)?;
         let mut redactor = Redactor::for_author();
-        redactor.learn(&self.secrets);
-        let report = Arc::new(Mutex::new(Report::new(
+        redactor.learn(&self.secrets.0);
+        let mut report = Report::new(
             &self.name,
             redactor.clone(),
             self.is_text,
-        )));
-        if rustix::fs::access(&self.executable, rustix::fs::Access::EXEC_OK).is_err()
-            && !mount::is_noexec(&self.executable)
-        {
-            make_executable(&self.executable, &self.content, root)?;
-            lock(&report).note(
-                "the file is not executable. Flexor makes a driver executable when it installs it",
-            );
-        }
+            self.is_run_by_kubelet,
+        );
+        let program = self.program(layout, root, &mut report)?;
+        report.has_replies = !program.commands.are_a_driver();
+        let report = Arc::new(Mutex::new(report));
         let observed = report.clone();
-        let environment = std::env::vars_os().filter_map(|(name, value)| {
-            Some((name.into_string().ok()?, value.into_string().ok()?))
-        });
-        let runner = Arc::new(Runner::unisolated(environment.collect()));
+        let node = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        let inputs = CommandInputs {
+            volume: VOLUME_NAME.to_owned(),
+            bytes: self.grow.map(|sizes| sizes.old),
+            ..CommandInputs::default()
+        };
         let settings = Settings {
             verify_mount: self.verify_mount,
             redactor,
+            inputs: Some(inputs),
             observer: Some(Arc::new(move |arguments, outcome, took| {
                 lock(&observed).call(arguments, outcome, took)
             })),
             ..Settings::new(
                 self.name,
-                self.executable,
-                runner,
+                program,
+                layout,
+                &node,
                 self.timeout,
                 layout.state.join("lock"),
             )
@@ -123,9 +148,13 @@ impl Check {
             uid: format!("{:08x}-0000-4000-8000-000000000000", fastrand::u32(..)),
         };
         Ok(LifeCycle {
-            driver: FlexExecutable(settings),
+            driver: open(settings),
+            requires: match self.subject {
+                Subject::Manifest { manifest, .. } => manifest.revision.requires,
+                Subject::Executable(_) => vec![],
+            },
             volume: VolumeSpec {
-                name: "flexor-check".into(),
+                name: VOLUME_NAME.into(),
                 namespace: Some(pod.namespace.clone()),
                 fs_type: self.fs_type,
                 read_only: self.read_only,
@@ -139,17 +168,67 @@ impl Check {
             },
             assume_blank: self.assume_blank,
             grow: self.grow,
-            layout,
+            layout: layout.clone(),
             report,
         })
+    }
+
+    fn program(
+        &self,
+        layout: &Layout,
+        scratch: &Path,
+        report: &mut Report,
+    ) -> anyhow::Result<Program> {
+        let environment = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        let runner = Runner::unisolated(environment.collect());
+        let (manifest, root) = match &self.subject {
+            Subject::Manifest { manifest, root } => (manifest, root),
+            Subject::Executable(executable) => {
+                if rustix::fs::access(executable, rustix::fs::Access::EXEC_OK).is_err()
+                    && !mount::is_noexec(executable)
+                {
+                    make_executable(executable, scratch)?;
+                    report.note("the file is not executable. Flexor makes a driver executable when it installs it");
+                }
+                return Ok(Program {
+                    executable: executable.clone(),
+                    commands: Commands::default(),
+                    runner: Arc::new(runner),
+                });
+            }
+        };
+        let (store, id) = (Store(layout.drivers()), manifest.revision.id());
+        // Unpacking a download needs a runtime with a worker thread.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()?;
+        runtime.block_on(manifest.store(&store, runner.environment()))?;
+        if manifest.revision.root.is_some() && root.is_none() {
+            report.note("the driver runs with this machine's tools. To use its root image, unpack that and pass --root");
+        }
+        match root {
+            Some(root) => store.program_in(
+                &id,
+                &self.name,
+                &runner,
+                layout,
+                root.clone(),
+                BTreeMap::new(),
+            ),
+            None => store.program_without_root(&id, &self.name, &runner),
+        }
+        .context("the driver's files cannot be read back")
     }
 }
 
 /// Bind-mounts an executable copy over the file, only in this mount namespace. The driver keeps its
 /// path and the files beside it.
-fn make_executable(driver: &Path, content: &[u8], scratch: &Path) -> Result<(), HostError> {
+fn make_executable(driver: &Path, scratch: &Path) -> Result<(), HostError> {
     let copy = scratch.join("driver");
-    files::write_new(&copy, content, 0o755)?;
+    files::write_new(&copy, Content::File(driver.to_owned()).open()?, 0o755)?;
     mount::bind(&copy, driver)?;
     files::remove_file(&copy)
 }

@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use crate::{
     host::supervisor::{End, Outcome},
-    protocol::{flex::reply, redact::Redactor},
+    protocol::flex::reply,
+    support::redact::Redactor,
 };
 
 #[derive(Serialize)]
@@ -23,6 +24,11 @@ pub struct Report {
     redactor: Redactor,
     #[serde(skip)]
     is_text: bool,
+    #[serde(skip)]
+    is_run_by_kubelet: bool,
+    /// The driver speaks the FlexVolume protocol.
+    #[serde(skip)]
+    pub has_replies: bool,
 }
 
 #[derive(Serialize)]
@@ -69,7 +75,12 @@ fn without_secrets(argument: &str) -> String {
 }
 
 impl Report {
-    pub fn new(driver: &DriverName, redactor: Redactor, is_text: bool) -> Self {
+    pub fn new(
+        driver: &DriverName,
+        redactor: Redactor,
+        is_text: bool,
+        is_run_by_kubelet: bool,
+    ) -> Self {
         Self {
             driver: driver.to_string(),
             passed: true,
@@ -78,6 +89,8 @@ impl Report {
             findings: vec![],
             redactor,
             is_text,
+            is_run_by_kubelet,
+            has_replies: true,
         }
     }
 
@@ -91,7 +104,8 @@ impl Report {
             &outcome.stderr,
             outcome.end == End::Exited(0),
         )
-        .and_then(Result::ok);
+        .and_then(Result::ok)
+        .filter(|_| self.has_replies);
         let call = Call {
             call: arguments[0].to_owned(),
             arguments: arguments[1..]
@@ -121,11 +135,11 @@ impl Report {
             || "no exit code".to_owned(),
             |code| format!("exit code {code}"),
         );
-        self.print_line(&format!(
-            "  {}, {end}, {} ms",
-            call.status.as_deref().unwrap_or("no reply"),
-            call.milliseconds
-        ));
+        let status = match self.has_replies {
+            true => format!("{}, ", call.status.as_deref().unwrap_or("no reply")),
+            false => String::new(),
+        };
+        self.print_line(&format!("  {status}{end}, {} ms", call.milliseconds));
         let name = call.call.clone();
         self.calls.push(call);
         // The kubelet reads stdout and stderr from one pipe until the pipe closes, and parses all
@@ -149,8 +163,10 @@ impl Report {
     }
 
     pub fn kubelet_fault(&mut self, message: impl ToString) {
-        self.passed = false;
-        self.add_finding(Kind::Kubelet, message.to_string());
+        if self.is_run_by_kubelet {
+            self.passed = false;
+            self.add_finding(Kind::Kubelet, message.to_string());
+        }
     }
 
     pub fn note(&mut self, message: impl ToString) {

@@ -8,10 +8,11 @@ use std::{
 };
 
 use anyhow::Context;
-use flexor_api::{Amount, DEFAULT_TIMEOUT_SECONDS, DriverName};
+use flexor_api::{Amount, DEFAULT_TIMEOUT_SECONDS, DriverName, KubeletPlugin};
 
 use super::{Format, termination};
 use crate::{
+    check::{Check, Manifest, Subject},
     host::files,
     protocol::{
         call::Sizes,
@@ -23,7 +24,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The driver's executable
+    /// A FlexDriver's YAML, - for YAML on stdin, or a FlexVolume driver's executable
     path: PathBuf,
     /// An option of the volume. May be repeated
     #[arg(long = "option", short = 'o', value_name = "KEY=VALUE", value_parser = pair)]
@@ -34,7 +35,7 @@ pub struct Arguments {
     /// A key of the volume's Secret, with the file that holds its value. May be repeated
     #[arg(long = "secret-file", value_name = "KEY=PATH", value_parser = pair)]
     secret_files: Vec<(String, String)>,
-    /// The driver's name [default: from a vendor~name folder around it, else example/<its file name>]
+    /// The driver's name, or which FlexDriver of the file to check [default: from a vendor~name folder around it, else example/<its file name>]
     #[arg(long, value_name = "VENDOR/NAME")]
     driver: Option<DriverName>,
     /// The volume's filesystem type
@@ -54,12 +55,18 @@ pub struct Arguments {
     /// Accept a mount call that mounts nothing, as verifyMount: false does
     #[arg(long)]
     no_verify_mount: bool,
+    /// Do not report what only the kubelet would fail on. A FlexDriver implies this, unless the kubelet runs its driver
+    #[arg(long)]
+    csi_only: bool,
+    /// A folder with the files of the FlexDriver's root image, to run the driver in. Mount points are made in it
+    #[arg(long, value_name = "FOLDER")]
+    root: Option<PathBuf>,
     /// Also grow the mounted volume from one size to another, such as 1Gi:2Gi
     #[arg(long, value_name = "OLD:NEW", value_parser = sizes)]
     grow: Option<Sizes>,
-    /// How long each call may run
-    #[arg(long, visible_alias = "timeout", default_value_t = DEFAULT_TIMEOUT_SECONDS, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
-    timeout_seconds: u32,
+    /// How long each call may run [default: the FlexDriver's timeoutSeconds, else 90]
+    #[arg(long, visible_alias = "timeout", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout_seconds: Option<u32>,
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Text)]
     output: Format,
 }
@@ -82,6 +89,46 @@ fn sizes(text: &str) -> Result<Sizes, &'static str> {
 }
 
 impl Arguments {
+    fn subject(&self) -> anyhow::Result<Subject> {
+        let is_stdin = self.path == Path::new("-");
+        // Symlinks are not resolved, because a driver's behaviour may depend on the name that it is
+        // called by.
+        let path = std::path::absolute(if is_stdin {
+            "/dev/stdin".as_ref()
+        } else {
+            self.path.as_path()
+        })?;
+        let content = std::fs::read(&path)
+            .with_context(|| format!("cannot read the driver {}", path.display()))?;
+        let text = String::from_utf8_lossy(&content);
+        let has_yaml_name = path.extension().is_some_and(|own| {
+            ["yaml", "yml", "json"]
+                .iter()
+                .any(|name| own.eq_ignore_ascii_case(name))
+        });
+        let is_program = text.starts_with("#!") || text.starts_with("\x7fELF");
+        if !is_stdin && !has_yaml_name && (is_program || !text.contains("FlexDriver")) {
+            anyhow::ensure!(
+                self.root.is_none(),
+                "--root needs a FlexDriver's YAML, and not an executable"
+            );
+            return Ok(Subject::Executable(path));
+        }
+        let folder = if is_stdin {
+            Path::new(".")
+        } else {
+            path.parent().unwrap_or(&path)
+        };
+        let manifest = Manifest::parse(&text, self.driver.as_ref(), folder)
+            .with_context(|| format!("cannot check {}", self.path.display()))?;
+        let root = (self.root.as_ref().map(std::fs::canonicalize).transpose())
+            .context("cannot find the --root folder")?;
+        Ok(Subject::Manifest {
+            manifest: Box::new(manifest),
+            root,
+        })
+    }
+
     fn secrets(&self) -> anyhow::Result<Secrets> {
         let mut secrets = BTreeMap::new();
         // These are not parsed by clap, because its error message would print the secret value.
@@ -120,28 +167,35 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    // Symlinks are not resolved, because a driver's behaviour may depend on the name that it is
-    // called by.
-    let executable = std::path::absolute(&arguments.path)?;
-    let content = std::fs::read(&executable)
-        .with_context(|| format!("cannot read the driver {}", executable.display()))?;
-    let (name, secrets) = (arguments.driver_name(&executable)?, arguments.secrets()?);
+    let (subject, secrets) = (arguments.subject()?, arguments.secrets()?);
+    let (name, spec, is_run_by_kubelet) = match &subject {
+        Subject::Executable(executable) => (arguments.driver_name(executable)?, None, true),
+        Subject::Manifest { manifest, .. } => {
+            let Manifest { spec, revision } = &**manifest;
+            let is_direct =
+                revision.kubelet_plugin == KubeletPlugin::Direct && !revision.needs_flexor();
+            (revision.driver.clone(), Some(spec.clone()), is_direct)
+        }
+    };
+    let timeout_seconds = arguments
+        .timeout_seconds
+        .or(spec.as_ref().map(|spec| spec.timeout_seconds));
     let mut options = arguments.options.iter().cloned().collect();
     let assume_blank = options::take_assume_blank(&mut options)?;
     options::check_keys(&options).context("an --option is not allowed")?;
-    let check = crate::check::Check {
+    let check = Check {
         name,
-        executable,
-        content,
+        subject,
+        is_run_by_kubelet: is_run_by_kubelet && !arguments.csi_only,
         options,
         secrets,
         assume_blank,
         fs_type: arguments.fs_type,
         fs_group: arguments.fs_group,
         read_only: arguments.read_only,
-        verify_mount: !arguments.no_verify_mount,
+        verify_mount: !arguments.no_verify_mount && spec.is_none_or(|spec| spec.verify_mount),
         grow: arguments.grow,
-        timeout: Duration::from_secs(arguments.timeout_seconds.into()),
+        timeout: Duration::from_secs(timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
         is_text: arguments.output == Format::Text,
     };
     Ok(if check.run(termination)? {

@@ -9,13 +9,19 @@ mod logging;
 mod release;
 mod volumes;
 
-use std::{io, process::ExitCode};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::host::supervisor::{
-    SUPERVISE, {self},
+use crate::host::{
+    process,
+    root_copy::{self, COPY_ROOT, CopyError, HOLD_ROOT},
+    supervisor::{self, SUPERVISE},
 };
 
 #[derive(Parser)]
@@ -44,6 +50,10 @@ enum Command {
     Crds(crds::Arguments),
     #[command(name = SUPERVISE, hide = true)]
     Supervise,
+    #[command(name = HOLD_ROOT, hide = true)]
+    HoldRoot,
+    #[command(name = COPY_ROOT, hide = true)]
+    CopyRoot { pid: i32, destination: PathBuf },
 }
 
 /// Runs the `flexor` command with this process's arguments.
@@ -68,6 +78,10 @@ pub fn run() -> ExitCode {
         Command::Supervise => supervisor::serve()
             .map(|()| ExitCode::SUCCESS)
             .map_err(Into::into),
+        Command::HoldRoot => process::wait_for_sigterm()
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(Into::into),
+        Command::CopyRoot { pid, destination } => Ok(copy_root(pid, &destination)),
     };
     outcome.unwrap_or_else(|error| {
         let message = crate::support::describe(&*error);
@@ -80,6 +94,18 @@ pub fn run() -> ExitCode {
         }
         ExitCode::from(2)
     })
+}
+
+/// The agent reads the error from stderr, and its kind from the exit code.
+fn copy_root(pid: i32, destination: &Path) -> ExitCode {
+    let Err(error) = root_copy::copy_root_of(pid, destination) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("{error}");
+    match error {
+        CopyError::TooLarge(..) => CopyError::TOO_LARGE_EXIT_CODE.into(),
+        _ => ExitCode::FAILURE,
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

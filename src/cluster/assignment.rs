@@ -55,6 +55,7 @@ impl Assignment {
                             (
                                 driver.spec.source,
                                 driver.spec.files,
+                                driver.spec.commands,
                                 driver.status,
                                 driver.metadata.annotations,
                             ) = Default::default();

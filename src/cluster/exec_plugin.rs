@@ -9,7 +9,10 @@ use kube::config::{AuthInfo, ExecConfig};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::host::{runner::Runner, supervisor::End};
+use crate::host::{
+    runner::Runner,
+    supervisor::{End, Request},
+};
 
 /// This is shorter than the timeout of an API call, so that a plugin that hangs is reported as a
 /// plugin failure.
@@ -48,14 +51,13 @@ pub async fn resolve(
     };
     let command = plugin.command.clone().unwrap_or_default();
     let runner = Runner::unisolated(environment_for(&plugin, environment.clone()));
-    let outcome = runner
-        .run(
-            command.as_ref(),
-            plugin.args.unwrap_or_default(),
-            TIMEOUT,
-            None,
-        )
-        .await;
+    let request = Request {
+        program: command.clone().into(),
+        arguments: plugin.args.unwrap_or_default(),
+        timeout: TIMEOUT,
+        ..Request::default()
+    };
+    let outcome = runner.run(request).await;
     let fault = match outcome.end {
         End::Exited(0) => match apply_credential(&outcome.stdout, user) {
             Some(expiry) => return Ok(expiry),

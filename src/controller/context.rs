@@ -12,7 +12,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 
 use super::{
-    objects::{AgentPod, Node, StoredRevision, Volume},
+    objects::{AgentPod, Node, ROOT_POD_NAME, RootPod, StoredRevision, Volume},
     store::{Objects, Store},
 };
 use crate::cluster::informer::all;
@@ -22,6 +22,7 @@ pub struct Context {
     pub flex_nodes: Store<FlexNode>,
     pub nodes: Store<Node>,
     agents: Store<AgentPod>,
+    root_pods: Store<RootPod>,
     config_maps: Store<ConfigMap>,
     pub revisions: Store<StoredRevision>,
     pub attachments: Store<VolumeAttachment>,
@@ -36,6 +37,7 @@ pub struct Snapshot {
     pub nodes: Objects<Node>,
     /// The nodes that are Ready, and have a Ready agent.
     pub reachable: BTreeSet<String>,
+    pub root_pods: Objects<RootPod>,
     pub config_maps: Objects<ConfigMap>,
     pub revisions: Objects<StoredRevision>,
     pub attachments: Objects<VolumeAttachment>,
@@ -56,6 +58,13 @@ impl Context {
                 all()
                     .page_size(100)
                     .labels("app.kubernetes.io/name=flexor-agent"),
+                &changes,
+            ),
+            root_pods: Store::start(
+                Api::namespaced(client(), namespace),
+                all()
+                    .page_size(100)
+                    .labels(&format!("app.kubernetes.io/name={ROOT_POD_NAME}")),
                 &changes,
             ),
             config_maps: Store::start(Api::namespaced(client(), namespace), all(), &changes),
@@ -87,6 +96,7 @@ impl Context {
                 .filter(|name| nodes.get(name).is_some_and(|node| node.is_ready()))
                 .collect(),
             nodes,
+            root_pods: self.root_pods.snapshot()?,
             config_maps: self.config_maps.snapshot()?,
             revisions: self.revisions.snapshot()?,
             attachments: self.attachments.snapshot()?,

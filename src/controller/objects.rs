@@ -107,6 +107,29 @@ impl Stored for AgentPod {
     }
 }
 
+/// The value of the label `app.kubernetes.io/name` on the pods that pull drivers' roots.
+pub const ROOT_POD_NAME: &str = "flexor-root";
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = v1::Pod)]
+#[serde(default)]
+pub struct RootPod {
+    pub metadata: ObjectMeta,
+    status: RootPodStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct RootPodStatus {
+    phase: String,
+}
+
+impl RootPod {
+    pub fn has_ended(&self) -> bool {
+        matches!(&*self.status.phase, "Succeeded" | "Failed")
+    }
+}
+
 /// This annotation on a PersistentVolume names the node that it was last attached to.
 pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
 
@@ -229,13 +252,15 @@ impl Stored for VolumeAttachment {
 // fail.
 impl Watchable for Node {}
 impl Watchable for AgentPod {}
+impl Watchable for RootPod {}
 impl Watchable for Volume {}
 impl Watchable for StoredRevision {}
 
 impl Stored for ConfigMap {}
 impl Stored for FlexDriver {}
 impl Stored for FlexNode {}
-/// A revision keeps its annotations, because one of them holds the digests of its images.
+impl Stored for RootPod {}
+/// A revision keeps its annotations, because they hold the digests of its images and its root.
 impl Stored for StoredRevision {
     fn trim(&mut self) -> bool {
         true

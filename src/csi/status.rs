@@ -42,6 +42,7 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::NotAttached
         | VolumeError::UnknownAction
         | VolumeError::Selection(_) => Code::FailedPrecondition,
+        VolumeError::SecretOverBudget(_) => Code::ResourceExhausted,
         VolumeError::StillRunning => Code::Aborted,
         VolumeError::FailedWithoutCleanup(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
     }
@@ -63,6 +64,7 @@ fn flex_code(error: &StepError) -> Code {
         Call(error) if matches!(error.fault, Fault::TimedOut { .. }) => Code::DeadlineExceeded,
         Call(error) if matches!(error.fault, Fault::Overlapped) => Code::Aborted,
         Call(error) if matches!(error.fault, Fault::TooMany) => Code::ResourceExhausted,
+        Call(error) if matches!(error.fault, Fault::BadOptions(_)) => Code::InvalidArgument,
         // After any other code, the kubelet would start no pod with the volume until it has grown.
         Disk(DiskError::NotGrown { .. }) => Code::FailedPrecondition,
         Call(_)
@@ -80,6 +82,7 @@ fn flex_code(error: &StepError) -> Code {
         | DeviceDead
         | DeviceNotAnswering(_)
         | StillShutDown
+        | DaemonRuns
         | Unmount(_)
         | RefusedInUse { .. } => Code::FailedPrecondition,
     }

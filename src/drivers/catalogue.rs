@@ -13,10 +13,13 @@ use crate::{
     host::runner::Runner,
     protocol::{
         driver::{Driver, Settings},
-        flex::FlexExecutable,
-        redact::Redactor,
+        open,
     },
-    state::volume::{DriverUse, Pinned},
+    state::{
+        layout::Layout,
+        volume::{DriverUse, Pinned},
+    },
+    support::redact::Redactor,
 };
 
 /// How long to wait for an unknown or ungranted driver, which may have been applied together with
@@ -116,6 +119,8 @@ pub struct Catalogue {
     pub offers: watch::Receiver<Offers>,
     pub store: Store,
     pub runner: Arc<Runner>,
+    pub layout: Layout,
+    pub node: String,
     /// A client that uses the agent's own ServiceAccount.
     pub client: Client,
 }
@@ -177,6 +182,10 @@ impl Catalogue {
         }
     }
 
+    pub fn is_made_of_commands(&self, pinned: &Pinned) -> bool {
+        self.store.outline(&pinned.revision).commands.are_a_driver()
+    }
+
     /// Checks that a pod in this namespace may run the driver with these options. The driver runs
     /// as root.
     pub async fn admit_inline(
@@ -230,15 +239,15 @@ impl Catalogue {
         let stored = |pinned: Pinned| {
             Some((
                 self.store
-                    .program(&pinned.revision, &driver.name, &self.runner)?,
+                    .program(&pinned.revision, &driver.name, &self.runner, &self.layout)?,
                 pinned,
             ))
         };
         let lost = || CatalogueError::NotReady {
             driver: driver.name.clone(),
-            cause: "its file is being put back".to_owned(),
+            cause: "its files are being put back".to_owned(),
         };
-        let ((executable, runner), pinned) = match driver.pinned.clone().and_then(stored) {
+        let (program, pinned) = match driver.pinned.clone().and_then(stored) {
             Some(found) => found,
             None => stored(self.pin(&driver.name).await?).ok_or_else(lost)?,
         };
@@ -250,13 +259,21 @@ impl Catalogue {
             .as_ref()
             .and_then(|all| Some(all.get(&driver.name)?.spec.timeout_seconds));
         let timeout = Duration::from_secs(timeout.unwrap_or(pinned.timeout_seconds).into());
-        Ok(Box::new(FlexExecutable(Settings {
+        Ok(open(Settings {
+            inputs: driver.inputs.clone(),
             capabilities: pinned.capabilities,
             verify_mount: pinned.verify_mount,
             redactor,
             namespace: namespace.to_owned(),
-            ..Settings::new(driver.name.clone(), executable, runner, timeout, lock)
-        })))
+            ..Settings::new(
+                driver.name.clone(),
+                program,
+                &self.layout,
+                &self.node,
+                timeout,
+                lock,
+            )
+        }))
     }
 }
 

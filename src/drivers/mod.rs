@@ -5,4 +5,6 @@ pub mod catalogue;
 pub mod fetch;
 pub mod installer;
 pub mod plugin_folder;
+pub mod resolve;
+pub mod roots;
 pub mod store;

@@ -327,8 +327,8 @@ mod tests {
         let folder = PluginFolder::new(
             root.path().join("exec"),
             &Layout {
-                state: root.path().into(),
                 kubelet_root: root.path().into(),
+                ..Layout::without_kubelet(root.path())
             },
         );
         (root, folder, "example/share".parse().unwrap())
@@ -402,8 +402,8 @@ mod tests {
             PluginFolder::new(
                 root.path().join(name),
                 &Layout {
-                    state: root.path().into(),
                     kubelet_root: root.path().into(),
+                    ..Layout::without_kubelet(root.path())
                 },
             )
         });

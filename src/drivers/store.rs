@@ -6,30 +6,44 @@
 //! <id>/.commands/              links to the other files, for PATH. The executable is left out,
 //!                              so that a driver named git does not find itself there
 //! <id>/.sums/                  the SHA-256 of each file that was fetched
+//! <id>/.root                   the digest of its root: see `roots`
 //! .written/<vendor>~<name>/    what the driver wrote beside itself, linked into each revision
 //! ```
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use flexor_api::{DriverName, Origin, Revision};
+use flexor_api::{Commands, DriverName, Origin, Revision};
+use serde::{Deserialize, de::IgnoredAny};
 
+use super::roots::Roots;
 use crate::{
     host::{
         During, HostError,
         content::{Content, has_mode},
         files,
+        root::Root,
         runner::Runner,
     },
+    protocol::driver::Program,
+    state::layout::Layout,
     support::fail_point,
 };
 
 const COMMANDS: &str = ".commands";
 const SUMS: &str = ".sums";
 const WRITTEN: &str = ".written";
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Outline {
+    pub commands: Commands,
+    root: Option<IgnoredAny>,
+}
 
 #[derive(Clone, Debug)]
 pub struct Store(pub PathBuf);
@@ -39,10 +53,13 @@ impl Store {
         self.0.join(id).join(driver.folder()).join(driver.file())
     }
 
+    pub fn snapshot(&self, id: &str) -> PathBuf {
+        self.0.join(id).join("revision.json")
+    }
+
     /// Returns the stored revision, if it exists and matches its hash.
     pub fn load(&self, id: &str) -> Option<Revision> {
-        let revision: Revision =
-            serde_json::from_slice(&fs::read(self.0.join(id).join("revision.json")).ok()?).ok()?;
+        let revision: Revision = serde_json::from_slice(&fs::read(self.snapshot(id)).ok()?).ok()?;
         (revision.id() == id).then_some(revision)
     }
 
@@ -55,7 +72,7 @@ impl Store {
         // revision belongs to.
         files::create_folders(&folder, 0o755)?;
         write(
-            &root.join("revision.json"),
+            &self.snapshot(&id),
             &Content::Bytes(revision.to_json()),
             0o600,
         )?;
@@ -129,24 +146,88 @@ impl Store {
         })
     }
 
-    /// Returns the revision's executable, and a runner that has the revision's files on its PATH.
-    /// Returns `None` if the revision is not in the store.
+    /// Returns what the revision runs, with its files on PATH and in its root. Returns `None` if the
+    /// revision or its root is not on the node.
     pub fn program(
         &self,
         id: &str,
         driver: &DriverName,
-        runner: &Arc<Runner>,
-    ) -> Option<(PathBuf, Arc<Runner>)> {
-        let (executable, commands) = (self.executable(id, driver), self.0.join(id).join(COMMANDS));
-        let runner = if commands.exists() {
-            Arc::new(runner.with_first_on_path(&commands))
+        runner: &Runner,
+        layout: &Layout,
+    ) -> Option<Program> {
+        let roots = Roots(layout);
+        let Some(root) = roots.image_of(id) else {
+            let program = self.program_without_root(id, driver, runner)?;
+            return (self.outline(id).root.is_none() && !roots.link_of(id).exists())
+                .then_some(program);
+        };
+        self.program_in(
+            id,
+            driver,
+            runner,
+            layout,
+            roots.files_of(&root.digest),
+            root.environment,
+        )
+    }
+
+    /// Like [`Self::program`], with the given folder as the root.
+    pub fn program_in(
+        &self,
+        id: &str,
+        driver: &DriverName,
+        runner: &Runner,
+        layout: &Layout,
+        image: PathBuf,
+        environment: BTreeMap<String, String>,
+    ) -> Option<Program> {
+        let mut program = self.program_without_root(id, driver, runner)?;
+        // The links beside a driver lead to what it has written, and to files in the plugin folder.
+        let beside = files::link_targets(&self.0.join(id).join(driver.folder()));
+        let beside = beside
+            .iter()
+            .filter_map(|file| file.parent().map(Path::to_owned));
+        let root = Root {
+            image,
+            run: layout.run_of_root(driver),
+            folders: beside.chain([self.0.join(id)]).collect(),
+        };
+        program.runner = Arc::new(Runner::clone(&program.runner).with_root(root, environment));
+        Some(program)
+    }
+
+    pub fn program_without_root(
+        &self,
+        id: &str,
+        driver: &DriverName,
+        runner: &Runner,
+    ) -> Option<Program> {
+        let (stored, files) = (self.executable(id, driver), self.0.join(id).join(COMMANDS));
+        let commands = self.outline(id).commands;
+        let executable = match commands.are_a_driver() {
+            true => "sh".into(),
+            false => stored
+                .symlink_metadata()
+                .map(|_| fs::read_link(&stored).unwrap_or(stored))
+                .ok()?,
+        };
+        let runner = if files.exists() {
+            runner.clone().with_files(files)
         } else {
             runner.clone()
         };
-        executable
-            .symlink_metadata()
-            .ok()
-            .map(|_| (fs::read_link(&executable).unwrap_or(executable), runner))
+        Some(Program {
+            executable,
+            commands,
+            runner: Arc::new(runner),
+        })
+    }
+
+    /// Reads the revision without its files, which may be large. A FlexVolume driver can still unmount
+    /// its volumes if this file is damaged.
+    pub fn outline(&self, id: &str) -> Outline {
+        let bytes = fs::read(self.snapshot(id)).unwrap_or_default();
+        serde_json::from_slice(&bytes).unwrap_or_default()
     }
 
     /// Links the files in `from` into the folder of the stored executable. Drivers look for config
@@ -226,7 +307,7 @@ impl Store {
     }
 
     pub fn remove(&self, id: &str) -> Result<(), HostError> {
-        files::remove_file(&self.0.join(id).join("revision.json"))?;
+        files::remove_file(&self.snapshot(id))?;
         files::remove_tree(&self.0.join(id))
     }
 }

@@ -99,6 +99,12 @@ impl BlockDevice {
         Some(text.trim_end_matches('\n').to_owned())
     }
 
+    /// Makes the kernel ask a SCSI disk for its size. Other kinds of disk announce a new size.
+    pub fn rescan(&self) {
+        // A disk that cannot be rescanned keeps its size, and the caller reports that.
+        let _ = fs::write(self.folder().join("device/rescan"), "1");
+    }
+
     fn folder(&self) -> PathBuf {
         Path::new(SYSFS).join(&self.name)
     }

@@ -1,7 +1,10 @@
 //! Moves a process out of the agent's cgroups, so that a driver's daemons are not killed with the
 //! agent's pod.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use super::{
     During, HostError, files,
@@ -19,6 +22,20 @@ pub fn own() -> Result<String, HostError> {
 
 pub fn is_v2() -> bool {
     Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+}
+
+/// The folder of the cgroup that accounts for this process's memory.
+pub fn own_memory_folder() -> Option<PathBuf> {
+    let own = own().ok()?;
+    let path_in = |hierarchy: &str| {
+        own.lines()
+            .find_map(|line| Some(line.split_once(hierarchy)?.1))
+    };
+    let folder = match is_v2() {
+        true => format!("/sys/fs/cgroup{}", path_in("::")?),
+        false => format!("/sys/fs/cgroup/memory{}", path_in(":memory:")?),
+    };
+    Some(folder.into())
 }
 
 /// Moves this process, which must have one thread, out of each cgroup that it still shares with the

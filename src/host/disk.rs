@@ -1,17 +1,24 @@
-//! Formats, checks, mounts and grows filesystems with the host's own tools.
+//! Formats, checks, mounts and grows filesystems with the tools of the host, or of a driver's root.
 
 use std::{
     collections::HashMap,
     fs::File,
     io::{Seek, SeekFrom},
     os::unix::fs::FileExt,
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
 use super::{
-    During, HostError, block_device::BlockDevice, disk_set::DiskSet, files, loop_device, mountinfo,
-    off_thread_within, runner::Runner, superblock, supervisor::End,
+    During, HostError,
+    block_device::BlockDevice,
+    disk_set::DiskSet,
+    files,
+    loop_device::{self, TemporaryLoop},
+    mount, mountinfo, off_thread_within,
+    runner::Runner,
+    superblock,
+    supervisor::{End, Request},
 };
 use crate::support::abbreviate;
 
@@ -23,14 +30,23 @@ const DEVICE_TIMEOUT: Duration = Duration::from_secs(20);
 const BLANK_SPAN: u64 = 1 << 20;
 /// A filesystem leaves the end of its device unused if that part is too small for its own metadata.
 const UNUSED_END: u64 = 8 << 20;
+/// The host's copy of these is used even if a root has one, which may be BusyBox's or may not fit the
+/// host's udev.
+const HOST_TOOLS: [&str; 3] = ["blkid", "mount", "udevadm"];
 const BTRFS_SYSFS: &str = "/sys/fs/btrfs";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DiskError {
     #[error(transparent)]
     Host(#[from] HostError),
-    #[error("the node has no {0} command: install it there")]
+    #[error(
+        "the node has no {0} command: install it there, or give the FlexDriver a root image that has it"
+    )]
     ToolMissing(String),
+    #[error(
+        "the blkid command is not that of util-linux, so Flexor cannot tell what the device holds: install that one"
+    )]
+    ForeignBlkid,
     #[error("{tool} failed ({end}): {output}")]
     Tool {
         tool: String,
@@ -75,13 +91,22 @@ pub enum Content {
     Unknown,
 }
 
-/// The host's disk tools, run under one volume's lock.
+/// The disk tools, run under one volume's lock.
 pub struct Disks<'a> {
     pub runner: &'a Runner,
     pub lock: &'a Path,
 }
 
 impl Disks<'_> {
+    /// Returns the runner that has the tool: the driver's root, or else the host.
+    fn runner_of(&self, tool: &str) -> Option<Runner> {
+        let mut runners = [self.runner.clone(), self.runner.without_root()];
+        if HOST_TOOLS.contains(&tool) {
+            runners.reverse();
+        }
+        runners.into_iter().find(|runner| runner.finds(tool))
+    }
+
     /// Runs a tool, and returns its exit code and output if the code is one of `expected`.
     async fn run(
         &self,
@@ -90,13 +115,28 @@ impl Disks<'_> {
         expected: &[i32],
     ) -> Result<(i32, String), DiskError> {
         let tool = command[0];
-        if !self.runner.finds(tool) {
-            return Err(DiskError::ToolMissing(tool.to_owned()));
-        }
-        let arguments = command[1..].iter().map(ToString::to_string).collect();
-        let outcome = self
-            .runner
-            .run(Path::new(tool), arguments, timeout, Some((self.lock, tool)))
+        let runner = self
+            .runner_of(tool)
+            .ok_or_else(|| DiskError::ToolMissing(tool.to_owned()))?;
+        // A mount reaches the host only from a folder that the root shares with it.
+        let point = command.last().map(Path::new).filter(|_| tool == "mount");
+        let argument = |text: &&str| {
+            let path = Path::new(text);
+            match path.is_absolute() && !path.starts_with("/dev") && Some(path) != point {
+                true => format!("{}{text}", runner.host_prefix()),
+                false => (*text).to_owned(),
+            }
+        };
+        let request = Request {
+            program: tool.into(),
+            arguments: command[1..].iter().map(argument).collect(),
+            timeout,
+            lock: Some((self.lock.to_owned(), tool.to_owned())),
+            ..Request::default()
+        };
+        let folders = point.and_then(Path::parent).map(Path::to_owned);
+        let outcome = runner
+            .run_with_folders(request, Vec::from_iter(folders))
             .await;
         let output = format!("{}\n{}", outcome.stdout, outcome.stderr)
             .trim()
@@ -148,6 +188,10 @@ impl Disks<'_> {
             .lines()
             .filter_map(|line| line.split_once('='))
             .collect();
+        // BusyBox's ignores the flags, and its answer would make any device look blank.
+        if code == 0 && !tags.contains_key("DEVNAME") {
+            return Err(DiskError::ForeignBlkid);
+        }
         Ok(
             match (tags.get("PTTYPE"), tags.get("TYPE"), tags.get("USAGE")) {
                 _ if code == 8 => {
@@ -193,13 +237,14 @@ impl Disks<'_> {
 
     /// Repairs what is safe to repair. xfs and btrfs do that themselves when mounted.
     pub async fn check(&self, device: &str, fs_type: &str) -> Result<(), DiskError> {
+        let tool = format!("fsck.{fs_type}");
         if matches!(fs_type, "xfs" | "btrfs")
             || is_in_use(device).await?
-            || !self.runner.finds(&format!("fsck.{fs_type}"))
+            || self.runner_of(&tool).is_none()
         {
             return Ok(());
         }
-        self.fsck(&["fsck", "-T", "-a", device], device).await
+        self.fsck(&[&tool, "-a", device], device).await
     }
 
     async fn fsck(&self, command: &[&str], device: &str) -> Result<(), DiskError> {
@@ -237,6 +282,25 @@ impl Disks<'_> {
         } else {
             "defaults"
         };
+        // An image's `mount` may not know that an image file must have only one loop device.
+        let mut own_loop = None;
+        if self
+            .runner_of("mount")
+            .is_some_and(|runner| runner.has_root())
+        {
+            let is_read_only = options.iter().any(|option| option == "ro");
+            let make = move |file: &Path| {
+                file.is_file()
+                    .then(|| TemporaryLoop::for_mount(file, is_read_only))
+                    .transpose()
+            };
+            own_loop =
+                off_thread_within(SHORT_TIMEOUT, &files::resolve(device.as_ref()).await?, make)
+                    .await?;
+        }
+        let device = &own_loop
+            .as_ref()
+            .map_or(device.into(), |own| own.path.to_string_lossy());
         let options = [&[defaults.to_owned()], options].concat().join(",");
         let command = [
             "mount",
@@ -321,8 +385,9 @@ impl Disks<'_> {
             SHORT_TIMEOUT,
             &[0],
         )
-        .await
-        .map(drop)
+        .await?;
+        // In a root, the command has changed the filesystem, but only its own copy of the mount.
+        Ok(mount::set_read_only(folder, false)?)
     }
 
     /// Grows the filesystem mounted on `folder` to the size of its device.
@@ -340,49 +405,20 @@ impl Disks<'_> {
         self.run(command, LONG_TIMEOUT, &[0]).await.map(drop)
     }
 
-    /// Updates a loop device's size. The device keeps its old size until it is told that its file
-    /// has grown.
-    pub async fn refresh_size(&self, device: &str) -> Result<(), DiskError> {
-        let is_loop = |device: &Path| {
-            Ok(BlockDevice::at(device)
-                .as_ref()
-                .and_then(loop_device::backing_path)
-                .is_some())
+    /// Has the kernel look at the device's size again, and returns that size. A loop device or a SCSI
+    /// disk keeps its old size until then.
+    pub async fn refresh_size(&self, device: &str) -> Result<u64, DiskError> {
+        let refresh = |path: &Path| {
+            match BlockDevice::at(path) {
+                Some(device) if loop_device::backing_path(&device).is_some() => {
+                    loop_device::refresh_size(path)?
+                }
+                Some(device) => device.rescan(),
+                None => {}
+            }
+            size(path)
         };
-        if off_thread_within(SHORT_TIMEOUT, Path::new(device), is_loop).await? {
-            self.run(&["losetup", "--set-capacity", device], SHORT_TIMEOUT, &[0])
-                .await?;
-        }
-        Ok(())
-    }
-
-    /// Returns the loop device over a file or another device, making one if there is none.
-    pub async fn attach_loop(&self, backing: &Path, read_only: bool) -> Result<PathBuf, DiskError> {
-        if let Some(known) = loop_device::with_backing_path(backing) {
-            return Ok(known.path());
-        }
-        let mode: &[&str] = if read_only { &["--read-only"] } else { &[] };
-        let backing = backing.to_string_lossy();
-        let (_, output) = self
-            .run(
-                &[&["losetup", "--find", "--show"], mode, &[&backing]].concat(),
-                SHORT_TIMEOUT,
-                &[0],
-            )
-            .await?;
-        Ok(output.lines().next().unwrap_or_default().into())
-    }
-
-    pub async fn detach_loop(&self, backing: &Path) -> Result<(), DiskError> {
-        if let Some(device) = loop_device::with_backing_path(backing) {
-            self.run(
-                &["losetup", "--detach", &device.path().to_string_lossy()],
-                SHORT_TIMEOUT,
-                &[0],
-            )
-            .await?;
-        }
-        Ok(())
+        Ok(off_thread_within(SHORT_TIMEOUT, Path::new(device), refresh).await?)
     }
 }
 

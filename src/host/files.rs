@@ -50,6 +50,15 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>, HostError> {
         .collect()
 }
 
+/// Returns where the symlinks in a folder lead.
+pub fn link_targets(folder: &Path) -> Vec<PathBuf> {
+    let entries = list(folder).unwrap_or_default();
+    entries
+        .iter()
+        .filter_map(|entry| entry.read_link().ok())
+        .collect()
+}
+
 /// The last component of a path, as text.
 pub fn name_of(path: &Path) -> String {
     path.file_name()
@@ -204,6 +213,36 @@ pub fn remove_tree(path: &Path) -> Result<(), HostError> {
     remove_entry(path)
 }
 
+/// Removes a tree whose content a pod or an image chose, and that nothing uses any more. Fails if
+/// anything is mounted in it, and does not follow symlinks.
+///
+/// The tree may be deeper than a path can be long, so each subfolder is first moved to the top.
+pub fn remove_foreign_tree(top: &Path) -> Result<(), HostError> {
+    if remove_entry(top).is_ok() {
+        return Ok(());
+    }
+    refuse_if_mounted(top, "remove")?;
+    let mut folders = vec![top.to_owned()];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(&folder).during("list", &folder)? {
+            let entry = entry.during("list", &folder)?;
+            if !entry.file_type().during("inspect", entry.path())?.is_dir() {
+                remove_file(&entry.path())?;
+            } else if folder == top {
+                folders.push(entry.path());
+            } else {
+                let moved = top.join(format!("{:032x}", fastrand::u128(..)));
+                fs::rename(entry.path(), &moved).during("move", entry.path())?;
+                folders.push(moved);
+            }
+        }
+        if folder != top {
+            remove_entry(&folder)?;
+        }
+    }
+    remove_entry(top)
+}
+
 /// Whether there is more at the path than an empty folder: a mount, a file, a symlink or entries.
 pub fn is_occupied(path: &Path) -> Result<bool, HostError> {
     if !mountinfo::under(path)?.is_empty() {
@@ -227,5 +266,26 @@ impl Fingerprint {
                 .ok()
                 .map(|stat| (stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec())),
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_that_is_deeper_than_any_path_is_removed_without_following_links() {
+        let folder = tempfile::tempdir().unwrap();
+        let [top, next, outside] = ["top", "next", "outside"].map(|name| folder.path().join(name));
+        create_folders(&outside.join("kept"), 0o700).unwrap();
+        create_folders(&top, 0o700).unwrap();
+        std::os::unix::fs::symlink(&outside, top.join("link")).unwrap();
+        for _ in 0..3000 {
+            fs::create_dir(&next).unwrap();
+            fs::rename(&top, next.join("deeper")).unwrap();
+            fs::rename(&next, &top).unwrap();
+        }
+        remove_foreign_tree(&top).unwrap();
+        assert!(!top.exists() && outside.join("kept").exists());
     }
 }

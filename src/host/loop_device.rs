@@ -10,8 +10,8 @@ use std::{
 };
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_FD,
-    LOOP_SET_STATUS64, loop_info64,
+    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_CAPACITY,
+    LOOP_SET_FD, LOOP_SET_STATUS64, loop_info64,
 };
 
 use super::{During, HostError, block_device::BlockDevice};
@@ -51,7 +51,63 @@ pub fn over(file: &Path) -> Vec<BlockDevice> {
     devices
 }
 
-/// A writable loop device. The kernel removes it when this value and every other user have gone, so
+/// Returns the loop device that was given exactly this path, and makes one if there is none. It stays
+/// until [`detach`].
+pub fn attach(backing: &Path, read_only: bool) -> Result<PathBuf, HostError> {
+    match with_backing_path(backing) {
+        Some(known) => Ok(known.path()),
+        None => create(backing, read_only).map(|(path, _)| path),
+    }
+}
+
+/// The kernel removes a device that is in use only when its last user closes it.
+pub fn detach(backing: &Path) -> Result<(), HostError> {
+    with_backing_path(backing).map_or(Ok(()), |device| {
+        let outcome = File::open(device.path()).and_then(|opened| request(&opened, LOOP_CLR_FD, 0));
+        match outcome {
+            // An earlier request has taken effect meanwhile.
+            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => Ok(()),
+            outcome => outcome.map(drop).during("detach", device.path()),
+        }
+    })
+}
+
+/// Gives a loop device the present size of its file.
+pub fn refresh_size(device: &Path) -> Result<(), HostError> {
+    File::open(device)
+        .and_then(|opened| request(&opened, LOOP_SET_CAPACITY, 0))
+        .map(drop)
+        .during("resize", device)
+}
+
+/// Returns the path of a new loop device, and the open device. It is read-only if its file was
+/// opened so.
+fn create(file: &Path, read_only: bool) -> Result<(PathBuf, File), HostError> {
+    let open = |path: &Path, is_writable| {
+        File::options()
+            .read(true)
+            .write(is_writable)
+            .open(path)
+            .during("open", path)
+    };
+    let (backing, control) = (
+        open(file, !read_only)?,
+        open(Path::new("/dev/loop-control"), true)?,
+    );
+    for _ in 0..ATTACH_TRIES {
+        let free =
+            request(&control, LOOP_CTL_GET_FREE, 0).during("find a loop device for", file)?;
+        let path = PathBuf::from(format!("/dev/loop{free}"));
+        let device = open(&path, true)?;
+        match request(&device, LOOP_SET_FD, backing.as_raw_fd()) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+            outcome => return outcome.during("set up", &path).map(|_| (path, device)),
+        }
+    }
+    Err(io::Error::from(io::ErrorKind::ResourceBusy)).during("find a loop device for", file)
+}
+
+/// A loop device that is held open. The kernel removes it when this value and every other user have gone, so
 /// a crash cannot leak it. `losetup` cannot make such a device.
 pub struct TemporaryLoop {
     pub path: PathBuf,
@@ -62,41 +118,41 @@ impl TemporaryLoop {
     /// Creates a loop device for the file. Returns `None` if the path is not a writable file, or if
     /// the file already has a loop device. Two loop devices on one file would have separate caches.
     pub fn unless_present(file: &Path) -> Result<Option<Self>, HostError> {
-        let is_writable =
-            file.is_file() && rustix::fs::access(file, rustix::fs::Access::WRITE_OK).is_ok();
-        (is_writable && over(file).is_empty())
-            .then(|| Self::over(file))
+        (file.is_file() && is_writable(file) && over(file).is_empty())
+            .then(|| Self::create(file, false))
             .transpose()
     }
 
-    fn over(file: &Path) -> Result<Self, HostError> {
-        let open = |path: &Path| {
-            File::options()
-                .read(true)
-                .write(true)
-                .open(path)
-                .during("open", path)
+    /// Returns the file's loop device, or a new one, as util-linux's `mount` does.
+    pub fn for_mount(file: &Path, read_only: bool) -> Result<Self, HostError> {
+        let Some(path) = over(file).first().map(BlockDevice::path) else {
+            return Self::create(file, read_only || !is_writable(file));
         };
-        let (backing, control) = (open(file)?, open(Path::new("/dev/loop-control"))?);
-        for _ in 0..ATTACH_TRIES {
-            let free =
-                request(&control, LOOP_CTL_GET_FREE, 0).during("find a loop device for", file)?;
-            let path = PathBuf::from(format!("/dev/loop{free}"));
-            let device = open(&path)?;
-            match request(&device, LOOP_SET_FD, backing.as_raw_fd()) {
-                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => continue,
-                outcome => outcome.during("set up", &path)?,
-            };
-            set_autoclear(&device)
-                .inspect_err(|_| drop(request(&device, LOOP_CLR_FD, 0)))
-                .during("set up", &path)?;
-            return Ok(Self {
+        let device = File::open(&path).during("open", &path)?;
+        // The device may have been removed, and given to another file, before it was opened.
+        match over(file).iter().any(|own| own.path() == path) {
+            true => Ok(Self {
                 path,
                 _device: device,
-            });
+            }),
+            false => Err(io::ErrorKind::Interrupted).during("open", &path),
         }
-        Err(io::Error::from(io::ErrorKind::ResourceBusy)).during("find a loop device for", file)
     }
+
+    fn create(file: &Path, read_only: bool) -> Result<Self, HostError> {
+        let (path, device) = create(file, read_only)?;
+        set_autoclear(&device)
+            .inspect_err(|_| drop(request(&device, LOOP_CLR_FD, 0)))
+            .during("set up", &path)?;
+        Ok(Self {
+            path,
+            _device: device,
+        })
+    }
+}
+
+fn is_writable(file: &Path) -> bool {
+    rustix::fs::access(file, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
 fn checked(result: libc::c_int) -> io::Result<libc::c_int> {

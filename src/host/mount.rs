@@ -132,27 +132,66 @@ fn reset_propagation(target: &Path, towards_source: Propagation) -> Result<(), H
 /// Propagation from the source stops, because the source's later mounts would arrive writable.
 pub fn make_read_only(target: &Path) -> Result<(), HostError> {
     reset_propagation(target, Propagation::PRIVATE)?;
-    for mount in mountinfo::under(target)?
-        .iter()
+    (mountinfo::under(target)?.iter())
         .filter(|mount| !mount.has_option("ro"))
-    {
-        let kept = [
-            ("nosuid", MountFlags::NOSUID),
-            ("nodev", MountFlags::NODEV),
-            ("noexec", MountFlags::NOEXEC),
-        ]
+        .try_for_each(|mount| remount_bind(&mount.point, |option| mount.has_option(option), true))
+}
+
+/// Makes one mount read-only or writable, and keeps its other restrictions. This queries the
+/// filesystem, and leaves its other mounts as they are.
+pub fn set_read_only(point: &Path, is_read_only: bool) -> Result<(), HostError> {
+    let flags = rustix::fs::statvfs(point)
+        .during("inspect", point)?
+        .f_flag
+        .bits();
+    let has_option = |name: &str| {
+        RESTRICTIONS
+            .iter()
+            .any(|(own, _, bit)| *own == name && flags & bit != 0)
+    };
+    remount_bind(point, has_option, is_read_only)
+}
+
+/// Each restriction as the mount table, `mount` and `statvfs` write it.
+const RESTRICTIONS: [(&str, MountFlags, u64); 4] = [
+    ("nosuid", MountFlags::NOSUID, 0x2),
+    ("nodev", MountFlags::NODEV, 0x4),
+    ("noexec", MountFlags::NOEXEC, 0x8),
+    ("nosymfollow", MountFlags::NOSYMFOLLOW, 0x2000),
+];
+
+fn remount_bind(
+    point: &Path,
+    has_option: impl Fn(&str) -> bool,
+    is_read_only: bool,
+) -> Result<(), HostError> {
+    let kept = RESTRICTIONS
         .into_iter()
-        .chain([("nosymfollow", MountFlags::NOSYMFOLLOW)])
-        .filter_map(|(name, flag)| mount.has_option(name).then_some(flag))
-        .collect::<MountFlags>();
-        rustix::mount::mount_remount(
-            &mount.point,
-            kept | MountFlags::BIND | MountFlags::RDONLY,
-            "",
-        )
-        .during("make read-only", &mount.point)?;
+        .filter(|(name, ..)| has_option(name));
+    let mut flags = kept.map(|(_, flag, _)| flag).collect::<MountFlags>() | MountFlags::BIND;
+    flags.set(MountFlags::RDONLY, is_read_only);
+    let action = if is_read_only {
+        "make read-only"
+    } else {
+        "make writable"
+    };
+    rustix::mount::mount_remount(point, flags, "").during(action, point)
+}
+
+/// Mounts a tmpfs for root alone on the folder, unless one is there. It may take a quarter of the
+/// node's memory.
+pub fn ensure_private_tmpfs(folder: &Path) -> Result<(), HostError> {
+    if state(folder)?.is_mount() {
+        return Ok(());
     }
-    Ok(())
+    super::files::create_folders(folder, 0o700)?;
+    // The agent and several shims may all find it missing after a reboot.
+    let parent = fs::File::open(folder.parent().unwrap_or(folder)).during("open", folder)?;
+    parent.lock().during("lock", folder)?;
+    match state(folder)?.is_mount() {
+        true => Ok(()),
+        false => tmpfs(folder, super::memory::total() / 4, 0o700, None),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

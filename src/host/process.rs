@@ -124,8 +124,12 @@ impl Pinned {
 /// Returns this process's running descendants. For a subreaper, that includes those that have
 /// daemonised.
 pub fn descendants() -> Vec<Process> {
+    descendants_of(std::process::id().cast_signed())
+}
+
+pub fn descendants_of(pid: i32) -> Vec<Process> {
     let mut others: Vec<Process> = all().collect();
-    let mut family = HashSet::from([std::process::id().cast_signed()]);
+    let mut family = HashSet::from([pid]);
     let mut found = vec![];
     loop {
         let children: Vec<Process> = others
@@ -147,6 +151,13 @@ pub async fn reap_orphans() -> io::Result<()> {
         while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
     }
     Ok(())
+}
+
+/// Waits for SIGTERM. The first process of a container would ignore that signal otherwise.
+pub fn wait_for_sigterm() -> io::Result<()> {
+    let signals = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGTERM);
+    signals.thread_block()?;
+    Ok(signals.wait().map(drop)?)
 }
 
 /// Kills every descendant once. Returns whether there was any.

@@ -17,6 +17,7 @@ use tokio::{
 
 use super::{
     HostError, cgroup,
+    root::{HOST, Root},
     supervisor::{End, LEAVE_CGROUPS, Outcome, Request, SUPERVISE},
 };
 
@@ -48,27 +49,20 @@ pub struct Runner {
     isolation: Isolation,
     environment: BTreeMap<String, String>,
     own_cgroups: Option<String>,
-    awaited_mount: Option<PathBuf>,
+    /// The folder with a driver's `files`, which comes first on `PATH`.
+    files: Option<PathBuf>,
+    /// The root in which programs run, and the environment of its image.
+    root: Option<(Root, BTreeMap<String, String>)>,
 }
 
 impl Runner {
-    pub fn unisolated(mut environment: BTreeMap<String, String>) -> Self {
-        let given = environment.get("PATH").map_or("", String::as_str);
-        let mut path: Vec<&str> = given
-            .split(':')
-            .filter(|folder| folder.starts_with('/'))
-            .collect();
-        path.extend(
-            SYSTEM_PATH
-                .iter()
-                .filter(|folder| !given.split(':').any(|own| own == **folder)),
-        );
-        environment.insert("PATH".to_owned(), path.join(":"));
+    pub fn unisolated(environment: BTreeMap<String, String>) -> Self {
         Self {
             isolation: Isolation::None,
-            environment,
+            environment: with_system_path(environment),
             own_cgroups: None,
-            awaited_mount: None,
+            files: None,
+            root: None,
         }
     }
 
@@ -89,12 +83,12 @@ impl Runner {
         let mut runner = Self::isolated(environment, Isolation::None)?;
         if Path::new("/run/systemd/system").is_dir() {
             runner.isolation = Isolation::SystemdScope;
-            let trial = runner.run(
-                Path::new("systemd-run"),
-                vec!["--version".into()],
-                Duration::from_secs(10),
-                None,
-            );
+            let trial = runner.run(Request {
+                program: "systemd-run".into(),
+                arguments: vec!["--version".into()],
+                timeout: Duration::from_secs(10),
+                ..Request::default()
+            });
             match trial.await.end {
                 End::Exited(0) => return Ok(runner),
                 end => tracing::warn!(
@@ -111,22 +105,47 @@ impl Runner {
         Ok(runner)
     }
 
-    pub fn with_first_on_path(&self, folder: &Path) -> Self {
-        let mut runner = self.clone();
-        runner.environment.insert(
-            "PATH".to_owned(),
-            format!("{}:{}", folder.display(), self.search_path()),
-        );
-        runner
+    pub fn with_files(self, folder: PathBuf) -> Self {
+        Self {
+            files: Some(folder),
+            ..self
+        }
     }
 
-    /// Returns a runner whose calls last until the daemons that they start have mounted on the
-    /// folder, or have exited.
-    pub fn awaiting_mount_on(&self, folder: &Path) -> Self {
+    /// The host's variables name the host's files, so a root takes only its proxy settings.
+    pub fn with_root(self, root: Root, from_image: BTreeMap<String, String>) -> Self {
+        let mut environment = self.environment.clone();
+        environment.retain(|name, _| name.to_lowercase().ends_with("_proxy"));
+        environment.extend(from_image);
         Self {
-            awaited_mount: Some(folder.to_owned()),
+            root: Some((root, with_system_path(environment))),
+            ..self
+        }
+    }
+
+    pub fn without_root(&self) -> Self {
+        Self {
+            root: None,
             ..self.clone()
         }
+    }
+
+    pub fn has_root(&self) -> bool {
+        self.root.is_some()
+    }
+
+    /// Says where programs have to be, for an error message.
+    pub fn place(&self) -> &'static str {
+        if self.has_root() {
+            "the root image"
+        } else {
+            "the node"
+        }
+    }
+
+    /// What a program has to put before a path of the host.
+    pub fn host_prefix(&self) -> &'static str {
+        if self.has_root() { HOST } else { "" }
     }
 
     pub fn isolation(&self) -> Isolation {
@@ -137,35 +156,68 @@ impl Runner {
         &self.environment
     }
 
-    pub fn search_path(&self) -> &str {
+    fn search_path(&self) -> &str {
         self.environment.get("PATH").map_or("", String::as_str)
+    }
+
+    fn call_environment(&self) -> &BTreeMap<String, String> {
+        self.root
+            .as_ref()
+            .map_or(&self.environment, |(_, environment)| environment)
     }
 
     /// Whether a call would find this command.
     pub fn finds(&self, command: &str) -> bool {
-        self.search_path().split(':').any(|folder| {
-            let file = Path::new(folder).join(command).metadata();
-            file.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-        })
+        self.with_command(command, |_| Some(())).is_some()
     }
 
-    /// Runs the program until it exits or times out. Dropping the future does not stop it. `lock`
-    /// is the file to lock during the call, and the call's name to write in it.
-    pub async fn run(
+    /// Looks for a command as a call would, and passes its file to `work`.
+    pub fn with_command<T: Send>(
         &self,
-        program: &Path,
-        arguments: Vec<String>,
-        timeout: Duration,
-        lock: Option<(&Path, &str)>,
-    ) -> Outcome {
-        let request = Request {
-            program: program.to_owned(),
-            arguments,
-            environment: self.environment.clone(),
-            timeout,
-            lock: lock.map(|(path, call)| (PathBuf::from(path), call.to_owned())),
-            awaited_mount: self.awaited_mount.clone(),
+        command: &str,
+        work: impl Fn(&Path) -> Option<T> + Sync,
+    ) -> Option<T> {
+        let try_file = |file: PathBuf| {
+            let metadata = file.metadata().ok()?;
+            (metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+                .then(|| work(&file))?
         };
+        let on_path = || {
+            let mut folders = self.call_environment().get("PATH")?.split(':');
+            folders.find_map(|folder| try_file(Path::new(folder).join(command)))
+        };
+        let own = self.files.as_ref().filter(|_| !command.contains('/'));
+        own.and_then(|folder| try_file(folder.join(command)))
+            .or_else(
+                || match (&self.root, Path::new(command).strip_prefix(HOST)) {
+                    (None, _) => on_path(),
+                    (Some(_), Ok(on_host)) => try_file(Path::new("/").join(on_host)),
+                    (Some((root, _)), Err(_)) => root.inspect(on_path).ok()?,
+                },
+            )
+    }
+
+    /// Runs the program until it exits or times out. Dropping the future does not stop it.
+    pub async fn run(&self, request: Request) -> Outcome {
+        self.run_with_folders(request, vec![]).await
+    }
+
+    /// Like [`Self::run`]. In a root, the program sees the host's `folders` at their own paths.
+    pub async fn run_with_folders(&self, mut request: Request, folders: Vec<PathBuf>) -> Outcome {
+        let mut environment = self.call_environment().clone();
+        if request.is_command {
+            environment.retain(|name, _| !name.starts_with("OPT_") && !name.starts_with("FLEXOR_"));
+        }
+        if let Some((files, path)) = self.files.as_ref().zip(environment.get_mut("PATH")) {
+            *path = format!("{}:{path}", files.display());
+        }
+        environment.append(&mut request.environment);
+        request.environment = environment;
+        request.root = self.root.clone().map(|(mut root, _)| {
+            root.folders.extend(folders);
+            root
+        });
+        let timeout = request.timeout;
         // The supervisor may wait one timeout for the lock and another for the call.
         match tokio::time::timeout(
             2 * timeout + Duration::from_secs(30),
@@ -181,7 +233,7 @@ impl Runner {
 
     /// The request travels on stdin, so that no secret reaches the supervisor's argv or systemd.
     async fn supervise(&self, request: &Request) -> io::Result<Outcome> {
-        let own_binary = format!("/proc/{}/exe", std::process::id());
+        let own_binary = own_binary();
         let mut command = match self.isolation {
             Isolation::SystemdScope => {
                 let mut command = Command::new("systemd-run");
@@ -245,4 +297,24 @@ impl Runner {
         serde_json::from_str(&answer)
             .map_err(|_| io::Error::other("its supervisor's answer was cut short"))
     }
+}
+
+/// A path of this program that other processes can use too, although its file is in a container.
+pub fn own_binary() -> String {
+    format!("/proc/{}/exe", std::process::id())
+}
+
+fn with_system_path(mut environment: BTreeMap<String, String>) -> BTreeMap<String, String> {
+    let given = environment.get("PATH").map_or("", String::as_str);
+    let mut path: Vec<&str> = given
+        .split(':')
+        .filter(|folder| folder.starts_with('/'))
+        .collect();
+    path.extend(
+        SYSTEM_PATH
+            .iter()
+            .filter(|folder| !given.split(':').any(|own| own == **folder)),
+    );
+    environment.insert("PATH".to_owned(), path.join(":"));
+    environment
 }

@@ -56,11 +56,11 @@ pub enum Call<'a> {
         folder: &'a Path,
         sizes: Sizes,
     },
-    /// A call from the kubelet, which a shim passes on unchanged. `mounts_on` is the folder of a
-    /// `mount`.
+    /// A call from the kubelet, which a shim passes on unchanged. `folder` is the canonical
+    /// path of the folder that it mounts on or unmounts.
     Verbatim {
         arguments: &'a [&'a str],
-        mounts_on: Option<&'a Path>,
+        folder: Option<&'a Path>,
     },
 }
 
@@ -72,11 +72,14 @@ pub struct Sizes {
 }
 
 impl<'a> Call<'a> {
-    /// The folder on which a successful call leaves a mount for a pod.
+    /// The folder that the call may mount on.
     pub fn mounts_on(self) -> Option<&'a Path> {
         match self {
-            Self::Mount { folder, .. } => Some(folder),
-            Self::Verbatim { mounts_on, .. } => mounts_on,
+            Self::Mount { folder, .. } | Self::MountDevice { folder, .. } => Some(folder),
+            Self::Verbatim {
+                arguments: ["mount" | "mountdevice", ..],
+                folder,
+            } => folder,
             _ => None,
         }
     }
@@ -128,10 +131,12 @@ pub enum Fault {
     )]
     TimedOut { seconds: u64, output: String },
     #[error(
-        "replied Success, but the process that it left running mounted nothing in {seconds} s and was killed: raise \
+        "reported success, but the process that it left running mounted nothing in {seconds} s and was killed: raise \
              timeoutSeconds, or set verifyMount: false if it is not meant to mount. Its output: {output}"
     )]
     NeverMounted { seconds: u64, output: String },
+    #[error("was not started, since {0}")]
+    BadOptions(String),
     #[error("was not started, since an earlier call for this volume still runs")]
     Overlapped,
     #[error(

@@ -3,13 +3,14 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use flexor_api::{Capabilities, DriverName};
+use flexor_api::{Capabilities, Commands, DriverName, Verb};
 
-use super::{
-    call::{Answer, Call, CallError},
-    redact::Redactor,
+use super::call::{Answer, Call, CallError};
+use crate::{
+    host::{disk::Disks, runner::Runner, supervisor::Outcome},
+    state::{layout::Layout, volume::CommandInputs},
+    support::redact::Redactor,
 };
-use crate::host::{disk::Disks, runner::Runner, supervisor::Outcome};
 
 /// A driver, set up for the calls about one volume. Each protocol has one implementation.
 #[async_trait]
@@ -22,19 +23,33 @@ pub trait Driver: Send + Sync {
 
     /// The disk tools, which run in the same way as the driver and under the same lock.
     fn disks(&self) -> Disks<'_> {
-        let Settings { runner, lock, .. } = self.settings();
-        Disks { runner, lock }
+        let Settings { program, lock, .. } = self.settings();
+        Disks {
+            runner: &program.runner,
+            lock,
+        }
     }
 }
 
 /// A callback that receives each call's arguments, outcome and duration when the call ends.
 pub type Observer = Arc<dyn Fn(&[&str], &Outcome, Duration) + Send + Sync>;
 
+/// What a revision runs, and where.
+#[derive(Clone)]
+pub struct Program {
+    /// The FlexVolume driver, or the shell.
+    pub executable: PathBuf,
+    pub commands: Commands,
+    pub runner: Arc<Runner>,
+}
+
 #[derive(Clone)]
 pub struct Settings {
     pub name: DriverName,
-    pub executable: PathBuf,
-    pub runner: Arc<Runner>,
+    pub program: Program,
+    pub layout: Layout,
+    pub node: String,
+    pub inputs: Option<CommandInputs>,
     pub capabilities: Capabilities,
     pub timeout: Duration,
     pub verify_mount: bool,
@@ -47,18 +62,26 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Whether the driver's own mount is told a PersistentVolume's `mountOptions`.
+    pub fn takes_mount_options(&self) -> bool {
+        self.program.commands.has(Verb::Mount)
+    }
+
     /// Returns the settings for calls that involve no tenant and no secret.
     pub fn new(
         name: DriverName,
-        executable: PathBuf,
-        runner: Arc<Runner>,
+        program: Program,
+        layout: &Layout,
+        node: &str,
         timeout: Duration,
         lock: PathBuf,
     ) -> Self {
         Self {
             name,
-            executable,
-            runner,
+            program,
+            layout: layout.clone(),
+            node: node.to_owned(),
+            inputs: None,
             timeout,
             lock,
             capabilities: Capabilities::default(),

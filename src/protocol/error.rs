@@ -72,6 +72,11 @@ pub enum StepError {
          open: end that use, and it is checked and mounted again"
     )]
     StillShutDown,
+    #[error(
+        "a process that the driver's mount started still runs, and may be writing to the device: have the driver's \
+         unmount end it, or wait for it to end"
+    )]
+    DaemonRuns,
 }
 
 impl StepError {

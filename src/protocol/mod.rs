@@ -1,16 +1,17 @@
-//! This module calls drivers. [`driver::Driver`] is the interface, `flex` implements it, and
-//! `steps` builds a volume's life cycle on it.
+//! This module calls drivers. [`driver::Driver`] is the interface, `flex` and `commands`
+//! implement it, and `steps` builds a volume's life cycle on it.
 
 pub mod call;
+pub mod commands;
 mod concurrency;
 pub mod driver;
 mod error;
 mod execute;
 pub mod flex;
+mod open;
 pub mod options;
-pub mod redact;
+pub mod probe;
 pub mod reports;
 pub mod steps;
-mod unescape;
 
-pub use self::error::StepError;
+pub use self::{error::StepError, open::open};

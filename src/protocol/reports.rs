@@ -1,7 +1,13 @@
 //! Sends reports of a shim's calls to the agent, which turns them into metrics and events. This is
-//! needed because a shim is a separate process.
+//! needed because a shim is a separate process. Supervisors report on the same socket.
 
-use std::{io, os::unix::net::UnixDatagram, path::PathBuf, sync::OnceLock, time::Duration};
+use std::{
+    io,
+    os::unix::net::UnixDatagram,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+    time::Duration,
+};
 
 use flexor_api::DriverName;
 use serde::{Deserialize, Serialize};
@@ -22,6 +28,7 @@ static AGENT: OnceLock<PathBuf> = OnceLock::new();
 enum Report {
     Call(CallLabels, Duration),
     Verdict(ShimResult),
+    DaemonEnded(PathBuf),
 }
 
 /// The result that a shim returned to the kubelet for one of its folders.
@@ -49,6 +56,11 @@ pub fn send_result(verdict: ShimResult) {
     send(&Report::Verdict(verdict));
 }
 
+/// Returns the message that a supervisor sends if the daemon of the mount on `folder` ends.
+pub fn daemon_ended(folder: &Path) -> Vec<u8> {
+    serde_json::to_vec(&Report::DaemonEnded(folder.to_owned())).unwrap_or_default()
+}
+
 /// If the agent is down or too slow, the report is lost. A shim never waits for the agent.
 fn send(report: &Report) {
     if let (Some(agent), Ok(message), Ok(socket)) = (
@@ -62,8 +74,12 @@ fn send(report: &Report) {
     }
 }
 
-/// Receives reports from shims until the socket fails.
-pub async fn receive(layout: &Layout, on_result: impl Fn(ShimResult)) -> io::Result<()> {
+/// Receives reports from shims and supervisors until the socket fails.
+pub async fn receive(
+    layout: &Layout,
+    on_result: impl Fn(ShimResult),
+    on_daemon_ended: impl Fn(PathBuf),
+) -> io::Result<()> {
     let _ = std::fs::remove_file(layout.calls_socket());
     let (socket, mut buffer) = (
         tokio::net::UnixDatagram::bind(layout.calls_socket())?,
@@ -74,6 +90,7 @@ pub async fn receive(layout: &Layout, on_result: impl Fn(ShimResult)) -> io::Res
         match serde_json::from_slice(&buffer[..length]) {
             Ok(Report::Call(labels, took)) => metrics::driver_call(&labels, took),
             Ok(Report::Verdict(verdict)) => on_result(verdict),
+            Ok(Report::DaemonEnded(folder)) => on_daemon_ended(folder),
             Err(_) => tracing::debug!("a shim's report cannot be read"),
         }
     }

@@ -6,39 +6,41 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use flexor_api::Problem;
+use flexor_api::{Amount, Problem};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::Api;
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::{Credentials, call},
+    cluster::{ApiError, Credentials, call},
     drivers::store::Store,
-    host::{disk_set::DiskSet, files, kubelet, mountinfo, namespaces, runner::Runner, unmount},
+    host::{
+        disk_set::DiskSet, files, kubelet, mount, mountinfo, namespaces, runner::Runner, unmount,
+    },
     protocol::{
         StepError,
         call::{Answer, Call},
         driver::{Driver, Settings},
-        flex::FlexExecutable,
-        options::Secrets,
-        redact::Redactor,
+        flex::arguments::parse_mount_json,
+        open,
+        options::MountContext,
         reports::{
             ShimResult, {self},
         },
-        steps,
+        steps::{self, Cleanup},
     },
     state::{
         format::DecodeError,
         layout::Layout,
+        mount_files::MountFiles,
         shim::{Config, Pin, is_kubelet_option, lock_key},
+        volume::CommandInputs,
     },
-    support::{Backoff, describe},
+    support::{Backoff, describe, redact::Redactor},
 };
 
 const VOLUME_NAME: &str = "kubernetes.io/pvOrVolumeName";
@@ -72,7 +74,10 @@ fn answer(config: &Config, arguments: &[&str]) -> anyhow::Result<Value> {
     }
     namespaces::enter_host(config.node.host_pid)
         .context("the kubelet must share the host's processes")?;
-    reports::send_to_agent(&Layout::without_kubelet(&config.node.state));
+    let layout = Layout::without_kubelet(&config.node.state);
+    // After a reboot the kubelet may call the shim before the agent has started.
+    mount::ensure_private_tmpfs(&layout.run)?;
+    reports::send_to_agent(&layout);
     let runner = Runner::isolated(
         kubelet::environment_of(std::process::id().cast_signed()),
         config.node.isolation,
@@ -86,7 +91,8 @@ fn answer(config: &Config, arguments: &[&str]) -> anyhow::Result<Value> {
         config,
         arguments,
         options,
-        runner: Arc::new(runner),
+        runner,
+        layout,
     };
     let outcome = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -117,7 +123,8 @@ struct KubeletCall<'a> {
     config: &'a Config,
     arguments: &'a [&'a str],
     options: Options,
-    runner: Arc<Runner>,
+    runner: Runner,
+    layout: Layout,
 }
 
 impl KubeletCall<'_> {
@@ -125,7 +132,7 @@ impl KubeletCall<'_> {
         let name = self.options.get(VOLUME_NAME).map_or("", String::as_str);
         let success = json!({"status": "Success", "volumeName": name});
         if let Some(policy_violation) = self.config.rules.policy_violation(&self.options)
-            && !self.is_persistent(name).await
+            && !matches!(self.persistent_volume(name).await, Ok(Some(_)))
         {
             // If `getvolumename` failed, a restarted kubelet would unmount the volume of a running
             // pod.
@@ -141,7 +148,7 @@ impl KubeletCall<'_> {
             }
             [call @ ("mount" | "mountdevice"), given, ..] => self.mount(call, given).await?,
             _ => {
-                self.driver(&self.config.revision, name, Redactor::default())?
+                open(self.settings(&self.config.revision, name, Redactor::default())?)
                     .call(self.verbatim(None))
                     .await?
             }
@@ -152,34 +159,42 @@ impl KubeletCall<'_> {
         ))
     }
 
-    /// Returns whether the call is for a PersistentVolume. The call does not say whether its volume
-    /// is inline, so the shim uses the node's credentials to look for a matching PersistentVolume.
-    async fn is_persistent(&self, name: &str) -> bool {
+    /// Returns what commands are told of the call's PersistentVolume, or `None` for an inline volume.
+    /// The call does not say which it is, so the shim uses the node's credentials to look for a match.
+    async fn persistent_volume(&self, name: &str) -> Result<Option<CommandInputs>, ApiError> {
         let credentials = Credentials::Kubeconfig {
             path: self.config.node.kubeconfig.clone(),
             environment: self.runner.environment().clone(),
         };
         let volumes = Api::<PersistentVolume>::all(credentials.client());
-        let Some(spec) = call(volumes.get(name))
-            .await
-            .ok()
-            .and_then(|volume| volume.spec)
-        else {
-            return false;
+        let spec = match call(volumes.get(name)).await {
+            Ok(volume) => volume.spec.unwrap_or_default(),
+            // A node may read only the PersistentVolumes of its own pods.
+            Err(error) if matches!(error.code(), Some(403 | 404)) => return Ok(None),
+            Err(error) => return Err(error),
         };
-        let claimant = spec.claim_ref.and_then(|claim| claim.namespace);
+        let claim = spec.claim_ref.unwrap_or_default();
         let given: Options = self
             .options
             .clone()
             .into_iter()
             .filter(|(key, _)| !is_kubelet_option(key))
             .collect();
-        spec.flex_volume.is_some_and(|flex| {
+        let is_match = spec.flex_volume.is_some_and(|flex| {
             flex.driver == self.config.driver.as_str() && flex.options.unwrap_or_default() == given
         }) && self
             .options
             .get("kubernetes.io/pod.namespace")
-            .is_none_or(|namespace| claimant.as_ref() == Some(namespace))
+            .is_none_or(|namespace| claim.namespace.as_ref() == Some(namespace));
+        let size = spec
+            .capacity
+            .and_then(|mut capacity| capacity.remove("storage"));
+        Ok(is_match.then(|| CommandInputs {
+            volume: name.to_owned(),
+            claim: claim.name.unwrap_or_default(),
+            mount_options: spec.mount_options.unwrap_or_default().join(","),
+            bytes: size.and_then(|size| size.0.parse().ok()).map(Amount::units),
+        }))
     }
 
     async fn mount(&self, call: &str, given: &str) -> anyhow::Result<Option<Answer>> {
@@ -192,18 +207,19 @@ impl KubeletCall<'_> {
             },
             folder,
         ) = (self.config, canonical(given));
-        let secret = |(key, value): (&String, &String)| {
-            Some((
-                key.strip_prefix("kubernetes.io/secret/")?.to_owned(),
-                BASE64_STANDARD.decode(value).ok()?,
-            ))
-        };
-        let (secrets, mut redactor) = (
-            Secrets(self.options.iter().filter_map(secret).collect()),
-            Redactor::default(),
-        );
-        redactor.learn(&secrets);
-        let driver = self.driver(revision, given, redactor)?;
+        let (volume, MountContext { secrets, pod, .. }) =
+            parse_mount_json(self.arguments.last().unwrap_or(&""));
+        let mut redactor = Redactor::default();
+        redactor.learn(&secrets.0);
+        let mut settings = self.settings(revision, given, redactor)?;
+        if settings.program.commands.are_a_driver() {
+            // A guess could give the pod another folder than the one with its data.
+            let found = (self.persistent_volume(&volume.name).await)
+                .context("cannot tell whether the volume is a PersistentVolume")?;
+            settings.inputs =
+                Some(found.unwrap_or_else(|| CommandInputs::of_inline(&pod.uid, &volume.name)));
+        }
+        let (driver, had_state) = (open(settings), self.has_state(&folder));
         // The folder may hold files from before a reboot. A failed call must not clean those up.
         let was_occupied = files::is_occupied(&folder)?;
         Pin {
@@ -215,7 +231,10 @@ impl KubeletCall<'_> {
         .save(&node.state)?;
         let answer = match call {
             "mount" => steps::call_mount(&*driver, self.verbatim(Some(&folder)), &folder).await,
-            _ => driver.call(self.verbatim(None)).await.map_err(Into::into),
+            _ => driver
+                .call(self.verbatim(Some(&folder)))
+                .await
+                .map_err(Into::into),
         };
         let outcome = match answer {
             // The driver does not support `mount`. If the shim passed that reply on, the kubelet
@@ -239,7 +258,7 @@ impl KubeletCall<'_> {
                     &*driver,
                     Call::Verbatim {
                         arguments: &[&format!("un{call}"), given],
-                        mounts_on: None,
+                        folder: Some(&folder),
                     },
                     &folder,
                 )
@@ -248,7 +267,13 @@ impl KubeletCall<'_> {
             {
                 return Ok(outcome?);
             }
-            Pin::remove(&node.state, &folder)?;
+            if had_state {
+                // The state is from before a reboot, and waits for the next try. Its pin stays with it.
+                MountFiles::of(&self.layout, &folder).write_secrets(&BTreeMap::new())?;
+            } else {
+                steps::remove_mount_files(&self.layout, &folder, Cleanup::Normal).await?;
+                Pin::remove(&node.state, &folder)?;
+            }
         }
         Ok(outcome?)
     }
@@ -261,11 +286,12 @@ impl KubeletCall<'_> {
         } else {
             Redactor::default()
         };
-        let pinned = pin.and_then(|pin| self.driver(&pin.revision, given, redactor.clone()).ok());
+        let pinned = pin.and_then(|pin| self.settings(&pin.revision, given, redactor.clone()).ok());
         let driver =
-            pinned.map_or_else(|| self.driver(&self.config.revision, given, redactor), Ok)?;
+            open(pinned.map_or_else(|| self.settings(&self.config.revision, given, redactor), Ok)?);
         let disks = DiskSet::mounted_under(&folder, |point| point.starts_with(&folder))?;
-        let outcome = match Pin::is_released(state, &folder) {
+        let is_released = Pin::is_released(state, &folder);
+        let outcome = match is_released {
             true => unmount::force_unmount(&folder)
                 .await
                 .map_err(StepError::from),
@@ -274,7 +300,7 @@ impl KubeletCall<'_> {
                     &*driver,
                     Call::Verbatim {
                         arguments: &[call, given],
-                        mounts_on: None,
+                        folder: Some(&folder),
                     },
                     &folder,
                 )
@@ -285,6 +311,16 @@ impl KubeletCall<'_> {
             self.wait_until_free(&*driver, &disks, call, &folder).await;
         }
         outcome?;
+        // A daemon uses its state for as long as any namespace has a copy of its mount.
+        if self.has_state(&folder) && !folder.is_symlink() {
+            steps::detach_mount_copies(&*driver, &folder).await?;
+        }
+        let cleanup = if is_released {
+            Cleanup::Forced
+        } else {
+            Cleanup::Normal
+        };
+        steps::remove_mount_files(&self.layout, &folder, cleanup).await?;
         Ok(Pin::remove(state, &folder)?)
     }
 
@@ -320,19 +356,24 @@ impl KubeletCall<'_> {
         }
     }
 
-    fn verbatim<'a>(&'a self, mounts_on: Option<&'a Path>) -> Call<'a> {
+    fn has_state(&self, folder: &Path) -> bool {
+        mount::state(&MountFiles::of(&self.layout, folder).state())
+            .is_ok_and(|state| state != mount::State::Missing)
+    }
+
+    fn verbatim<'a>(&'a self, folder: Option<&'a Path>) -> Call<'a> {
         Call::Verbatim {
             arguments: self.arguments,
-            mounts_on,
+            folder,
         }
     }
 
-    fn driver(
+    fn settings(
         &self,
         revision: &str,
         subject: &str,
         redactor: Redactor,
-    ) -> anyhow::Result<Box<dyn Driver>> {
+    ) -> anyhow::Result<Settings> {
         let Config {
             driver: name,
             capabilities,
@@ -340,9 +381,9 @@ impl KubeletCall<'_> {
             rules,
             ..
         } = self.config;
-        let layout = Layout::without_kubelet(&node.state);
-        let stored = Store(layout.drivers()).program(revision, name, &self.runner);
-        let (executable, runner) = stored.with_context(|| {
+        let layout = &self.layout;
+        let stored = Store(layout.drivers()).program(revision, name, &self.runner, layout);
+        let program = stored.with_context(|| {
             format!(
                 "{name} is missing from {}: see kubectl describe flexnode",
                 node.state.display()
@@ -350,12 +391,12 @@ impl KubeletCall<'_> {
         })?;
         let timeout = Duration::from_secs(rules.timeout_seconds.into());
         let lock = layout.call_lock(&lock_key(name, subject));
-        Ok(Box::new(FlexExecutable(Settings {
+        Ok(Settings {
             capabilities: *capabilities,
             verify_mount: rules.verify_mount,
             redactor,
-            ..Settings::new(name.clone(), executable, runner, timeout, lock)
-        })))
+            ..Settings::new(name.clone(), program, layout, &node.name, timeout, lock)
+        })
     }
 }
 

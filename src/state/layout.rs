@@ -14,6 +14,7 @@ use crate::{
     support::sha256_hex,
 };
 
+const RUN_FOLDER: &str = "/run/flexor";
 const CSI_FOLDER: &str = "kubernetes.io~csi";
 const BLOCK_FOLDER: &str = "plugins/kubernetes.io/csi/volumeDevices/publish";
 const DEVICE_FOLDERS: &str = "plugins/kubernetes.io/flexvolume";
@@ -22,6 +23,8 @@ const DEVICE_FOLDERS: &str = "plugins/kubernetes.io/flexvolume";
 pub struct Layout {
     /// Flexor's own folder, canonical.
     pub state: PathBuf,
+    /// The folder for what must never reach a disk, or must end with the boot. It is a tmpfs.
+    pub run: PathBuf,
     /// The root as the kubelet names it. The path may lead through a symlink.
     pub kubelet_root: PathBuf,
 }
@@ -51,6 +54,7 @@ impl Layout {
     pub fn without_kubelet(state: &Path) -> Self {
         Self {
             state: state.to_owned(),
+            run: RUN_FOLDER.into(),
             kubelet_root: PathBuf::new(),
         }
     }
@@ -58,6 +62,45 @@ impl Layout {
     /// The store of driver revisions.
     pub fn drivers(&self) -> PathBuf {
         self.state.join("drivers")
+    }
+
+    /// The unpacked images that are drivers' roots.
+    pub fn roots(&self) -> PathBuf {
+        self.state.join("roots")
+    }
+
+    /// The folder that a driver's calls share as `/run` in its root.
+    pub fn run_of_root(&self, driver: &DriverName) -> PathBuf {
+        self.run.join("roots").join(driver.folder())
+    }
+
+    /// The folders, on disk and in memory, for the files that belong to the mount on `folder`.
+    pub fn mount_folders(&self, folder: &Path) -> [PathBuf; 2] {
+        let name = &sha256_hex(folder.as_os_str().as_encoded_bytes())[..32];
+        [
+            self.mount_states().join(name),
+            self.run.join("mounts").join(name),
+        ]
+    }
+
+    pub fn mount_states(&self) -> PathBuf {
+        self.state.join("mounts")
+    }
+
+    /// The folder for the temporary files of the call that has this lock.
+    pub fn call_folder(&self, lock: &Path) -> PathBuf {
+        self.run.join("calls").join(files::name_of(lock))
+    }
+
+    /// The record of what the `attach` command gave.
+    pub fn attachment_file(&self, driver: &DriverName, volume: &str, node: &str) -> PathBuf {
+        self.run
+            .join("attached")
+            .join(attachment_hash(driver, volume, node))
+    }
+
+    pub fn oom_ledger(&self) -> PathBuf {
+        self.run.join("oom-kills")
     }
 
     /// The records of which revision of each driver serves.
@@ -101,7 +144,7 @@ impl Layout {
     pub fn detach_marker(&self, driver: &DriverName, volume: &str, node: &str) -> PathBuf {
         self.state
             .join("detaching")
-            .join(&sha256_hex(format!("{driver}\0{volume}\0{node}"))[..32])
+            .join(attachment_hash(driver, volume, node))
     }
 
     /// Returns a new path at which to keep the files that a driver left in a folder. They may be
@@ -286,6 +329,33 @@ impl Layout {
     }
 }
 
+fn attachment_hash(driver: &DriverName, volume: &str, node: &str) -> String {
+    sha256_hex(format!("{driver}\0{volume}\0{node}"))[..32].to_owned()
+}
+
+/// Returns the folders that a FlexVolume driver may use when it is given this one. A pod's folder leads
+/// to the pod's other volumes and to the driver's devices, whether it is the kubelet's or Flexor's.
+pub fn folders_around(folder: &Path, driver: &DriverName) -> Vec<PathBuf> {
+    let ancestors: Vec<&Path> = folder.ancestors().collect();
+    match ancestors[..] {
+        [_, _, volumes, pod, pods, top, ..]
+            if volumes.ends_with("volumes") && pods.ends_with("pods") =>
+        {
+            let layout = Layout::without_kubelet(top);
+            let devices = layout.device_folders(None).join(driver.as_str());
+            let own = [
+                volumes.to_owned(),
+                devices,
+                layout.inline_pods().join(files::name_of(pod)),
+            ];
+            own.into_iter()
+                .chain(files::link_targets(volumes))
+                .collect()
+        }
+        _ => folder.parent().map(Path::to_owned).into_iter().collect(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::{fs, os::unix::fs::symlink};
@@ -307,8 +377,8 @@ mod tests {
         symlink("/etc", volumes.join("planted/mount")).unwrap();
         symlink("/etc", volumes.join("parent")).unwrap();
         let layout = Layout {
-            state: "/state".into(),
             kubelet_root: link.clone(),
+            ..Layout::without_kubelet("/state".as_ref())
         };
         let target = |root: &Path, name| {
             layout.target(&format!(
@@ -333,7 +403,7 @@ mod tests {
         #![proptest_config(crate::support::seeded(2000))]
         #[test]
         fn no_target_leaves_the_kubelets_folder(uid in r"[a./]{0,4}", name in r"[a./]{0,4}", root in r"/no/kubelet(/\.\.|2|/)?") {
-            let layout = Layout { state: "/state".into(), kubelet_root: "/no/kubelet".into() };
+            let layout = Layout { kubelet_root: "/no/kubelet".into(), ..Layout::without_kubelet("/state".as_ref()) };
             for given in [format!("{root}/pods/{uid}/volumes/{CSI_FOLDER}/{name}/mount"), format!("{root}/{BLOCK_FOLDER}/{name}/{uid}")] {
                 if let Ok(target) = layout.target(&given) {
                     prop_assert!(target.path.starts_with("/no/kubelet") && target.path == Path::new(&given));

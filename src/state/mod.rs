@@ -5,6 +5,7 @@
 pub mod format;
 pub mod installation;
 pub mod layout;
+pub mod mount_files;
 pub mod record_files;
 pub mod shim;
 pub mod volume;

@@ -13,7 +13,7 @@ use std::{
 use flexor_api::{Capabilities, DriverName, InlineVolumes, Selector};
 use serde::{Deserialize, Serialize};
 
-use super::format;
+use super::{format, layout::Layout, mount_files::MountFiles};
 use crate::{
     host::{
         During, HostError, files,
@@ -42,6 +42,9 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeSettings {
+    /// The first release did not write this.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
     pub state: PathBuf,
     pub host_pid: i32,
     pub isolation: Isolation,
@@ -177,17 +180,25 @@ impl Pin {
     /// Returns the driver's pinned revisions. Removes each pin whose folder disappeared without a
     /// call to the shim. With `release`, removes all of the driver's pins.
     pub fn revisions(
-        state: &Path,
+        layout: &Layout,
         driver: &DriverName,
         release: bool,
     ) -> Result<BTreeSet<String>, HostError> {
-        let mut revisions = BTreeSet::new();
+        let (state, mut revisions) = (&layout.state, BTreeSet::new());
         for pin in Self::all(state)?
             .into_iter()
             .filter(|pin| pin.driver == *driver)
         {
             match release || mount::state(&pin.folder)? == State::Missing {
-                true => Self::remove(state, &pin.folder)?,
+                true => {
+                    // No `unmount` has run, so the mount's state may hold data.
+                    let files = MountFiles::of(layout, &pin.folder);
+                    if files.exist() {
+                        files.keep_state(true)?;
+                        files.remove(&layout.leftovers_of(&pin.folder))?;
+                    }
+                    Self::remove(state, &pin.folder)?
+                }
                 false => _ = revisions.insert(pin.revision),
             }
         }

@@ -81,6 +81,11 @@ pub struct Device {
 }
 
 impl Device {
+    /// The name by which the driver's `detach` knows the volume.
+    pub fn attachment_name(&self) -> &str {
+        (self.driver.inputs.as_ref()).map_or(&self.spec.name, |inputs| &inputs.volume)
+    }
+
     pub fn is_of_this_boot(&self) -> bool {
         self.progress.boot_id == Some(process::boot_id())
     }
@@ -114,6 +119,29 @@ pub struct DriverUse {
     pub pinned: Option<Pinned>,
     /// Whether the driver was given secret values. The values are never stored in a record.
     pub saw_secrets: bool,
+    /// Present if the pinned revision is made of commands.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<CommandInputs>,
+}
+
+/// What commands are told about a volume, in addition to its [`VolumeSpec`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CommandInputs {
+    /// `FLEXOR_VOLUME`
+    pub volume: String,
+    pub claim: String,
+    pub mount_options: String,
+    pub bytes: Option<i64>,
+}
+
+impl CommandInputs {
+    pub fn of_inline(pod_uid: &str, name: &str) -> Self {
+        Self {
+            volume: format!("pod-{pod_uid}-{name}"),
+            ..Self::default()
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,8 +3,10 @@
 mod backoff;
 mod fail_point;
 mod locks;
+pub mod redact;
 mod task;
 mod text;
+mod unescape;
 
 pub use flexor_api::{abbreviate, sha256_hex};
 

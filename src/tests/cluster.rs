@@ -100,10 +100,31 @@ impl Cluster {
         }
     }
 
+    /// Like [`Self::declare`], for a driver that is made of commands. In them, `@HOME@` stands for [`Driver::home`].
+    pub fn declare_commands(&self, name: &str, commands: Value, mut more: Value) -> Driver<'_> {
+        let home = self.folder.path().join(format!("example~{name}"));
+        fs::create_dir_all(&home).unwrap();
+        more["commands"] = serde_json::from_str(
+            &commands
+                .to_string()
+                .replace("@HOME@", home.to_str().unwrap()),
+        )
+        .unwrap();
+        more["source"] = Value::Null;
+        self.declare(name, "", more)
+    }
+
     #[track_caller]
     pub fn install(&self, name: &str, branches: &str) -> Driver<'_> {
         self.declare(name, &self.script(branches, BIND), json!({}))
             .ready()
+    }
+
+    #[cfg(feature = "privileged-tests")]
+    pub fn restart_agent(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        node.process = Process::new();
+        *node = Node::start(&self.api, &node.name, &node.root);
     }
 
     /// Returns once the object has gone.

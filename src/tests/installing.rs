@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     cluster::{BIND, Cluster, condition},
     node::NAMESPACE,
-    waiting::{assert_has, becomes},
+    waiting::{assert_has, becomes, until},
 };
 use crate::support::sha256_hex;
 
@@ -225,4 +225,54 @@ fn what_a_driver_wrote_beside_itself_reaches_its_next_revision_and_is_never_dele
         .each_ref()
         .map(|node| node.run("cat state/leftovers/example~share-*/state"));
     assert_eq!(kept, ["1\n2\n3\n4"; 2]);
+}
+
+#[test]
+fn commands_with_a_syntax_error_or_a_failing_probe_never_serve() {
+    let cluster = Cluster::start();
+    let driver = cluster
+        .declare_commands("share", json!({"mount": "- a"}), json!({}))
+        .ready();
+    let serving = driver.get()["status"]["revision"].clone();
+    assert_eq!(driver.installed(), ["", ""]);
+    for (commands, reason, cause) in [
+        (
+            json!({"unmount": "if true; then"}),
+            "SyntaxError",
+            "unmount: ",
+        ),
+        (
+            json!({"unmount": null, "probe": "echo no route to the server; exit 3"}),
+            "ProbeFailed",
+            "no route to the server (exit code 3)",
+        ),
+    ] {
+        driver.edit(json!({"commands": commands}));
+        assert_has(&driver.message(reason), cause);
+        for node in ["node1", "node2"] {
+            assert_eq!(
+                cluster.api.get(&format!("flexnodes/{node}"))["status"]["drivers"][0]["revision"],
+                serving
+            );
+        }
+    }
+}
+
+#[test]
+fn a_flexnode_that_is_made_again_has_its_grants_from_the_start() {
+    let cluster = Cluster::start();
+    let driver = cluster
+        .declare_commands("share", json!({"mount": ":"}), json!({}))
+        .ready();
+    until(
+        || driver.get()["status"]["stableRevision"].take(),
+        |stable| stable.is_string(),
+    );
+    // No agent runs on this node, so its FlexNode stays as the controller made it.
+    cluster.api.apply("nodes/node3", json!({}));
+    let made = until(
+        || cluster.api.get("flexnodes/node3"),
+        |node| !node.is_null(),
+    );
+    assert_eq!(made["spec"]["drivers"][0]["driver"], "example/share");
 }

@@ -4,6 +4,8 @@
 mod attaching;
 mod cluster;
 #[cfg(feature = "privileged-tests")]
+mod commands;
+#[cfg(feature = "privileged-tests")]
 mod csi;
 mod downloads;
 #[cfg(feature = "privileged-tests")]

@@ -74,6 +74,7 @@ impl Node {
 
         let layout = Layout {
             state: root.join("state"),
+            run: root.join("run"),
             kubelet_root: root.join("kubelet"),
         };
         fs::create_dir_all(&layout.state).unwrap();
@@ -87,6 +88,7 @@ impl Node {
                 plugin_folder: PluginFolder::new(root.join("plugins"), &layout),
                 node_settings: NodeSettings {
                     state: layout.state.clone(),
+                    name: name.to_owned(),
                     host_pid: 1,
                     isolation: runner.isolation(),
                     kubeconfig: None,

@@ -28,9 +28,13 @@ pub struct Pod {
 impl Pod {
     /// Creates the pod `shop/user` on the first node.
     pub fn create(cluster: &Cluster, volumes: Value) -> Self {
+        Self::create_named(cluster, "user", volumes)
+    }
+
+    pub fn create_named(cluster: &Cluster, name: &str, volumes: Value) -> Self {
         let node = &cluster.nodes[0];
         let created = cluster.api.apply(
-            "pods/shop/user",
+            &format!("pods/shop/{name}"),
             json!({"spec": {"nodeName": node.name, "volumes": volumes}}),
         );
         let uid = created["metadata"]["uid"].as_str().unwrap().to_owned();
@@ -38,7 +42,7 @@ impl Pod {
             api: cluster.api.clone(),
             id: PodId {
                 namespace: "shop".into(),
-                name: "user".into(),
+                name: name.into(),
                 uid,
             },
             root: node.root.clone(),
@@ -52,6 +56,10 @@ impl Pod {
         ))
     }
 
+    fn volume_id(&self, volume: &str) -> String {
+        format!("{}-{volume}", self.id.name)
+    }
+
     pub fn publish(
         &self,
         node: &Node,
@@ -61,7 +69,7 @@ impl Pod {
         secrets: Secrets,
     ) -> Result<(), String> {
         let request = Publish {
-            volume_id: volume.to_owned(),
+            volume_id: self.volume_id(volume),
             target: self.target(volume).display().to_string(),
             is_inline: true,
             read_only: plugin == Plugin::Live,
@@ -84,7 +92,10 @@ impl Pod {
         let target = self.target(volume).display().to_string();
         node.process
             .runtime()
-            .block_on(node.volumes.unpublish(plugin, volume.to_owned(), &target))
+            .block_on(
+                node.volumes
+                    .unpublish(plugin, self.volume_id(volume), &target),
+            )
             .map_err(|error| error.to_string())
     }
 

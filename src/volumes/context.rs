@@ -29,4 +29,6 @@ pub struct Context {
     pub devices_changed: Notify,
     /// Notified when an administrator releases a volume, because a failed detach may succeed now.
     pub released: Notify,
+    /// Notified when a daemon ends under its mount, so that the volumes are checked at once.
+    pub daemon_ended: Notify,
 }

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::{live::ProjectionError, request::RequestError, selection::SelectionError};
+use super::{
+    budget::OverBudget, live::ProjectionError, request::RequestError, selection::SelectionError,
+};
 use crate::{
     drivers::catalogue::CatalogueError,
     host::{HostError, disk::DiskError, holders::InUse, unmount::UnmountError},
@@ -59,6 +61,8 @@ pub enum VolumeError {
         "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
     )]
     NotAttached,
+    #[error("the volume's Secret cannot be given to its driver, since {0}")]
+    SecretOverBudget(#[from] OverBudget),
     #[error("the controller asks for an action that this agent does not know: upgrade the agent")]
     UnknownAction,
     #[error(transparent)]

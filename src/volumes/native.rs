@@ -1,7 +1,10 @@
 //! Handles native `flexVolume` volumes, which the kubelet mounts through a shim. The agent does not
 //! mount them: it receives the shim's reports, and publishes their state and events.
 
-use std::path::Path;
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use flexor_api::DriverName;
 
@@ -9,12 +12,13 @@ use super::{
     VolumeError,
     context::Context,
     entry::{Entry, Summary, Type},
+    flex::describe_fault,
     selection::SelectionError,
     stuck::{list_stuck_device, report_stuck},
 };
 use crate::{
     cluster::pod::PodId,
-    host::{files, mountinfo},
+    host::{files, health, mountinfo},
     protocol::reports::ShimResult,
     state::shim::{
         Pin, {self},
@@ -78,6 +82,20 @@ pub fn record_shim_call(
         }
         ("mountdevice" | "unmountdevice", _, None) => cx.table.clear_problems(&folder),
         _ => {}
+    }
+}
+
+/// Tells the pod if the folder is a native volume's, and has died with its daemon.
+pub async fn report_if_broken(cx: Arc<Context>, folder: PathBuf) {
+    let pin = Pin::of(&cx.layout.state, &folder);
+    if let Some(Summary { entry, .. }) = pin.and_then(|pin| summary(&cx, &pin.driver, &folder))
+        && let Some(fault) = health::fault(&folder).await.filter(|fault| fault.is_dead())
+    {
+        let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
+        let problem =
+            describe_fault(&cx, &entry.volume, fault, std::slice::from_ref(&folder)).await;
+        cx.table.set_unhealthy(&folder, true);
+        cx.table.warn(&folder, &pod, problem);
     }
 }
 

@@ -7,7 +7,10 @@ use flexor_api::{Access, AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER};
 use super::VolumeError;
 use crate::{
     protocol::options::MountContext,
-    state::{layout::Target, volume::Kind},
+    state::{
+        layout::Target,
+        volume::{CommandInputs, Kind},
+    },
 };
 
 /// One of the two CSI drivers.
@@ -78,7 +81,7 @@ pub enum RequestError {
     )]
     NoPod,
     #[error(
-        "the volume's options and its Secret exceed the kernel's limit of 128 KiB for a driver's argument: name a \
+        "the volume's options and its Secret exceed 128 KiB, which is the limit for every driver: name a \
          smaller Secret"
     )]
     TooLarge,
@@ -158,6 +161,18 @@ impl Publish {
             .filter(|option| !matches!(*option, "ro" | "rw" | ""))
             .map(str::to_owned)
             .collect()
+    }
+
+    pub fn command_inputs(&self, target: &Target) -> CommandInputs {
+        match self.is_inline {
+            true => CommandInputs::of_inline(&target.pod_uid, &target.name),
+            false => CommandInputs {
+                volume: target.name.clone(),
+                claim: self.attachment.claim.clone(),
+                mount_options: self.mount_options.join(","),
+                bytes: self.attachment.bytes,
+            },
+        }
     }
 
     fn options(&self) -> impl Iterator<Item = &str> {

@@ -4,15 +4,14 @@ use std::time::Instant;
 
 use flexor_api::{Operation, Problem};
 
-use super::entry::Summary;
+use super::{budget::Charge, entry::Summary};
 use crate::{
     cluster::pod::PodId,
-    protocol::redact::Redactor,
     state::{
         record_files::Record,
         volume::{Device, DiskUse, Publication, Reattachment},
     },
-    support::Task,
+    support::{Task, redact::Redactor},
 };
 
 /// A row belongs to a pod's volume, keyed by its CSI target, or to an attached device, keyed by its
@@ -36,6 +35,8 @@ pub struct Row {
     pub updater: Option<Task>,
     /// Redacts the secrets that the driver was given.
     pub redactor: Option<Redactor>,
+    /// The memory of the files in a command's `FLEXOR_SECRETS`.
+    pub secret_files: Option<Charge>,
     /// The volume is mounted, but stale, broken or stuck.
     pub is_unhealthy: bool,
     pub last_error: Option<(String, Instant)>,
@@ -68,7 +69,7 @@ impl Row {
             Self {
                 publication: None, device: None, disk_use: None, reattachment: None, attempt: None, updater: None,
                 redactor: None, is_unhealthy: false, last_error: None, unmount_error: None, stuck_device: None,
-                stuck_detach: None, release_failures: None,
+                stuck_detach: None, release_failures: None, secret_files: None,
                 is_inherited: _, last_warning: _, released_detaches,
             } if released_detaches.is_empty()
         )

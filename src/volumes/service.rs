@@ -322,6 +322,12 @@ impl Volumes {
         self.cx.released.notified()
     }
 
+    /// A supervisor has reported that a daemon ended while `folder` was mounted.
+    pub fn check_after_daemon_ended(&self, folder: PathBuf) {
+        self.cx.daemon_ended.notify_one();
+        tokio::spawn(native::report_if_broken(self.cx.clone(), folder));
+    }
+
     pub fn record_shim_call(&self, verdict: ShimResult) {
         native::record_shim_call(&self.cx, verdict);
     }

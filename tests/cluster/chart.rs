@@ -106,10 +106,12 @@ fn the_chart_equals_the_manifests_with_each_component() {
     }
     for component in fs::read_dir(repository().join("manifests/components")).unwrap() {
         let name = component.unwrap().file_name();
+        // That component is for the ready-made drivers, which the chart does not install.
         assert!(
-            variants
-                .iter()
-                .any(|(own, _)| own.contains(&name.to_str().unwrap())),
+            name == "driver-tools"
+                || variants
+                    .iter()
+                    .any(|(own, _)| own.contains(&name.to_str().unwrap())),
             "{name:?} is not compared"
         );
     }

@@ -62,3 +62,8 @@ fn getting_started() {
 fn writing_a_driver() {
     run_tutorial("writing-a-driver.md");
 }
+
+#[test]
+fn the_flex_protocol() {
+    run_tutorial("flex-protocol.md");
+}

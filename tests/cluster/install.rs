@@ -79,7 +79,7 @@ fn the_api_server_refuses_a_bad_spec_and_says_what_to_write() {
             .unwrap_err()
     };
     for (spec, remedy) in [
-        (json!({"source": null}), "spec.source: Required"),
+        (json!({"source": null}), "set exactly one of"),
         (json!({"source": {"script": null}}), "set exactly one of"),
         (
             json!({"source": {"configMap": {"name": "a"}}}),

@@ -49,9 +49,10 @@ fn loop_images_grow_move_and_stay_in_their_namespace() {
     });
     let [a, b] = twins.map(Pod::running);
     a.exec("echo one >/a/file");
-    a.delete();
+    // The first volume's detach waits for the second, but its pod does not.
+    case.delete("Pod", &a.name);
     b.shows("/b/file", "one");
-    b.delete();
+    [b, a].into_iter().for_each(Pod::delete);
     NODE2.run(&format!(
         "e2fsck -fn {store}/images/{}/twins.img",
         case.name
@@ -113,12 +114,20 @@ fn loop_images_grow_move_and_stay_in_their_namespace() {
 
 /// Installs `flexor/loop` under another name, with an image folder that the nodes do not share.
 fn local_loop(case: &Case) -> drivers::Driver<'_> {
-    let script = std::fs::read_to_string(repository().join("manifests/drivers/loop.sh")).unwrap();
-    let script = script.replace(
-        "store=/var/lib/flexor-loop",
-        &format!("store=/srv/node/{}", case.name),
+    let read =
+        |name| std::fs::read_to_string(repository().join("manifests/drivers").join(name)).unwrap();
+    let script = read("loop.sh").replace(
+        "on_host=/var/lib/flexor-loop",
+        &format!("on_host=/srv/node/{}", case.name),
     );
-    case.declare("loop", &script, json!({})).ready()
+    let files = [
+        ("flexor-loop", script),
+        ("flexor-common.sh", read("common.sh")),
+    ]
+    .map(|(name, script)| json!({"name": name, "source": {"script": script}}));
+    let commands = json!({"attach": "flexor-loop attach", "detach": "flexor-loop detach", "expand": "flexor-loop expand"});
+    case.declare_commands("loop", commands, json!({"files": files}))
+        .ready()
 }
 
 #[test]

@@ -9,7 +9,9 @@
 
 mod access_modes;
 mod admission;
+mod bare_node;
 mod chart;
+mod commands;
 mod csi;
 mod detaching;
 mod disks;
@@ -29,6 +31,7 @@ mod migration;
 mod monitoring;
 mod ready_made;
 mod rollout;
+mod roots;
 mod runner;
 mod sources;
 mod supervised;

@@ -6,7 +6,10 @@ use axum::response::IntoResponse;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{StatusCode, header};
 
-use crate::harness::{drivers::claimed, servers::*, *};
+use crate::{
+    disruptive::Undo,
+    harness::{drivers::claimed, servers::*, *},
+};
 
 pub fn with_driver(case: Case, driver: &str) -> Case {
     static APPLYING: Mutex<()> = Mutex::new(());
@@ -65,16 +68,16 @@ pub fn example(
 
 /// Runs `flexor check` on a node.
 pub fn assert_passes_check(driver: &str, options: &str) {
-    let script = repository().join(format!("manifests/drivers/{driver}.sh"));
-    assert!(
-        !std::fs::read_to_string(&script).unwrap().contains("${"),
-        "Flux would substitute it"
-    );
+    let folder = repository().join("manifests/drivers");
+    for file in [&format!("{driver}.sh"), "common.sh", "drivers.yaml"] {
+        let text = std::fs::read_to_string(folder.join(file)).unwrap();
+        assert!(!text.contains("${"), "Flux would substitute it");
+    }
     assert_has(
         &NODE1.run(&format!(
-            "TMPDIR=/run {} check {} {options}",
+            "TMPDIR=/run {} check {}/drivers.yaml --driver flexor/{driver} {options}",
             env!("CARGO_BIN_EXE_flexor"),
-            script.display()
+            folder.display()
         )),
         "passes.",
     );
@@ -117,26 +120,43 @@ pub fn assert_all_refused(case: &Case, faults: Vec<(Value, &str)>) {
     pods.into_iter().for_each(|(pod, _)| pod.delete());
 }
 
+/// Serves `git://10.96.1.2/site.git` until the result is dropped.
+pub fn serve_git(case: &Case) -> Undo {
+    let root = format!("/srv/shared/{}", case.name);
+    let start = format!("git init -qb main {root}/site.git; cd {root}/site.git; git config user.name test; git config user.email test@example.com
+         commit() {{ echo $1 >page; git add page; git commit -qm $1; }}
+         commit first; git tag v1; commit second; git checkout -qb draft; commit third; git checkout -q --detach; commit fourth; git update-ref refs/pull/7/head HEAD
+         git checkout -q main; git update-server-info
+         timeout 600 git daemon --export-all --base-path={root} --port=9418 --reuseaddr >/dev/null 2>&1 & echo $! >{root}/pid");
+    let server = Undo::after(NODE2, &start, &format!("kill $(cat {root}/pid)"));
+    until(
+        || NODE2.try_run("git ls-remote git://10.96.1.2/site.git"),
+        Result::is_ok,
+    )
+    .unwrap();
+    server
+}
+
+/// Serves a GlusterFS volume with the case's name until the result is dropped.
+pub fn serve_glusterfs(case: &Case) -> Undo {
+    let name = &case.name;
+    let server = Undo::after(
+        NODE2,
+        "systemctl is-active -q glusterd || systemd-run --quiet --unit glusterd --property DefaultDependencies=no glusterd --no-daemon",
+        "systemctl stop glusterd",
+    );
+    becomes(|| NODE2.try_run("gluster volume list").is_ok(), true);
+    NODE2.run(&format!(
+        "gluster volume create {name} 10.96.1.2:/srv/node/{name} force; gluster volume start {name}"
+    ));
+    server
+}
+
 #[test]
 fn git_checks_out_a_revision_and_takes_options_as_text() {
     let case = with_driver(Case::new("git"), "git");
     let root = format!("/srv/shared/{}", case.name);
-    NODE2.run(&format!(
-        "git init -qb main {root}/site.git; cd {root}/site.git; git config user.name test; git config user.email test@example.com
-         commit() {{ echo $1 >page; git add page; git commit -qm $1; }}
-         commit first; git tag v1; commit second; git checkout -qb draft; commit third; git checkout -q --detach; commit fourth; git update-ref refs/pull/7/head HEAD
-         git checkout -q main; git update-server-info
-         timeout 600 git daemon --export-all --base-path={root} --port=9418 --reuseaddr >/dev/null 2>&1 & echo $! >{root}/pid"
-    ));
-    let repository = "git://10.96.1.2/site.git";
-    becomes(
-        || {
-            NODE1
-                .try_run(&format!("git ls-remote {repository}"))
-                .is_ok()
-        },
-        true,
-    );
+    let (_server, repository) = (serve_git(&case), "git://10.96.1.2/site.git");
     assert_eq!(
         example(
             &case,
@@ -256,18 +276,13 @@ fn git_checks_out_a_revision_and_takes_options_as_text() {
         || NODES.map(|node| node.list("/var/lib/flexor-git").len()),
         [0; 2],
     );
-    NODE2.run(&format!("kill $(cat {root}/pid)"));
 }
 
 #[test]
 fn glusterfs_mounts_from_the_first_server_that_answers() {
     let case = with_driver(Case::new("gluster"), "glusterfs");
     let name = &case.name;
-    NODE2.run("systemctl is-active -q glusterd || systemd-run --quiet --unit glusterd --property DefaultDependencies=no glusterd --no-daemon");
-    becomes(|| NODE2.try_run("gluster volume list").is_ok(), true);
-    NODE2.run(&format!(
-        "gluster volume create {name} 10.96.1.2:/srv/node/{name} force; gluster volume start {name}"
-    ));
+    let _server = serve_glusterfs(&case);
     example(
         &case,
         "glusterfs",
@@ -331,6 +346,5 @@ fn glusterfs_mounts_from_the_first_server_that_answers() {
     );
     case.delete("Pod", "glusterfs");
     reader.delete();
-    NODE2.run("systemctl stop glusterd");
     assert_eq!(NODE1.run("ls /var/log/glusterfs | grep flexor- || :"), "");
 }

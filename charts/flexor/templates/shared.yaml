@@ -34,6 +34,8 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
       {{- $_ := set $object "apiVersion" (printf "%s/%s" $group $policyVersion) }}
     {{- else if and (eq $id "Role/flexor-agent") (eq $.Values.serve "live") }}
       {{- $_ := set $object "rules" list }}
+    {{- else if and (eq $id "Role/flexor-controller") (eq $.Values.serve "live") }}
+      {{- $_ := set $object "rules" (without $object.rules (index $object.rules 1)) }}
     {{- end }}
     {{- if not (has $id (get $unserved $.Values.serve)) }}
 ---

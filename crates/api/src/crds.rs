@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{FlexDriver, FlexNode};
+use crate::{FlexDriver, FlexNode, rules::rules};
 
 /// The CustomResourceDefinitions, as they are shipped.
 pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
@@ -12,14 +12,11 @@ pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
         "rule": "size(self.metadata.name) <= 63",
         "message": "metadata.name must be at most 63 characters, since it becomes part of a label: shorten it",
     }]);
-    driver["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["x-kubernetes-validations"] = json!([{
-        "rule": "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))",
-        "message": "a file cannot have the driver's own name: rename it",
-    }, {
-        "rule": "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised'",
-        "message": "a preinstalled driver cannot be Supervised, since its file is never touched: give it a source, with \
-                    existingFile: Replace",
-    }]);
+    driver["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["x-kubernetes-validations"] =
+        rules()
+            .into_iter()
+            .map(|rule| json!({"rule": rule.cel, "message": rule.message}))
+            .collect();
     let mut definitions = vec![driver, serde_json::to_value(FlexNode::crd())?];
     for definition in &mut definitions {
         unwrap_descriptions(definition);

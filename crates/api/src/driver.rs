@@ -6,7 +6,9 @@ use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ExtraFile, FlexDriverStatus, Problem, Rollout, Selector, Source};
+use crate::{
+    Commands, ExtraFile, Feature, FlexDriverStatus, Problem, Rollout, Root, Selector, Source,
+};
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 90;
 /// This finalizer keeps a deleted FlexDriver until the nodes have released the driver.
@@ -21,7 +23,7 @@ pub const REMOVAL_FINALIZER: &str = "flexor.dev/removal";
     derive = "PartialEq",
     status = "FlexDriverStatus",
     category = "flexor",
-    doc = "A FlexVolume driver that Flexor installs and probes on every selected node.",
+    doc = "A volume driver that Flexor installs and probes on every selected node.",
     printcolumn = r#"{"name": "Driver", "type": "string", "jsonPath": ".spec.driver"}"#,
     printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".status.nodes"}"#,
     printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#,
@@ -51,13 +53,23 @@ pub struct FlexDriverSpec {
         },
     ]))]
     pub driver: String,
-    /// Where the driver's executable comes from. Set exactly one field.
+    /// The driver as shell text, by verb: probe, mount, unmount, attach, detach and expand. Each is run by
+    /// sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source.
+    #[serde(default, skip_serializing_if = "Commands::is_empty")]
+    pub commands: Commands,
+    /// Where a FlexVolume driver's executable comes from. Set exactly one field, or none for a driver that is made
+    /// of commands.
+    // The first release cannot decode a FlexDriver without this field, so the API server has to add it.
+    #[serde(default)]
     pub source: Source,
+    /// An image that is the read-only / of every call, so that the driver needs nothing on the nodes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<Root>,
     /// More files to put beside the driver, all executable. Where Flexor runs the driver, they are first on its PATH.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub files: Vec<ExtraFile>,
-    /// Commands that the driver needs on the node, by name or absolute path. A node that lacks one does not
+    /// Commands that the driver needs on the node or in its root, by name or absolute path. A node that lacks one does not
     /// install the driver, and names the command in status.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(max = 255)), extend("x-kubernetes-validations" = [{
@@ -85,7 +97,8 @@ pub struct FlexDriverSpec {
     pub probe_period_seconds: u32,
     /// What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it
     /// with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies
-    /// inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone.
+    /// inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone. For a driver
+    /// that is made of commands, Direct means None.
     #[serde(default)]
     pub kubelet_plugin: KubeletPlugin,
     /// What to do when another installer's file is in the plugin folder. Refuse: report it. Replace: once the
@@ -160,6 +173,26 @@ impl FlexDriverSpec {
         [&self.source]
             .into_iter()
             .chain(self.files.iter().map(|file| &file.source))
+    }
+
+    pub fn has_source(&self) -> bool {
+        self.source != Source::default()
+    }
+
+    /// Returns `kubeletPlugin`, or `None` if there is no executable that the kubelet could be given.
+    pub fn plugin_in_effect(&self) -> KubeletPlugin {
+        match self.kubelet_plugin {
+            KubeletPlugin::Direct if !self.has_source() => KubeletPlugin::None,
+            plugin => plugin,
+        }
+    }
+
+    /// What an agent must support to run the driver.
+    pub fn needed_features(&self) -> impl Iterator<Item = Feature> {
+        let commands = (!self.commands.is_empty()).then_some(Feature::Commands);
+        commands
+            .into_iter()
+            .chain(self.root.as_ref().map(|_| Feature::Root))
     }
 
     /// Whether nodes may install this FlexDriver's earlier revisions.

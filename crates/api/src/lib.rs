@@ -3,6 +3,7 @@
 //! Its Rust interface is for Flexor's own programs, and may change in any release. The CRDs are the
 //! stable interface.
 
+mod commands;
 mod condition;
 mod crds;
 mod driver;
@@ -13,12 +14,14 @@ mod operation;
 mod quantity;
 mod revision;
 mod rollout;
+mod rules;
 mod selector;
 mod source;
 #[cfg(test)]
 mod testing;
 mod text;
 
+pub use commands::*;
 pub use condition::*;
 pub use crds::*;
 pub use driver::*;
@@ -33,9 +36,13 @@ pub use selector::*;
 pub use source::*;
 pub use text::*;
 
-/// The CSI driver that runs FlexVolume drivers.
+/// The CSI driver that runs the drivers of FlexDrivers.
 pub const FLEX_CSI_DRIVER: &str = "flex.flexor.dev";
 /// The CSI driver that serves live projected volumes.
 pub const LIVE_CSI_DRIVER: &str = "projected.flexor.dev";
-/// The volume attribute that names the FlexVolume driver.
+/// The option that tells `attach` where a PersistentVolume was last attached, so that a driver with
+/// node-local storage can refuse to make an empty volume elsewhere. FlexVolume drivers ignore the keys
+/// under this prefix that they do not know.
+pub const LAST_NODE_OPTION: &str = "kubernetes.io/flexor.lastNode";
+/// The volume attribute that names the driver.
 pub const DRIVER_ATTRIBUTE: &str = "flexor.dev/driver";

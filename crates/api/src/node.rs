@@ -58,6 +58,9 @@ pub struct Grant {
 pub struct FlexNodeStatus {
     /// The agent's version.
     pub agent_version: String,
+    /// What the agent supports beyond the first release. The controller gives it nothing else.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<String>,
     /// The kubelet's paths, as the agent found them or was told them.
     pub kubelet: KubeletPaths,
     /// Where drivers run, so that their daemons outlive the agent: SystemdScope, CgroupV1 or CgroupV2.
@@ -78,6 +81,24 @@ pub struct FlexNodeStatus {
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+/// Something that the agents of the first release do not support.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Feature {
+    Commands,
+    Root,
+}
+
+impl Feature {
+    pub const ALL: [Self; 2] = [Self::Commands, Self::Root];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Commands => "commands",
+            Self::Root => "root",
+        }
+    }
 }
 
 /// How the pods on the node use a claim. A VolumeAttachment does not say.
@@ -128,6 +149,13 @@ pub struct DriverReport {
     /// What the serving revision's init call reported, with the kubelet's defaults filled in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capabilities: Option<Capabilities>,
+    /// The digest of the image that is the serving revision's root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_digest: Option<String>,
+    /// Present while the agent needs a pod of the granted revision's root image. It is the folder on the node that
+    /// has the program for that pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_pod_folder: Option<String>,
 }
 
 impl FlexNode {
@@ -137,6 +165,11 @@ impl FlexNode {
             .conditions
             .iter()
             .find(|condition| condition.kind == "Ready")
+    }
+
+    pub fn supports(&self, feature: Feature) -> bool {
+        let mut features = self.status.iter().flat_map(|status| &status.features);
+        features.any(|name| name == feature.name())
     }
 
     pub fn reports(&self) -> &[DriverReport] {

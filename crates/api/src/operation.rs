@@ -49,9 +49,18 @@ pub struct PersistentVolumeRef {
     /// Its claim's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
+    /// Its claim's name.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub claim: String,
+    /// Its capacity in bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<i64>,
+    /// Its mountOptions, joined by commas.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub mount_options: String,
     /// Its volumeHandle.
     pub handle: String,
-    /// The FlexVolume driver's name.
+    /// The driver's name.
     pub driver: String,
     /// The driver's options.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -89,6 +98,9 @@ pub struct AttachmentMetadata {
     /// `None` if the controller of Flexor's first release attached the volume. That controller did
     /// not read the claim's access modes.
     pub access: Option<Access>,
+    /// The claim's name and the volume's capacity. The first release left them out too.
+    pub claim: String,
+    pub bytes: Option<i64>,
 }
 
 /// What the pods on a node may do with a PersistentVolume.
@@ -140,7 +152,14 @@ impl AttachmentMetadata {
             ("device".into(), self.device.clone()),
             ("readOnly".into(), self.read_only.to_string()),
         ];
-        others.into_iter().chain(access).collect()
+        let claim = (!self.claim.is_empty()).then(|| ("claim".into(), self.claim.clone()));
+        let bytes = self.bytes.map(|bytes| ("bytes".into(), bytes.to_string()));
+        others
+            .into_iter()
+            .chain(access)
+            .chain(claim)
+            .chain(bytes)
+            .collect()
     }
 
     pub fn from_map(map: &BTreeMap<String, String>) -> Self {
@@ -148,6 +167,8 @@ impl AttachmentMetadata {
             device: map.get("device").cloned().unwrap_or_default(),
             read_only: map.get("readOnly").is_some_and(|value| value == "true"),
             access: map.get("access").and_then(|name| Access::named(name)),
+            claim: map.get("claim").cloned().unwrap_or_default(),
+            bytes: map.get("bytes").and_then(|bytes| bytes.parse().ok()),
         }
     }
 }

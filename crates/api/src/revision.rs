@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
 
-use crate::{DriverName, HttpSource, ImageSource, KubeletPlugin, text::sha256_hex};
+use crate::{Commands, DriverName, HttpSource, ImageSource, KubeletPlugin, Root, text::sha256_hex};
 
 /// The label that ties a ControllerRevision to its FlexDriver.
 pub const REVISION_OWNER_LABEL: &str = "flexor.dev/flexdriver";
@@ -17,13 +17,19 @@ pub const REVISION_OWNER_LABEL: &str = "flexor.dev/flexdriver";
 #[serde(rename_all = "camelCase")]
 pub struct Revision {
     pub driver: DriverName,
-    pub executable: Origin,
+    /// `None` for a driver that is made of commands.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub executable: Option<Origin>,
     /// The extra files, by file name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub files: BTreeMap<String, Origin>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requires: Vec<String>,
     pub kubelet_plugin: KubeletPlugin,
+    #[serde(default, skip_serializing_if = "Commands::is_empty")]
+    pub commands: Commands,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<Root>,
 }
 
 /// A file's content, or the place where nodes get it. Remote content is pinned by a hash.
@@ -43,11 +49,20 @@ impl Revision {
         self.files
             .iter()
             .map(|(name, origin)| (name.as_str(), origin))
-            .chain([(self.driver.file(), &self.executable)])
+            .chain(
+                self.executable
+                    .iter()
+                    .map(|origin| (self.driver.file(), origin)),
+            )
     }
 
     pub fn is_preinstalled(&self) -> bool {
-        self.executable == Origin::Preinstalled {}
+        self.executable == Some(Origin::Preinstalled {})
+    }
+
+    /// Whether only Flexor can run the driver, so that the kubelet has to call it through a shim.
+    pub fn needs_flexor(&self) -> bool {
+        self.executable.is_none() || self.root.is_some()
     }
 
     pub fn to_json(&self) -> Vec<u8> {
@@ -75,7 +90,9 @@ mod tests {
     fn the_hashed_form_is_stable() {
         let revision = Revision {
             driver: "example/share".parse().unwrap(),
-            executable: Origin::Inline(ByteString(b"#!/bin/sh\n".to_vec())),
+            executable: Some(Origin::Inline(ByteString(b"#!/bin/sh\n".to_vec()))),
+            commands: Commands::default(),
+            root: None,
             files: BTreeMap::new(),
             requires: vec![],
             kubelet_plugin: KubeletPlugin::Direct,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "[has(self.script), has(self.configMap), has(self.http), has(self.image), has(self.preinstalled)]\
-             .filter(set, set).size() == 1",
+             .filter(set, set).size() <= 1",
     "message": "set exactly one of script, configMap, http, image and preinstalled",
 }]))]
 pub struct Source {
@@ -42,6 +42,10 @@ pub struct Preinstalled {}
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "!has(self.source.preinstalled)",
     "message": "a file cannot be preinstalled: list a command that the node has under requires",
+}, {
+    "rule": "has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) \
+             || has(self.source.preinstalled)",
+    "message": "in a file's source, set exactly one of script, configMap, http and image",
 }]))]
 pub struct ExtraFile {
     /// The file's name, such as jq.

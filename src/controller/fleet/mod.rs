@@ -6,6 +6,7 @@ mod nodes;
 mod plan;
 mod revisions;
 mod rollout;
+mod root_pods;
 mod status;
 mod tags;
 
@@ -17,8 +18,8 @@ use std::{
 use flexor_api::{
     FlexDriver, FlexDriverStatus, Problem, REMOVAL_FINALIZER, owner_of, revision_object_name,
 };
-use k8s_openapi::jiff::Timestamp;
-use kube::{Client, Resource, ResourceExt};
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 
 use self::{
@@ -45,6 +46,7 @@ pub struct Fleet<'a> {
     context: &'a Context,
     settings: &'a Settings,
     events: Events,
+    pods: Api<Pod>,
     revisions: revisions::Revisions,
     driver_states: BTreeMap<String, DriverState>,
     liveness: Liveness,
@@ -63,11 +65,12 @@ impl<'a> Fleet<'a> {
         context: &'a Context,
         events: Events,
     ) -> Self {
-        let revisions = revisions::Revisions::new(client, &settings.namespace);
+        let revisions = revisions::Revisions::new(client.clone(), &settings.namespace);
         Self {
             context,
             settings,
             events,
+            pods: Api::namespaced(client, &settings.namespace),
             revisions,
             driver_states: BTreeMap::new(),
             liveness: Liveness::default(),
@@ -157,6 +160,14 @@ impl<'a> Fleet<'a> {
         let revisions = plan::Revisions {
             newest: resolved.as_deref().ok().or(newest.filter(is_stored)),
             stable: stable.filter(is_stored),
+            for_old_agents: stable.filter(|id| {
+                let stored = snapshot.revisions.get(&revision_object_name(&name, id));
+                stored.is_some_and(|stored| {
+                    !stored
+                        .annotations()
+                        .contains_key(revisions::NEEDS_FEATURES_ANNOTATION)
+                })
+            }),
             blocker: resolved.clone().err(),
         };
         Some(plan::plan_rollout(
@@ -261,6 +272,7 @@ impl Reconciler for Fleet<'_> {
         self.liveness
             .keep_only(|name| snapshot.nodes.contains_key(name));
         let expansion_failures = storage::expansion_failures(snapshot);
+        let mut refused_pods = root_pods::reconcile(&self.pods, snapshot, pass).await;
         let mut statuses = vec![];
         for driver in snapshot.drivers.values() {
             let attached = attached
@@ -273,6 +285,9 @@ impl Reconciler for Fleet<'_> {
                 status
                     .warnings
                     .extend(expansion_failures.get(&driver.spec.driver).cloned());
+                status
+                    .warnings
+                    .extend(refused_pods.remove(&driver.name_any()));
                 statuses.push((driver, status));
             }
         }

@@ -51,6 +51,17 @@ impl<'a> TargetNode<'a> {
         self.flex_node?.report(resource)
     }
 
+    /// False if the agent has reported, and lacks a feature that the spec needs now. A new FlexNode has
+    /// to get its grants before any report, or its running agent would remove the drivers.
+    fn can_run(&self, driver: &FlexDriver) -> bool {
+        (self.flex_node.filter(|node| node.status.is_some())).is_none_or(|node| {
+            driver
+                .spec
+                .needed_features()
+                .all(|feature| node.supports(feature))
+        })
+    }
+
     /// Keeps the grant of a driver that this node would otherwise lose, because a detach still
     /// needs the driver.
     fn keep_grant(&mut self, driver: &FlexDriver, attached: &[Attached]) {
@@ -80,6 +91,8 @@ pub type ReadySince = BTreeMap<String, (String, Instant)>;
 pub struct Revisions<'a> {
     pub newest: Option<&'a str>,
     pub stable: Option<&'a str>,
+    /// The stable revision, if it needs no feature.
+    pub for_old_agents: Option<&'a str>,
     pub blocker: Option<Problem>,
 }
 
@@ -138,7 +151,10 @@ pub fn plan_rollout(
         let is_eligible = rollout
             .node_selector
             .as_ref()
-            .is_none_or(|canary| canary.matches(target.node.labels()));
+            .is_none_or(|canary| canary.matches(target.node.labels()))
+            // An unreachable node gets nothing new in any case, and must not keep the revision from
+            // becoming stable.
+            && (target.can_run(driver) || !target.is_reachable);
         (is_eligible, is_available)
     };
     let members: Vec<Member> = (selected.iter().map(|target| (target, member(target))))
@@ -171,7 +187,12 @@ pub fn plan_rollout(
 
     let mut progress = vec![];
     for ((target, member), revision) in selected.iter_mut().zip(&members).zip(grants) {
-        let report = target.report(&resource);
+        let (report, can_run) = (target.report(&resource), target.can_run(driver));
+        let revision = if can_run {
+            revision
+        } else {
+            member.granted.or(revisions.for_old_agents)
+        };
         target.plan.grants.extend(revision.map(|id| Grant {
             name: resource.clone(),
             driver: driver.spec.driver.clone(),
@@ -197,6 +218,7 @@ pub fn plan_rollout(
         progress.push(NodeProgress {
             node: target.name,
             is_reachable: target.is_reachable,
+            has_old_agent: !can_run,
             // A node counts as joining only until some revision serves there. After that, a bad
             // update is a failure, as on any other node.
             is_joining: grace.is_some() && report.is_none_or(|report| report.revision.is_none()),

@@ -1,7 +1,8 @@
 //! This file computes a FlexDriver's status from the state of its nodes. Its functions are pure.
 
 use flexor_api::{
-    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure, Problem,
+    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure,
+    PULLING_ROOT, Problem,
 };
 use k8s_openapi::jiff::Timestamp;
 
@@ -14,6 +15,8 @@ const NAMED_NODES: usize = 5;
 pub struct NodeProgress<'a> {
     pub node: &'a str,
     pub is_reachable: bool,
+    /// The agent does not support what the spec uses, so the node keeps the revision that it has.
+    pub has_old_agent: bool,
     /// The node has just joined the cluster, so it does not count against the driver's readiness
     /// yet.
     pub is_joining: bool,
@@ -30,6 +33,11 @@ impl NodeProgress<'_> {
     fn current_report(&self) -> Option<&DriverReport> {
         self.report
             .filter(|report| self.is_reachable && report.observed_revision == self.granted)
+    }
+
+    fn is_pulling_root(&self) -> bool {
+        self.current_report()
+            .is_some_and(|report| report.reason.as_deref() == Some(PULLING_ROOT))
     }
 
     fn is_ready(&self) -> bool {
@@ -99,7 +107,7 @@ impl Summary<'_> {
         let failure = |node: &NodeProgress| {
             let report = node
                 .current_report()
-                .filter(|report| !report.ready)?
+                .filter(|report| !report.ready && !node.is_pulling_root())?
                 .clone();
             Some((
                 node.is_joining,
@@ -140,6 +148,16 @@ impl Summary<'_> {
             .filter(|node| node.halts_rollout)
             .map(|node| node.node)
             .collect();
+        let names = |is_wanted: fn(&NodeProgress) -> bool| {
+            let wanted = self
+                .nodes
+                .iter()
+                .filter(|node| node.is_reachable && is_wanted(node));
+            Some(format_names(
+                &wanted.map(|node| node.node).collect::<Vec<_>>(),
+            ))
+            .filter(|names| !names.is_empty())
+        };
         if let Some(blocker) = self.blocker.clone() {
             if self.driver.metadata.deletion_timestamp.is_some() || blocker.reason == RESOLVING {
                 State::Working(blocker)
@@ -173,6 +191,18 @@ impl Summary<'_> {
                 "NoNodesSelected",
                 "No node that can run the agent matches nodeSelector",
             ))
+        } else if let Some(names) = names(|node| node.has_old_agent) {
+            let message = format!(
+                "The agents on {names} are too old for commands or a root, and keep the revision that they have: upgrade them"
+            );
+            State::Working(Problem::new("AgentTooOld", message))
+        } else if let Some(names) =
+            names(|node| node.is_pulling_root()).filter(|_| !pending.is_empty())
+        {
+            let message = format!(
+                "Waiting for the root image on {names}: see the flexor-root pods in Flexor's namespace"
+            );
+            State::Working(Problem::new(PULLING_ROOT, message))
         } else if !pending.is_empty() {
             State::Working(Problem::new(
                 "RollingOut",
@@ -249,13 +279,14 @@ impl Summary<'_> {
     }
 
     fn warnings(&self, attaches: bool) -> Vec<String> {
-        let is_native = self.driver.spec.kubelet_plugin != KubeletPlugin::None;
+        let is_native = self.driver.spec.plugin_in_effect() != KubeletPlugin::None;
         let attach = "The driver has the attach capability, so a native flexVolume of it waits, with no event, unless \
                       kube-controller-manager has the driver too. Use it through flex.flexor.dev, which attaches on the nodes";
         let files = "When the kubelet itself calls the driver, Flexor cannot put its files on PATH: have the driver add its \
                      own folder to PATH, or use it through flex.flexor.dev";
         let has_files = !self.driver.spec.files.is_empty()
-            && self.driver.spec.kubelet_plugin == KubeletPlugin::Direct;
+            && self.driver.spec.plugin_in_effect() == KubeletPlugin::Direct
+            && self.driver.spec.root.is_none();
         [(attaches && is_native, attach), (has_files, files)]
             .into_iter()
             .filter(|(applies, _)| *applies)
@@ -292,6 +323,7 @@ mod tests {
         let progress = |word| NodeProgress {
             node: word,
             is_reachable: !word.contains('?'),
+            has_old_agent: false,
             is_joining: word.contains('+'),
             granted: "new",
             is_queued: word.contains('q'),

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{Access, Action, AttachmentMetadata, Operation, PersistentVolumeRef, owner_of};
+use flexor_api::{
+    Access, Action, AttachmentMetadata, LAST_NODE_OPTION, Operation, PersistentVolumeRef, owner_of,
+};
 use k8s_openapi::{
     api::storage::v1::{VolumeAttachment, VolumeAttachmentStatus, VolumeError},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -31,10 +33,6 @@ pub const FINALIZER: &str = "flexor.dev/detach";
 pub const VOLUME_ANNOTATION: &str = "flexor.dev/volume";
 /// Records the access that the node was given. The first release did not write this annotation.
 pub const ACCESS_ANNOTATION: &str = "flexor.dev/access";
-/// Tells `attach` where the volume was last attached, so that a driver with node-local storage can
-/// refuse to make an empty volume elsewhere. Drivers ignore the keys under this prefix that they do
-/// not know.
-const LAST_NODE_OPTION: &str = "kubernetes.io/flexor.lastNode";
 /// The API server's limit for an error's message.
 const MESSAGE_LIMIT: usize = 1024;
 
@@ -85,9 +83,9 @@ fn has_access(attachment: &VolumeAttachment, access: Access) -> bool {
 /// false, so the metadata must deny access as well.
 fn revoke_access(attachment: &VolumeAttachment, access: Access) -> AttachStep<'_> {
     let metadata = AttachmentMetadata {
-        device: String::new(),
         read_only: true,
         access: Some(access),
+        ..AttachmentMetadata::default()
     };
     let attachment_metadata = Some(metadata.to_map());
     AttachStep::Report(
@@ -436,6 +434,8 @@ fn attached<'a>(
         device,
         read_only: volume.read_only,
         access,
+        claim: volume.claim.clone(),
+        bytes: volume.bytes,
     };
     AttachStep::Report(
         attachment,

@@ -4,7 +4,7 @@ use flexor_api::PersistentVolumeRef;
 use kube::ResourceExt;
 
 use crate::{
-    controller::objects::Volume,
+    controller::objects::{Volume, bytes},
     protocol::options::{
         Attributes, OptionsError, {self},
     },
@@ -22,6 +22,15 @@ pub fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
             .claim_ref
             .as_ref()
             .and_then(|claim| claim.namespace.clone()),
+        claim: (volume.spec.claim_ref.as_ref())
+            .and_then(|claim| claim.name.clone())
+            .unwrap_or_default(),
+        bytes: volume
+            .spec
+            .capacity
+            .get("storage")
+            .and_then(|size| bytes(size)),
+        mount_options: volume.spec.mount_options.join(","),
         handle: csi.volume_handle,
         driver: driver.into(),
         options,

@@ -61,6 +61,8 @@ pub enum Retry {
     /// Someone has to fix the problem on the server, which may happen in the next few seconds.
     Slowly,
     After(Duration),
+    /// Someone else does the fetching, and the retry only looks whether that has finished.
+    Soon,
 }
 
 const LONGEST_RETRY: Duration = Duration::from_secs(3600);
@@ -73,10 +75,10 @@ impl Retry {
     pub fn delay(self, failures: u32) -> Duration {
         let slowly = Duration::from_secs(4_u64.saturating_pow(failures.saturating_sub(1)))
             .min(LONGEST_RETRY);
-        let least = if let Self::After(asked) = self {
-            asked.min(LONGEST_RETRY_AFTER).max(slowly)
-        } else {
-            slowly
+        let least = match self {
+            Self::Slowly => slowly,
+            Self::After(asked) => asked.min(LONGEST_RETRY_AFTER).max(slowly),
+            Self::Soon => Duration::from_millis(100) * failures.clamp(1, 50),
         };
         least.mul_f64(1.0 + fastrand::f64() / 4.0)
     }

@@ -23,6 +23,8 @@ pub trait DriverUsers: Send + Sync {
 
 pub struct Context {
     pub client: Client,
+    /// Reads the node's pods, usually as the node.
+    pub reader: Client,
     /// Flexor's own namespace, which holds the ControllerRevisions.
     pub namespace: String,
     pub store: Store,

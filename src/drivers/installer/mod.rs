@@ -6,6 +6,7 @@ mod desired;
 mod namespaces;
 mod removal;
 mod repair;
+mod root;
 mod stage;
 mod worker;
 

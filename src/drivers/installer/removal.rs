@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use flexor_api::{DriverName, Problem};
+use flexor_api::{DriverName, Problem, Revision};
 
 use super::{
     context::Context,
     repair::{parts, publish},
 };
 use crate::{
-    drivers::plugin_folder::PluginError,
+    drivers::{plugin_folder::PluginError, roots::Roots},
     host::{HostError, files},
     state::{
         installation,
@@ -25,6 +25,10 @@ pub fn remove(
     driver: &DriverName,
     retain: bool,
 ) -> Result<Option<Problem>, PluginError> {
+    // The kubelet cannot be left with a driver that only Flexor can run.
+    let installed = installation::load(&cx.layout, driver)
+        .and_then(|installed| cx.store.load(&installed.revision));
+    let retain = retain && !installed.as_ref().is_some_and(Revision::needs_flexor);
     let mut users = cx
         .users
         .uses_of(driver)
@@ -38,7 +42,7 @@ pub fn remove(
         return Ok(Some(Problem::new("InUse", describe_users(cx, users))));
     }
     if retain {
-        replace_shim(cx, driver)?;
+        replace_shim(cx, driver, installed)?;
         cx.plugin_folder.disown(driver)?;
     } else if !cx.plugin_folder.withdraw(driver)? {
         return Ok(Some(Problem::new(
@@ -46,7 +50,9 @@ pub fn remove(
             "a native volume has just begun to use it",
         )));
     }
-    prune(cx, driver, BTreeSet::new())?;
+    prune(cx, driver, BTreeSet::new(), &[])?;
+    // This fails only if the driver has left a mount in its /run, which ends with the boot in any case.
+    let _ = files::remove_foreign_tree(&cx.layout.run_of_root(driver));
     let written = cx.store.written_by(driver);
     if written.exists() {
         let kept = cx.layout.leftovers_of(&written);
@@ -58,26 +64,29 @@ pub fn remove(
 
 /// Replaces the shim with the driver's real files, because a shim cannot work once the revision has
 /// left the store.
-fn replace_shim(cx: &Context, driver: &DriverName) -> Result<(), PluginError> {
-    if cx
+fn replace_shim(
+    cx: &Context,
+    driver: &DriverName,
+    revision: Option<Revision>,
+) -> Result<(), PluginError> {
+    let has_shim = cx
         .plugin_folder
         .own_files(driver)?
         .iter()
-        .any(|name| name == CONFIG_FILE)
-    {
-        let revision = installation::load(&cx.layout, driver)
-            .and_then(|installed| cx.store.load(&installed.revision));
-        if let Some(plain) = revision.and_then(|revision| parts(cx, &revision)) {
-            match publish(cx, driver, plain, None) {
-                // The file in the plugin folder belongs to another installer and is not a shim.
-                Err(PluginError::Conflict(_) | PluginError::Overwritten(_)) => {
-                    cx.plugin_folder.remove(driver, CONFIG_FILE)?
-                }
-                outcome => outcome?,
-            }
+        .any(|name| name == CONFIG_FILE);
+    let Some(plain) = revision
+        .filter(|_| has_shim)
+        .and_then(|revision| parts(cx, &revision))
+    else {
+        return Ok(());
+    };
+    match publish(cx, driver, plain, None) {
+        // The file in the plugin folder belongs to another installer and is not a shim.
+        Err(PluginError::Conflict(_) | PluginError::Overwritten(_)) => {
+            Ok(cx.plugin_folder.remove(driver, CONFIG_FILE)?)
         }
+        outcome => outcome,
     }
-    Ok(())
 }
 
 fn describe_users(cx: &Context, users: Vec<Option<String>>) -> String {
@@ -105,12 +114,13 @@ fn describe_users(cx: &Context, users: Vec<Option<String>>) -> String {
     }
 }
 
-/// Removes the driver's revisions, except those in `keep`. Returns whether any other revision had
-/// to stay because volumes still use it.
+/// Removes the driver's revisions, except those in `keep`. Those in `for_rollback` lose only their
+/// roots, which are large. Returns whether anything had to stay because volumes still use it.
 pub fn prune(
     cx: &Context,
     driver: &DriverName,
     keep: BTreeSet<&String>,
+    for_rollback: &[String],
 ) -> Result<bool, HostError> {
     cx.store.gather_written(driver)?;
     // `None` if a volume has lost its record, and so may use any revision.
@@ -122,19 +132,20 @@ pub fn prune(
         .collect();
     // If `keep` is empty, the driver is being removed. No shim is left to need a pin, so all pins
     // are released.
-    let state = &cx.layout.state;
-    let pinned = Pin::revisions(state, driver, keep.is_empty())?;
-    let mut is_held = false;
+    let pinned = Pin::revisions(&cx.layout, driver, keep.is_empty())?;
+    let (roots, mut is_held) = (Roots(&cx.layout), false);
     for (id, _) in cx
         .store
         .revisions()?
         .into_iter()
         .filter(|(id, owner)| owner == driver && !keep.contains(id))
     {
+        let is_for_rollback = for_rollback.contains(&id);
         match pinned.contains(&id) || in_use.as_ref().is_none_or(|in_use| in_use.contains(&id)) {
-            true => is_held = true,
+            true => is_held |= !is_for_rollback || roots.link_of(&id).exists(),
+            false if is_for_rollback => roots.unlink(&id)?,
             false => cx.store.remove(&id)?,
         }
     }
-    Ok(is_held)
+    Ok(!roots.remove_unused()? || is_held)
 }

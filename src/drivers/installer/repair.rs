@@ -7,7 +7,7 @@ use flexor_api::{DriverName, ExistingFile, KubeletPlugin, Problem, Revision};
 
 use super::context::Context;
 use crate::{
-    drivers::plugin_folder::PluginError,
+    drivers::{plugin_folder::PluginError, roots::Roots},
     host::{During, HostError, content::Content, files::Fingerprint},
     state::{
         format,
@@ -75,7 +75,18 @@ pub fn repair(
     let paths = revision
         .parts()
         .flat_map(|(name, _)| [stored.with_file_name(name), published.join(name)]);
-    let paths = paths.chain([published.clone(), published.join(CONFIG_FILE)]);
+    let roots = Roots(&cx.layout);
+    let root = roots
+        .image_of(&installation.revision)
+        .map(|image| roots.files_of(&image.digest));
+    let has_lost_root = revision.root.is_some() && root.is_none();
+    // A driver that is made of commands has no other file than the revision's own.
+    let own = [
+        published.clone(),
+        published.join(CONFIG_FILE),
+        cx.store.snapshot(&installation.revision),
+    ];
+    let paths = paths.chain(own).chain(root);
     // The fingerprints are taken before the files are read, so that the next check detects a change
     // made in between.
     let files = WatchedFiles(
@@ -89,15 +100,17 @@ pub fn repair(
     let try_repair = || {
         cx.store
             .ensure(&revision, &cx.plugin_folder.executable(driver))?;
-        let Some(parts) = parts(cx, &revision) else {
+        let Some(parts) = parts(cx, &revision).filter(|_| !has_lost_root) else {
             return Ok(Repair::Lost);
         };
         let existing_file = policy.map(|policy| policy.existing_file);
         let is_done = match revision.kubelet_plugin {
             _ if revision.is_preinstalled() => cx.plugin_folder.disown(driver).map(|()| true)?,
-            KubeletPlugin::Direct => publish(cx, driver, parts, existing_file).map(|()| true)?,
+            KubeletPlugin::Direct if !revision.needs_flexor() => {
+                publish(cx, driver, parts, existing_file).map(|()| true)?
+            }
             KubeletPlugin::None => cx.plugin_folder.withdraw(driver)?,
-            KubeletPlugin::Supervised => match shim(cx, driver, installation, policy)? {
+            plugin => match shim(cx, driver, installation, policy, plugin)? {
                 Some(shim) => publish(cx, driver, shim, existing_file).map(|()| true)?,
                 None => false,
             },
@@ -126,6 +139,7 @@ fn shim(
     driver: &DriverName,
     installation: &Installation,
     policy: Option<&Policy>,
+    plugin: KubeletPlugin,
 ) -> Result<Option<Files>, HostError> {
     let earlier = Config::beside(&cx.plugin_folder.executable(driver))
         .and_then(Result::ok)
@@ -140,6 +154,10 @@ fn shim(
         .filter(|earlier| rules.namespaces.is_none() && earlier.selector() == rules.selector())
     {
         rules.namespaces = earlier.namespaces;
+    }
+    // Under `Direct` the shim is there only to enter the root, and native volumes may have any options.
+    if plugin == KubeletPlugin::Direct {
+        (rules.inline_volumes, rules.namespaces) = (None, None);
     }
     let Installation {
         revision,

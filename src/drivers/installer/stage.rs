@@ -9,21 +9,18 @@ use k8s_openapi::api::apps::v1::ControllerRevision;
 use kube::Api;
 use tokio::task::block_in_place;
 
-use super::context::Context;
+use super::{
+    context::Context,
+    root::{self, RootError},
+};
 use crate::{
     cluster::{ApiError, call},
-    drivers::fetch::{
-        FetchError, Registry, RegistryAuth, Retry, Web, {self},
-    },
+    drivers::fetch::{self, FetchError, Registry, RegistryAuth, Retry, Web},
     host::{HostError, content::Content},
     protocol::{
         driver::Settings,
-        flex::{
-            FlexExecutable,
-            probe::{
-                ProbeError, {self},
-            },
-        },
+        open,
+        probe::{self, ProbeError},
     },
 };
 
@@ -35,6 +32,8 @@ pub struct Failure {
     pub problem: Problem,
     /// The retry schedule, for a failure that a quick retry would not fix.
     pub retry: Option<Retry>,
+    /// The controller has to run a pod of the revision's root image on this node.
+    pub needs_root_pod: bool,
 }
 
 impl From<Problem> for Failure {
@@ -42,6 +41,7 @@ impl From<Problem> for Failure {
         Self {
             problem,
             retry: None,
+            needs_root_pod: false,
         }
     }
 }
@@ -63,6 +63,10 @@ enum StageError {
     Host(#[from] HostError),
     #[error(transparent)]
     Probe(#[from] ProbeError),
+    #[error(transparent)]
+    Root(#[from] RootError),
+    #[error("the revision's files were removed while it was being installed")]
+    Removed,
 }
 
 pub async fn stage(
@@ -95,24 +99,29 @@ pub async fn stage(
         ] {
             cx.store.link_siblings(&id, &driver, &siblings)?;
         }
-        Ok(probe(cx, &revision, timeout).await?)
+        if let Some(root) = &revision.root {
+            root::ensure(cx, &id, root).await?;
+        }
+        probe(cx, &revision, timeout).await
     };
     staged.await.map_err(|error: StageError| {
         let reason = match &error {
             StageError::Unreadable { .. } | StageError::Altered(_) => "RevisionUnreadable",
             StageError::NotInstalled(_) => "NotInstalled",
             StageError::Fetch(error) => error.reason(),
-            StageError::Host(_) => "InstallFailed",
+            StageError::Host(_) | StageError::Removed => "InstallFailed",
+            StageError::Root(error) => error.reason(),
             StageError::Probe(error) => error.reason(),
         };
-        let retry = if let StageError::Fetch(error) = &error {
-            error.retry()
-        } else {
-            None
+        let (retry, needs_root_pod) = match &error {
+            StageError::Fetch(error) => (error.retry(), false),
+            StageError::Root(error) => (error.retry(), error.needs_pod()),
+            _ => (None, false),
         };
         Failure {
             problem: Problem::new(reason, error),
             retry,
+            needs_root_pod,
         }
     })
 }
@@ -163,12 +172,12 @@ async fn probe(
     cx: &Context,
     revision: &Revision,
     timeout: Duration,
-) -> Result<Capabilities, ProbeError> {
+) -> Result<Capabilities, StageError> {
     let id = revision.id();
-    let (executable, runner) = cx
+    let program = (cx
         .store
-        .program(&id, &revision.driver, &cx.runner)
-        .unwrap_or_else(|| (Default::default(), cx.runner.clone()));
+        .program(&id, &revision.driver, &cx.runner, &cx.layout))
+    .ok_or(StageError::Removed)?;
     let start = || {
         cx.store
             .content(revision, revision.driver.file())?
@@ -177,18 +186,18 @@ async fn probe(
     };
     let content = block_in_place(start).unwrap_or_default();
     let lock = cx.layout.call_lock(&format!("init {id}"));
-    let driver = FlexExecutable(Settings::new(
-        revision.driver.clone(),
-        executable,
-        runner,
-        timeout,
-        lock,
+    let (name, node) = (revision.driver.clone(), &cx.node_settings.name);
+    let driver = open(Settings::new(
+        name, program, &cx.layout, node, timeout, lock,
     ));
-    let reply = probe::probe(&driver, &content, &revision.requires).await?;
+    let reply = probe::probe(&*driver, &content, &revision.requires).await?;
     // This check also applies to `Supervised`, because `deletionPolicy: Retain` replaces the shim
     // with the driver itself.
-    if reply.has_null_capabilities && revision.kubelet_plugin != KubeletPlugin::None {
-        return Err(ProbeError::NullCapabilities);
+    if reply.has_null_capabilities
+        && revision.kubelet_plugin != KubeletPlugin::None
+        && !revision.needs_flexor()
+    {
+        return Err(ProbeError::NullCapabilities.into());
     }
     Ok(reply.capabilities)
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::{Capabilities, DriverName, DriverReport, Problem};
+use flexor_api::{Capabilities, DriverName, DriverReport, PULLING_ROOT, Problem};
 use futures::{
     FutureExt,
     future::{BoxFuture, OptionFuture},
@@ -22,10 +22,11 @@ use super::{
     repair::{
         Policy, Repair, WatchedFiles, {self},
     },
+    root,
     stage::{Failure, stage},
 };
 use crate::{
-    drivers::catalogue::Availability,
+    drivers::{catalogue::Availability, roots::Roots},
     state::{
         installation::{
             Installation, {self},
@@ -75,6 +76,7 @@ struct ProbeState {
     /// that retry even slower.
     persistent_failures: u32,
     result: Option<Result<(), Problem>>,
+    needs_root_pod: bool,
 }
 
 impl Worker {
@@ -229,8 +231,11 @@ impl Worker {
     }
 
     fn reconcile_revision(&mut self, spec: RunSpec) {
-        self.probe
-            .take_if(|probe| probe.spec.revision != spec.revision);
+        // A revision that never served may have left a root behind.
+        self.needs_pruning |= self
+            .probe
+            .take_if(|probe| probe.spec.revision != spec.revision)
+            .is_some();
         let probe = self.probe.get_or_insert_with(|| ProbeState {
             spec: spec.clone(),
             running: None,
@@ -239,6 +244,7 @@ impl Worker {
             failures: 0,
             persistent_failures: 0,
             result: None,
+            needs_root_pod: false,
         });
         // An edit, such as a longer timeout, may fix a failure, so a failed probe is retried at
         // once.
@@ -278,6 +284,9 @@ impl Worker {
 
     fn finish_probe(&mut self, outcome: Result<Capabilities, Failure>) {
         let retry = outcome.as_ref().err().and_then(|failure| failure.retry);
+        let needs_root_pod = outcome
+            .as_ref()
+            .is_err_and(|failure| failure.needs_root_pod);
         let Some(RunSpec {
             resource,
             revision,
@@ -301,18 +310,16 @@ impl Worker {
                 tokio::task::block_in_place(|| self.install(new.after(self.installation.as_ref())))
             });
         let Some(probe) = &mut self.probe else { return };
-        probe.running = None;
-        probe.failures = if outcome.is_ok() {
-            0
-        } else {
-            probe.failures + 1
+        (probe.running, probe.needs_root_pod) = (None, needs_root_pod);
+        (probe.failures, probe.persistent_failures) = match outcome {
+            Ok(()) => (0, 0),
+            Err(_) => (
+                probe.failures + 1,
+                probe.persistent_failures + u32::from(retry.is_some()),
+            ),
         };
-        probe.persistent_failures = if outcome.is_ok() {
-            0
-        } else {
-            probe.persistent_failures + u32::from(retry.is_some())
-        };
-        let is_tolerated = probe.result == Some(Ok(())) && probe.failures < FAILURE_THRESHOLD;
+        let is_tolerated =
+            probe.result == Some(Ok(())) && probe.failures < FAILURE_THRESHOLD && !needs_root_pod;
         probe.next = match &outcome {
             Err(_) if let Some(retry) = retry => {
                 Some(Instant::now() + retry.delay(probe.persistent_failures))
@@ -337,6 +344,9 @@ impl Worker {
             let (driver, revision) = (&self.driver, &probe.spec.revision);
             match outcome {
                 Ok(()) => tracing::info!(%driver, revision, "a driver passed its probe"),
+                Err(problem) if problem.reason == PULLING_ROOT => {
+                    tracing::info!(%driver, revision, "{}", problem.message)
+                }
                 Err(problem) => {
                     tracing::warn!(%driver, revision, reason = problem.reason, "{}", problem.message)
                 }
@@ -393,13 +403,13 @@ impl Worker {
 
     fn prune(&mut self, granted: &String) {
         if self.needs_pruning {
-            let kept = self.installation.iter().flat_map(|installed| {
-                installed
-                    .earlier_revisions
-                    .iter()
-                    .chain([&installed.revision])
-            });
-            let pruned = removal::prune(&self.cx, &self.driver, kept.chain([granted]).collect());
+            let installed = self.installation.as_ref();
+            let kept = installed
+                .map(|installed| &installed.revision)
+                .into_iter()
+                .chain([granted]);
+            let earlier = installed.map_or(&[][..], |installed| &installed.earlier_revisions);
+            let pruned = removal::prune(&self.cx, &self.driver, kept.collect(), earlier);
             self.needs_pruning = pruned
                 .inspect_err(|error| tracing::warn!(%error, "an old revision stays"))
                 .unwrap_or(false);
@@ -438,6 +448,15 @@ impl Worker {
                 .installation
                 .as_ref()
                 .map(|installed| installed.capabilities),
+            root_digest: (serving
+                .and_then(|installed| Roots(&self.cx.layout).digest_of(&installed.revision))),
+            root_pod_folder: (self.probe.as_ref())
+                .filter(|probe| probe.needs_root_pod)
+                .map(|probe| {
+                    root::pod_folder(&self.cx, &probe.spec.revision)
+                        .display()
+                        .to_string()
+                }),
         }
     }
 
@@ -450,7 +469,9 @@ impl Worker {
                 revision: installed.revision.clone(),
                 capabilities: installed.capabilities,
             },
-            (None, Some(Err(problem))) => Availability::Failed(problem.message.clone()),
+            (None, Some(Err(problem))) if problem.reason != PULLING_ROOT => {
+                Availability::Failed(problem.message.clone())
+            }
             (None, _) => Availability::Installing,
         };
         let progress = report.map(|report| Progress {

@@ -5,8 +5,12 @@ use std::collections::BTreeMap;
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use crate::{
-    protocol::{call::Call, options::MountContext},
-    state::volume::VolumeSpec,
+    cluster::pod::PodId,
+    protocol::{
+        call::Call,
+        options::{MountContext, Secrets},
+    },
+    state::{shim::is_kubelet_option, volume::VolumeSpec},
 };
 
 pub const READ_WRITE: &str = "kubernetes.io/readwrite";
@@ -89,6 +93,43 @@ pub fn mount_json(volume: &VolumeSpec, context: &MountContext) -> String {
         set(&format!("secret/{key}"), BASE64_STANDARD.encode(value));
     }
     encode(&entries)
+}
+
+/// The reverse of [`mount_json`], for a call that the kubelet makes to a shim.
+pub fn parse_mount_json(json: &str) -> (VolumeSpec, MountContext) {
+    let mut options: BTreeMap<String, String> = serde_json::from_str(json).unwrap_or_default();
+    let own: BTreeMap<String, String> = options
+        .extract_if(.., |key, _| is_kubelet_option(key))
+        .collect();
+    let get = |key: &str| {
+        own.get(&format!("kubernetes.io/{key}"))
+            .cloned()
+            .unwrap_or_default()
+    };
+    let secret = |(key, value): (&String, &String)| {
+        Some((
+            key.strip_prefix("kubernetes.io/secret/")?.to_owned(),
+            BASE64_STANDARD.decode(value).ok()?,
+        ))
+    };
+    let volume = VolumeSpec {
+        name: get("pvOrVolumeName"),
+        namespace: Some(get("pod.namespace")),
+        fs_type: get("fsType"),
+        read_only: get("readwrite") == "ro",
+        options,
+    };
+    let context = MountContext {
+        pod: PodId {
+            namespace: get("pod.namespace"),
+            name: get("pod.name"),
+            uid: get("pod.uid"),
+        },
+        service_account: get("serviceAccount.name"),
+        fs_group: get("mounterArgs.FsGroup").parse().ok(),
+        secrets: Secrets(own.iter().filter_map(secret).collect()),
+    };
+    (volume, context)
 }
 
 fn common_entries(volume: &VolumeSpec) -> BTreeMap<String, String> {

@@ -6,10 +6,13 @@ use std::{path::Path, time::Duration};
 use async_trait::async_trait;
 
 use super::{arguments, outcome::interpret};
-use crate::protocol::{
-    call::{Answer, Call, CallError},
-    driver::{Driver, Settings},
-    execute::Execution,
+use crate::{
+    protocol::{
+        call::{Answer, Call, CallError},
+        driver::{Driver, Settings},
+        execute::Execution,
+    },
+    state::layout::folders_around,
 };
 
 const WAIT_FOR_ATTACH_TIMEOUT: Duration = Duration::from_secs(600);
@@ -49,11 +52,26 @@ impl FlexExecutable {
             "waitforattach" => settings.timeout.max(WAIT_FOR_ATTACH_TIMEOUT),
             _ => settings.timeout,
         };
+        // The folder is taken from the arguments, because the kubelet's path may lead through a symlink.
+        let folder = match arguments {
+            [
+                "mount" | "unmount" | "mountdevice" | "unmountdevice",
+                folder,
+                ..,
+            ]
+            | ["expandvolume", _, folder, ..]
+            | ["expandfs", _, _, folder, ..] => Some(Path::new(folder)),
+            _ => None,
+        };
+        let folder = folder.filter(|_| settings.program.runner.has_root());
         let execution = Execution {
             verb,
             arguments,
             timeout,
             mounts_on,
+            is_command: false,
+            variables: Default::default(),
+            folders: folder.map_or(vec![], |folder| folders_around(folder, &settings.name)),
         };
         execution
             .run(settings, |outcome| {

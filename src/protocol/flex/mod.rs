@@ -3,7 +3,6 @@
 pub mod arguments;
 mod executable;
 mod outcome;
-pub mod probe;
 pub mod reply;
 
 pub use self::executable::FlexExecutable;

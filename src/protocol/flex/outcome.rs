@@ -10,8 +10,9 @@ use crate::{
     host::supervisor::{End, KEPT_BYTES, Outcome},
     protocol::{
         call::{Answer, Fault},
-        redact::Redactor,
+        execute::describe_end,
     },
+    support::redact::Redactor,
 };
 
 pub fn interpret(
@@ -20,33 +21,7 @@ pub fn interpret(
     redactor: &Redactor,
 ) -> Result<Option<Answer>, Fault> {
     let output = output_tail(outcome, redactor);
-    let end = match &outcome.end {
-        End::Exited(code) => format!("exit code {code}"),
-        End::Signalled(signal) => format!("signal {signal}"),
-        End::TimedOut => {
-            return Err(Fault::TimedOut {
-                seconds: timeout.as_secs(),
-                output,
-            });
-        }
-        End::NeverMounted => {
-            return Err(Fault::NeverMounted {
-                seconds: timeout.as_secs(),
-                output,
-            });
-        }
-        End::Overlapped => return Err(Fault::Overlapped),
-        End::NotStarted {
-            errno: Some(libc::E2BIG),
-            ..
-        } => return Err(Fault::TooLarge),
-        End::NotStarted { errno, message } => {
-            return Err(Fault::NotStarted {
-                errno: *errno,
-                message: message.clone(),
-            });
-        }
-    };
+    let end = describe_end(outcome, timeout, &output)?;
     let exited_cleanly = outcome.end == End::Exited(0);
     let Some(reply) = reply::find(&outcome.stdout, &outcome.stderr, exited_cleanly) else {
         let is_cut = outcome.stdout.len().max(outcome.stderr.len()) > 2 * KEPT_BYTES;

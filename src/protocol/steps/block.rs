@@ -72,7 +72,8 @@ async fn loop_over(
     read_only: bool,
 ) -> Result<PathBuf, StepError> {
     bind_with_timeout(driver, device, alias).await?;
-    Ok(driver.disks().attach_loop(alias, read_only).await?)
+    let attach = move |alias: &Path| loop_device::attach(alias, read_only);
+    Ok(off_thread_within(driver.settings().timeout, alias, attach).await?)
 }
 
 pub async fn grow_block(driver: &dyn Driver, device: &str, folder: &Path) -> Result<(), StepError> {
@@ -90,7 +91,7 @@ pub async fn grow_block(driver: &dyn Driver, device: &str, folder: &Path) -> Res
 /// must record [`own_loops`] first, and wait for them to disappear afterwards.
 pub async fn release_block(driver: &dyn Driver, folder: &Path) -> Result<(), StepError> {
     for alias in [READ_ONLY, OVER_FILE].map(|alias| folder.join(alias)) {
-        driver.disks().detach_loop(&alias).await?;
+        off_thread_within(driver.settings().timeout, &alias, loop_device::detach).await?;
         mount::unmount_all(&alias, Unmount::Detach)?;
         files::remove_file(&alias)?;
     }

@@ -14,5 +14,8 @@ pub use self::{
     device::{DeviceMount, expand_filesystem, mount_device, wait_for_attach},
     filesystem::{Access, Filesystem, grow_to_device_size, mount_filesystem, plan_filesystem},
     mount::{bind_device_folder, call_mount, mount},
-    unmount::{holder_of, release, unmount, unmount_device},
+    unmount::{
+        Cleanup, detach_mount_copies, holder_of, release, remove_mount_files, unmount,
+        unmount_device,
+    },
 };

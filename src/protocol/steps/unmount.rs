@@ -1,6 +1,6 @@
 //! Makes the `unmount` and `unmountdevice` calls, and cleans up the mounts that they leave behind.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{
     host::{
@@ -11,13 +11,14 @@ use crate::{
         mount::{
             State, {self},
         },
-        mountinfo, off_thread_within, unmount,
+        mountinfo, off_thread, off_thread_within, unmount,
     },
     protocol::{
         StepError,
         call::{Call, CallError, Fault},
         driver::Driver,
     },
+    state::{layout::Layout, mount_files::MountFiles},
 };
 
 /// Like the kubelet, calls the driver whenever the folder exists, mounted or not.
@@ -74,6 +75,48 @@ pub async fn release(driver: &dyn Driver, call: Call<'_>, folder: &Path) -> Resu
         });
     }
     Ok(unmount::safely(folder, driver.settings().timeout).await?)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cleanup {
+    Normal,
+    /// The daemon may still be writing to a device that is about to be detached, so it has to exit first.
+    BeforeDetach,
+    /// The driver has not been asked, so its state is kept.
+    Forced,
+}
+
+/// Removes the state, the secrets and the log of a mount that has gone. Returns where the state is kept,
+/// if it may hold data.
+pub async fn remove_mount_files(
+    layout: &Layout,
+    folder: &Path,
+    how: Cleanup,
+) -> Result<Option<PathBuf>, StepError> {
+    let (files, keep) = (MountFiles::of(layout, folder), layout.leftovers_of(folder));
+    if !files.exist() {
+        return Ok(None);
+    }
+    let (waiting, state) = (files.clone(), files.state());
+    if how == Cleanup::Forced {
+        files.keep_state(true)?;
+        unmount::force_unmount(&state).await?;
+    } else {
+        // The driver may have mounted something in its state, such as the share that it took a folder
+        // from. Its daemon may be using that, or may be the one that serves it.
+        let _ = off_thread_within(unmount::TIMEOUT, &state, |state| {
+            mount::unmount_all(state, mount::Unmount::Gently)
+        })
+        .await;
+        if !off_thread(move || Ok(waiting.wait_for_daemon())).await? && how == Cleanup::BeforeDetach
+        {
+            return Err(StepError::DaemonRuns);
+        }
+        if !mountinfo::under(&state)?.is_empty() {
+            unmount::safely(&state, unmount::TIMEOUT).await?;
+        }
+    }
+    Ok(off_thread(move || Ok(files.remove(&keep)?.then_some(keep))).await?)
 }
 
 /// Detaches the copies, in other mount namespaces, of the mounts that were on a folder.

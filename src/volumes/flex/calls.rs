@@ -4,8 +4,12 @@ use std::{path::Path, time::Duration};
 
 use crate::{
     host::{call_lock::CallLock, off_thread},
-    protocol::{driver::Driver, options::MountContext, redact::Redactor},
-    state::volume::{DriverUse, FlexVolume, Publication, VolumeSpec},
+    protocol::{driver::Driver, options::MountContext},
+    state::{
+        mount_files::MountFiles,
+        volume::{DriverUse, FlexVolume, Publication, VolumeSpec},
+    },
+    support::redact::Redactor,
     volumes::{context::Context, error::VolumeError, request::Publish},
 };
 
@@ -21,7 +25,7 @@ pub fn remember_secrets(cx: &Context, request: &Publish, target: &Path) {
             .table
             .with_row(volume_id, |row| row.redactor.clone())
             .unwrap_or_default();
-        redactor.learn_within(secrets, |bytes| {
+        redactor.learn_within(&secrets.0, |bytes| {
             cx.budget.of(&pod.namespace).try_charge(bytes)
         });
         for key in [volume_id, target] {
@@ -31,9 +35,26 @@ pub fn remember_secrets(cx: &Context, request: &Publish, target: &Path) {
     }
 }
 
+/// Charges the namespace for the files in which commands get the request's secrets.
+pub fn charge_secret_files(
+    cx: &Context,
+    request: &Publish,
+    target: &Path,
+) -> Result<(), VolumeError> {
+    let MountContext { secrets, pod, .. } = &request.context;
+    let mut charge = cx.budget.of(&pod.namespace).empty_charge();
+    if !secrets.0.is_empty() {
+        charge.try_resize(MountFiles::cost_of(&secrets.0))?;
+        cx.table
+            .with_row(target, |row| row.secret_files = Some(charge));
+    }
+    Ok(())
+}
+
 /// Drops the stored secrets. `key` is a target or a volume ID.
 pub fn forget_secrets(cx: &Context, key: &Path) {
-    cx.table.with_row(key, |row| row.redactor = None);
+    cx.table
+        .with_row(key, |row| (row.redactor, row.secret_files) = (None, None));
 }
 
 /// Returns the driver, set up for one pod's mount or, with no `target`, for the whole volume.

@@ -9,7 +9,7 @@ use super::{
         attachment_key_of, edit_disk_use, forget_disks_unless_attached, known_disks,
         persistent_volume_named, record_mounted_disks, record_named_disk, refuse_if_held,
     },
-    folders::{recreate_device_folder, remove_folder, users_of},
+    folders::{recreate_device_folder, remove_folder, remove_mount_files, users_of},
 };
 use crate::{
     host::{disk_set::DiskState, files, unmount},
@@ -51,7 +51,7 @@ pub async fn release_device(cx: &Context, device: Device, how: Removal) -> Resul
                 waiting = Some(defer_detach(cx, &device).await?);
             }
             _ if same_name_devices.is_empty()
-                && persistent_volume_named(cx, &device.driver.name, &device.spec.name)
+                && persistent_volume_named(cx, &device.driver.name, device.attachment_name())
                     .is_none() =>
             {
                 detach_inline(cx, &device, how).await?;
@@ -105,7 +105,8 @@ async fn unmount_device(cx: &Context, device: &Device, how: Removal) -> Result<(
             Removal::Forced => unmount::force_unmount(folder).await?,
         }
     }
-    recreate_device_folder(cx, folder).await
+    recreate_device_folder(cx, folder).await?;
+    remove_mount_files(cx, folder, None, how, true).await
 }
 
 fn has_no_disk_record(cx: &Context, device: &Device) -> bool {
@@ -137,7 +138,7 @@ async fn detach_inline(cx: &Context, device: &Device, how: Removal) -> Result<()
     let node = &cx.node;
     let marker = cx
         .layout
-        .detach_marker(&device.driver.name, &device.spec.name, node);
+        .detach_marker(&device.driver.name, device.attachment_name(), node);
     let detach = async {
         let driver = open_driver(cx, &device.driver, &device.spec, &device.volume_id, None).await?;
         Ok(steps::detach(

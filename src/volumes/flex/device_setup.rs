@@ -99,6 +99,7 @@ pub async fn prepare_device(
         }
     };
     if !request.filesystem_options().is_empty()
+        && !driver.settings().takes_mount_options()
         && device.progress.mounted_by != Some(Mounter::Flexor)
     {
         return Err(StepError::MountOptionsRefused.into());
@@ -151,7 +152,20 @@ async fn make_device(
     };
     device.progress.path = Some(attached.clone());
     cx.table.save(device.clone()).await?;
-    let path = steps::wait_for_attach(driver, &spec, &attached).await?;
+    // Commands may attach a PersistentVolume again here, and that is for all of the node's pods.
+    let read_only = match device.driver.inputs.is_some() && !device.is_inline {
+        true => request.is_volume_read_only(),
+        false => spec.read_only,
+    };
+    let path = steps::wait_for_attach(
+        driver,
+        &VolumeSpec {
+            read_only,
+            ..spec.clone()
+        },
+        &attached,
+    )
+    .await?;
     device.progress.path = Some(path.clone());
     if device.is_block {
         steps::wait_for_block(driver, &path).await?;

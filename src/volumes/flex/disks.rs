@@ -13,15 +13,15 @@ use crate::{
     volumes::{VolumeError, context::Context},
 };
 
-/// Returns the lock key of an attachment. `detach` receives only the volume's name, so a driver
-/// sees all the volumes with one name on a node as one attachment. It is detached after the last of
+/// Returns the lock key of an attachment. A FlexVolume driver's `detach` receives only the volume's
+/// name, so it sees all the volumes with one name on a node as one attachment. It is detached after the last of
 /// them leaves.
 pub fn attachment_key(driver: &DriverName, volume: &str) -> String {
     format!("\0{driver}\0{volume}")
 }
 
 pub fn attachment_key_of(device: &Device) -> String {
-    attachment_key(&device.driver.name, &device.spec.name)
+    attachment_key(&device.driver.name, device.attachment_name())
 }
 
 /// Returns the record of the volume's disks, if it is from this boot. Device names are not valid

@@ -6,8 +6,9 @@ use flexor_api::Problem;
 
 use crate::{
     host::{files, mount, off_thread},
+    protocol::steps::{self, Cleanup},
     state::volume::{FlexVolume, Kind, Publication},
-    volumes::{context::Context, error::VolumeError},
+    volumes::{backend::Removal, context::Context, error::VolumeError},
 };
 
 pub fn pod_folder(cx: &Context, publication: &Publication, volume: &FlexVolume) -> PathBuf {
@@ -38,19 +39,48 @@ pub async fn remove_folder(
     let kept = cx.layout.leftovers_of(folder);
     let (from, to) = (folder.to_owned(), kept.clone());
     if off_thread(move || files::remove_mount_point(&from, &to)).await? {
-        let message = format!(
-            "The driver left files in the volume's folder. They are kept on the node in {}: remove them if they are of no value",
-            kept.display()
+        report_kept(
+            cx,
+            "The driver left files in the volume's folder",
+            &kept,
+            user,
         );
-        match user.filter(|user| !user.pod.name.is_empty()) {
-            Some(user) => cx
-                .events
-                .warning(user.pod.reference(), Problem::new("FilesLeft", message)),
-            None => tracing::warn!("{message}"),
-        }
     }
     files::remove_empty_parents(folder, &cx.layout.state);
     Ok(())
+}
+
+/// Removes the state, the secrets and the daemon's log of the mount that was on the folder.
+pub async fn remove_mount_files(
+    cx: &Context,
+    folder: &Path,
+    user: Option<&Publication>,
+    how: Removal,
+    has_device: bool,
+) -> Result<(), VolumeError> {
+    let cleanup = match how {
+        Removal::Forced => Cleanup::Forced,
+        Removal::Normal if has_device => Cleanup::BeforeDetach,
+        Removal::Normal => Cleanup::Normal,
+    };
+    if let Some(kept) = steps::remove_mount_files(&cx.layout, folder, cleanup).await? {
+        let cause = "The driver did not end cleanly, and has files in its FLEXOR_STATE that it may not have stored";
+        report_kept(cx, cause, &kept, user);
+    }
+    Ok(())
+}
+
+fn report_kept(cx: &Context, cause: &str, kept: &Path, user: Option<&Publication>) {
+    let message = format!(
+        "{cause}. They are kept on the node in {}: remove them if they are of no value",
+        kept.display()
+    );
+    match user.filter(|user| !user.pod.name.is_empty()) {
+        Some(user) => cx
+            .events
+            .warning(user.pod.reference(), Problem::new("FilesLeft", message)),
+        None => tracing::warn!("{message}"),
+    }
 }
 
 /// Removes the folder, which detaches the copies of its mount in other mount namespaces. Then

@@ -11,8 +11,10 @@ use std::{
 use flexor_api::Problem;
 use tokio::task::JoinHandle;
 
+use super::folders::{device_folder, pod_folder};
 use crate::{
     host::{
+        daemon_log::DaemonLog,
         health::{
             Fault, {self},
         },
@@ -24,11 +26,17 @@ use crate::{
         },
         off_thread,
     },
-    state::volume::{Kind, Phase, Publication},
+    state::{
+        mount_files::MountFiles,
+        volume::{Kind, Phase, Publication},
+    },
+    support::redact::Redactor,
     volumes::context::Context,
 };
 
 const PERIOD: Duration = Duration::from_secs(10);
+/// Daemons that end together need only one pass.
+const DAEMON_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct Watched {
@@ -68,10 +76,47 @@ impl Watched {
     }
 }
 
+/// Describes a volume's fault, with what is known of the daemon that mounted on one of the folders.
+pub async fn describe_fault(
+    cx: &Context,
+    volume: &str,
+    fault: Fault,
+    folders: &[PathBuf],
+) -> Problem {
+    let read_log = || {
+        folders
+            .iter()
+            .find_map(|folder| DaemonLog::read(&MountFiles::of(&cx.layout, folder).in_memory))
+    };
+    // The mount dies with its daemon, and the supervisor writes the log a moment later.
+    if fault.is_dead() && read_log().is_some_and(|log| log.end.is_none()) {
+        tokio::time::sleep(DAEMON_DELAY).await;
+    }
+    let DaemonLog { output, end } = read_log().unwrap_or_default();
+    let mut message = format!("The volume {volume:?} {fault}. ");
+    if let Some(end) = end.filter(|_| fault.is_dead()) {
+        message += &format!("Its daemon {end}. ");
+    }
+    message += match fault.is_dead() {
+        true => "Delete its pods on this node to have it mounted again",
+        false => "It may recover by itself",
+    };
+    if !output.is_empty() {
+        message += &format!(
+            ". The daemon's last output: {}",
+            Redactor::default().tail(&output)
+        );
+    }
+    Problem::new("VolumeBroken", message)
+}
+
 pub async fn watch_health(cx: Arc<Context>) {
     let mut watched: BTreeMap<PathBuf, Watched> = BTreeMap::new();
     loop {
-        tokio::time::sleep(PERIOD).await;
+        tokio::select! {
+            () = tokio::time::sleep(PERIOD) => {}
+            () = cx.daemon_ended.notified() => tokio::time::sleep(DAEMON_DELAY).await,
+        }
         let is_wanted = |found: &Publication| {
             found.phase == Phase::Ready && matches!(found.kind, Kind::Flex(_))
         };
@@ -112,17 +157,19 @@ pub async fn watch_health(cx: Arc<Context>) {
                 .filter(|_| is_new_fault)
                 .zip(cx.table.get::<Publication>(&target))
             {
-                let remedy = match fault.is_dead() {
-                    true => "Delete its pods on this node to have it mounted again",
-                    false => "It may recover by itself",
+                let folders = match &publication.kind {
+                    Kind::Flex(volume) => vec![
+                        pod_folder(&cx, &publication, volume),
+                        device_folder(&cx, &publication, volume),
+                    ],
+                    Kind::Live(_) => vec![],
                 };
-                let message = format!("The volume {:?} {fault}. {remedy}", publication.name);
+                let problem = describe_fault(&cx, &publication.name, fault, &folders).await;
                 let pod = cx
                     .pods
                     .id_of(&publication.pod.uid)
                     .unwrap_or(publication.pod);
-                cx.table
-                    .warn(&target, &pod, Problem::new("VolumeBroken", message));
+                cx.table.warn(&target, &pod, problem);
             }
         }
     }

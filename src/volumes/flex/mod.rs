@@ -21,7 +21,7 @@ pub use self::{
     backend::FlexBackend,
     device_release::{release_device, release_persistent_device},
     folders::users_of,
-    health::watch_health,
+    health::{describe_fault, watch_health},
     inline_device::{is_retry_due, release_inline_device},
     operations::perform,
     rebuild::{rebuild_devices, targets_with_folders},

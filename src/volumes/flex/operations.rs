@@ -11,7 +11,7 @@ use super::{
 use crate::{
     host::files,
     protocol::{call::Sizes, driver::Driver, options::OptionsError, steps},
-    state::volume::{DriverUse, Reattachment, VolumeSpec},
+    state::volume::{CommandInputs, DriverUse, Reattachment, VolumeSpec},
     volumes::{
         VolumeError,
         context::Context,
@@ -70,6 +70,12 @@ async fn serving_driver(
             name: name.clone(),
             pinned,
             saw_secrets,
+            inputs: Some(CommandInputs {
+                volume: operation.volume.name.clone(),
+                claim: operation.volume.claim.clone(),
+                mount_options: operation.volume.mount_options.clone(),
+                bytes: operation.volume.bytes,
+            }),
         },
         &spec_of(&operation.volume),
         &operation.volume.handle,

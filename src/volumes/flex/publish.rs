@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    calls::{open_pod_driver, remember_secrets},
+    calls::{charge_secret_files, open_pod_driver, remember_secrets},
     device_setup::{DeviceRequest, prepare_device},
     disks::{persistent_volume_named, record_mounted_disks},
     folders::pod_folder,
@@ -111,24 +111,28 @@ pub async fn publish(
         return Err(RequestError::TooLarge.into());
     }
     request.check_attachment()?;
+    let pinned = match in_use {
+        Some(_) => cx.catalogue.pin(&driver).await?,
+        None => cx.catalogue.pin_for_new(&driver).await?,
+    };
+    let inputs = cx
+        .catalogue
+        .is_made_of_commands(&pinned)
+        .then(|| request.command_inputs(target));
     // An inline volume with the name of another namespace's PersistentVolume would block that
-    // PersistentVolume's detach for as long as this pod runs.
+    // PersistentVolume's detach for as long as this pod runs. Commands get unique names.
     if request.is_inline
+        && inputs.is_none()
         && in_use.is_none()
         && persistent_volume_named(cx, &driver, &spec.name)
             .is_some_and(|other| other.namespace != spec.namespace)
     {
         return Err(VolumeError::PersistentNameConflict);
     }
-    let drivers = &cx.catalogue;
-    let pinned = Some(if in_use.is_some() {
-        drivers.pin(&driver).await?
-    } else {
-        drivers.pin_for_new(&driver).await?
-    });
     let driver = DriverUse {
         name: driver,
-        pinned,
+        pinned: Some(pinned),
+        inputs,
         saw_secrets: !request.context.secrets.0.is_empty(),
     };
     let volume = FlexVolume {
@@ -169,6 +173,9 @@ async fn mount_and_bind(
     assume_blank: bool,
 ) -> Result<(), VolumeError> {
     let driver = open_pod_driver(cx, publication, volume).await?;
+    if volume.driver.inputs.is_some() {
+        charge_secret_files(cx, request, &publication.target)?;
+    }
     let device = match driver.settings().capabilities.attach {
         true => {
             let wanted = DeviceRequest {
@@ -179,7 +186,10 @@ async fn mount_and_bind(
             Some(prepare_device(cx, wanted, publication, volume).await?)
         }
         false if volume.is_block => return Err(StepError::NoBlockDevice.into()),
-        false if !request.filesystem_options().is_empty() => {
+        false
+            if !request.filesystem_options().is_empty()
+                && !driver.settings().takes_mount_options() =>
+        {
             return Err(StepError::MountOptionsRefused.into());
         }
         false => None,

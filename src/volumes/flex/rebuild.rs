@@ -10,7 +10,9 @@ use crate::{
     protocol::steps::block,
     state::{
         layout::{Layout, Target},
-        volume::{Device, DeviceProgress, DriverUse, FlexVolume, Mounter, VolumeSpec},
+        volume::{
+            CommandInputs, Device, DeviceProgress, DriverUse, FlexVolume, Mounter, VolumeSpec,
+        },
     },
     volumes::{context::Context, kubelet_volume_data::kubelet_volume_data},
 };
@@ -112,9 +114,20 @@ fn rebuild_device(
             .iter()
             .all(|mount| block::is_alias(&mount.point, &folder));
     let mount = mounts.first().filter(|_| !is_block);
+    // Only commands leave a record of an attachment, and they know an inline volume by another name.
+    let inputs = (cx.layout.inline_pod_of(&folder))
+        .map(|pod| CommandInputs::of_inline(&pod, &files::name_of(&folder)))
+        .filter(|inputs| {
+            cx.layout
+                .attachment_file(&driver, &inputs.volume, &cx.node)
+                .exists()
+        });
     cx.table.inherit(Device {
         volume_id: volume_id.to_owned(),
-        driver: unknown_driver_use(driver),
+        driver: DriverUse {
+            inputs,
+            ..unknown_driver_use(driver)
+        },
         spec: VolumeSpec {
             name: files::name_of(&folder),
             ..VolumeSpec::default()
@@ -173,5 +186,6 @@ fn unknown_driver_use(name: DriverName) -> DriverUse {
         name,
         pinned: None,
         saw_secrets: true,
+        inputs: None,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use flexor_api::{Amount, Problem};
+use flexor_api::{Amount, Problem, Verb};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Resource};
 
@@ -91,6 +91,22 @@ async fn expand_on_node(
         .get::<Device>(&device_folder)
         .and_then(|device| device.progress.path)
         .unwrap_or_default();
+    // The controller may have had `expand` run on a node that does not have this storage.
+    if driver.settings().program.commands.has(Verb::Expand) && device.starts_with('/') {
+        let old = driver.disks().refresh_size(&device).await?.cast_signed();
+        if old < new_bytes {
+            steps::expand_volume(
+                &*driver,
+                &volume.spec,
+                &device_folder,
+                Sizes {
+                    old,
+                    new: new_bytes,
+                },
+            )
+            .await?;
+        }
+    }
     if volume.is_block {
         steps::grow_block(&*driver, &device, &device_folder).await?;
         let old_bytes = claimed_size(cx, &publication.name).await.unwrap_or(0);

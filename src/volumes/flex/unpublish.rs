@@ -7,7 +7,7 @@ use super::{
     calls::{forget_secrets, open_pod_driver, wait_for_calls},
     device_release::release_persistent_device,
     disks::{forget_disks_unless_attached, record_mounted_disks, refuse_if_held},
-    folders::{device_folder, pod_folder, remove_folder, users_of},
+    folders::{device_folder, pod_folder, remove_folder, remove_mount_files, users_of},
     inline_device::release_inline_device,
     siblings, target,
 };
@@ -67,6 +67,7 @@ async fn tear_down(
         steps::unmount(&*driver, &folder).await?;
     }
     remove_folder(cx, &folder, Some(publication)).await?;
+    remove_mount_files(cx, &folder, Some(publication), how, device.is_some()).await?;
     siblings::unlink_if_unused(&cx.layout, &publication.pod.uid)?;
     match device {
         Some(device) if volume.is_inline => release_inline_device(cx, device, how).await?,

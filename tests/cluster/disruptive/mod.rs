@@ -1,6 +1,7 @@
 //! These tests disrupt the nodes or Flexor itself, so they run one at a time.
 
 mod api_faults;
+pub mod daemons;
 mod dead_mounts;
 mod fail_points;
 mod helm;

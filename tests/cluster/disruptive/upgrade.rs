@@ -182,10 +182,20 @@ impl<'a> Workload<'a> {
             let status = &pod.get()["status"]["containerStatuses"][0];
             json!([status["containerID"], status["restartCount"]])
         });
-        let revisions = self.drivers.each_ref().map(|driver| {
-            let status = &driver.get()["status"];
-            json!([status["revision"], status["stableRevision"]])
+        let served = NODES.map(|node| {
+            let reports = items(&self.case.get("FlexNode", node.name)["status"]["drivers"]);
+            Vec::from_iter(
+                reports
+                    .iter()
+                    .map(|report| json!([report["observedRevision"], report["revision"]])),
+            )
         });
+        let revisions = json!([
+            self.drivers
+                .each_ref()
+                .map(|driver| driver.get()["status"]["revision"].take()),
+            served
+        ]);
         // A driver that is installed again gets a new file. A shim is Flexor's own program, and has to.
         let files = [0, 1, 2, 4].map(|index| {
             NODES.map(|node| {
@@ -196,7 +206,14 @@ impl<'a> Workload<'a> {
             })
         });
         let mut stored = api::list("ControllerRevision", "flexor-system", "");
-        stored.retain(|revision| revision["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet");
+        // The first release's controller may call the unfinished rollout stable while an agent restarts, and
+        // then deletes the revision before it.
+        let is_settled = |owner: &Value| {
+            self.drivers[..4]
+                .iter()
+                .any(|driver| owner["name"] == driver.resource)
+        };
+        stored.retain(|revision| is_settled(&revision["metadata"]["ownerReferences"][0]));
         let stored: Vec<Value> = stored
             .iter()
             .map(|revision| revision["metadata"]["uid"].clone())
@@ -291,6 +308,8 @@ fn by_kustomize_with_each_mix_of_versions_and_back() {
     workload.check();
     apply_unchanged(repository(), NEW_TAG);
     workload.check();
+    let rolling = workload.drivers[4].get()["status"].take();
+    assert_ne!(rolling["stableRevision"], rolling["revision"]);
     // The way back: an old controller over new agents, and then the first release alone.
     apply(first_release(), NEW_TAG, OLD_TAG, &OLD_AGENT_FLAGS);
     workload.check();
@@ -326,4 +345,59 @@ fn by_helm_after_a_move_from_kustomize() {
         NEW_TAG,
     );
     workload.finish();
+}
+
+#[test]
+fn the_ready_made_drivers_become_commands_under_mounted_volumes() {
+    use crate::ready_made::{inline, persistent, serve_git};
+    let case = Case::exclusive("drivers");
+    let _cluster = EmptyCluster::new();
+    let apply_drivers = |release: PathBuf, reason: &str| {
+        kubectl(&format!("apply -k {}/manifests/drivers", release.display()));
+        for name in ["flexor-git", "flexor-loop"] {
+            let is_so = |driver: &Value| {
+                api::condition(driver, "Ready")["reason"] == reason
+                    && driver["status"]["observedGeneration"] == driver["metadata"]["generation"]
+            };
+            until(|| case.get("FlexDriver", name), is_so);
+        }
+    };
+    apply_unchanged(first_release(), OLD_TAG);
+    apply_drivers(first_release(), "Probed");
+    let _git = serve_git(&case);
+    let volumes = [
+        persistent(&case, "pv", "loop", json!({"size": "8Mi"}), json!({})),
+        merged(
+            inline("loop", json!({"size": "8M"})),
+            json!({"name": "inline"}),
+        ),
+        merged(
+            inline("git", json!({"repository": "git://10.96.1.2/site.git"})),
+            json!({"name": "git"}),
+        ),
+    ];
+    let visit = |name: &str, expected: &str| {
+        let pod = case.run(name, NODE1, &volumes);
+        let seen = pod.exec("echo >>/data/visits; echo >>/inline/visits; cat /data/visits /inline/visits | wc -l; cat /git/site/page");
+        assert_eq!(seen, format!("{expected}\nsecond"));
+        pod
+    };
+    let first = visit("first", "2");
+
+    // The old agents keep the old revisions, also when they restart and read the new FlexDrivers.
+    apply(repository(), OLD_TAG, NEW_TAG, &[]);
+    apply_drivers(repository(), "AgentTooOld");
+    NODE1.crash_agent();
+    visit("mixed", "4").delete();
+    apply_unchanged(repository(), NEW_TAG);
+    apply_drivers(repository(), "Probed");
+    let new = visit("new", "6");
+    [first, new].into_iter().for_each(Pod::delete);
+    becomes(
+        || NODE1.list("/var/lib/flexor-loop/attached"),
+        Vec::<String>::new(),
+    );
+    visit("last", "8").delete();
+    assert_eq!(NODE1.list("/var/lib/flexor-git"), Vec::<String>::new());
+    kubectl("delete flexdrivers --all");
 }

@@ -2,7 +2,9 @@
 
 use std::{fs, path::PathBuf};
 
-use super::{Case, Node, Value, api, json, kubectl, lab_folder, merged, text, until, volume};
+use super::{
+    Case, Node, Value, api, json, kubectl, lab, lab_folder, merged, repository, text, until, volume,
+};
 
 pub const BIND: &str = include_str!("../../drivers/bind.sh");
 pub const DISK: &str = include_str!("../../drivers/disk.sh");
@@ -40,6 +42,39 @@ impl Case {
         );
         self.create("FlexDriver", &driver.resource, json!({"spec": spec}));
         driver
+    }
+
+    /// Like [`Self::declare`], for a driver that is made of commands. In them, `@HOME@` stands for
+    /// [`Driver::home`].
+    #[track_caller]
+    pub fn declare_commands(&self, name: &str, commands: Value, more: Value) -> Driver<'_> {
+        let home = lab_folder().join(format!("shared/{}~{name}", self.name));
+        fs::create_dir_all(&home).unwrap();
+        let commands: Value = serde_json::from_str(
+            &commands
+                .to_string()
+                .replace("@HOME@", home.to_str().unwrap()),
+        )
+        .unwrap();
+        let mut spec = merged(json!({"commands": commands}), more);
+        spec["source"] = Value::Null;
+        self.declare(name, "", spec)
+    }
+
+    /// Gives the nodes an image with these of the machine's programs, and returns its name. `setup` runs
+    /// in the image's folder first.
+    #[track_caller]
+    pub fn root_image(&self, name: &str, setup: &str, programs: &str) -> String {
+        let image = format!("lab.local/{}-{name}:1", self.name);
+        let (script, archive) = (
+            repository().join("tests/drivers/root-image.sh"),
+            tempfile::NamedTempFile::new().unwrap(),
+        );
+        let archive = archive.path().to_str().unwrap();
+        let pack = format!(r#"{} {image} "$1" {programs} >{archive}"#, script.display());
+        lab(&["run", "sh", "-c", &pack, "sh", setup]);
+        lab(&["load", archive]);
+        image
     }
 
     #[track_caller]

@@ -15,10 +15,7 @@ fn is_found_formatted_grown_and_unplugged(fs_type: &str, bus: &str) {
     drop(absent);
     let volumes = [claimed("data", &claim)];
     let pod = case.launch("first", VM, &volumes, json!({}));
-    until(
-        || pod.listed(&claim)["call"].to_string(),
-        |call| call.contains("waitforattach"),
-    );
+    until(|| VM.try_run("pgrep -f flexor-[b]lock"), Result::is_ok).unwrap();
     let disk = Disk::plug(&case, "data", "320M", bus);
     let pod = pod.running();
     let mount = pod.exec("echo precious >/data/file; sync; grep ' /data ' /proc/mounts");

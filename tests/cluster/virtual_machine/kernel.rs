@@ -109,3 +109,11 @@ fn volumes_can_be_mapped_into_a_user_namespace() {
     assert_eq!(pod.exec("stat -c %u /data/file"), "0");
     pod.delete();
 }
+
+#[test]
+fn a_daemon_that_is_killed_for_memory_is_reported_on_cgroup_v2() {
+    crate::disruptive::daemons::assert_a_kill_for_memory_is_told_from_another(
+        &Case::exclusive("oom"),
+        VM,
+    );
+}

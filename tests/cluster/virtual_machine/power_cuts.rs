@@ -93,7 +93,7 @@ fn the_node_recovers_from_a_cut_in_the_middle_of_each_step() {
         r#"#!/bin/sh
 {hold}
 for device; do :; done
-real=/usr/sbin/$(basename "$0") disk=$(cat "/sys/block/$(basename "$device")/serial")
+real=/usr/sbin/$(basename "$0") disk=$(cat "/sys/block/$(basename "$(readlink -f "$device")")/serial")
 case $disk in
   *-kept) ;;
   *-blank) hold $disk ;;

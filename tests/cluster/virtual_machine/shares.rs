@@ -189,9 +189,11 @@ fn a_pod_whose_writes_have_not_reached_the_nfs_server_does_not_end_until_they_ha
     VM.run("systemctl restart nfs-server");
     let driver = case.install("share", "", SHARE);
     let volumes = [driver.inline("data", server.options.clone())];
+    // NFS flushes at every close, also of a copy of the descriptor. So the shell starts no program, and
+    // never redirects its output again.
     let writer = format!(
-        "exec 3>/data/{}; touch /opened; until [ -e /go ]; do sleep 1 3>&-; done
-         echo precious >&3; touch /written; while :; do sleep 1 3>&-; done",
+        "mkfifo /go; exec >/data/{}; : 4>/opened; read -r line </go
+         echo precious; : 4>/written; read -r line </go",
         case.name
     );
     let container = merged(
@@ -203,7 +205,7 @@ fn a_pod_whose_writes_have_not_reached_the_nfs_server_does_not_end_until_they_ha
     pod.shows("/opened", "");
 
     let outage = server.hang();
-    pod.exec("touch /go");
+    pod.exec("echo >/go");
     pod.shows("/written", "");
     pod.terminate();
     pod.event("VolumeBroken");
@@ -214,4 +216,38 @@ fn a_pod_whose_writes_have_not_reached_the_nfs_server_does_not_end_until_they_ha
         VM.run(&format!("cat /srv/export/{}", case.name)),
         "precious"
     );
+}
+
+#[test]
+fn an_unmodified_cifs_driver_gets_jq_and_its_mount_helper_from_a_root() {
+    let (case, server) = (Case::exclusive("cifs-root"), Server::samba());
+    let (image, pack) = (
+        format!("lab.local/{}:1", case.name),
+        include_str!("../../drivers/root-image.sh"),
+    );
+    VM.run(&format!(
+        "systemctl restart smbd; cat >/run/root-image <<'END_OF_SCRIPT'\n{pack}\nEND_OF_SCRIPT
+         sh /run/root-image {image} 'mkdir -p sbin srv; mv bin/mount.cifs sbin; ln -s /host/srv/shared srv/shared' \\
+           sh base64 basename dirname hostname jq mkdir mount mount.cifs umount | ctr --namespace k8s.io images import -"
+    ));
+    let _hidden = Undo::after(
+        VM,
+        "cd /usr; mv sbin/mount.cifs bin/jq .",
+        "cd /usr; mv mount.cifs sbin; mv jq bin",
+    );
+    let on_vm = json!({"matchLabels": {"kubernetes.io/hostname": VM.name}});
+    let spec =
+        json!({"root": {"image": image}, "requires": ["jq", "mount.cifs"], "nodeSelector": on_vm});
+    let script =
+        script("", SHARE).replace(lab_folder().join("shared").to_str().unwrap(), "/srv/shared");
+    let driver = case.declare("cifs", &script, spec).ready();
+    case.secret("login", json!({"username": "root", "password": PASSWORD}));
+    let volume = merged(
+        driver.inline("data", server.options),
+        json!({"csi": {"nodePublishSecretRef": {"name": "login"}}}),
+    );
+    let pod = case.run("user", VM, &[volume]);
+    pod.exec(&format!("echo shared >/data/{}", case.name));
+    pod.delete();
+    assert_eq!(VM.run(&format!("cat /srv/export/{}", case.name)), "shared");
 }

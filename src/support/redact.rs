@@ -1,25 +1,30 @@
 //! Removes secret values from any text that quotes a driver's output.
 
-use std::{collections::BTreeSet, ops::Bound, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    sync::Arc,
+};
 
 use aho_corasick::{automaton::Automaton, nfa::noncontiguous::NFA};
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use serde::{Deserialize, Serialize};
 
-use super::{options::Secrets, unescape::unescape};
-use crate::support::percent_encode;
+use super::{text::percent_encode, unescape::unescape};
 
 /// Any run of this many bytes of a secret is hidden, so a truncated or wrapped secret is hidden
 /// too.
 const WINDOW: usize = 12;
 /// Room for a window in which every byte is escaped.
-const MARGIN: usize = 8 * WINDOW;
+pub const MARGIN: usize = 8 * WINDOW;
 /// How much of a driver's text is shown.
 const SHOWN_BYTES: usize = 600;
 /// The memory that a value uses in addition to its bytes.
 const PER_VALUE: u64 = 64;
 const WITHHELD: &str = "[withheld: it may repeat secret values, which the agent does not have since it restarted or ran short of memory]";
 
-#[derive(Clone, Default)]
+/// Its serialised form holds the secret values, and is only for a pipe to a supervisor.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Redactor {
     secrets: Vec<Arc<Values>>,
     /// The driver was given secret values that this process does not have, so all text is withheld.
@@ -30,9 +35,11 @@ pub struct Redactor {
 
 /// One version of a Secret. The forms in which a driver may print the values are many times as
 /// large, so they are made only while a text is searched.
+#[derive(Serialize, Deserialize)]
 struct Values {
     values: Vec<Vec<u8>>,
-    _charge: Box<dyn Send + Sync>,
+    #[serde(skip)]
+    _charge: Option<Box<dyn Send + Sync>>,
 }
 
 impl Redactor {
@@ -41,6 +48,10 @@ impl Redactor {
             withholds_all: true,
             ..Self::default()
         }
+    }
+
+    pub fn withholds_all(&self) -> bool {
+        self.withholds_all
     }
 
     /// Returns a redactor for a driver's author, who tests with short secrets such as `a` and still
@@ -52,7 +63,7 @@ impl Redactor {
         }
     }
 
-    pub fn learn(&mut self, secrets: &Secrets) {
+    pub fn learn(&mut self, secrets: &BTreeMap<String, Vec<u8>>) {
         self.learn_within(secrets, |_| Some(()));
     }
 
@@ -60,10 +71,10 @@ impl Redactor {
     /// `charge` returns `None`, all text is withheld from now on.
     pub fn learn_within<C: Send + Sync + 'static>(
         &mut self,
-        secrets: &Secrets,
+        secrets: &BTreeMap<String, Vec<u8>>,
         charge: impl FnOnce(u64) -> Option<C>,
     ) {
-        let values: Vec<Vec<u8>> = BTreeSet::from_iter(secrets.0.values())
+        let values: Vec<Vec<u8>> = BTreeSet::from_iter(secrets.values())
             .into_iter()
             .cloned()
             .collect();
@@ -78,7 +89,7 @@ impl Redactor {
         ) {
             Some(charge) => self.secrets.push(Arc::new(Values {
                 values,
-                _charge: Box::new(charge),
+                _charge: Some(Box::new(charge)),
             })),
             None => self.withholds_all = true,
         }
@@ -87,14 +98,20 @@ impl Redactor {
     /// Returns the start of the text, redacted and on one line.
     pub fn head(&self, text: &str) -> String {
         self.excerpt(text, 0..text.floor_char_boundary(SHOWN_BYTES))
+            .replace('\n', " ")
     }
 
     /// Returns the end of the text, redacted and on one line.
     pub fn tail(&self, text: &str) -> String {
+        self.last_lines(text, SHOWN_BYTES).replace('\n', " ")
+    }
+
+    /// Returns up to `bytes` from the end of the text, redacted.
+    pub fn last_lines(&self, text: &str, bytes: usize) -> String {
         let text = text.trim_end();
         self.excerpt(
             text,
-            text.ceil_char_boundary(text.len().saturating_sub(SHOWN_BYTES))..text.len(),
+            text.ceil_char_boundary(text.len().saturating_sub(bytes))..text.len(),
         )
     }
 
@@ -114,7 +131,7 @@ impl Redactor {
             match (hide, hiding) {
                 (true, false) => safe.push_str("[redacted]"),
                 (true, true) => {}
-                (false, _) => safe.push(if character.is_control() {
+                (false, _) => safe.push(if character.is_control() && character != '\n' {
                     ' '
                 } else {
                     character
@@ -246,9 +263,7 @@ mod tests {
 
     fn redactor_with(value: &str) -> Redactor {
         let mut redactor = Redactor::default();
-        redactor.learn(&Secrets(
-            [("key".to_owned(), value.as_bytes().to_vec())].into(),
-        ));
+        redactor.learn(&[("key".to_owned(), value.as_bytes().to_vec())].into());
         redactor
     }
 
@@ -301,11 +316,9 @@ mod tests {
 
     #[test]
     fn values_are_charged_once_and_withheld_where_there_is_no_room() {
-        let secrets = Secrets(
-            (0..20_000)
-                .map(|n| (format!("k{n}"), format!("v{n}x").into_bytes()))
-                .collect(),
-        );
+        let secrets = (0..20_000)
+            .map(|n| (format!("k{n}"), format!("v{n}x").into_bytes()))
+            .collect();
         let (mut redactor, mut charged) = (Redactor::default(), vec![]);
         (0..2).for_each(|_| {
             redactor.learn_within(&secrets, |bytes| {
@@ -317,22 +330,20 @@ mod tests {
             (charged.len(), redactor.head("bad v19999x here").as_str()),
             (1, "bad [redacted] here")
         );
-        redactor.learn_within(&Secrets([("k".to_owned(), b"new".to_vec())].into()), |_| {
-            None::<()>
-        });
+        redactor.learn_within(&[("k".to_owned(), b"new".to_vec())].into(), |_| None::<()>);
         assert_eq!(redactor.head("new"), WITHHELD);
     }
 
     #[test]
     fn the_author_redactor_hides_short_values_only_as_whole_words() {
         let mut redactor = Redactor::for_author();
-        redactor.learn(&Secrets(
-            [
+        redactor.learn(
+            &[
                 ("user".to_owned(), b"s".to_vec()),
                 ("key".to_owned(), b"hunter2".to_vec()),
             ]
             .into(),
-        ));
+        );
         assert_eq!(
             redactor.head("Success: user=s, xhunter2x"),
             "Success: user=[redacted], x[redacted]x"

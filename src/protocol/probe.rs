@@ -1,13 +1,14 @@
-//! Checks whether a driver can run on this node. It first inspects the executable and the node, and
-//! then calls `init`.
+//! Checks whether a driver can run on this node. It first inspects the executable and the node or the
+//! root, and then makes the probe call.
 
 use std::path::{Path, PathBuf};
 
 use crate::{
-    host::{architecture, mount, runner::Runner},
+    host::{architecture, content::Content, mount, runner::Runner},
     protocol::{
         call::{Answer, Call, CallError, Fault},
-        driver::Driver,
+        commands::SYNTAX_CHECK,
+        driver::{Driver, Program},
     },
 };
 
@@ -26,13 +27,20 @@ pub enum ProbeError {
     )]
     NoShebang,
     #[error(
-        "the driver's interpreter {0} is not on the node: install it there, or name another in the #! line"
+        "the driver's interpreter {0} is not on {1}: install it there, or name another in the #! line"
     )]
-    InterpreterMissing(String),
-    #[error(
-        "the binary's dynamic loader (its ELF interpreter) is not on the node: link it statically"
-    )]
-    LoaderMissing,
+    InterpreterMissing(String, &'static str),
+    #[error("{0} has no sh, which commands need: set root.image to an image that has one")]
+    ShellMissing(&'static str),
+    #[error("a command has a syntax error: {0}. Correct it in the FlexDriver")]
+    Syntax(String),
+    #[error("the root image is for another architecture ({0}) than the node's ({node}): name an image that has {node}, or \
+             narrow nodeSelector by kubernetes.io/arch", node = architecture())]
+    RootArchitecture(String),
+    #[error(transparent)]
+    Command(CallError),
+    #[error("the binary's dynamic loader (its ELF interpreter) is not on {0}: link it statically")]
+    LoaderMissing(&'static str),
     #[error(
         "the binary is for another architecture ({built_for}) than the node's ({node}): build it for {node}, or \
              narrow nodeSelector by kubernetes.io/arch"
@@ -41,8 +49,8 @@ pub enum ProbeError {
         built_for: String,
         node: &'static str,
     },
-    #[error("the node lacks the required command {}: install it there, or narrow nodeSelector", .0.join(", "))]
-    CommandsMissing(Vec<String>),
+    #[error("{} lacks the required command {}: install it there, or narrow nodeSelector", .1, .0.join(", "))]
+    CommandsMissing(Vec<String>, &'static str),
     #[error("{} is on a filesystem mounted noexec: remount it with exec, or move the agent's --state-dir", .0.display())]
     NoExec(PathBuf),
     #[error("the driver answers init with \"Not supported\": it must answer Success")]
@@ -62,9 +70,12 @@ impl ProbeError {
             Self::ByteOrderMark => "ByteOrderMark",
             Self::CarriageReturns => "CRLFLineEndings",
             Self::NoShebang => "NoShebang",
-            Self::InterpreterMissing(_) | Self::LoaderMissing => "InterpreterMissing",
-            Self::WrongArchitecture { .. } => "WrongArchitecture",
-            Self::CommandsMissing(_) => "RequiredCommandMissing",
+            Self::InterpreterMissing(..) | Self::LoaderMissing(_) => "InterpreterMissing",
+            Self::ShellMissing(_) => "ShellMissing",
+            Self::Syntax(_) => "SyntaxError",
+            Self::Command(_) => "ProbeFailed",
+            Self::WrongArchitecture { .. } | Self::RootArchitecture(_) => "WrongArchitecture",
+            Self::CommandsMissing(..) => "RequiredCommandMissing",
             Self::NoExec(_) => "NoExec",
             Self::Init(CallError {
                 fault: Fault::TimedOut { .. } | Fault::Overlapped,
@@ -80,30 +91,51 @@ impl ProbeError {
     }
 }
 
-/// `content` holds the bytes of the driver's executable. Returns the reply to `init`.
+/// `content` holds the bytes of the driver's executable, if it has one. Returns the probe's answer.
 pub async fn probe(
     driver: &dyn Driver,
     content: &[u8],
     requires: &[String],
 ) -> Result<Answer, ProbeError> {
-    let (executable, runner) = (&driver.settings().executable, &driver.settings().runner);
-    inspect(content, runner)?;
+    let Program {
+        executable,
+        commands,
+        runner,
+    } = &driver.settings().program;
+    if !commands.are_a_driver() {
+        inspect(content, runner)?;
+    } else if !runner.finds("sh") {
+        return Err(ProbeError::ShellMissing(runner.place()));
+    }
     let missing: Vec<String> = requires
         .iter()
         .filter(|command| !runner.finds(command))
         .cloned()
         .collect();
     if !missing.is_empty() {
-        return Err(ProbeError::CommandsMissing(missing));
+        return Err(ProbeError::CommandsMissing(missing, runner.place()));
     }
-    if mount::is_noexec(executable) {
+    let stored = match commands.are_a_driver() {
+        true => runner.has_root().then(|| driver.settings().layout.roots()),
+        false => Some(executable.clone()),
+    };
+    if let Some(stored) = stored.filter(|stored| mount::is_noexec(stored)) {
         return Err(ProbeError::NoExec(
-            executable.parent().unwrap_or(executable).to_owned(),
+            stored.parent().unwrap_or(&stored).to_owned(),
         ));
     }
     let is_script = content.starts_with(b"#!");
     match driver.call(Call::Probe).await {
         Ok(answer) => answer.ok_or(ProbeError::InitUnsupported),
+        Err(_) if let Some(other) = foreign_architecture_of_root(runner) => {
+            Err(ProbeError::RootArchitecture(other))
+        }
+        Err(CallError {
+            call,
+            fault: Fault::Refused(message),
+            ..
+        }) if call == SYNTAX_CHECK => Err(ProbeError::Syntax(message)),
+        Err(error) if commands.are_a_driver() => Err(ProbeError::Command(error)),
         Err(error) => Err(match (&error.fault, elf_machine(content)) {
             // The architecture is checked only after a failure, because a node may be able to run
             // 32-bit or emulated binaries.
@@ -123,7 +155,7 @@ pub async fn probe(
                     ..
                 },
                 Some(_),
-            ) => ProbeError::LoaderMissing,
+            ) => ProbeError::LoaderMissing(runner.place()),
             // CRLF in the body is checked only after a failure, because a working script may
             // contain data with CRLF line ends.
             (Fault::NoReply { .. }, _)
@@ -134,6 +166,15 @@ pub async fn probe(
             _ => ProbeError::Init(error),
         }),
     }
+}
+
+fn foreign_architecture_of_root(runner: &Runner) -> Option<String> {
+    const ELF_HEADER_BYTES: u64 = 64;
+    let read = |shell: &Path| Content::File(shell.to_owned()).start(ELF_HEADER_BYTES).ok();
+    let header = runner
+        .has_root()
+        .then(|| runner.with_command("sh", read))??;
+    Some(machine_name(elf_machine(&header)?)).filter(|name| name != architecture())
 }
 
 fn inspect(content: &[u8], runner: &Runner) -> Result<(), ProbeError> {
@@ -170,7 +211,10 @@ fn inspect(content: &[u8], runner: &Runner) -> Result<(), ProbeError> {
         .flatten()
         .find(|command| !runner.finds(command))
     {
-        Some(command) => Err(ProbeError::InterpreterMissing(command.to_owned())),
+        Some(command) => Err(ProbeError::InterpreterMissing(
+            command.to_owned(),
+            runner.place(),
+        )),
         None => Ok(()),
     }
 }

@@ -1,0 +1,91 @@
+//! The rules that involve several fields of a FlexDriver's spec. The API server checks them as CEL.
+//! `flexor check` has no API server, so each rule is a function too.
+
+use crate::{DeletionPolicy, FlexDriverSpec, KubeletPlugin, Verb};
+
+pub struct Rule {
+    pub cel: String,
+    pub message: String,
+    holds: fn(&FlexDriverSpec) -> bool,
+}
+
+const HAS_SOURCE: &str = "(has(self.source.script) || has(self.source.configMap) || has(self.source.http) \
+                          || has(self.source.image) || has(self.source.preinstalled))";
+
+pub fn rules() -> Vec<Rule> {
+    let rule = |cel: String, holds, message: &str| Rule {
+        cel,
+        holds,
+        message: message.to_owned(),
+    };
+    let has = |verb: Verb| format!("(has(self.commands) && '{}' in self.commands)", verb.name());
+    let (mount, attach, detach) = (has(Verb::Mount), has(Verb::Attach), has(Verb::Detach));
+    let verbs = Verb::ALL.map(Verb::name);
+    vec![
+        rule(
+            "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))".into(),
+            |spec| spec.files.iter().all(|file| spec.driver.rsplit('/').next() != Some(&file.name)),
+            "a file cannot have the driver's own name: rename it",
+        ),
+        rule(
+            "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised' && !has(self.root)".into(),
+            |spec| {
+                spec.source.preinstalled.is_none()
+                    || spec.kubelet_plugin != KubeletPlugin::Supervised && spec.root.is_none()
+            },
+            "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a \
+             source, with existingFile: Replace",
+        ),
+        rule(
+            format!("!has(self.commands) || self.commands.all(verb, verb in {verbs:?})"),
+            |spec| spec.commands.0.keys().all(|name| Verb::ALL.iter().any(|verb| verb.name() == name)),
+            &format!("commands has an unknown verb: the verbs are {}", verbs.join(", ")),
+        ),
+        rule(
+            format!("!{detach} || {attach}"),
+            |spec| !spec.commands.has(Verb::Detach) || spec.commands.has(Verb::Attach),
+            "commands.detach would never run without commands.attach: add attach, or use unmount",
+        ),
+        rule(
+            format!("{HAS_SOURCE} || {mount} || {attach}"),
+            |spec| spec.has_source() || spec.commands.are_a_driver(),
+            "write commands.mount or commands.attach; or in source, set exactly one of script, configMap, http, image \
+             and preinstalled",
+        ),
+        rule(
+            format!("!{HAS_SOURCE} || !has(self.commands) || size(self.commands) == 0"),
+            |spec| !spec.has_source() || spec.commands.is_empty(),
+            "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: \
+             remove one of the two",
+        ),
+        rule(
+            format!("!{attach} || self.kubeletPlugin != 'Supervised'"),
+            |spec| !spec.commands.has(Verb::Attach) || spec.kubelet_plugin != KubeletPlugin::Supervised,
+            "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove \
+             kubeletPlugin, and use the driver through flex.flexor.dev",
+        ),
+        rule(
+            format!(
+                "self.deletionPolicy != 'Retain' || self.kubeletPlugin == 'None' \
+                 || ({HAS_SOURCE} ? !has(self.root) : self.kubeletPlugin != 'Supervised')"
+            ),
+            |spec| {
+                spec.deletion_policy != DeletionPolicy::Retain
+                    || spec.plugin_in_effect() == KubeletPlugin::None
+                    || spec.has_source() && spec.root.is_none()
+            },
+            "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without \
+             Flexor: use Delete",
+        ),
+    ]
+}
+
+impl FlexDriverSpec {
+    /// Returns the message of the first rule that the spec breaks.
+    pub fn broken_rule(&self) -> Option<String> {
+        let mut rules = rules().into_iter();
+        rules
+            .find(|rule| !(rule.holds)(self))
+            .map(|rule| rule.message)
+    }
+}

@@ -1,0 +1,16 @@
+# shellcheck shell=sh
+# The functions that the ready-made drivers share. Each driver finds this file on its PATH.
+
+fail() { printf '%s\n' "$1" >&2; exit 1; }
+
+# Prints nothing for an option that the volume does not have.
+option() { printenv "OPT_$1" || :; }
+
+# A value may have several lines, so the variables are separated by NUL.
+option_names() { env -0 | tr '\n\0' ' \n' | sed -n 's/^OPT_\([^=]*\)=.*/\1/p' | LC_ALL=C sort; }
+
+allow_options() { # NAME...
+  for given in $(option_names); do
+    case " $* " in *" $given "*) ;; *) fail "unknown option '$given': the options are $(echo "$*" | sed 's/ /, /g')" ;; esac
+  done
+}

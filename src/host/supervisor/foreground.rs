@@ -1,0 +1,115 @@
+//! Recognises a `mount` command that has become the FUSE daemon, and so will not exit.
+//!
+//! A mount alone does not show that. A command may mount first and then fill the volume, and the
+//! pod must not start before it has finished.
+
+use std::{
+    path::Path,
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    process::{Pid, getsid},
+};
+
+use crate::host::{files, mount, mountinfo, process};
+
+const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// A daemon that goes to the background starts a new session, and its parent exits within this time.
+const DAEMONISING_TIME: Duration = Duration::from_secs(1);
+
+pub struct Foreground<'a> {
+    folder: &'a Path,
+    command: Pid,
+    stage: Stage,
+}
+
+enum Stage {
+    NoFuseMount,
+    /// A thread waits for the filesystem's first answer. A daemon that goes to the background has
+    /// done so before it answers.
+    Asked(JoinHandle<bool>),
+    /// The daemon has its own session, but was still a descendant of the command at this time.
+    MayBeLeaving(Instant),
+    InBackground,
+}
+
+impl<'a> Foreground<'a> {
+    pub fn new(folder: &'a Path, command: Pid) -> Self {
+        Self {
+            folder,
+            command,
+            stage: Stage::NoFuseMount,
+        }
+    }
+
+    /// When to call [`Self::is_serving`] again, even if the mount table does not change.
+    pub fn next_look(&self) -> Option<Duration> {
+        match self.stage {
+            Stage::NoFuseMount | Stage::InBackground => None,
+            Stage::Asked(_) => Some(ANSWER_POLL_INTERVAL),
+            Stage::MayBeLeaving(since) => Some(DAEMONISING_TIME.saturating_sub(since.elapsed())),
+        }
+    }
+
+    /// Whether the command, or a process that it waits for, serves the mount on the folder.
+    pub fn is_serving(&mut self) -> bool {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::InBackground) {
+            Stage::NoFuseMount if self.has_fuse_mount() => {
+                let folder = self.folder.to_owned();
+                Stage::Asked(std::thread::spawn(move || {
+                    !matches!(
+                        rustix::fs::statvfs(folder),
+                        Err(Errno::NOTCONN | Errno::CONNABORTED)
+                    )
+                }))
+            }
+            Stage::Asked(thread) if thread.is_finished() => {
+                let (has_answered, daemons) = (thread.join().unwrap_or(false), self.daemons());
+                if !has_answered || daemons.is_empty() {
+                    Stage::InBackground
+                } else if daemons
+                    .into_iter()
+                    .all(|pid| getsid(Some(pid)) == getsid(None))
+                {
+                    return true;
+                } else {
+                    Stage::MayBeLeaving(Instant::now())
+                }
+            }
+            Stage::MayBeLeaving(since) if since.elapsed() >= DAEMONISING_TIME => {
+                return !self.daemons().is_empty();
+            }
+            unchanged => unchanged,
+        };
+        false
+    }
+
+    fn has_fuse_mount(&self) -> bool {
+        mount::state(self.folder).is_ok_and(mount::State::is_mount)
+            && mountinfo::at(self.folder)
+                .is_ok_and(|mount| mount.is_some_and(|mount| mount.fs_type.starts_with("fuse")))
+    }
+
+    /// Returns those of the command and its descendants that have the FUSE device open.
+    fn daemons(&self) -> Vec<Pid> {
+        let has_device = |pid: &i32| {
+            let descriptors = files::list(format!("/proc/{pid}/fd").as_ref()).unwrap_or_default();
+            let mut opened = descriptors
+                .into_iter()
+                .filter_map(|link| link.read_link().ok());
+            opened.any(|file| file.ends_with("dev/fuse"))
+        };
+        let command = self.command.as_raw_pid();
+        let descendants = process::descendants_of(command)
+            .into_iter()
+            .map(|process| process.pid);
+        descendants
+            .chain([command])
+            .filter(has_device)
+            .filter_map(Pid::from_raw)
+            .collect()
+    }
+}

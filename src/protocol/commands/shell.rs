@@ -1,0 +1,408 @@
+//! Implements [`Driver`] for a FlexDriver's `commands`.
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use flexor_api::{Capabilities, Verb};
+
+use super::{
+    output,
+    variables::{self, Map},
+};
+use crate::{
+    host::{
+        HostError, block_device::BlockDevice, blocking, content::Content, files, supervisor::End,
+    },
+    protocol::{
+        call::{Answer, Call, CallError, Fault},
+        driver::{Driver, Settings},
+        execute::{Execution, describe_end},
+        flex::arguments,
+        options::MountContext,
+    },
+    state::{
+        mount_files::{MountFiles, Variables},
+        volume::VolumeSpec,
+    },
+    support::redact::Redactor,
+};
+
+/// The name of the call that checks the commands' syntax.
+pub const SYNTAX_CHECK: &str = "syntax";
+/// The arguments are pairs of a verb and its text. The shell names the verb in its error.
+const SYNTAX_SCRIPT: &str = r#"while [ $# -gt 0 ]; do sh -n -c -- "$2" "$1"; shift 2; done"#;
+const DEVICE: &str = "FLEXOR_DEVICE";
+
+type Outcome = Result<Option<Answer>, CallError>;
+
+pub struct ShellCommands(pub Settings);
+
+#[async_trait]
+impl Driver for ShellCommands {
+    fn settings(&self) -> &Settings {
+        &self.0
+    }
+
+    async fn call(&self, call: Call<'_>) -> Outcome {
+        match call {
+            Call::Probe => self.probe().await,
+            Call::Attach { volume, node } => {
+                self.attach(volume, node, self.variables(Verb::Attach, volume, node)?)
+                    .await
+            }
+            Call::WaitForAttach { volume, .. } => self.confirm_attachment(volume).await,
+            Call::Detach { volume, node } => self.detach(volume, node).await,
+            // `mount` gets the device itself, so Flexor must not format it.
+            Call::MountDevice { .. } => Ok(self
+                .0
+                .program
+                .commands
+                .has(Verb::Mount)
+                .then(Answer::default)),
+            Call::Mount {
+                volume,
+                context,
+                folder,
+            } => self.mount(volume, context, folder).await,
+            Call::Unmount { folder }
+            | Call::Verbatim {
+                arguments: ["unmount", _],
+                folder: Some(folder),
+            } => self.unmount(folder).await,
+            Call::Verbatim {
+                arguments: ["mount", _, json],
+                folder: Some(folder),
+            } => {
+                let (volume, context) = arguments::parse_mount_json(json);
+                self.mount(&volume, &context, folder).await
+            }
+            Call::ExpandVolume { volume, sizes, .. } => self.expand(volume, sizes.new).await,
+            Call::IsAttached { .. }
+            | Call::UnmountDevice { .. }
+            | Call::ExpandFilesystem { .. }
+            | Call::Verbatim { .. } => Ok(None),
+        }
+    }
+}
+
+impl ShellCommands {
+    async fn probe(&self) -> Outcome {
+        let commands = &self.0.program.commands;
+        let pairs = commands
+            .0
+            .iter()
+            .flat_map(|(verb, text)| [verb.as_str(), text]);
+        let arguments: Vec<&str> = ["-e", "-c", SYNTAX_SCRIPT, "sh"]
+            .into_iter()
+            .chain(pairs)
+            .collect();
+        self.execute(
+            Execution::command(SYNTAX_CHECK, &arguments, &self.0),
+            &self.0.redactor,
+        )
+        .await?;
+        self.run(Verb::Probe, variables::of_node(&self.0.node), None)
+            .await?;
+        let attach = commands.has(Verb::Attach);
+        let capabilities = Capabilities {
+            attach,
+            requires_fs_resize: attach,
+            supports_metrics: true,
+            ..Capabilities::default()
+        };
+        Ok(Some(Answer {
+            capabilities,
+            ..Answer::default()
+        }))
+    }
+
+    /// Returns the device of the volume's attachment. `attach` runs again if that is from another boot,
+    /// or if its path now leads to another disk, as after a disk was unplugged or multipath took it.
+    async fn confirm_attachment(&self, volume: &VolumeSpec) -> Outcome {
+        let node = &self.0.node;
+        let mut variables = match self.attachment(Verb::Attach, volume, node)? {
+            Some(Variables { variables, disks }) => {
+                let answer = self.answer_with(variables.get(DEVICE).map_or("", String::as_str));
+                if disks.is_empty() || disks == disks_at(&answer.device) {
+                    return Ok(Some(answer));
+                }
+                variables
+            }
+            None => self.variables(Verb::Attach, volume, node)?,
+        };
+        // The volume has been attached here, so a driver must not make new storage in place of its data.
+        variables::set(&mut variables, "LAST_NODE", node);
+        variables::set(&mut variables, "DEVICE", "");
+        self.attach(volume, node, variables).await
+    }
+
+    async fn attach(&self, volume: &VolumeSpec, node: &str, mut variables: Map) -> Outcome {
+        let Some((_, written)) = self.run(Verb::Attach, variables.clone(), None).await? else {
+            return Ok(None);
+        };
+        let refuse = |message| self.error(Verb::Attach, Fault::Refused(message));
+        let pairs =
+            output::parse(&written).map_err(|error| refuse(format!("$FLEXOR_OUTPUT {error}")))?;
+        let device = pairs.get("device").map_or("", |device| device.trim());
+        if !device.starts_with('/') && !self.0.program.commands.has(Verb::Mount) {
+            return Err(refuse(
+                "it gave no device: have it write a line such as device=/dev/sdb to \"$FLEXOR_OUTPUT\"".to_owned(),
+            ));
+        }
+        variables.insert(DEVICE.to_owned(), device.to_owned());
+        let answer = self.answer_with(device);
+        let record = Variables {
+            variables,
+            disks: disks_at(&answer.device),
+        };
+        record
+            .save(&self.attachment_file(volume, node))
+            .map_err(self.host_error(Verb::Attach))?;
+        Ok(Some(answer))
+    }
+
+    async fn detach(&self, volume: &VolumeSpec, node: &str) -> Outcome {
+        let record = self.attachment_file(volume, node);
+        // With no record, FLEXOR_DEVICE stays empty. A name from another boot or another node may
+        // belong to another disk here.
+        let variables = match self.attachment(Verb::Detach, volume, node)? {
+            Some(attached) => attached.variables,
+            None => self.variables(Verb::Detach, volume, node)?,
+        };
+        let outcome = self.run(Verb::Detach, variables, None).await?;
+        files::remove_file(&record).map_err(self.host_error(Verb::Detach))?;
+        Ok(outcome.map(|(answer, _)| answer))
+    }
+
+    async fn mount(&self, volume: &VolumeSpec, context: &MountContext, folder: &Path) -> Outcome {
+        let commands = &self.0.program.commands;
+        if !commands.has(Verb::Mount) && !commands.has(Verb::Unmount) {
+            return Ok(None);
+        }
+        let mut variables = self.variables(Verb::Mount, volume, &self.0.node)?;
+        variables::add_pod(&mut variables, context);
+        let (files, record) = (
+            MountFiles::of(&self.0.layout, folder),
+            Variables {
+                variables,
+                disks: vec![],
+            },
+        );
+        let prepare = || {
+            files.create_folders()?;
+            files.write_secrets(&context.secrets.0)?;
+            if commands.has(Verb::Unmount) {
+                record.save(&files.variables())
+            } else {
+                Ok(())
+            }
+        };
+        blocking(prepare).map_err(self.host_error(Verb::Mount))?;
+        let outcome = self
+            .run(Verb::Mount, record.variables, Some(folder))
+            .await?;
+        blocking(|| files.record_daemon()).map_err(self.host_error(Verb::Mount))?;
+        Ok(outcome.map(|(answer, _)| answer))
+    }
+
+    async fn unmount(&self, folder: &Path) -> Outcome {
+        let files = MountFiles::of(&self.0.layout, folder);
+        // With no variables, `mount` never ran. The command could then only guess its volume.
+        let Some(Variables { variables, .. }) =
+            Variables::load(&files.variables()).map_err(self.host_error(Verb::Unmount))?
+        else {
+            return Ok(None);
+        };
+        files
+            .keep_state(true)
+            .map_err(self.host_error(Verb::Unmount))?;
+        let outcome = self.run(Verb::Unmount, variables, Some(folder)).await?;
+        files
+            .keep_state(false)
+            .map_err(self.host_error(Verb::Unmount))?;
+        Ok(outcome.map(|(answer, _)| answer))
+    }
+
+    async fn expand(&self, volume: &VolumeSpec, bytes: i64) -> Outcome {
+        let commands = &self.0.program.commands;
+        if !commands.has(Verb::Expand) && !commands.has(Verb::Attach) {
+            let message = "the driver has no expand command, so its volumes cannot grow: add one to its FlexDriver, or \
+                           lower the claim's request";
+            return Err(self.error(Verb::Expand, Fault::Refused(message.to_owned())));
+        }
+        let mut variables = self.variables(Verb::Expand, volume, &self.0.node)?;
+        variables::set(&mut variables, "SIZE", bytes);
+        Ok(self
+            .run(Verb::Expand, variables, None)
+            .await?
+            .map(|(answer, _)| answer))
+    }
+
+    fn variables(&self, verb: Verb, volume: &VolumeSpec, node: &str) -> Result<Map, CallError> {
+        let mut variables = variables::of_volume(volume, self.0.inputs.as_ref(), node)
+            .map_err(|fault| self.error(verb, fault))?;
+        if matches!(verb, Verb::Mount | Verb::Expand) {
+            let attached = self.attachment(verb, volume, node)?;
+            variables
+                .extend(attached.and_then(|mut attached| attached.variables.remove_entry(DEVICE)));
+        }
+        Ok(variables)
+    }
+
+    fn attachment_file(&self, volume: &VolumeSpec, node: &str) -> PathBuf {
+        let name = self
+            .0
+            .inputs
+            .as_ref()
+            .map_or(&volume.name, |inputs| &inputs.volume);
+        self.0.layout.attachment_file(&self.0.name, name, node)
+    }
+
+    /// What `attach` was told and gave, if it has run here in this boot.
+    fn attachment(
+        &self,
+        verb: Verb,
+        volume: &VolumeSpec,
+        node: &str,
+    ) -> Result<Option<Variables>, CallError> {
+        Variables::load(&self.attachment_file(volume, node)).map_err(self.host_error(verb))
+    }
+
+    /// A command in a root may name an image file as it sees it, but Flexor works with the host's paths.
+    fn answer_with(&self, device: &str) -> Answer {
+        let on_host = device.strip_prefix(self.0.program.runner.host_prefix());
+        let device = on_host
+            .filter(|path| path.starts_with('/'))
+            .unwrap_or(device);
+        Answer {
+            device: device.to_owned(),
+            ..Answer::default()
+        }
+    }
+
+    /// Runs the verb's command, if there is one. `folder` is the mount that it is about. Also returns
+    /// what the command wrote to `FLEXOR_OUTPUT`.
+    async fn run(
+        &self,
+        verb: Verb,
+        mut variables: Map,
+        folder: Option<&Path>,
+    ) -> Result<Option<(Answer, Vec<u8>)>, CallError> {
+        let Settings {
+            layout, program, ..
+        } = &self.0;
+        let Some(text) = program.commands.get(verb) else {
+            return Ok(None);
+        };
+        let scratch = layout.call_folder(&self.0.lock);
+        let (output, no_secrets) = (scratch.join("output"), scratch.join("secrets"));
+        let mount = folder.map(|folder| (folder, MountFiles::of(layout, folder)));
+        let redactor = self.redactor(mount.as_ref().map(|(_, files)| files));
+        let prepare = || {
+            files::create_folders(&no_secrets, 0o700)?;
+            files::write_new(&output, &b""[..], 0o600)?;
+            mount
+                .iter()
+                .try_for_each(|(_, files)| files.create_folders())
+        };
+        prepare().map_err(self.host_error(verb))?;
+        let mut folders = vec![scratch.clone()];
+        variables::set(&mut variables, "HOST", program.runner.host_prefix());
+        variables::set(&mut variables, "OUTPUT", output.display());
+        variables::set(&mut variables, "SECRETS", no_secrets.display());
+        if let Some((folder, files)) = &mount {
+            variables::set(&mut variables, "DIR", folder.display());
+            variables::set(&mut variables, "STATE", files.state().display());
+            variables::set(&mut variables, "SECRETS", files.secrets().display());
+            folders.extend(
+                files
+                    .folders()
+                    .into_iter()
+                    .chain(folder.parent().map(Path::to_owned)),
+            );
+        }
+        let arguments = ["-eu", "-c", "--", text, verb.name()];
+        let execution = Execution {
+            variables,
+            folders,
+            mounts_on: folder.filter(|_| verb == Verb::Mount),
+            ..Execution::command(verb.name(), &arguments, &self.0)
+        };
+        let answer = self.execute(execution, &redactor).await;
+        let written = Content::File(output)
+            .start(output::MAX_BYTES as u64 + 1)
+            .unwrap_or_default();
+        // A call from before the agent's restart may still be using the folder.
+        if !answer
+            .as_ref()
+            .is_err_and(|error| matches!(error.fault, Fault::Overlapped))
+        {
+            let _ = files::remove_foreign_tree(&scratch);
+        }
+        Ok(answer?.map(|answer| (answer, written)))
+    }
+
+    async fn execute(&self, execution: Execution<'_>, redactor: &Redactor) -> Outcome {
+        let timeout = execution.timeout;
+        execution
+            .run(&self.0, |outcome| {
+                let output =
+                    Some(redactor.tail(&outcome.stdout)).filter(|output| !output.is_empty());
+                let shown = output.clone().unwrap_or_else(|| "(none)".to_owned());
+                let end = describe_end(outcome, timeout, &shown)?;
+                match output {
+                    _ if outcome.end == End::Exited(0) => Ok(Some(Answer {
+                        output: shown,
+                        ..Answer::default()
+                    })),
+                    Some(output) => Err(Fault::Refused(format!("{output} ({end})"))),
+                    None => Err(Fault::Refused(format!("{end}, and no output"))),
+                }
+            })
+            .await
+    }
+
+    /// After a restart the agent does not know the secrets, but a mount still has them in its files.
+    fn redactor(&self, mount: Option<&MountFiles>) -> Redactor {
+        let (commands, mut redactor) = (&self.0.program.commands, Redactor::default());
+        match mount.and_then(MountFiles::read_secrets) {
+            _ if !self.0.redactor.withholds_all() => return self.0.redactor.clone(),
+            Some(secrets) if !secrets.is_empty() => redactor.learn(&secrets),
+            _ if commands.has(Verb::Mount) || commands.has(Verb::Unmount) => {
+                return self.0.redactor.clone();
+            }
+            // No command of this driver is ever given a secret.
+            _ => {}
+        }
+        redactor
+    }
+
+    fn error(&self, verb: Verb, fault: Fault) -> CallError {
+        CallError {
+            driver: self.0.name.clone(),
+            call: verb.name().to_owned(),
+            fault,
+        }
+    }
+
+    fn host_error(&self, verb: Verb) -> impl Fn(HostError) -> CallError {
+        move |error| {
+            self.error(
+                verb,
+                Fault::NotStarted {
+                    errno: None,
+                    message: error.to_string(),
+                },
+            )
+        }
+    }
+}
+
+/// An image file is not looked at, because its filesystem may have stalled.
+fn disks_at(device: &str) -> Vec<BlockDevice> {
+    let disk = device
+        .starts_with("/dev/")
+        .then(|| BlockDevice::at(device.as_ref()))
+        .flatten();
+    disk.map_or(vec![], |disk| disk.topmost_devices())
+}
