@@ -54,10 +54,15 @@ fn parse(text: &str) -> Option<u128> {
             .unwrap_or(text.len()),
     );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    // The digits are kept one by one, the lowest first, because there may be more than any integer holds.
+    let digits = whole.chars().chain(fraction.chars()).rev();
+    let mut digits: Vec<u32> = digits
+        .map(|digit| digit.to_digit(10))
+        .collect::<Option<_>>()?;
+    digits.first()?;
     let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix);
-    let (twos, tens) = if let Some(index) = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
-        (10 * (index + 1), 0)
+    let (kibis, tens) = if let Some(index) = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
+        (index + 1, 0)
     } else if let Some(index) = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
         (0, 3 * index as i64 - 9)
     } else {
@@ -67,13 +72,26 @@ fn parse(text: &str) -> Option<u128> {
         )
     };
     let tens = tens + 3 - fraction.len() as i64;
-    let scale = 10_u128.saturating_pow(tens.unsigned_abs().min(64) as u32);
-    let value = digits.saturating_mul(1 << twos);
-    Some(if tens < 0 {
-        value.div_ceil(scale)
-    } else {
-        value.saturating_mul(scale)
-    })
+    (0..kibis).for_each(|_| multiply(&mut digits, 1024));
+    let dropped = usize::try_from(-tens).unwrap_or(0).min(digits.len());
+    let (below_one, kept) = digits.split_at(dropped);
+    let value = (kept.iter().rev()).fold(0_u128, |sum, digit| {
+        sum.saturating_mul(10).saturating_add((*digit).into())
+    });
+    let value = value.saturating_mul(10_u128.saturating_pow(tens.clamp(0, 64) as u32));
+    Some(value.saturating_add(below_one.iter().any(|digit| *digit > 0).into()))
+}
+
+fn multiply(digits: &mut Vec<u32>, factor: u32) {
+    let mut carry = 0;
+    for digit in digits.iter_mut() {
+        let product = *digit * factor + carry;
+        (*digit, carry) = (product % 10, product / 10);
+    }
+    while carry > 0 {
+        digits.push(carry % 10);
+        carry /= 10;
+    }
 }
 
 #[cfg(test)]
@@ -94,6 +112,12 @@ mod tests {
             ("1E-2", 10, 1),
             ("1E", i64::MAX, 1_000_000_000_000_000_000),
             ("0", 0, 0),
+            (
+                ".666666666666666666666666666666666665Gi",
+                715_827_882_667,
+                715_827_883,
+            ),
+            ("1.0000000000000000000000000000000000000000000001", 1001, 2),
         ] {
             let amount: Amount = text.parse().unwrap();
             assert_eq!((amount.millis(), amount.units()), (millis, units), "{text}");
