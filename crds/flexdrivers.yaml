@@ -54,7 +54,7 @@ spec:
                   maxLength: 32768
                   minLength: 1
                   type: string
-                description: "The driver as shell text, by verb: probe, mount, unmount, attach, detach and expand. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source."
+                description: "The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone and delete. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source. Beside a source, only provision, clone and delete are allowed."
                 maxProperties: 16
                 type: object
               deletionPolicy:
@@ -601,6 +601,17 @@ spec:
                 maximum: 3600.0
                 minimum: 1.0
                 type: integer
+              topologyKey:
+                description: "A node label, such as kubernetes.io/hostname. A provisioned volume is usable only where that label has the value that it had on the node that made the volume. Absent: on every node."
+                maxLength: 317
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    write the key of one node label, such as kubernetes.io/hostname or
+                    topology.kubernetes.io/zone
+                  rule: >-
+                    self.matches('^(([a-z0-9]([-.a-z0-9]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')
               verifyMount:
                 default: true
                 description: >-
@@ -615,8 +626,8 @@ spec:
               rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
             - message: "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a source, with existingFile: Replace"
               rule: "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised' && !has(self.root)"
-            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand"
-              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\"])"
+            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete"
+              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\"])"
             - message: "commands.detach would never run without commands.attach: add attach, or use unmount"
               rule: "!(has(self.commands) && 'detach' in self.commands) || (has(self.commands) && 'attach' in self.commands)"
             - message: >-
@@ -627,8 +638,12 @@ spec:
                 || has(self.source.image) || has(self.source.preinstalled)) ||
                 (has(self.commands) && 'mount' in self.commands) || (has(self.commands) && 'attach' in
                 self.commands)
-            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: remove one of the two"
-              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || size(self.commands) == 0"
+            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: keep only provision, clone, delete, or remove the source"
+              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || self.commands.all(verb, verb in [\"provision\", \"clone\", \"delete\"])"
+            - message: "commands.provision needs commands.delete, which also cleans up after a failed provision: add it"
+              rule: "!(has(self.commands) && 'provision' in self.commands) || (has(self.commands) && 'delete' in self.commands)"
+            - message: "commands.clone would have nothing to copy without commands.provision: add it"
+              rule: "!(has(self.commands) && 'clone' in self.commands) || (has(self.commands) && 'provision' in self.commands)"
             - message: "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove kubeletPlugin, and use the driver through flex.flexor.dev"
               rule: "!(has(self.commands) && 'attach' in self.commands) || self.kubeletPlugin != 'Supervised'"
             - message: "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without Flexor: use Delete"
@@ -644,8 +659,17 @@ spec:
                   attach:
                     description: Volumes are attached to the node before they are mounted.
                     type: boolean
+                  clone:
+                    description: The driver makes the storage of a claim as a copy of another's.
+                    type: boolean
+                  delete:
+                    description: The driver removes the storage that it has made.
+                    type: boolean
                   fsGroup:
                     description: A pod's fsGroup is applied to the volume's files.
+                    type: boolean
+                  provision:
+                    description: The driver makes the storage of claims.
                     type: boolean
                   requiresFSResize:
                     description: A grown volume needs its filesystem grown on the node.

@@ -175,6 +175,99 @@ spec:
                   - volume
                   type: object
                 type: array
+              tasks:
+                description: Provision, clone and delete commands that the node is to run, each of them once.
+                items:
+                  description: One command for the agent to run.
+                  properties:
+                    action:
+                      description: >-
+                        Provision, Clone or Delete. CheckSecret runs no command, and only reads the
+                        Secret.
+                      enum:
+                      - Provision
+                      - Clone
+                      - Delete
+                      - CheckSecret
+                      type: string
+                    id:
+                      description: Identifies the task in status.
+                      type: string
+                    secret:
+                      description: The provisioner's Secret, which the agent reads itself.
+                      nullable: true
+                      properties:
+                        name:
+                          description: The Secret's name.
+                          type: string
+                        namespace:
+                          description: The Secret's namespace.
+                          type: string
+                      required:
+                      - name
+                      - namespace
+                      type: object
+                    source:
+                      description: For Clone, the PersistentVolume to copy.
+                      nullable: true
+                      type: string
+                    volume:
+                      description: The volume to make or to remove.
+                      properties:
+                        bytes:
+                          description: Its capacity in bytes.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        claim:
+                          description: Its claim's name.
+                          type: string
+                        driver:
+                          description: The driver's name.
+                          type: string
+                        fsType:
+                          description: The filesystem type, which may be empty.
+                          type: string
+                        handle:
+                          description: Its volumeHandle.
+                          type: string
+                        hasSecrets:
+                          description: >-
+                            Whether the driver's mount call is given a Secret, which its output might then
+                            repeat.
+                          type: boolean
+                        mountOptions:
+                          description: Its mountOptions, joined by commas.
+                          type: string
+                        name:
+                          description: The PersistentVolume's name.
+                          type: string
+                        namespace:
+                          description: Its claim's namespace.
+                          nullable: true
+                          type: string
+                        options:
+                          additionalProperties:
+                            type: string
+                          description: The driver's options.
+                          type: object
+                        readOnly:
+                          description: Whether the PersistentVolume allows no writes.
+                          type: boolean
+                      required:
+                      - driver
+                      - fsType
+                      - handle
+                      - hasSecrets
+                      - name
+                      - readOnly
+                      type: object
+                  required:
+                  - action
+                  - id
+                  - volume
+                  type: object
+                type: array
             type: object
           status:
             description: What the node's agent reports.
@@ -261,8 +354,17 @@ spec:
                         attach:
                           description: Volumes are attached to the node before they are mounted.
                           type: boolean
+                        clone:
+                          description: The driver makes the storage of a claim as a copy of another's.
+                          type: boolean
+                        delete:
+                          description: The driver removes the storage that it has made.
+                          type: boolean
                         fsGroup:
                           description: A pod's fsGroup is applied to the volume's files.
+                          type: boolean
+                        provision:
+                          description: The driver makes the storage of claims.
                           type: boolean
                         requiresFSResize:
                           description: A grown volume needs its filesystem grown on the node.
@@ -375,6 +477,32 @@ spec:
               readyDrivers:
                 description: Ready drivers/granted drivers, for display.
                 type: string
+              tasks:
+                description: The outcome of each task that has ended.
+                items:
+                  description: The outcome of a task.
+                  properties:
+                    error:
+                      description: "Why it failed. Absent: it succeeded."
+                      nullable: true
+                      type: string
+                    id:
+                      description: The task's id.
+                      type: string
+                    outputs:
+                      additionalProperties:
+                        type: string
+                      description: What provision or clone wrote to FLEXOR_OUTPUT.
+                      type: object
+                    timedOut:
+                      description: >-
+                        The command did not end in time, so the storage system may still be doing the
+                        work.
+                      type: boolean
+                  required:
+                  - id
+                  type: object
+                type: array
             required:
             - agentVersion
             - driverIsolation

@@ -9,6 +9,7 @@ resources:
 - agent-confinement.yaml
 - agent.yaml
 - controller-rbac.yaml
+- provisioner-rbac.yaml
 - controller.yaml
 images:
 - name: flexor

@@ -24,7 +24,7 @@ spec:
   fsGroupPolicy: None
   volumeLifecycleModes: [Ephemeral]
 ---
-# It provisions nothing. A claim can grow only if it has a class that allows it.
+# The class of static volumes. A claim can grow only if it has a class that allows it.
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:

@@ -376,6 +376,38 @@ fn a_flexdriver_of_commands_is_taken_through_its_verbs() {
 }
 
 #[test]
+fn a_driver_that_provisions_makes_its_volume_twice_and_deletes_it_twice() {
+    let spec = |provision: &str, delete: &str| {
+        let provision = format!(
+            r#"{provision} @HOME@/$FLEXOR_SIZE; echo folder=@HOME@/$FLEXOR_SIZE >"$FLEXOR_OUTPUT""#
+        );
+        let mount = r#"mount --bind "$OPT_folder" "$FLEXOR_DIR""#;
+        serde_json::json!({"driver": "acme/share", "commands": {"provision": provision, "mount": mount, "delete": delete}})
+    };
+    let good = spec("mkdir -p", "rm -rf @HOME@/1073741824");
+    let (code, output) = check_spec(good.clone(), &["--output", "json"]);
+    assert_eq!(
+        (code, &*calls(&output)),
+        (Some(0), "syntax provision provision mount delete delete")
+    );
+    let (code, output) = check_spec(good, &["--output", "json", "--static", "-o", "folder=/usr"]);
+    assert_eq!((code, &*calls(&output)), (Some(0), "syntax mount"));
+    for (spec, cause) in [
+        (
+            spec("mkdir", ":"),
+            "provision fails when its storage exists",
+        ),
+        (
+            spec("mkdir -p", r#"rm -rf "$OPT_folder""#),
+            "delete fails when nothing is there",
+        ),
+    ] {
+        let (code, output) = check_spec(spec, &[]);
+        assert!(code == Some(1) && output.contains(cause), "{output}");
+    }
+}
+
+#[test]
 fn what_only_the_kubelet_fails_on_passes_for_a_driver_that_it_never_runs() {
     let noisy = "#!/bin/sh\necho noise; [ $1 != mount ] || mount -t tmpfs tmpfs $2; [ $1 != unmount ] || umount $2
                  echo '{\"status\": \"Success\", \"capabilities\": {\"attach\": false}}'";

@@ -15,7 +15,7 @@ use kube::{
 
 use crate::{
     harness::{drivers::Driver, *},
-    usage::writes,
+    usage::{leader_usage, stop_controller_manager, writes},
 };
 
 const DRIVERS: usize = 10;
@@ -76,21 +76,6 @@ fn add_node(number: usize, agent: &Value) {
     api::patch("Pod", "flexor-system", &format!("{name}/status"), ready).unwrap();
 }
 
-/// Returns the leading controller's peak resident memory in MiB, and its CPU time in seconds.
-fn leader_usage() -> (f64, f64) {
-    let leader =
-        text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
-    let script = format!(
-        "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={leader} /proc/$pid/environ || \
-         echo $(awk '/VmHWM/ {{ print $2 / 1024 }}' /proc/$pid/status) $(awk '{{ print ($14 + $15) / 100 }}' /proc/$pid/stat); done"
-    );
-    let found = NODES.map(|node| node.run(&script)).concat();
-    found
-        .split_once(' ')
-        .map(|(memory, time)| (memory.parse().unwrap(), time.parse().unwrap()))
-        .unwrap()
-}
-
 fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
     for driver in drivers {
         let is_done = |driver: &Value| {
@@ -108,18 +93,8 @@ fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
 /// Runs the benchmark. The cluster cannot be used for anything else afterwards.
 pub fn run() {
     let case = Case::exclusive("bench");
-    // Stop kube-controller-manager, which would mark the simulated nodes as dead because they have
-    // no kubelet.
-    let manager = lab(&[
-        "run",
-        "pgrep",
-        "--full",
-        &format!(
-            "^kube-controller-manager --kubeconfig={}/",
-            lab_folder().display()
-        ),
-    ]);
-    lab(&["run", "kill", "-STOP", &manager]);
+    // It would mark the simulated nodes as dead, because they have no kubelet.
+    stop_controller_manager();
     std::thread::spawn(|| api::RUNTIME.block_on(simulate_agents()));
     let selector = json!({"nodeSelector": {"matchLabels": {"simulated": "true"}}});
     let drivers: Vec<Driver> = (0..DRIVERS)

@@ -7,6 +7,7 @@
     reason = "a failed step ends the benchmark"
 )]
 
+mod claims;
 mod commands;
 mod edits;
 mod fleet;
@@ -18,17 +19,20 @@ mod socket;
 mod starts;
 mod tenants;
 mod usage;
+mod volumes;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 9] = [
     ("drivers", starts::drivers),
     ("commands", commands::run),
     ("node", node::run),
     ("starts", starts::pods),
     ("socket", socket::run),
     ("tenants", tenants::run),
+    ("claims", claims::run),
     ("fleet", fleet::run),
+    ("volumes", volumes::run),
 ];
 
 fn row(measure: impl Display, result: impl Display) {

@@ -52,6 +52,11 @@ pub fn connections() -> f64 {
 /// Returns the API server's count of writes to the resources that Flexor writes, except Leases,
 /// plus the number of Flexor's events.
 pub fn writes() -> u64 {
+    writes_including(&[])
+}
+
+/// Like [`writes`], and also counts everyone's writes to these resources.
+pub fn writes_including(resources: &[&str]) -> u64 {
     let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
     let has = |line: &str, label: &str, values: &[&str]| {
         values
@@ -63,7 +68,8 @@ pub fn writes() -> u64 {
             line,
             "resource",
             &["flexnodes", "flexdrivers", "controllerrevisions"],
-        ) || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
+        ) || has(line, "resource", resources)
+            || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
         line.starts_with("apiserver_request_total{")
             && is_own
             && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])
@@ -87,4 +93,32 @@ pub fn writes() -> u64 {
             .filter(is_counted)
             .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
             .sum::<u64>()
+}
+
+/// Returns the leading controller's peak resident memory in MiB, and its CPU time in seconds.
+pub fn leader_usage() -> (f64, f64) {
+    let leader = leader();
+    let script = format!(
+        "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={leader} /proc/$pid/environ || \
+         echo $(awk '/VmHWM/ {{ print $2 / 1024 }}' /proc/$pid/status) $(awk '{{ print ($14 + $15) / 100 }}' /proc/$pid/stat); done"
+    );
+    let found = NODES.map(|node| node.run(&script)).concat();
+    found
+        .split_once(' ')
+        .map(|(memory, time)| (memory.parse().unwrap(), time.parse().unwrap()))
+        .unwrap()
+}
+
+/// Stops kube-controller-manager for good.
+pub fn stop_controller_manager() {
+    let pattern = format!(
+        "^kube-controller-manager --kubeconfig={}/",
+        lab_folder().display()
+    );
+    lab(&[
+        "run",
+        "kill",
+        "-STOP",
+        &lab(&["run", "pgrep", "--full", &pattern]),
+    ]);
 }

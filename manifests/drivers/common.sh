@@ -14,3 +14,16 @@ allow_options() { # NAME...
     case " $* " in *" $given "*) ;; *) fail "unknown option '$given': the options are $(echo "$*" | sed 's/ /, /g')" ;; esac
   done
 }
+
+# A copy of a disk is whole only if nothing was written meanwhile. STAMP prints something that each write changes.
+copy_while_unchanged() { # STAMP COPY
+  for _ in 1 2 3; do
+    before=$($1)
+    # A file's time has coarse ticks, so the copy begins in a later one.
+    sleep 0.05
+    $2
+    after=$($1)
+    [ "$after" != "$before" ] || return 0
+  done
+  fail "$FLEXOR_SOURCE_VOLUME was written to while it was copied: pause its writers, and the copy is made again"
+}

@@ -39,7 +39,11 @@ metadata:
   name: flexor-loop
 spec:
   driver: flexor/loop
+  topologyKey: kubernetes.io/hostname
   commands:
+    provision: flexor-loop provision
+    clone: flexor-loop clone
+    delete: flexor-loop delete
     attach: flexor-loop attach
     detach: flexor-loop detach
     expand: flexor-loop expand
@@ -48,6 +52,8 @@ spec:
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
   requires: [awk, losetup, flock, blkid, mkfs.ext4]
   kubeletPlugin: None
+  # A clone copies the whole image.
+  timeoutSeconds: 600
   inlineVolumes:
     namespaceSelector: {}
     allowedOptions: [size, image]
@@ -65,3 +71,43 @@ spec:
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
   requires: [blkid, mkfs.ext4]
   kubeletPlugin: None
+---
+apiVersion: flexor.dev/v1alpha1
+kind: FlexDriver
+metadata:
+  name: flexor-local
+spec:
+  driver: flexor/local
+  topologyKey: kubernetes.io/hostname
+  commands:
+    provision: flexor-local provision
+    mount: flexor-local mount
+    # A folder has no size of its own, so a larger claim needs no work.
+    expand: "true"
+    delete: flexor-local delete
+  files:
+  - {name: flexor-local, source: {configMap: {name: flexor-driver-scripts, key: local.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [mount]
+  kubeletPlugin: None
+---
+apiVersion: flexor.dev/v1alpha1
+kind: FlexDriver
+metadata:
+  name: flexor-lvm
+spec:
+  driver: flexor/lvm
+  topologyKey: kubernetes.io/hostname
+  commands:
+    provision: flexor-lvm provision
+    clone: flexor-lvm clone
+    attach: flexor-lvm attach
+    expand: flexor-lvm expand
+    delete: flexor-lvm delete
+  files:
+  - {name: flexor-lvm, source: {configMap: {name: flexor-driver-scripts, key: lvm.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [lvm, blkdiscard, blockdev, blkid, mkfs.ext4]
+  kubeletPlugin: None
+  # A thick clone copies the whole volume.
+  timeoutSeconds: 3600

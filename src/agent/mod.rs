@@ -5,6 +5,7 @@ mod kubelet_watch;
 mod operations;
 pub mod services;
 mod status;
+mod tasks;
 
 use std::{os::unix::net::UnixListener, path::PathBuf, sync::Arc};
 

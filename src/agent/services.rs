@@ -6,7 +6,7 @@ use flexor_api::KubeletPaths;
 use kube::Client;
 use tokio::{runtime::Handle, sync::watch};
 
-use super::{operations, status::Reporter};
+use super::{operations, status::Reporter, tasks};
 use crate::{
     cluster::{assignment::Assignment, events::Events, pod_store::PodStore},
     csi,
@@ -91,6 +91,7 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
     let assignment = Assignment::start(client.clone(), &node);
     let reports = watch::Sender::new(Default::default());
     let results = watch::Sender::new(Default::default());
+    let task_results = watch::Sender::new(Default::default());
     let reporter = Reporter {
         client: client.clone(),
         paths: environment.kubelet_paths,
@@ -98,12 +99,18 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         assignment: assignment.clone(),
         reports: reports.subscribe(),
         results: results.subscribe(),
+        task_results: task_results.subscribe(),
         registrations,
         pods: pods.clone(),
         volumes: volumes.clone(),
     };
     if plugins.contains(&Plugin::Flex) {
         tokio::spawn(listen_to_reports(volumes.clone()));
+        flex_worker.spawn(tasks::run(
+            assignment.clone(),
+            volumes.clone(),
+            task_results,
+        ));
         flex_worker.spawn(operations::run(assignment.clone(), volumes, results));
         let cx = installer::Context {
             namespace: environment.namespace,

@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
-use super::operations::Results;
+use super::{operations::Results, tasks};
 use crate::{
     cluster::{
         assignment::Assignment,
@@ -40,6 +40,7 @@ pub struct Reporter {
     pub assignment: watch::Receiver<Assignment>,
     pub reports: watch::Receiver<ProgressByDriver>,
     pub results: watch::Receiver<Results>,
+    pub task_results: watch::Receiver<tasks::Results>,
     pub registrations: Registrations,
     pub pods: PodStore,
     pub volumes: Arc<Volumes>,
@@ -104,6 +105,7 @@ impl Reporter {
             Ok(()) = self.assignment.changed() => {}
             Ok(()) = self.reports.changed() => {}
             Ok(()) = self.results.changed() => {}
+            Ok(()) = self.task_results.changed() => {}
             () = self.pods.changed() => {}
             _ = futures::future::select_all(registrations.chain([std::future::pending().boxed()])) => {}
             () = sleep_until(moment.map(Into::into)) => {}
@@ -118,6 +120,10 @@ impl Reporter {
             node.spec.operations.iter().filter_map(|operation| {
                 results.get(&operation.id).or(node.result_of(&operation.id))
             });
+        // The controller may have acted on a result, so one that has been written never changes.
+        let task_results = self.task_results.borrow();
+        let tasks = (node.spec.tasks.iter())
+            .filter_map(|task| node.result_of_task(&task.id).or(task_results.get(&task.id)));
         let is_ready = |name: &str| {
             drivers
                 .iter()
@@ -167,6 +173,7 @@ impl Reporter {
             driver_isolation: format!("{:?}", self.isolation),
             ready_drivers: format!("{ready_drivers}/{}", node.spec.drivers.len()),
             operations: operations.cloned().collect(),
+            tasks: tasks.cloned().collect(),
             claims: Some(
                 node.spec
                     .claims

@@ -1,6 +1,7 @@
 //! Makes the driver calls of one volume's life cycle, and checks the results between the calls.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
@@ -23,7 +24,7 @@ use crate::{
         call::{Call, Sizes},
         driver::{Driver, Settings},
         open,
-        options::MountContext,
+        options::{self, MountContext},
         probe,
         steps::{
             Access, DeviceMount, Filesystem, {self},
@@ -44,6 +45,7 @@ pub struct LifeCycle {
     pub context: MountContext,
     pub assume_blank: bool,
     pub grow: Option<Sizes>,
+    pub provisions: bool,
     pub layout: Layout,
     pub report: Arc<Mutex<Report>>,
 }
@@ -88,7 +90,56 @@ impl LifeCycle {
             ..self.driver.settings().clone()
         });
         lock(&self.report).capabilities = Some(capabilities);
-        if !capabilities.attach {
+        if !self.provisions {
+            return self.use_volume().await;
+        }
+        let given = self.volume.clone();
+        if let Some(outputs) = self.provision().await {
+            for key in options::add_outputs(&mut self.volume.options, &outputs) {
+                lock(&self.report).note(format!(
+                    "the output {key:?} is reserved or would replace an option, and is left out"
+                ));
+            }
+            self.use_volume().await;
+        }
+        self.delete(&given).await;
+    }
+
+    /// Runs `provision` twice, as after a crash, and returns its outputs.
+    async fn provision(&self) -> Option<BTreeMap<String, String>> {
+        let call = Call::Provision {
+            volume: &self.volume,
+            source: None,
+            secrets: &self.context.secrets,
+        };
+        let first = self.ok_or_report(self.driver.call(call).await)??.options;
+        match self.driver.call(call).await {
+            Ok(Some(again)) if again.options == first => {}
+            Ok(_) => lock(&self.report).fault("provision gives other outputs when it runs again, as after a crash: the volume would get those"),
+            Err(_) => lock(&self.report).fault("provision fails when its storage exists, as after a crash: the claim would have to start again"),
+        }
+        Some(first)
+    }
+
+    /// `given` is the volume without the outputs of `provision`.
+    async fn delete(&self, given: &VolumeSpec) {
+        if !mountinfo::under(&self.layout.state).is_ok_and(|mounts| mounts.is_empty()) {
+            return lock(&self.report)
+                .note("the volume is still mounted, so its storage is not deleted");
+        }
+        let delete = |volume| {
+            self.driver.call(Call::Delete {
+                volume,
+                secrets: &self.context.secrets,
+            })
+        };
+        if self.ok_or_report(delete(&self.volume).await).is_some() && delete(given).await.is_err() {
+            lock(&self.report).fault("delete fails when nothing is there and it has no outputs, as after a failed provision: the claim would stay Pending");
+        }
+    }
+
+    async fn use_volume(&self) {
+        if !self.driver.settings().capabilities.attach {
             return self.mount_and_unmount(None).await;
         }
         let node = self.driver.settings().node.clone();

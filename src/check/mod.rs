@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Context;
-use flexor_api::{Commands, DriverName};
+use flexor_api::{Commands, DriverName, Verb};
 
 pub use self::manifest::Manifest;
 use self::{life_cycle::LifeCycle, report::Report};
@@ -35,6 +35,7 @@ use crate::{
 };
 
 const VOLUME_NAME: &str = "flexor-check";
+const PROVISIONED_BYTES: i64 = 1 << 30;
 
 pub enum Subject {
     Executable(PathBuf),
@@ -59,6 +60,8 @@ pub struct Check {
     pub read_only: bool,
     pub verify_mount: bool,
     pub grow: Option<Sizes>,
+    /// The storage exists already, so `provision` and `delete` do not run.
+    pub is_static: bool,
     pub timeout: Duration,
     pub is_text: bool,
 }
@@ -121,9 +124,10 @@ impl Check {
             .nodename()
             .to_string_lossy()
             .into_owned();
+        let provisions = !self.is_static && program.commands.has(Verb::Provision);
         let inputs = CommandInputs {
             volume: VOLUME_NAME.to_owned(),
-            bytes: self.grow.map(|sizes| sizes.old),
+            bytes: (self.grow.map(|sizes| sizes.old)).or(provisions.then_some(PROVISIONED_BYTES)),
             ..CommandInputs::default()
         };
         let settings = Settings {
@@ -168,6 +172,7 @@ impl Check {
             },
             assume_blank: self.assume_blank,
             grow: self.grow,
+            provisions,
             layout: layout.clone(),
             report,
         })

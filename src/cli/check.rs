@@ -64,6 +64,9 @@ pub struct Arguments {
     /// Also grow the mounted volume from one size to another, such as 1Gi:2Gi
     #[arg(long, value_name = "OLD:NEW", value_parser = sizes)]
     grow: Option<Sizes>,
+    /// Use storage that exists. Without this, a driver that can provision makes a volume of 1Gi, or of --grow's first size, and deletes it
+    #[arg(long = "static")]
+    is_static: bool,
     /// How long each call may run [default: the FlexDriver's timeoutSeconds, else 90]
     #[arg(long, visible_alias = "timeout", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     timeout_seconds: Option<u32>,
@@ -195,6 +198,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         read_only: arguments.read_only,
         verify_mount: !arguments.no_verify_mount && spec.is_none_or(|spec| spec.verify_mount),
         grow: arguments.grow,
+        is_static: arguments.is_static,
         timeout: Duration::from_secs(timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
         is_text: arguments.output == Format::Text,
     };

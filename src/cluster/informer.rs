@@ -6,11 +6,8 @@ use std::collections::BTreeMap;
 use kube::{Api, Resource, runtime::watcher};
 use tokio::sync::Semaphore;
 
-pub use super::list_watch::Watchable;
-use super::{
-    ApiError,
-    list_watch::{Event, Watch},
-};
+use super::ApiError;
+pub use super::list_watch::{Event, Watch, Watchable};
 
 pub enum Change<K> {
     /// The complete set of objects, from a successful list.

@@ -1,12 +1,12 @@
 //! This file defines the reconcilers' `Context`, which has a store for each kind that the
 //! controller watches, and the `Snapshot` of those stores that one pass reads.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::OnceLock};
 
 use flexor_api::{FlexDriver, FlexNode, REVISION_OWNER_LABEL};
 use k8s_openapi::api::{
     core::v1::{ConfigMap, PersistentVolumeClaim},
-    storage::v1::VolumeAttachment,
+    storage::v1::{StorageClass, VolumeAttachment},
 };
 use kube::{Api, Client};
 use tokio::sync::watch;
@@ -23,11 +23,13 @@ pub struct Context {
     pub nodes: Store<Node>,
     agents: Store<AgentPod>,
     root_pods: Store<RootPod>,
-    config_maps: Store<ConfigMap>,
+    pub config_maps: Store<ConfigMap>,
     pub revisions: Store<StoredRevision>,
     pub attachments: Store<VolumeAttachment>,
     pub volumes: Store<Volume>,
     pub claims: Store<PersistentVolumeClaim>,
+    classes: OnceLock<Store<StorageClass>>,
+    changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -76,8 +78,20 @@ impl Context {
             attachments: Store::start(Api::all(client()), all(), &changes),
             volumes: Store::start(Api::all(client()), all(), &changes),
             claims: Store::start(Api::all(client()), all(), &changes),
+            classes: OnceLock::new(),
+            changes,
         };
         (context, receiver)
+    }
+
+    /// Returns `None` until the classes can be read. Their watch starts at the first call, because the
+    /// manifests of the first release give no right to it.
+    pub fn classes(&self) -> Option<Objects<StorageClass>> {
+        let api = || Api::all(self.volumes.api.clone().into_client());
+        (self
+            .classes
+            .get_or_init(|| Store::start(api(), all(), &self.changes)))
+        .snapshot()
     }
 
     /// Returns `None` unless every watch is healthy, because objects that are missing from a

@@ -1,10 +1,11 @@
-//! The controller grants drivers to nodes and reports their status. It is also the CSI attacher and
-//! resizer.
+//! The controller grants drivers to nodes and reports their status. It is also the CSI provisioner,
+//! attacher and resizer.
 
 mod context;
 mod fleet;
 mod metrics;
 mod objects;
+mod provisioning;
 mod reconcile;
 mod settings;
 mod storage;
@@ -81,10 +82,13 @@ async fn lead_once(
     let (context, changes) = Context::start(client, &settings.namespace);
     let fleet = fleet::Fleet::new(client.clone(), settings, &context, events.clone());
     let storage = storage::Storage::new(client.clone(), &context, events.clone());
+    let provisioner =
+        provisioning::Provisioner::new(client.clone(), settings, &context, events.clone());
     tokio::select! {
         lost = lease.changed() => lost.map(drop),
         () = run_reconciler(fleet, &context, changes.clone()) => Ok(()),
         () = run_reconciler(storage, &context, changes.clone()) => Ok(()),
+        () = run_reconciler(provisioner, &context, changes.clone()) => Ok(()),
         () = export(leader_metrics, &context, changes) => Ok(()),
     }
 }

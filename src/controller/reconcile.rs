@@ -17,6 +17,8 @@ use crate::{
 pub trait Reconciler {
     /// The reconciler's name in spans and metrics.
     const NAME: &'static str;
+    /// The shortest delay between two passes.
+    const MIN_DELAY: Duration = Duration::from_millis(10);
 
     async fn reconcile(&mut self, snapshot: &Snapshot, pass: &mut Pass);
 }
@@ -83,7 +85,7 @@ pub async fn run_reconciler<R: Reconciler>(
         tokio::time::sleep(
             began
                 .elapsed()
-                .clamp(Duration::from_millis(10), Duration::from_millis(250)),
+                .clamp(R::MIN_DELAY, Duration::from_millis(250)),
         )
         .await;
         tokio::select! {

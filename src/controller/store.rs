@@ -7,7 +7,7 @@ use std::{
 };
 
 use kube::{
-    Api,
+    Api, Resource, ResourceExt,
     api::{Patch, PatchParams},
     runtime::watcher,
 };
@@ -18,9 +18,7 @@ use tokio::sync::watch;
 use crate::{
     cluster::{
         ApiError, call,
-        informer::{
-            Change, Watchable, {self},
-        },
+        informer::{Event, Watch, Watchable},
         {self},
     },
     support::{Task, lock},
@@ -65,27 +63,41 @@ impl<K: Stored> Store<K> {
             changes.clone(),
             api.resource_url().to_owned(),
         );
-        let watch = Task::spawn(informer::run(api.clone(), config, move |change| {
+        let watch = Watch {
+            api: api.clone(),
+            config,
+            list_permits: None,
+        };
+        let mut listed = Objects::new();
+        let watch = Task::spawn(watch.run(move |event| {
             let State {
                 objects,
                 is_current,
             } = &mut *lock(&shared);
-            let has_changed = match change {
-                Change::Listed(all) => {
-                    let kept = all.into_iter().filter_map(|mut object| {
-                        object.trim().then(|| (object.key(), Arc::new(object)))
-                    });
-                    (*objects, *is_current) = (kept.collect(), true);
+            let has_changed = match event {
+                Event::ListBegan => return listed.clear(),
+                // Each object is trimmed as it arrives, and shared with the last list if it has not changed.
+                // A large cluster's list would otherwise take several times the memory of the store.
+                Event::Found(mut object) => {
+                    if object.trim() {
+                        let key = object.key();
+                        let same = objects.get(&key).filter(|old| ***old == object).cloned();
+                        listed.insert(key, same.unwrap_or_else(|| Arc::new(object)));
+                    }
+                    return;
+                }
+                Event::ListEnded => {
+                    (*objects, *is_current) = (std::mem::take(&mut listed), true);
                     true
                 }
-                Change::Applied(object) => put(objects, object),
-                Change::Deleted(object) => objects.remove(&object.key()).is_some(),
+                Event::Applied(object) => put(objects, object),
+                Event::Deleted(object) => objects.remove(&object.key()).is_some(),
                 // The cache may now be stale, so no decision may be based on it.
-                Change::Failed(error) => {
+                Event::Failed(error) => {
                     tracing::warn!(%error, url, "a watch failed");
                     std::mem::replace(is_current, false)
                 }
-                Change::Resumed => !std::mem::replace(is_current, true),
+                Event::Resumed => !std::mem::replace(is_current, true),
             };
             if has_changed {
                 changes.send_replace(());
@@ -149,18 +161,25 @@ impl<K: Stored> Store<K> {
         is_wanted: bool,
         mut metadata: Value,
     ) -> Result<(), ApiError> {
-        let others = object
-            .meta()
-            .finalizers
-            .iter()
-            .flatten()
-            .map(String::as_str)
-            .filter(|own| *own != finalizer);
-        metadata["finalizers"] = others.chain(is_wanted.then_some(finalizer)).collect();
+        metadata["finalizers"] = finalizers_with(object, finalizer, is_wanted);
         metadata["resourceVersion"] = object.meta().resource_version.clone().into();
         self.merge(&object.key(), serde_json::json!({"metadata": metadata}))
             .await
     }
+}
+
+pub fn has_finalizer(object: &impl Resource, finalizer: &str) -> bool {
+    object.finalizers().iter().any(|own| own == finalizer)
+}
+
+/// Returns the object's finalizers, with this one added or removed.
+pub fn finalizers_with(object: &impl Resource, finalizer: &str, is_wanted: bool) -> Value {
+    let others = object
+        .finalizers()
+        .iter()
+        .map(String::as_str)
+        .filter(|own| *own != finalizer);
+    others.chain(is_wanted.then_some(finalizer)).collect()
 }
 
 /// Stores an object. Returns whether the update is one that a reconcile pass could act on.

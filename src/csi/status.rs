@@ -41,6 +41,9 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::AttachedForReaders
         | VolumeError::NotAttached
         | VolumeError::UnknownAction
+        | VolumeError::NoCommand(_)
+        | VolumeError::Withdrawn
+        | VolumeError::ProvisionerSecret { .. }
         | VolumeError::Selection(_) => Code::FailedPrecondition,
         VolumeError::SecretOverBudget(_) => Code::ResourceExhausted,
         VolumeError::StillRunning => Code::Aborted,

@@ -1,11 +1,14 @@
 //! Defines the calls that a driver can receive, and their results. None of this depends on the
 //! protocol.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use flexor_api::{Capabilities, DriverName};
 
-use super::{concurrency::MAX_CONCURRENT_CALLS, options::MountContext};
+use super::{
+    concurrency::MAX_CONCURRENT_CALLS,
+    options::{MountContext, Secrets},
+};
 use crate::state::volume::VolumeSpec;
 
 /// One verb of a volume's life cycle, with what the driver has to know for it.
@@ -56,6 +59,16 @@ pub enum Call<'a> {
         folder: &'a Path,
         sizes: Sizes,
     },
+    /// Makes a claim's storage. With a `source`, that is a copy of the volume with this name.
+    Provision {
+        volume: &'a VolumeSpec,
+        source: Option<&'a str>,
+        secrets: &'a Secrets,
+    },
+    Delete {
+        volume: &'a VolumeSpec,
+        secrets: &'a Secrets,
+    },
     /// A call from the kubelet, which a shim passes on unchanged. `folder` is the canonical
     /// path of the folder that it mounts on or unmounts.
     Verbatim {
@@ -99,6 +112,8 @@ pub struct Answer {
     /// The redacted end of the output. It is shown if the driver reported success but did not do
     /// the work.
     pub output: String,
+    /// The options that [`Call::Provision`] adds to the volume.
+    pub options: BTreeMap<String, String>,
 }
 
 /// The error of a failed call. All of its text has been redacted.

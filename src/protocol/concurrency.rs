@@ -32,7 +32,7 @@ pub async fn take(
     namespace: &str,
     call: &str,
 ) -> Option<OwnedSemaphorePermit> {
-    let is_teardown = matches!(call, "unmount" | "unmountdevice" | "detach");
+    let is_teardown = matches!(call, "unmount" | "unmountdevice" | "detach" | "delete");
     let queue = {
         let mut queues = lock(&QUEUES);
         queues.retain(|_, queue| queue.strong_count() > 0);

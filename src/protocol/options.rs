@@ -1,6 +1,9 @@
 //! Parses and checks what a volume's author passes to the driver: attributes, options and secrets.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use flexor_api::{DRIVER_ATTRIBUTE, DriverName, InvalidDriverName, is_reserved};
 
@@ -8,6 +11,12 @@ use crate::cluster::pod::PodId;
 
 /// This attribute says that a device with no signature is blank, whatever bytes it contains.
 pub const ASSUME_BLANK: &str = "flexor.dev/assume-blank";
+
+/// The name of the variable in which a command gets this option.
+pub fn option_variable(key: &str) -> String {
+    let is_special = |letter: char| !letter.is_ascii_alphanumeric();
+    format!("OPT_{}", key.replace(is_special, "_"))
+}
 
 /// The information that only the `mount` call receives.
 #[derive(Clone, Debug, Default)]
@@ -81,14 +90,40 @@ pub fn take_assume_blank(options: &mut BTreeMap<String, String>) -> Result<bool,
         .map_err(|_| OptionsError::AssumeBlank(text))
 }
 
+fn is_reserved_option(key: &str) -> bool {
+    is_reserved(key) || key.to_lowercase().starts_with("flexor.dev/")
+}
+
 pub fn check_keys(options: &BTreeMap<String, String>) -> Result<(), OptionsError> {
-    match options
-        .keys()
-        .find(|key| is_reserved(key) || key.to_lowercase().starts_with("flexor.dev/"))
-    {
+    match options.keys().find(|key| is_reserved_option(key)) {
         Some(key) => Err(OptionsError::Reserved(key.clone())),
         None => Ok(()),
     }
+}
+
+/// Adds the outputs of `provision` to a volume's options. Returns the keys that are left out: those that
+/// are reserved, that would replace an option, or that no variable can hold.
+pub fn add_outputs(
+    options: &mut BTreeMap<String, String>,
+    outputs: &BTreeMap<String, String>,
+) -> Vec<String> {
+    let mut taken: BTreeSet<String> = options
+        .keys()
+        .map(|key| option_variable(key).to_lowercase())
+        .collect();
+    let mut left_out = vec![];
+    for (key, value) in outputs {
+        // Case is ignored, as FlexVolume drivers that are written in Go ignore it.
+        if is_reserved_option(key)
+            || value.contains('\0')
+            || !taken.insert(option_variable(key).to_lowercase())
+        {
+            left_out.push(key.clone());
+        } else {
+            options.insert(key.clone(), value.clone());
+        }
+    }
+    left_out
 }
 
 #[cfg(test)]
@@ -147,6 +182,25 @@ mod tests {
                 "{text:?}"
             );
         }
+    }
+
+    #[test]
+    fn an_output_replaces_no_option_and_sets_no_reserved_key() {
+        let mut options = map(&[("server", "good"), ("sub.dir", "a")]);
+        let outputs = map(&[
+            ("id", "7"),
+            ("server", "bad"),
+            ("SERVER", "bad"),
+            ("sub-dir", "b"),
+            ("nul", "\0"),
+            (ASSUME_BLANK, "true"),
+            ("kubernetes.io/fsType", "xfs"),
+        ]);
+        assert_eq!(add_outputs(&mut options, &outputs).len(), 6);
+        assert_eq!(
+            options,
+            map(&[("id", "7"), ("server", "good"), ("sub.dir", "a")])
+        );
     }
 
     #[test]

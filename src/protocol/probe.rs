@@ -104,7 +104,8 @@ pub async fn probe(
     } = &driver.settings().program;
     if !commands.are_a_driver() {
         inspect(content, runner)?;
-    } else if !runner.finds("sh") {
+    }
+    if !commands.is_empty() && !runner.finds("sh") {
         return Err(ProbeError::ShellMissing(runner.place()));
     }
     let missing: Vec<String> = requires

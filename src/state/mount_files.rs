@@ -47,6 +47,30 @@ impl Variables {
     }
 }
 
+/// Leaves the folder with one file for each key, and nothing else.
+pub fn write_secrets(folder: &Path, secrets: &BTreeMap<String, Vec<u8>>) -> Result<(), HostError> {
+    let refuse = |cause: String| Err(io::Error::other(cause)).during("write the Secret to", folder);
+    if secrets.len() > MAX_SECRET_KEYS {
+        return refuse(format!(
+            "it has more than {MAX_SECRET_KEYS} keys: name a smaller Secret"
+        ));
+    }
+    if let Some(key) = secrets
+        .keys()
+        .find(|key| Path::new(key).file_name() != Some(key.as_ref()))
+    {
+        return refuse(format!("its key {key:?} is not a file name: rename it"));
+    }
+    for old in files::list(folder)?
+        .iter()
+        .filter(|old| !secrets.contains_key(&files::name_of(old)))
+    {
+        files::remove_foreign_tree(old)?;
+    }
+    (secrets.iter())
+        .try_for_each(|(key, value)| files::write_new(&folder.join(key), &value[..], 0o600))
+}
+
 #[derive(Clone)]
 pub struct MountFiles {
     on_disk: PathBuf,
@@ -99,28 +123,7 @@ impl MountFiles {
     }
 
     pub fn write_secrets(&self, secrets: &BTreeMap<String, Vec<u8>>) -> Result<(), HostError> {
-        let folder = self.secrets();
-        let refuse =
-            |cause: String| Err(io::Error::other(cause)).during("write the Secret to", &folder);
-        if secrets.len() > MAX_SECRET_KEYS {
-            return refuse(format!(
-                "it has more than {MAX_SECRET_KEYS} keys: name a smaller Secret"
-            ));
-        }
-        if let Some(key) = secrets
-            .keys()
-            .find(|key| Path::new(key).file_name() != Some(key.as_ref()))
-        {
-            return refuse(format!("its key {key:?} is not a file name: rename it"));
-        }
-        for old in files::list(&folder)?
-            .iter()
-            .filter(|old| !secrets.contains_key(&files::name_of(old)))
-        {
-            files::remove_foreign_tree(old)?;
-        }
-        (secrets.iter())
-            .try_for_each(|(key, value)| files::write_new(&folder.join(key), &value[..], 0o600))
+        write_secrets(&self.secrets(), secrets)
     }
 
     /// Returns `None` if the secrets have gone, as after a reboot.

@@ -95,6 +95,10 @@ impl Redactor {
         }
     }
 
+    pub fn finds_secret_in(&self, text: &str) -> bool {
+        self.hidden(text.as_bytes()).contains(&true)
+    }
+
     /// Returns the start of the text, redacted and on one line.
     pub fn head(&self, text: &str) -> String {
         self.excerpt(text, 0..text.floor_char_boundary(SHOWN_BYTES))

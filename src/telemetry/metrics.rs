@@ -79,6 +79,23 @@ static RECONCILE_ERRORS: LazyLock<Family<Labels, Counter>> = LazyLock::new(|| {
     )
 });
 
+static TASKS: LazyLock<Family<Labels, Counter>> = LazyLock::new(|| {
+    registered(
+        "provisioning_tasks",
+        "Provision, clone and delete tasks that have ended",
+        Family::default(),
+    )
+});
+static PROVISIONING_DURATIONS: LazyLock<Family<Labels, Histogram>> = LazyLock::new(|| {
+    let family = Family::<_, _>::new_with_constructor(|| Histogram::new(CALL_BUCKETS));
+    let help = "From seeing a claim until its PersistentVolume exists";
+    registered("provisioning_duration_seconds", help, family)
+});
+pub static PROVISIONING_BACKLOG: LazyLock<Family<Labels, Gauge>> = LazyLock::new(|| {
+    let help = "Claims and volumes that wait for provisioning or deletion";
+    registered("provisioning_backlog", help, Family::default())
+});
+
 fn registered<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
     lock(&REGISTRY).register(name, help, metric.clone());
     metric
@@ -110,6 +127,19 @@ pub fn reconcile(reconciler: &str, has_failed: bool, took: Duration) {
     RECONCILE_ERRORS
         .get_or_create(&labels)
         .inc_by(has_failed.into());
+}
+
+pub fn task(driver: &str, action: &str, outcome: &str) {
+    let labels = [("driver", driver), ("action", action), ("outcome", outcome)];
+    TASKS
+        .get_or_create(&labels.map(|(name, value)| (name, value.to_owned())).into())
+        .inc();
+}
+
+pub fn provisioned(driver: &str, took: Duration) {
+    PROVISIONING_DURATIONS
+        .get_or_create(&vec![("driver", driver.to_owned())])
+        .observe(took.as_secs_f64());
 }
 
 /// Adds a gauge that is read at each scrape, so that it cannot drift from what it describes.

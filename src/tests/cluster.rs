@@ -1,12 +1,16 @@
 //! A controller and two agents around one mock API server, and the FlexDrivers that tests declare in it.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
-    mock_api::MockApi,
+    mock_api::{Fuse, MockApi},
     node::{NAMESPACE, Node, Process},
     waiting::{becomes, until},
 };
@@ -17,8 +21,48 @@ pub const BIND: &str = include_str!("../../tests/drivers/bind.sh");
 pub struct Cluster {
     pub api: MockApi,
     pub nodes: [Node; 2],
-    _controller: Process,
+    controller: Mutex<Controller>,
     folder: TempDir,
+}
+
+struct Controller {
+    fuse: Arc<Fuse>,
+    _process: Process,
+}
+
+impl Controller {
+    fn start(api: &MockApi) -> Self {
+        let settings = controller::Settings {
+            namespace: NAMESPACE.to_owned(),
+            identity: "test".to_owned(),
+            startup_taint: "flexor.dev/not-ready".to_owned(),
+        };
+        let (process, fuse) = (Process::new(), Arc::<Fuse>::default());
+        let (runtime, api, own_fuse) = (
+            process.runtime().handle().clone(),
+            api.clone(),
+            fuse.clone(),
+        );
+        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+        // The controller's future is not Send, so it gets a thread. It stops when its runtime drops the sender.
+        runtime.spawn(async move {
+            let _held = stop;
+            std::future::pending::<()>().await;
+        });
+        process.runtime().spawn_blocking(move || {
+            runtime.block_on(async {
+                tokio::select! {
+                    biased;
+                    _ = stopped => {}
+                    () = controller::run(api.client_with(own_fuse), settings, std::future::pending()) => {}
+                }
+            });
+        });
+        Self {
+            fuse,
+            _process: process,
+        }
+    }
 }
 
 pub struct Driver<'a> {
@@ -46,36 +90,25 @@ pub fn condition(object: &Value, kind: &str) -> Value {
 
 impl Cluster {
     pub fn start() -> Self {
-        let (api, folder, controller) = (
-            MockApi::default(),
-            tempfile::tempdir().unwrap(),
-            Process::new(),
-        );
+        let (api, folder) = (MockApi::default(), tempfile::tempdir().unwrap());
         let nodes =
             ["node1", "node2"].map(|name| Node::start(&api, name, &folder.path().join(name)));
-        let settings = controller::Settings {
-            namespace: NAMESPACE.to_owned(),
-            identity: "test".to_owned(),
-            startup_taint: "flexor.dev/not-ready".to_owned(),
-        };
-        let (runtime, own_api) = (controller.runtime().handle().clone(), api.clone());
-        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-        // The controller's future is not Send, so it gets a thread. It stops when its runtime drops the sender.
-        runtime.spawn(async move {
-            let _held = stop;
-            std::future::pending::<()>().await;
-        });
-        controller.runtime().spawn_blocking(move || {
-            runtime.block_on(async {
-                controller::run(own_api.client(), settings, async { drop(stopped.await) }).await
-            });
-        });
         Self {
+            controller: Controller::start(&api).into(),
             api,
             nodes,
-            _controller: controller,
             folder,
         }
+    }
+
+    pub fn restart_controller(&self) {
+        self.fuse().set(0);
+        *self.controller.lock().unwrap() = Controller::start(&self.api);
+    }
+
+    /// The fuse of the controller that runs now.
+    pub fn fuse(&self) -> Arc<Fuse> {
+        self.controller.lock().unwrap().fuse.clone()
     }
 
     /// A driver that records its calls. `branches` of a `case` on the call come first, and `rest` gets the other calls.

@@ -4,7 +4,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use axum::{body::Body, response::Response};
@@ -17,6 +17,30 @@ use tokio::sync::watch;
 
 #[derive(Clone, Default)]
 pub struct MockApi(Arc<watch::Sender<State>>);
+
+/// Cuts a client off for ever, as if its process had died. A write has two steps: its request and its response.
+#[derive(Default)]
+pub struct Fuse(Mutex<Option<usize>>);
+
+impl Fuse {
+    /// Lets this many steps pass first.
+    pub fn set(&self, steps: usize) {
+        *self.0.lock().unwrap() = Some(steps + 1);
+    }
+
+    pub fn has_blown(&self) -> bool {
+        *self.0.lock().unwrap() == Some(0)
+    }
+
+    async fn pass(&self, is_counted: bool) {
+        if let Some(left) = &mut *self.0.lock().unwrap() {
+            *left = left.saturating_sub(is_counted.into());
+        }
+        if self.has_blown() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
 
 #[derive(Default)]
 struct State {
@@ -43,14 +67,25 @@ fn key(path: &str) -> Key {
 impl MockApi {
     /// Must be called inside a runtime.
     pub fn client(&self) -> Client {
+        self.client_with(Arc::default())
+    }
+
+    pub fn client_with(&self, fuse: Arc<Fuse>) -> Client {
         let api = self.clone();
         let service = tower::service_fn(move |request: Request<kube::client::Body>| {
-            let api = api.clone();
+            let (api, fuse) = (api.clone(), fuse.clone());
             async move {
                 let (head, body) = request.into_parts();
                 let body = serde_json::from_slice(&body.collect_bytes().await.unwrap())
                     .unwrap_or_default();
-                Ok::<_, Infallible>(api.serve(&head.method, &head.uri, body))
+                let is_counted = head.method != Method::GET
+                    && !["/events", "/leases"]
+                        .iter()
+                        .any(|own| head.uri.path().contains(own));
+                fuse.pass(is_counted).await;
+                let response = api.serve(&head.method, &head.uri, body);
+                fuse.pass(is_counted).await;
+                Ok::<_, Infallible>(response)
             }
         });
         Client::new(service, "default")

@@ -18,6 +18,7 @@ mod mock_api;
 mod node;
 #[cfg(feature = "privileged-tests")]
 mod pod;
+mod provisioning;
 mod rollouts;
 mod waiting;
 mod watching;

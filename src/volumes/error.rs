@@ -8,7 +8,11 @@ use super::{
 use crate::{
     drivers::catalogue::CatalogueError,
     host::{HostError, disk::DiskError, holders::InUse, unmount::UnmountError},
-    protocol::{StepError, call::CallError, options::OptionsError},
+    protocol::{
+        StepError,
+        call::{CallError, Fault},
+        options::OptionsError,
+    },
     state::layout::PathError,
 };
 
@@ -65,6 +69,12 @@ pub enum VolumeError {
     SecretOverBudget(#[from] OverBudget),
     #[error("the controller asks for an action that this agent does not know: upgrade the agent")]
     UnknownAction,
+    #[error("the driver's revision on this node has no {0} command: see kubectl get flexdrivers")]
+    NoCommand(&'static str),
+    #[error("the controller has withdrawn the task")]
+    Withdrawn,
+    #[error("the provisioner's Secret {name} cannot be used: {cause}")]
+    ProvisionerSecret { name: String, cause: String },
     #[error(transparent)]
     Selection(#[from] SelectionError),
     #[error(
@@ -83,6 +93,18 @@ pub enum VolumeError {
         cause: Box<VolumeError>,
         undo: Box<VolumeError>,
     },
+}
+
+impl VolumeError {
+    /// Whether a call did not end in time, so that its work may be done, or may still go on.
+    pub fn is_timeout(&self) -> bool {
+        match self {
+            Self::Flex(StepError::Call(error)) => {
+                matches!(error.fault, Fault::TimedOut { .. } | Fault::Overlapped)
+            }
+            other => matches!(other, Self::StillRunning),
+        }
+    }
 }
 
 impl From<CallError> for VolumeError {

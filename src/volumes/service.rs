@@ -1,9 +1,14 @@
 //! Provides the entry points for work on volumes. A request that changes a volume takes the
 //! volume's lock, and runs as a job that outlives the request.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
-use flexor_api::{DRIVER_ATTRIBUTE, Operation, PersistentVolumeRef};
+use flexor_api::{DRIVER_ATTRIBUTE, Operation, PersistentVolumeRef, StorageTask};
 use tokio::runtime::Handle;
 use tracing::Instrument;
 
@@ -297,6 +302,28 @@ impl Volumes {
         logged(&action, flex::perform(&self.cx, operation))
             .instrument(span)
             .await
+    }
+
+    /// Runs a provision, clone or delete command for the controller, unless `is_wanted` turns false
+    /// first. Returns the command's outputs.
+    pub async fn run_task(
+        &self,
+        task: &StorageTask,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<BTreeMap<String, String>, VolumeError> {
+        let PersistentVolumeRef {
+            name,
+            driver,
+            namespace,
+            ..
+        } = &task.volume;
+        let span = tracing::info_span!("volume", namespace, volume = name, driver);
+        logged(
+            task.action.name(),
+            flex::run_task(&self.cx, task, is_wanted),
+        )
+        .instrument(span)
+        .await
     }
 
     /// Forgets an operation that the controller no longer asks for.

@@ -28,6 +28,18 @@ fn the_api_server_and_flexor_check_refuse_the_same_specs_with_the_same_words() {
             "cannot stand beside a source",
         ),
         (
+            json!({"commands": {"provision": "a"}, "source": source}),
+            "provision needs commands.delete",
+        ),
+        (
+            json!({"commands": {"mount": "a", "clone": "b", "delete": "c"}}),
+            "without commands.provision",
+        ),
+        (
+            json!({"commands": {"provision": "a", "delete": "b"}}),
+            "write commands.mount or commands.attach",
+        ),
+        (
             json!({"commands": {"unmount": "a"}}),
             "write commands.mount or commands.attach",
         ),

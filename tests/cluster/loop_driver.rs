@@ -5,18 +5,29 @@ use crate::{
     ready_made::*,
 };
 
+/// Gives both nodes the same folder of images, and returns its path.
+pub fn share_the_store() -> &'static str {
+    static SHARING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let (store, _lock) = ("/var/lib/flexor-loop", SHARING.lock());
+    for node in NODES {
+        node.run(&format!("mkdir -p {store} /srv/shared/loop; mountpoint -q {store} || mount --bind /srv/shared/loop {store}"));
+    }
+    store
+}
+
 #[test]
 fn loop_images_grow_move_and_stay_in_their_namespace() {
     let (case, neighbour) = (
         with_driver(Case::new("loop"), "loop"),
         Case::additional("neighbour"),
     );
-    let store = "/var/lib/flexor-loop";
-    NODES
-        .iter()
-        .for_each(|node| drop(node.run(&format!("mkdir -p {store} /srv/shared/loop; mountpoint -q {store} || mount --bind /srv/shared/loop {store}"))));
+    let store = share_the_store();
     example(&case, "loop", &[])("touch /data/file");
-    assert_passes_check("loop", "-o size=320Mi --fs-type xfs --grow 320Mi:400Mi");
+    assert_passes_check(
+        "loop",
+        "--static -o size=320Mi --fs-type xfs --grow 320Mi:400Mi",
+    );
+    assert_passes_check("loop", "--grow 8Mi:16Mi");
 
     let disk = [persistent(
         &case,

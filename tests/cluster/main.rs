@@ -29,6 +29,8 @@ mod live_parity;
 mod loop_driver;
 mod migration;
 mod monitoring;
+mod provisioned_drivers;
+mod provisioning;
 mod ready_made;
 mod rollout;
 mod roots;

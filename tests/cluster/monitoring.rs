@@ -139,6 +139,14 @@ fn a_volume_that_cannot_be_mounted_again_is_not_listed_as_ready() {
 #[test]
 fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
     let case = Case::new("metrics");
+    let folders = case.folder_driver("folders");
+    case.request(
+        "data",
+        &case.class("now", &folders.name, claims::at_once_on(NODE1)),
+        "1Mi",
+        json!({}),
+    );
+    case.delete_claim("data");
     let driver = case.install("share", "", BIND);
     let broken = case.declare(
         "broken",
@@ -232,6 +240,16 @@ fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
         series.each_ref().map(|name| metric(scrape, name)) == [2.0, 0.0, 1.0, 1.0].map(Some)
     });
     until(|| broken.events(), |events| events.contains("no licence"));
+    for series in [
+        r#"flexor_provisioning_tasks_total{driver="@",action="provision",outcome="success"}"#,
+        r#"flexor_provisioning_tasks_total{driver="@",action="delete",outcome="success"}"#,
+        r#"flexor_provisioning_duration_seconds_count{driver="@"}"#,
+    ] {
+        becomes(
+            || metric(&leader_metrics(), &series.replace('@', &folders.name)),
+            Some(1.0),
+        );
+    }
 
     let names = |text: &str| -> BTreeSet<String> {
         let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');

@@ -3,6 +3,9 @@ What needs no template comes from the kustomize manifests themselves, which file
 The CRDs are here, not in crds/, so that an upgrade changes them. Their annotation keeps them at an uninstall.
 */}}
 {{- $files := list "crds/flexdrivers" "crds/flexnodes" "manifests/quota" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" }}
+{{- if ne .Values.serve "live" }}
+  {{- $files = append $files "manifests/provisioner-rbac" }}
+{{- end }}
 {{- if eq .Values.identity "service-account" }}
   {{- $files = append $files "manifests/components/service-account-identity/rbac" }}
 {{- end }}

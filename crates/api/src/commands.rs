@@ -20,17 +20,25 @@ pub enum Verb {
     Attach,
     Detach,
     Expand,
+    Provision,
+    Clone,
+    Delete,
 }
 
 impl Verb {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 9] = [
         Self::Probe,
         Self::Mount,
         Self::Unmount,
         Self::Attach,
         Self::Detach,
         Self::Expand,
+        Self::Provision,
+        Self::Clone,
+        Self::Delete,
     ];
+    /// The FlexVolume protocol has no calls for these, so a FlexVolume driver may have them as commands.
+    pub const BESIDE_A_SOURCE: [Self; 3] = [Self::Provision, Self::Clone, Self::Delete];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -40,6 +48,9 @@ impl Verb {
             Self::Attach => "attach",
             Self::Detach => "detach",
             Self::Expand => "expand",
+            Self::Provision => "provision",
+            Self::Clone => "clone",
+            Self::Delete => "delete",
         }
     }
 }
@@ -60,6 +71,10 @@ impl Commands {
 
     pub fn has(&self, verb: Verb) -> bool {
         self.get(verb).is_some()
+    }
+
+    pub fn has_only(&self, verbs: &[Verb]) -> bool {
+        (self.0.keys()).all(|name| verbs.iter().any(|verb| verb.name() == name))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -53,8 +53,9 @@ pub struct FlexDriverSpec {
         },
     ]))]
     pub driver: String,
-    /// The driver as shell text, by verb: probe, mount, unmount, attach, detach and expand. Each is run by
-    /// sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source.
+    /// The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone and delete.
+    /// Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source.
+    /// Beside a source, only provision, clone and delete are allowed.
     #[serde(default, skip_serializing_if = "Commands::is_empty")]
     pub commands: Commands,
     /// Where a FlexVolume driver's executable comes from. Set exactly one field, or none for a driver that is made
@@ -65,6 +66,14 @@ pub struct FlexDriverSpec {
     /// An image that is the read-only / of every call, so that the driver needs nothing on the nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub root: Option<Root>,
+    /// A node label, such as kubernetes.io/hostname. A provisioned volume is usable only where that label has the
+    /// value that it had on the node that made the volume. Absent: on every node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 317), extend("x-kubernetes-validations" = [{
+        "rule": "self.matches('^(([a-z0-9]([-.a-z0-9]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')",
+        "message": "write the key of one node label, such as kubernetes.io/hostname or topology.kubernetes.io/zone",
+    }]))]
+    pub topology_key: Option<String>,
     /// More files to put beside the driver, all executable. Where Flexor runs the driver, they are first on its PATH.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]

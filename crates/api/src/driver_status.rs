@@ -68,6 +68,15 @@ pub struct Capabilities {
     pub requires_fs_resize: bool,
     /// The volume's usage is reported.
     pub supports_metrics: bool,
+    /// The driver makes the storage of claims.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub provision: bool,
+    /// The driver makes the storage of a claim as a copy of another's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub clone: bool,
+    /// The driver removes the storage that it has made.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub delete: bool,
 }
 
 impl Default for Capabilities {
@@ -78,6 +87,9 @@ impl Default for Capabilities {
             fs_group: true,
             requires_fs_resize: true,
             supports_metrics: false,
+            provision: false,
+            clone: false,
+            delete: false,
         }
     }
 }

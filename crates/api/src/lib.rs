@@ -17,6 +17,7 @@ mod rollout;
 mod rules;
 mod selector;
 mod source;
+mod task;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -34,6 +35,7 @@ pub use revision::*;
 pub use rollout::*;
 pub use selector::*;
 pub use source::*;
+pub use task::*;
 pub use text::*;
 
 /// The CSI driver that runs the drivers of FlexDrivers.

@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capabilities, Condition, Operation, OperationResult};
+use crate::{Capabilities, Condition, Operation, OperationResult, StorageTask, TaskResult};
 
 /// The reason in a `Ready` condition that the controller writes when the agent cannot.
 pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
@@ -39,6 +39,10 @@ pub struct FlexNodeSpec {
     /// Claims, as namespace/name, that allow many readers or one writer. The agent reports how its pods use them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub claims: Vec<String>,
+    /// Provision, clone and delete commands that the node is to run, each of them once.
+    // The first release ignores this field. It could not decode a new action among the operations.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<StorageTask>,
 }
 
 /// One driver that the node is to run.
@@ -73,6 +77,9 @@ pub struct FlexNodeStatus {
     /// The outcome of each operation that has been tried.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub operations: Vec<OperationResult>,
+    /// The outcome of each task that has ended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskResult>,
     /// How the node's pods use the claims in spec.claims. Absent if the agent is too old to say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claims: Option<Vec<ClaimUse>>,
@@ -180,6 +187,11 @@ impl FlexNode {
         self.reports()
             .iter()
             .find(|report| report.name == flex_driver)
+    }
+
+    pub fn result_of_task(&self, id: &str) -> Option<&TaskResult> {
+        let mut results = self.status.as_ref()?.tasks.iter();
+        results.find(|result| result.id == id)
     }
 
     pub fn result_of(&self, operation: &str) -> Option<&OperationResult> {

@@ -20,7 +20,9 @@ pub fn rules() -> Vec<Rule> {
     };
     let has = |verb: Verb| format!("(has(self.commands) && '{}' in self.commands)", verb.name());
     let (mount, attach, detach) = (has(Verb::Mount), has(Verb::Attach), has(Verb::Detach));
+    let [provision, clone, delete] = [Verb::Provision, Verb::Clone, Verb::Delete].map(has);
     let verbs = Verb::ALL.map(Verb::name);
+    let beside_a_source = Verb::BESIDE_A_SOURCE.map(Verb::name);
     vec![
         rule(
             "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))".into(),
@@ -38,7 +40,7 @@ pub fn rules() -> Vec<Rule> {
         ),
         rule(
             format!("!has(self.commands) || self.commands.all(verb, verb in {verbs:?})"),
-            |spec| spec.commands.0.keys().all(|name| Verb::ALL.iter().any(|verb| verb.name() == name)),
+            |spec| spec.commands.has_only(&Verb::ALL),
             &format!("commands has an unknown verb: the verbs are {}", verbs.join(", ")),
         ),
         rule(
@@ -53,10 +55,23 @@ pub fn rules() -> Vec<Rule> {
              and preinstalled",
         ),
         rule(
-            format!("!{HAS_SOURCE} || !has(self.commands) || size(self.commands) == 0"),
-            |spec| !spec.has_source() || spec.commands.is_empty(),
-            "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: \
-             remove one of the two",
+            format!("!{HAS_SOURCE} || !has(self.commands) || self.commands.all(verb, verb in {beside_a_source:?})"),
+            |spec| !spec.has_source() || spec.commands.has_only(&Verb::BESIDE_A_SOURCE),
+            &format!(
+                "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls \
+                 itself: keep only {}, or remove the source",
+                beside_a_source.join(", ")
+            ),
+        ),
+        rule(
+            format!("!{provision} || {delete}"),
+            |spec| !spec.commands.has(Verb::Provision) || spec.commands.has(Verb::Delete),
+            "commands.provision needs commands.delete, which also cleans up after a failed provision: add it",
+        ),
+        rule(
+            format!("!{clone} || {provision}"),
+            |spec| !spec.commands.has(Verb::Clone) || spec.commands.has(Verb::Provision),
+            "commands.clone would have nothing to copy without commands.provision: add it",
         ),
         rule(
             format!("!{attach} || self.kubeletPlugin != 'Supervised'"),

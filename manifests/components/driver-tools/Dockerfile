@@ -3,6 +3,7 @@
 FROM docker.io/library/debian:13-slim
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-      btrfs-progs ca-certificates cifs-utils e2fsprogs fuse3 git glusterfs-client jq mount udev util-linux xfsprogs \
+      btrfs-progs ca-certificates cifs-utils e2fsprogs fuse3 git glusterfs-client jq lvm2 mount \
+      thin-provisioning-tools udev util-linux xfsprogs \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists /usr/share/doc /usr/share/locale /usr/share/man

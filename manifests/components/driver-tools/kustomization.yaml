@@ -6,7 +6,7 @@ kind: Component
 configurations:
 - image-fields.yaml
 patches:
-- target: {kind: FlexDriver, name: flexor-(git|glusterfs|loop|block)}
+- target: {kind: FlexDriver, name: flexor-(git|glusterfs|loop|block|local|lvm)}
   patch: |-
     - op: add
       path: /spec/root

@@ -33,3 +33,9 @@ patches:
   patch: |
     - {op: test, path: /rules/1/verbs, value: [create, delete]}
     - {op: remove, path: /rules/1}
+- target: {group: rbac.authorization.k8s.io, name: flexor-provisioner}
+  patch: |
+    $patch: delete
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+    metadata: {name: flexor-provisioner}

@@ -1,6 +1,7 @@
 //! This module reconciles FlexDrivers across the nodes. It handles their revisions, rollouts,
 //! status, node labels and removal.
 
+mod dependents;
 mod liveness;
 mod nodes;
 mod plan;
@@ -23,6 +24,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 
 use self::{
+    dependents::Dependents,
     liveness::Liveness,
     plan::{ReadySince, TargetNode},
     status::Summary,
@@ -32,6 +34,7 @@ use super::{
     context::{Context, Snapshot},
     reconcile::{Pass, Reconciler},
     storage,
+    store::has_finalizer,
 };
 use crate::cluster::events::Events;
 
@@ -82,7 +85,7 @@ impl<'a> Fleet<'a> {
     async fn plan(
         &mut self,
         driver: &FlexDriver,
-        attached: &[storage::Attached],
+        dependents: &Dependents,
         targets: &mut [TargetNode<'_>],
         snapshot: &Snapshot,
         pass: &mut Pass,
@@ -107,15 +110,12 @@ impl<'a> Fleet<'a> {
             &driver.spec.driver,
         )?
         .name_any();
-        let has_finalizer = driver
-            .finalizers()
-            .iter()
-            .any(|own| own == REMOVAL_FINALIZER);
+        let has_finalizer = has_finalizer(driver, REMOVAL_FINALIZER);
         if driver.metadata.deletion_timestamp.is_some() {
             // If another FlexDriver has the same `driver`, it takes over the driver and its
             // volumes, so there is nothing to wait for.
             let wait = if owner == name {
-                plan::plan_removal(driver, attached, targets)
+                plan::plan_removal(driver, dependents, targets)
             } else {
                 None
             };
@@ -173,7 +173,7 @@ impl<'a> Fleet<'a> {
         Some(plan::plan_rollout(
             driver,
             revisions,
-            attached,
+            dependents,
             targets,
             &mut self
                 .driver_states
@@ -247,7 +247,7 @@ impl Reconciler for Fleet<'_> {
     const NAME: &'static str = "fleet";
 
     async fn reconcile(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
-        let attached = storage::attached_by_driver(snapshot);
+        let (dependents, none) = (dependents::by_driver(snapshot), Dependents::default());
         let nodes = snapshot
             .nodes
             .iter()
@@ -275,11 +275,9 @@ impl Reconciler for Fleet<'_> {
         let mut refused_pods = root_pods::reconcile(&self.pods, snapshot, pass).await;
         let mut statuses = vec![];
         for driver in snapshot.drivers.values() {
-            let attached = attached
-                .get(&driver.spec.driver)
-                .map_or(&[][..], Vec::as_slice);
+            let dependents = dependents.get(&driver.spec.driver).unwrap_or(&none);
             if let Some(mut status) = self
-                .plan(driver, attached, &mut targets, snapshot, pass)
+                .plan(driver, dependents, &mut targets, snapshot, pass)
                 .await
             {
                 status

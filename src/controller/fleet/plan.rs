@@ -11,17 +11,14 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
 use super::{
+    dependents::Dependents,
     nodes::NodePlan,
     rollout::{
         Goal, Member, {self},
     },
     status::{NodeProgress, Summary, format_names},
 };
-use crate::controller::{
-    objects::Node,
-    reconcile::Pass,
-    storage::{Attached, OUT_OF_SERVICE},
-};
+use crate::controller::{objects::Node, reconcile::Pass, storage::OUT_OF_SERVICE};
 
 /// For this long after a node joins the cluster, it may lack the driver without making the
 /// FlexDriver not Ready.
@@ -62,16 +59,16 @@ impl<'a> TargetNode<'a> {
         })
     }
 
-    /// Keeps the grant of a driver that this node would otherwise lose, because a detach still
-    /// needs the driver.
-    fn keep_grant(&mut self, driver: &FlexDriver, attached: &[Attached]) {
+    /// Keeps the grant of a driver that this node would otherwise lose, because a detach or a delete
+    /// still needs the driver.
+    fn keep_grant(&mut self, driver: &FlexDriver, dependents: &Dependents) {
         let name = driver.name_any();
         // The node's FlexNode may have been deleted, and the grant with it.
         let known = driver
             .status
             .as_ref()
             .and_then(|status| status.stable_revision.clone().or(status.revision.clone()));
-        let known = known.filter(|_| attached.iter().any(|own| own.node == self.name));
+        let known = known.filter(|_| dependents.nodes.contains(self.name));
         let revision = self
             .grant(&name)
             .map(|grant| grant.revision.clone())
@@ -100,7 +97,7 @@ pub struct Revisions<'a> {
 pub fn plan_rollout(
     driver: &FlexDriver,
     revisions: Revisions,
-    attached: &[Attached],
+    dependents: &Dependents,
     targets: &mut [TargetNode],
     ready_since: &mut ReadySince,
     pass: &mut Pass,
@@ -121,8 +118,8 @@ pub fn plan_rollout(
         targets.iter_mut().partition(|target| is_selected(target));
     others
         .into_iter()
-        .filter(|target| attached.iter().any(|own| own.node == target.name))
-        .for_each(|target| target.keep_grant(driver, attached));
+        .filter(|target| dependents.nodes.contains(target.name))
+        .for_each(|target| target.keep_grant(driver, dependents));
 
     let seen_ready = std::mem::take(ready_since);
     let mut member = |target: &TargetNode<'_>| {
@@ -249,10 +246,22 @@ pub fn plan_rollout(
 /// Removes a deleted driver from every node. Returns what the removal still waits for.
 pub fn plan_removal(
     driver: &FlexDriver,
-    attached: &[Attached],
+    dependents: &Dependents,
     targets: &mut [TargetNode],
 ) -> Option<Problem> {
-    let mut waits: Vec<(&str, String)> = attached
+    if let Some((count, first)) = &dependents.provisioned {
+        targets
+            .iter_mut()
+            .for_each(|target| target.keep_grant(driver, dependents));
+        let message = format!(
+            "Deletion waits for the volumes that the driver has to delete ({count}, such as {first}): delete their claims, \
+             set their reclaim policy to Retain, or create another FlexDriver for {} to take them over",
+            driver.spec.driver
+        );
+        return Some(Problem::new("InUse", message));
+    }
+    let mut waits: Vec<(&str, String)> = dependents
+        .attached
         .iter()
         .map(|own| {
             (
@@ -266,7 +275,7 @@ pub fn plan_removal(
     if !waits.is_empty() {
         targets
             .iter_mut()
-            .for_each(|target| target.keep_grant(driver, attached));
+            .for_each(|target| target.keep_grant(driver, dependents));
     } else {
         let cause = |report: &DriverReport| {
             report

@@ -25,7 +25,7 @@ impl Policy {
     /// Returns `None` if the policy depends on a claim that is not known. `attaches` is whether the
     /// driver has the attach capability.
     pub fn of(volume: &Volume, attaches: bool, snapshot: &Snapshot) -> Option<Self> {
-        let offered = &volume.spec.access_modes;
+        let offered = &*volume.spec.access_modes;
         let asked = claimed_modes(volume, snapshot).or((offered.len() == 1).then_some(offered))?;
         let has = |modes: &[String], mode: &str| modes.iter().any(|own| own == mode);
         let is_read_only =
@@ -56,7 +56,7 @@ impl Policy {
     }
 }
 
-fn claimed_modes<'a>(volume: &Volume, snapshot: &'a Snapshot) -> Option<&'a Vec<String>> {
+fn claimed_modes<'a>(volume: &Volume, snapshot: &'a Snapshot) -> Option<&'a [String]> {
     let wanted = volume.spec.claim_ref.as_ref()?;
     let claim = snapshot.claims.get(&volume.claim()?)?;
     let is_same = wanted.uid.is_none() || wanted.uid == claim.metadata.uid;
@@ -64,6 +64,6 @@ fn claimed_modes<'a>(volume: &Volume, snapshot: &'a Snapshot) -> Option<&'a Vec<
         .spec
         .as_ref()?
         .access_modes
-        .as_ref()
+        .as_deref()
         .filter(|modes| is_same && !modes.is_empty())
 }

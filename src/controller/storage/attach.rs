@@ -14,7 +14,7 @@ use kube::ResourceExt;
 
 use super::{
     access::Policy,
-    routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on},
+    routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on, is_gone},
     volume_ref::reference,
 };
 use crate::{
@@ -396,14 +396,8 @@ fn detach<'a>(
         operation(Action::Detach, attachment, volume),
     );
     let driver = &operation.volume.driver;
-    // An unreachable node may still be writing. It counts as stopped only when an administrator has
-    // deleted it or tainted it as out of service.
-    let is_gone = snapshot
-        .nodes
-        .get(node)
-        .is_none_or(|node| node.has_taint(OUT_OF_SERVICE));
-    let caller = match is_gone {
-        true => any_node_for(&operation.id, driver, None, snapshot)
+    let caller = match is_gone(node, snapshot) {
+        true => any_node_for(&operation.id, driver, None, |_| true, snapshot)
             .ok_or_else(|| format!("{node} is gone, and no other node has the driver {driver}"))?,
         false => node,
     };

@@ -18,7 +18,11 @@ use kube::{
 use serde_json::json;
 
 use self::{attach::AttachStep, resize::ResizeStep, routes::Routes};
-pub use self::{resize::expansion_failures, routes::OUT_OF_SERVICE};
+pub use self::{
+    resize::expansion_failures,
+    routes::{OUT_OF_SERVICE, capabilities_on, is_gone, is_inside},
+    volume_ref::reference,
+};
 use super::{
     context::{Context, Snapshot},
     objects::LAST_NODE_ANNOTATION,

@@ -11,13 +11,13 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    routes::{Routes, any_node_for, capabilities_on},
+    routes::{Routes, any_node_for, capabilities_on, is_inside},
     volume_ref::reference,
 };
 use crate::{
     controller::{
         context::Snapshot,
-        objects::{Volume, bytes, claim_sizes},
+        objects::{Volume, bytes, claim},
     },
     support::abbreviate,
 };
@@ -95,17 +95,8 @@ fn step<'a>(
 ) -> Option<ResizeStep<'a>> {
     let spec = claim.spec.as_ref()?;
     let (name, found) = snapshot.volumes.get_key_value(spec.volume_name.as_ref()?)?;
-    let (requested, capacity) = (
-        &spec
-            .resources
-            .as_ref()?
-            .requests
-            .as_ref()?
-            .get("storage")?
-            .0,
-        found.spec.capacity.get("storage")?,
-    );
-    let ((new_bytes, _), old_bytes) = (claim_sizes(claim)?, bytes(capacity)?);
+    let requested = claim::request(claim)?;
+    let ((new_bytes, _), old_bytes) = (claim::sizes(claim)?, found.bytes()?);
     let fail = |message: &str| {
         report(
             claim,
@@ -128,10 +119,11 @@ fn step<'a>(
         &id,
         &volume.driver,
         user.map(|attachment| attachment.spec.node_name.as_str()),
+        |node| is_inside(node, found, snapshot),
         snapshot,
     ) else {
         let message = format!(
-            "no reachable node has the driver {}: see kubectl get flexdrivers",
+            "no reachable node that can use the volume has the driver {}: see kubectl get flexdrivers,flexnodes",
             volume.driver
         );
         return (old_bytes < new_bytes).then(|| fail(&message))?;
@@ -174,7 +166,10 @@ fn hand_over<'a>(
     volume: &Volume,
     needs_node: bool,
 ) -> Option<ResizeStep<'a>> {
-    let (capacity, status) = (volume.spec.capacity.get("storage")?, claim.status.as_ref()?);
+    let (capacity, status) = (
+        volume.spec.capacity.storage.as_ref()?,
+        claim.status.as_ref()?,
+    );
     if !needs_node && volume.spec.volume_mode != "Block" {
         let status = json!({"capacity": {"storage": capacity}, "allocatedResourceStatuses": null, "conditions": other_conditions(claim)});
         return Some(ResizeStep::Report {

@@ -78,20 +78,37 @@ pub fn capabilities_on(node: &str, driver: &str, snapshot: &Snapshot) -> Option<
         .capabilities
 }
 
-/// Chooses a node for a driver call that any node could make. An operation that is already assigned
+/// An unreachable node may still be at work. It counts as stopped only when an administrator has deleted
+/// it or tainted it as out of service.
+pub fn is_gone(node: &str, snapshot: &Snapshot) -> bool {
+    (snapshot.nodes.get(node)).is_none_or(|node| node.has_taint(OUT_OF_SERVICE))
+}
+
+/// Whether the node can reach the volume's storage. Two nodes can have the same hostname label, so a
+/// node-local volume has only its home node for as long as that is in its topology.
+pub fn is_inside(node: &str, volume: &Volume, snapshot: &Snapshot) -> bool {
+    let is_usable_on = |name: &str| {
+        (snapshot.nodes.get(name)).is_some_and(|own| volume.is_usable_on(&own.metadata))
+    };
+    is_usable_on(node)
+        && volume
+            .home_node()
+            .is_none_or(|home| home == node || !is_usable_on(home))
+}
+
+/// Chooses a node for a driver call that any allowed node could make. An operation that is already assigned
 /// stays on its node, as long as that node can run it.
 pub fn any_node_for<'a>(
     operation: &str,
     driver: &str,
     preferred: Option<&'a str>,
+    is_allowed: impl Fn(&str) -> bool,
     snapshot: &'a Snapshot,
 ) -> Option<&'a str> {
     let is_able = |node: &&str| {
         snapshot.reachable.contains(*node)
-            && snapshot
-                .nodes
-                .get(*node)
-                .is_some_and(|node| !node.has_taint(OUT_OF_SERVICE))
+            && !is_gone(node, snapshot)
+            && is_allowed(node)
             && capabilities_on(node, driver, snapshot).is_some()
     };
     let holders = snapshot

@@ -4,7 +4,7 @@ use flexor_api::PersistentVolumeRef;
 use kube::ResourceExt;
 
 use crate::{
-    controller::objects::{Volume, bytes},
+    controller::objects::Volume,
     protocol::options::{
         Attributes, OptionsError, {self},
     },
@@ -25,11 +25,7 @@ pub fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
         claim: (volume.spec.claim_ref.as_ref())
             .and_then(|claim| claim.name.clone())
             .unwrap_or_default(),
-        bytes: volume
-            .spec
-            .capacity
-            .get("storage")
-            .and_then(|size| bytes(size)),
+        bytes: volume.bytes(),
         mount_options: volume.spec.mount_options.join(","),
         handle: csi.volume_handle,
         driver: driver.into(),
@@ -52,6 +48,6 @@ pub fn is_declared_read_only(volume: &Volume) -> bool {
         .csi
         .as_ref()
         .is_some_and(|csi| csi.read_only == Some(true))
-        || volume.spec.access_modes == ["ReadOnlyMany"]
+        || *volume.spec.access_modes == ["ReadOnlyMany"]
         || mount_options.any(|option| option.trim() == "ro")
 }

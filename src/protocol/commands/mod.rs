@@ -4,4 +4,7 @@ pub mod output;
 mod shell;
 mod variables;
 
-pub use self::shell::{SYNTAX_CHECK, ShellCommands};
+pub use self::{
+    shell::{SYNTAX_CHECK, ShellCommands, with_provisioning},
+    variables::of_options as option_variables,
+};

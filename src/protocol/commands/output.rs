@@ -2,6 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use flexor_api::{MAX_OPTION_BYTES, option_bytes};
+
+use crate::{protocol::options::Secrets, support::redact::Redactor};
+
 pub const MAX_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -11,6 +15,34 @@ pub enum OutputError {
     // The line itself is not quoted, because it may hold a secret.
     #[error("has no key=value in its line {0}: write a line such as device=/dev/sdb")]
     NotAPair(usize),
+    #[error("has more than 8 KiB of options: write less there")]
+    TooManyOptions,
+    #[error(
+        "repeats a value of the Secret, which the PersistentVolume would then show: leave that out"
+    )]
+    HoldsSecret,
+}
+
+/// Parses the output of `provision` or `clone`, which will be stored in the cluster.
+pub fn parse_options(
+    bytes: &[u8],
+    secrets: &Secrets,
+) -> Result<BTreeMap<String, String>, OutputError> {
+    let options = parse(bytes)?;
+    if option_bytes(&options) > MAX_OPTION_BYTES {
+        return Err(OutputError::TooManyOptions);
+    }
+    // A short value such as "1" occurs in any name, so it counts only as a whole word.
+    let mut redactor = Redactor::for_author();
+    redactor.learn(&secrets.0);
+    let text: String = options
+        .iter()
+        .map(|(key, value)| format!("{key}={value}\n"))
+        .collect();
+    match redactor.finds_secret_in(&text) {
+        true => Err(OutputError::HoldsSecret),
+        false => Ok(options),
+    }
 }
 
 /// If a key has several lines, the last one counts.
@@ -45,6 +77,29 @@ mod tests {
         assert_eq!(pairs, [("device".into(), "/dev/b=c".into())].into());
         assert_eq!(parse(b"a=1\n/dev/loop0\n"), Err(OutputError::NotAPair(2)));
         assert_eq!(parse(&[b'\n'; MAX_BYTES + 1]), Err(OutputError::TooLarge));
+    }
+
+    #[test]
+    fn options_that_are_too_large_or_repeat_a_secret_are_refused() {
+        let secrets = Secrets(
+            [
+                ("token".into(), b"hunter2".to_vec()),
+                ("zone".into(), b"1".to_vec()),
+            ]
+            .into(),
+        );
+        let parsed =
+            |text: &str| parse_options(text.as_bytes(), &secrets).map(|options| options.len());
+        assert_eq!(parsed("id=vol123\npath=/a"), Ok(2));
+        assert_eq!(
+            parsed("url=https://me:hunter2@host"),
+            Err(OutputError::HoldsSecret)
+        );
+        assert_eq!(parsed("key=aHVudGVyMg=="), Err(OutputError::HoldsSecret));
+        assert_eq!(
+            parsed(&format!("a={}", "x".repeat(MAX_OPTION_BYTES))),
+            Err(OutputError::TooManyOptions)
+        );
     }
 
     proptest! {

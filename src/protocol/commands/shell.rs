@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use flexor_api::{Capabilities, Verb};
+use flexor_api::{Capabilities, Commands, Verb};
 
 use super::{
     output,
@@ -18,10 +18,10 @@ use crate::{
         driver::{Driver, Settings},
         execute::{Execution, describe_end},
         flex::arguments,
-        options::MountContext,
+        options::{MountContext, Secrets},
     },
     state::{
-        mount_files::{MountFiles, Variables},
+        mount_files::{MountFiles, Variables, write_secrets},
         volume::VolumeSpec,
     },
     support::redact::Redactor,
@@ -36,6 +36,23 @@ const DEVICE: &str = "FLEXOR_DEVICE";
 type Outcome = Result<Option<Answer>, CallError>;
 
 pub struct ShellCommands(pub Settings);
+
+pub fn with_provisioning(capabilities: Capabilities, commands: &Commands) -> Capabilities {
+    Capabilities {
+        provision: commands.has(Verb::Provision),
+        clone: commands.has(Verb::Clone),
+        delete: commands.has(Verb::Delete),
+        ..capabilities
+    }
+}
+
+/// What a command is about, which decides the folders and the secrets that it gets.
+#[derive(Clone, Copy)]
+enum Scope<'a> {
+    Node,
+    Mount(&'a Path),
+    Storage(&'a Secrets),
+}
 
 #[async_trait]
 impl Driver for ShellCommands {
@@ -77,6 +94,18 @@ impl Driver for ShellCommands {
                 self.mount(&volume, &context, folder).await
             }
             Call::ExpandVolume { volume, sizes, .. } => self.expand(volume, sizes.new).await,
+            Call::Provision {
+                volume,
+                source,
+                secrets,
+            } => self.provision(volume, source, secrets).await,
+            Call::Delete { volume, secrets } => {
+                let variables = self.variables(Verb::Delete, volume, &self.0.node)?;
+                let outcome = self
+                    .run(Verb::Delete, variables, Scope::Storage(secrets))
+                    .await?;
+                Ok(outcome.map(|(answer, _)| answer))
+            }
             Call::IsAttached { .. }
             | Call::UnmountDevice { .. }
             | Call::ExpandFilesystem { .. }
@@ -101,7 +130,7 @@ impl ShellCommands {
             &self.0.redactor,
         )
         .await?;
-        self.run(Verb::Probe, variables::of_node(&self.0.node), None)
+        self.run(Verb::Probe, variables::of_node(&self.0.node), Scope::Node)
             .await?;
         let attach = commands.has(Verb::Attach);
         let capabilities = Capabilities {
@@ -111,7 +140,7 @@ impl ShellCommands {
             ..Capabilities::default()
         };
         Ok(Some(Answer {
-            capabilities,
+            capabilities: with_provisioning(capabilities, commands),
             ..Answer::default()
         }))
     }
@@ -137,7 +166,10 @@ impl ShellCommands {
     }
 
     async fn attach(&self, volume: &VolumeSpec, node: &str, mut variables: Map) -> Outcome {
-        let Some((_, written)) = self.run(Verb::Attach, variables.clone(), None).await? else {
+        let Some((_, written)) = self
+            .run(Verb::Attach, variables.clone(), Scope::Node)
+            .await?
+        else {
             return Ok(None);
         };
         let refuse = |message| self.error(Verb::Attach, Fault::Refused(message));
@@ -169,7 +201,7 @@ impl ShellCommands {
             Some(attached) => attached.variables,
             None => self.variables(Verb::Detach, volume, node)?,
         };
-        let outcome = self.run(Verb::Detach, variables, None).await?;
+        let outcome = self.run(Verb::Detach, variables, Scope::Node).await?;
         files::remove_file(&record).map_err(self.host_error(Verb::Detach))?;
         Ok(outcome.map(|(answer, _)| answer))
     }
@@ -199,7 +231,7 @@ impl ShellCommands {
         };
         blocking(prepare).map_err(self.host_error(Verb::Mount))?;
         let outcome = self
-            .run(Verb::Mount, record.variables, Some(folder))
+            .run(Verb::Mount, record.variables, Scope::Mount(folder))
             .await?;
         blocking(|| files.record_daemon()).map_err(self.host_error(Verb::Mount))?;
         Ok(outcome.map(|(answer, _)| answer))
@@ -216,7 +248,9 @@ impl ShellCommands {
         files
             .keep_state(true)
             .map_err(self.host_error(Verb::Unmount))?;
-        let outcome = self.run(Verb::Unmount, variables, Some(folder)).await?;
+        let outcome = self
+            .run(Verb::Unmount, variables, Scope::Mount(folder))
+            .await?;
         files
             .keep_state(false)
             .map_err(self.host_error(Verb::Unmount))?;
@@ -233,9 +267,29 @@ impl ShellCommands {
         let mut variables = self.variables(Verb::Expand, volume, &self.0.node)?;
         variables::set(&mut variables, "SIZE", bytes);
         Ok(self
-            .run(Verb::Expand, variables, None)
+            .run(Verb::Expand, variables, Scope::Node)
             .await?
             .map(|(answer, _)| answer))
+    }
+
+    async fn provision(
+        &self,
+        volume: &VolumeSpec,
+        source: Option<&str>,
+        secrets: &Secrets,
+    ) -> Outcome {
+        let verb = source.map_or(Verb::Provision, |_| Verb::Clone);
+        let mut variables = self.variables(verb, volume, &self.0.node)?;
+        if let Some(source) = source {
+            variables::set(&mut variables, "SOURCE_VOLUME", source);
+        }
+        let Some((answer, written)) = self.run(verb, variables, Scope::Storage(secrets)).await?
+        else {
+            return Ok(None);
+        };
+        let options = output::parse_options(&written, secrets)
+            .map_err(|error| self.error(verb, Fault::Refused(format!("$FLEXOR_OUTPUT {error}"))))?;
+        Ok(Some(Answer { options, ..answer }))
     }
 
     fn variables(&self, verb: Verb, volume: &VolumeSpec, node: &str) -> Result<Map, CallError> {
@@ -280,13 +334,12 @@ impl ShellCommands {
         }
     }
 
-    /// Runs the verb's command, if there is one. `folder` is the mount that it is about. Also returns
-    /// what the command wrote to `FLEXOR_OUTPUT`.
+    /// Runs the verb's command, if there is one. Also returns what it wrote to `FLEXOR_OUTPUT`.
     async fn run(
         &self,
         verb: Verb,
         mut variables: Map,
-        folder: Option<&Path>,
+        scope: Scope<'_>,
     ) -> Result<Option<(Answer, Vec<u8>)>, CallError> {
         let Settings {
             layout, program, ..
@@ -295,11 +348,18 @@ impl ShellCommands {
             return Ok(None);
         };
         let scratch = layout.call_folder(&self.0.lock);
-        let (output, no_secrets) = (scratch.join("output"), scratch.join("secrets"));
+        let (output, own_secrets) = (scratch.join("output"), scratch.join("secrets"));
+        let no_secrets = Secrets::default();
+        let (folder, secrets) = match scope {
+            Scope::Node => (None, &no_secrets),
+            Scope::Mount(folder) => (Some(folder), &no_secrets),
+            Scope::Storage(secrets) => (None, secrets),
+        };
         let mount = folder.map(|folder| (folder, MountFiles::of(layout, folder)));
         let redactor = self.redactor(mount.as_ref().map(|(_, files)| files));
         let prepare = || {
-            files::create_folders(&no_secrets, 0o700)?;
+            files::create_folders(&own_secrets, 0o700)?;
+            write_secrets(&own_secrets, &secrets.0)?;
             files::write_new(&output, &b""[..], 0o600)?;
             mount
                 .iter()
@@ -309,7 +369,7 @@ impl ShellCommands {
         let mut folders = vec![scratch.clone()];
         variables::set(&mut variables, "HOST", program.runner.host_prefix());
         variables::set(&mut variables, "OUTPUT", output.display());
-        variables::set(&mut variables, "SECRETS", no_secrets.display());
+        variables::set(&mut variables, "SECRETS", own_secrets.display());
         if let Some((folder, files)) = &mount {
             variables::set(&mut variables, "DIR", folder.display());
             variables::set(&mut variables, "STATE", files.state().display());

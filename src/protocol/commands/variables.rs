@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 use flexor_api::LAST_NODE_OPTION;
 
 use crate::{
-    protocol::{call::Fault, options::MountContext},
+    protocol::{
+        call::Fault,
+        options::{MountContext, option_variable},
+    },
     state::volume::{CommandInputs, VolumeSpec},
 };
 
@@ -87,13 +90,10 @@ pub fn add_pod(variables: &mut Map, context: &MountContext) {
         .for_each(|group| set(variables, "FS_GROUP", group));
 }
 
-fn of_options(options: &Map) -> Result<Map, Fault> {
+pub fn of_options(options: &Map) -> Result<Map, Fault> {
     let (mut variables, mut keys) = (Map::new(), BTreeMap::new());
     for (key, value) in options.iter().filter(|(key, _)| *key != LAST_NODE_OPTION) {
-        let name = format!(
-            "OPT_{}",
-            key.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")
-        );
+        let name = option_variable(key);
         if let Some(other) = keys.insert(name.clone(), key) {
             return Err(Fault::BadOptions(format!(
                 "the options {other:?} and {key:?} would both be the variable {name}: remove or rename one"

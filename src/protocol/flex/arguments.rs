@@ -15,7 +15,7 @@ use crate::{
 
 pub const READ_WRITE: &str = "kubernetes.io/readwrite";
 
-/// The first argument is the call's name.
+/// The first argument is the call's name. A call that the protocol does not have gets no arguments.
 pub fn of(call: Call) -> Vec<String> {
     let own = |arguments: &[&str]| arguments.iter().map(ToString::to_string).collect();
     match call {
@@ -70,6 +70,7 @@ pub fn of(call: Call) -> Vec<String> {
             &sizes.old.to_string(),
         ]),
         Call::Verbatim { arguments, .. } => own(arguments),
+        Call::Provision { .. } | Call::Delete { .. } => vec![],
     }
 }
 

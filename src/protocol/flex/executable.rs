@@ -33,6 +33,9 @@ impl Driver for FlexExecutable {
                 .await?;
         }
         let arguments = arguments::of(call);
+        if arguments.is_empty() {
+            return Ok(None);
+        }
         self.run(
             &arguments.iter().map(String::as_str).collect::<Vec<_>>(),
             call.mounts_on(),

@@ -40,6 +40,7 @@ pub fn interpret(
             capabilities: reply.capabilities,
             has_null_capabilities: reply.has_null_capabilities,
             output,
+            ..Answer::default()
         })),
         Status::Success => Err(Fault::Contradiction { end, output }),
         Status::Failure(status) => {

@@ -153,6 +153,7 @@ fn decode(object: &Object) -> Result<Reply, WrongType> {
             requires_fs_resize: flag(given, "requiresFSResize")?
                 .unwrap_or(default.requires_fs_resize),
             supports_metrics: flag(given, "supportsMetrics")?.unwrap_or(default.supports_metrics),
+            ..default
         },
     })
 }

@@ -19,13 +19,22 @@ use crate::{
     },
 };
 
-fn spec_of(volume: &PersistentVolumeRef) -> VolumeSpec {
+pub fn spec_of(volume: &PersistentVolumeRef) -> VolumeSpec {
     VolumeSpec {
         name: volume.name.clone(),
         namespace: volume.namespace.clone(),
         fs_type: volume.fs_type.clone(),
         read_only: volume.read_only,
         options: volume.options.clone(),
+    }
+}
+
+pub fn inputs_of(volume: &PersistentVolumeRef) -> CommandInputs {
+    CommandInputs {
+        volume: volume.name.clone(),
+        claim: volume.claim.clone(),
+        mount_options: volume.mount_options.clone(),
+        bytes: volume.bytes,
     }
 }
 
@@ -70,12 +79,7 @@ async fn serving_driver(
             name: name.clone(),
             pinned,
             saw_secrets,
-            inputs: Some(CommandInputs {
-                volume: operation.volume.name.clone(),
-                claim: operation.volume.claim.clone(),
-                mount_options: operation.volume.mount_options.clone(),
-                bytes: operation.volume.bytes,
-            }),
+            inputs: Some(inputs_of(&operation.volume)),
         },
         &spec_of(&operation.volume),
         &operation.volume.handle,

@@ -35,7 +35,7 @@ impl Drop for FailPoint {
 
 /// Runs a whole life cycle with a kill after 0 steps, then after 1, and so on, until a run ends
 /// without a kill. Returns the names of the steps.
-fn at_every_step(mut life_cycle: impl FnMut(usize)) -> String {
+pub fn at_every_step(mut life_cycle: impl FnMut(usize)) -> String {
     let kill = |steps| {
         let fail_point = FailPoint::set(steps);
         life_cycle(steps);

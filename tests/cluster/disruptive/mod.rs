@@ -11,6 +11,7 @@ mod kubelet;
 mod moving_log;
 mod node_faults;
 mod prometheus;
+mod provisioning;
 mod ready_made;
 mod records;
 mod restarts;
@@ -58,4 +59,14 @@ fn while_agent_is_stopped(node: Node, meanwhile: impl FnOnce()) {
     node.run(&format!("kill -STOP {}", node.agent_pid().unwrap()));
     meanwhile();
     node.crash_agent();
+}
+
+/// Returns the node of a controller's pod, and its PID there.
+fn controller_process(pod: &str) -> (Node, String) {
+    let name = api::get("Pod", "flexor-system", pod)["spec"]["nodeName"].take();
+    let node = NODES.into_iter().find(|node| name == node.name).unwrap();
+    let pid = node.run(&format!(
+        "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={pod} /proc/$pid/environ || echo $pid; done"
+    ));
+    (node, pid)
 }

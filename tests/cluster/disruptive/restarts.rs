@@ -301,16 +301,8 @@ fn removed_sockets_are_made_again() {
 #[test]
 fn the_standby_takes_over_from_a_killed_controller() {
     let case = Case::exclusive("leader");
-    let leader =
-        || text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"]);
     let (disk, old) = (case.install("disk", "", DISK), leader());
-    let node = NODES
-        .into_iter()
-        .find(|node| api::get("Pod", "flexor-system", &old)["spec"]["nodeName"] == node.name)
-        .unwrap();
-    let pid = node.run(&format!(
-        "for pid in $(pgrep -f '^/flexor controller'); do ! grep -qz HOSTNAME={old} /proc/$pid/environ || echo $pid; done"
-    ));
+    let (node, pid) = controller_process(&old);
     // A stopped leader can neither renew the Lease nor release it.
     node.run(&format!("kill -STOP {pid}"));
     let claim = case.claim("pv", &disk, "8Mi", json!({}));

@@ -14,8 +14,10 @@ use super::{
     moving_log::{MovingLog, SEPARATE_DEVICES},
     *,
 };
+use crate::harness::claims::{CLAIM, claim_spec};
 
 const PODS_AT_ONCE: usize = 12;
+const CLAIMS_AT_ONCE: usize = 5;
 /// The live volumes of each pod. An entry holds the volume's name, one attribute, and that
 /// attribute's value.
 const LIVE_VOLUMES: [(&str, &str, &str); 5] = [
@@ -37,6 +39,10 @@ fn setting(name: &str, default: u64) -> u64 {
 struct Soak<'a> {
     case: &'a Case,
     drivers: [Driver<'a>; 3],
+    /// Provisions the claims. `classes` has one for pods' own volumes, and one that binds at once.
+    folders: Driver<'a>,
+    classes: [String; 2],
+    claims: VecDeque<String>,
     rng: Rng,
     canary: String,
     edits: u64,
@@ -70,12 +76,31 @@ impl Soak<'_> {
                 secret.clone(),
             )
         }));
-        self.starting.push_back(self.case.launch(
+        let template =
+            json!({"volumeClaimTemplate": {"spec": claim_spec(&self.classes[0], "1Mi")}});
+        volumes.push(volume("own", "ephemeral", template));
+        self.starting.push_back(self.case.schedule(
             &name,
             NODES[self.rng.usize(..2)],
             &volumes,
             json!({}),
         ));
+    }
+
+    /// Creates a claim, and deletes an earlier one at whatever step that has reached.
+    fn churn_claims(&mut self) {
+        let name = format!("c{}", self.edits);
+        self.case.request(&name, &self.classes[1], "1Mi", json!({}));
+        self.claims.push_back(name);
+        let doomed = match self.rng.u32(..3) {
+            0 => self.claims.pop_back(),
+            _ if self.claims.len() > CLAIMS_AT_ONCE => self.claims.pop_front(),
+            _ => None,
+        };
+        doomed
+            .iter()
+            .for_each(|name| api::delete(CLAIM, &self.case.name, name));
+        self.count("claims");
     }
 
     fn file(pod: &Pod, volume: &str, file: &str) -> std::path::PathBuf {
@@ -145,13 +170,7 @@ impl Soak<'_> {
                 self.count("sockets removed");
             }
             48 => {
-                api::delete(
-                    "Pod",
-                    "flexor-system",
-                    &text(
-                        &api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"],
-                    ),
-                );
+                api::delete("Pod", "flexor-system", &leader());
                 self.count("leaders deleted");
             }
             49 | 50 => {
@@ -301,10 +320,20 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
             .ready()
     });
     let mover = case.install("mover", SEPARATE_DEVICES, DISK);
+    let folders = case.folder_driver("folders");
+    // One provision in eight fails after it has made its folder.
+    let provision = text(&folders.get()["spec"]["commands"]["provision"]);
+    folders.edit(json!({"commands": {"provision": format!("{provision}; [ $(od -An -N1 -tu1 /dev/urandom) -ge 32 ]")}}));
+    let folders = folders.ready();
+    let classes = [("late", "WaitForFirstConsumer"), ("now", "Immediate")]
+        .map(|(name, mode)| case.class(name, &folders.name, json!({"volumeBindingMode": mode})));
     let at_rest = NODES.map(|node| until(|| agent_resources(node), |(_, has_calls)| !has_calls));
     let mut soak = Soak {
         case: &case,
         drivers,
+        folders,
+        classes,
+        claims: VecDeque::new(),
         rng: Rng::with_seed(seed),
         canary,
         edits: 0,
@@ -322,6 +351,7 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
         soak.launch();
         soak.edits += 1;
         case.edit("ConfigMap", "app", json!({"edit": soak.edits.to_string()}));
+        soak.churn_claims();
         soak.inject_fault();
         if soak.starting.len() > PODS_AT_ONCE * 2 / 3 {
             soak.wait_for_oldest_pod();
@@ -340,6 +370,22 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     let moves: usize = logs.iter().map(|log| log.moves).sum();
     let synced: usize = logs.map(MovingLog::finish).iter().sum();
     becomes(|| api::list("Pod", &case.name, "").len(), 0);
+    let mut bound: Vec<String> = soak.claims.iter().map(|claim| case.bound(claim)).collect();
+    bound.sort();
+    let attempts = || {
+        api::list(
+            "ConfigMap",
+            "flexor-system",
+            "labelSelector=flexor.dev/provisioning",
+        )
+        .len()
+    };
+    let storage = || (attempts(), soak.folders.stored(), case.volumes());
+    becomes(storage, (0, bound.clone(), bound));
+    soak.claims
+        .iter()
+        .for_each(|claim| api::delete(CLAIM, &case.name, claim));
+    becomes(storage, (0, vec![], vec![]));
     becomes(secret_watches, "0");
     let [share, fuse, disk] = &soak.drivers;
     for (name, uid) in &soak.ended {
@@ -382,7 +428,7 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     }
     assert_eq!(places_containing(&case, &soak.canary), Vec::<String>::new());
     assert_search_finds_planted_secret(&case);
-    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len());
+    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len() + 1);
     print_uncaptured(&format!(
         "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {moves} moves of held disks \
          with {synced} synced entries, {:?}",

@@ -20,10 +20,11 @@ fn group_of(kind: &str) -> (&'static str, bool) {
     match kind {
         "FlexDriver" | "FlexNode" => ("flexor.dev/v1alpha1", false),
         "Namespace" | "Node" | "PersistentVolume" => ("v1", false),
-        "VolumeAttachment" => ("storage.k8s.io/v1", false),
+        "StorageClass" | "VolumeAttachment" => ("storage.k8s.io/v1", false),
         "ClusterTrustBundle" => ("certificates.k8s.io/v1beta1", false),
         "Lease" => ("coordination.k8s.io/v1", true),
         "ControllerRevision" | "DaemonSet" | "Deployment" | "StatefulSet" => ("apps/v1", true),
+        "Role" | "RoleBinding" => ("rbac.authorization.k8s.io/v1", true),
         "Job" => ("batch/v1", true),
         _ => ("v1", true),
     }
@@ -47,8 +48,9 @@ pub fn path(kind: &str, namespace: &str, name: &str) -> String {
     } else {
         "/"
     };
+    let plural = if kind.ends_with('s') { "es" } else { "s" };
     format!(
-        "/{root}/{group}{scope}/{}s{separator}{name}",
+        "/{root}/{group}{scope}/{}{plural}{separator}{name}",
         kind.to_lowercase()
     )
 }

@@ -3,6 +3,7 @@
 
 pub mod api;
 mod case;
+pub mod claims;
 pub mod detour;
 pub mod drivers;
 pub mod greedy;
@@ -140,4 +141,9 @@ pub fn lab(arguments: &[&str]) -> String {
 #[track_caller]
 pub fn kubectl(arguments: &str) -> String {
     lab(&[&["kubectl"], &arguments.split(' ').collect::<Vec<_>>()[..]].concat())
+}
+
+/// The name of the leading controller's pod.
+pub fn leader() -> String {
+    text(&api::get("Lease", "flexor-system", "flexor-controller")["spec"]["holderIdentity"])
 }

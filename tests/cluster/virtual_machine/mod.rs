@@ -3,6 +3,7 @@
 
 mod disks;
 mod kernel;
+mod lvm;
 mod power_cuts;
 mod shares;
 

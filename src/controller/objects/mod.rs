@@ -1,19 +1,19 @@
-//! This file defines the parts of built-in objects that the controller reads. The full types would
+//! This module defines the parts of built-in objects that the controller reads. The full types would
 //! use many times more memory.
 
-use std::collections::BTreeMap;
+pub mod claim;
+mod volume;
 
-use flexor_api::{Amount, FLEX_CSI_DRIVER, FlexDriver, FlexNode};
+use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
-    core::v1::{
-        CSIPersistentVolumeSource, ConfigMap, PersistentVolumeClaim, Taint, {self},
-    },
-    storage::v1::VolumeAttachment,
+    core::v1::{self, ConfigMap, Taint},
+    storage::v1::{StorageClass, VolumeAttachment},
 };
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
+pub use self::volume::*;
 use super::store::Stored;
 use crate::cluster::informer::Watchable;
 
@@ -48,9 +48,10 @@ pub struct AgentPodSpec {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Status {
     conditions: Vec<Condition>,
+    volumes_in_use: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -81,6 +82,11 @@ impl Node {
             && label("eks.amazonaws.com/compute-type") != Some("fargate")
     }
 
+    /// The handles of Flexor's volumes that the kubelet has mounted, or is about to mount.
+    pub fn volumes_in_use(&self) -> &[String] {
+        &self.status.volumes_in_use
+    }
+
     pub fn has_taint(&self, key: &str) -> bool {
         self.spec.taints.iter().any(|taint| taint.key == key)
     }
@@ -90,6 +96,9 @@ impl Stored for Node {
     fn trim(&mut self) -> bool {
         self.metadata.annotations = None;
         self.status.trim();
+        let prefix = format!("kubernetes.io/csi/{FLEX_CSI_DRIVER}^");
+        let own = |name: &String| name.strip_prefix(&prefix).map(str::to_owned);
+        self.status.volumes_in_use = self.status.volumes_in_use.iter().filter_map(own).collect();
         true
     }
 }
@@ -130,115 +139,19 @@ impl RootPod {
     }
 }
 
-/// This annotation on a PersistentVolume names the node that it was last attached to.
-pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
-#[resource(inherit = v1::PersistentVolume)]
-#[serde(default)]
-pub struct Volume {
-    pub metadata: ObjectMeta,
-    pub spec: VolumeSpec,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct VolumeSpec {
-    pub csi: Option<Box<CSIPersistentVolumeSource>>,
-    pub claim_ref: Option<Box<v1::ObjectReference>>,
-    pub access_modes: Vec<String>,
-    pub capacity: BTreeMap<String, String>,
-    pub mount_options: Vec<String>,
-    pub volume_mode: String,
-}
-
-impl Volume {
-    /// Returns the volume's claim as `namespace/name`.
-    pub fn claim(&self) -> Option<String> {
-        let claim = self.spec.claim_ref.as_ref()?;
-        Some(format!(
-            "{}/{}",
-            claim.namespace.as_ref()?,
-            claim.name.as_ref()?
-        ))
-    }
-}
-
-impl Stored for Volume {
-    fn trim(&mut self) -> bool {
-        self.annotations_mut()
-            .retain(|key, _| key == LAST_NODE_ANNOTATION);
-        self.spec
-            .csi
-            .as_ref()
-            .is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
 #[resource(inherit = ControllerRevision)]
 pub struct StoredRevision {
     metadata: ObjectMeta,
 }
 
-/// Returns the requested size and the current capacity of a claim, in bytes.
-pub fn claim_sizes(claim: &PersistentVolumeClaim) -> Option<(i64, i64)> {
-    let requested = claim
-        .spec
-        .as_ref()?
-        .resources
-        .as_ref()?
-        .requests
-        .as_ref()?
-        .get("storage")?;
-    Some((
-        bytes(&requested.0)?,
-        bytes(&claim.status.as_ref()?.capacity.as_ref()?.get("storage")?.0)?,
-    ))
-}
-
-pub fn bytes(quantity: &str) -> Option<i64> {
-    quantity.parse().ok().map(Amount::units)
-}
-
-/// A claim that is being expanded keeps its spec and status. Any other claim keeps only its
-/// identity and access modes.
-impl Stored for PersistentVolumeClaim {
+/// Only Flexor's own classes keep their parameters.
+impl Stored for StorageClass {
     fn trim(&mut self) -> bool {
         self.metadata.annotations = None;
-        if claim_sizes(self).is_none_or(|(requested, given)| requested <= given) {
-            let ObjectMeta {
-                namespace,
-                name,
-                uid,
-                resource_version,
-                ..
-            } = std::mem::take(&mut self.metadata);
-            let access_modes = self.spec.take().and_then(|spec| spec.access_modes);
-            *self = Self {
-                metadata: ObjectMeta {
-                    namespace,
-                    name,
-                    uid,
-                    resource_version,
-                    ..Default::default()
-                },
-                spec: Some(v1::PersistentVolumeClaimSpec {
-                    access_modes,
-                    ..Default::default()
-                }),
-                status: None,
-            };
-        }
+        self.parameters
+            .take_if(|_| self.provisioner != FLEX_CSI_DRIVER);
         true
-    }
-
-    fn key(&self) -> String {
-        format!(
-            "{}/{}",
-            self.namespace().unwrap_or_default(),
-            self.name_any()
-        )
     }
 }
 
@@ -253,7 +166,7 @@ impl Stored for VolumeAttachment {
 impl Watchable for Node {}
 impl Watchable for AgentPod {}
 impl Watchable for RootPod {}
-impl Watchable for Volume {}
+impl Watchable for StorageClass {}
 impl Watchable for StoredRevision {}
 
 impl Stored for ConfigMap {}

@@ -1,0 +1,307 @@
+//! Measures provisioning with the README's driver, beside provisioners that do nothing but the API writes.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+    runtime::watcher::{self, Event},
+};
+
+use crate::{
+    harness::{claims::*, *},
+    in_parallel, percentile, row,
+};
+
+const SINGLE_ROUNDS: usize = 100;
+const BURST: usize = 200;
+const BURST_ROUNDS: usize = 2;
+const POD_ROUNDS: usize = 15;
+/// The provisioner that creates the PersistentVolume the moment it sees the claim.
+const FLOOR: &str = "floor.example";
+/// The provisioner that first makes the same writes as Flexor, and runs the same command.
+const SAME_WORK: &str = "same-work.example";
+
+/// A watch that has finished its list.
+struct Changes(BoxStream<'static, watcher::Result<Event<DynamicObject>>>);
+
+impl Changes {
+    fn of(group: &str, kind: &str) -> Self {
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+        let mut events = watcher::watcher(
+            Api::all_with(api::CLIENT.clone(), &kind),
+            Default::default(),
+        )
+        .boxed();
+        api::RUNTIME.block_on(async {
+            while !matches!(events.try_next().await.unwrap(), Some(Event::InitDone)) {}
+        });
+        Self(events)
+    }
+
+    fn next_where(&mut self, is_wanted: impl Fn(&DynamicObject) -> bool) -> DynamicObject {
+        loop {
+            match api::RUNTIME.block_on(self.0.try_next()).unwrap() {
+                Some(Event::Apply(object)) if is_wanted(&object) => return object,
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Installs the README's driver, and returns its `provision` command.
+pub fn install_example(case: &Case) -> String {
+    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
+    let yaml = readme
+        .split("```yaml\n")
+        .nth(1)
+        .unwrap()
+        .split("---\n")
+        .next()
+        .unwrap();
+    let driver = case.create(
+        "FlexDriver",
+        "scratch",
+        serde_saphyr::from_str(yaml).unwrap(),
+    );
+    kubectl("wait --for=condition=Ready flexdriver/scratch");
+    text(&driver["spec"]["commands"]["provision"])
+}
+
+/// Plays both bare provisioners. Their volumes are on node1, and are mounted by the same driver.
+fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
+    let mut served = HashSet::new();
+    loop {
+        let provisioner = |claim: &DynamicObject| {
+            claim
+                .annotations()
+                .get("volume.kubernetes.io/storage-provisioner")
+                .cloned()
+        };
+        let claim = claims
+            .next_where(|claim| provisioner(claim).is_some_and(|name| name.ends_with(".example")));
+        if !served.insert(claim.uid()) {
+            continue;
+        }
+        let (name, spec) = (
+            format!("bare-{}", claim.uid().unwrap()),
+            &claim.data["spec"],
+        );
+        let requirement = json!({"key": HOSTNAME, "operator": "In", "values": [NODE1.name]});
+        let volume = json!({"kind": "PersistentVolume", "metadata": {"name": name}, "spec": {
+            "accessModes": spec["accessModes"],
+            "capacity": spec["resources"]["requests"],
+            "storageClassName": spec["storageClassName"],
+            "claimRef": {"namespace": claim.namespace(), "name": claim.name_any(), "uid": claim.uid()},
+            "csi": {"driver": "flex.flexor.dev", "volumeHandle": name, "volumeAttributes": {"flexor.dev/driver": "example/scratch"}},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [requirement]}]}},
+        }});
+        if provisioner(&claim).unwrap() == SAME_WORK {
+            let record = json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": {"persistentVolume": volume.to_string()}});
+            api::create(record_namespace, record).unwrap();
+            // The controller would clear the tasks of this FlexNode, and leaves its grants alone.
+            let grant = json!({"name": name, "driver": "", "revision": ""});
+            api::patch(
+                "FlexNode",
+                "",
+                SAME_WORK,
+                json!({"spec": {"drivers": [grant]}}),
+            )
+            .unwrap();
+            let command = command.replace("/srv/", &format!("{}/", NODE1.path("/srv").display()));
+            assert!(
+                std::process::Command::new("sh")
+                    .args(["-euc", &command])
+                    .env("FLEXOR_VOLUME", &name)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            let kubelet = json!({"rootDir": "/", "pluginDir": "/"});
+            let status = json!({"agentVersion": "", "driverIsolation": "", "readyDrivers": "", "kubelet": kubelet, "tasks": [{"id": name}]});
+            api::patch(
+                "FlexNode",
+                "",
+                &format!("{SAME_WORK}/status"),
+                json!({"status": status}),
+            )
+            .unwrap();
+        } else {
+            std::fs::create_dir_all(NODE1.path(&format!("/srv/scratch/{name}"))).unwrap();
+        }
+        api::create("", volume).unwrap();
+    }
+}
+
+/// Deletes all claims and volumes, and waits until the cluster is quiet again.
+fn clear(case: &Case) {
+    api::delete(CLAIM, &case.name, "");
+    let left = || {
+        let volumes = api::list("PersistentVolume", "", "");
+        for volume in volumes.iter().filter(|volume| {
+            text(&volume["metadata"]["name"]).starts_with("bare-")
+                && volume["status"]["phase"] == "Released"
+        }) {
+            api::delete("PersistentVolume", "", &text(&volume["metadata"]["name"]));
+        }
+        volumes.len()
+    };
+    while left() > 0 {
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
+/// Returns the times of each class. The classes take turns, so that a change in the machine's speed affects all.
+fn in_turns<const N: usize, T>(
+    rounds: usize,
+    classes: &[String; N],
+    mut time: impl FnMut(&str, &str) -> T,
+) -> [Vec<T>; N] {
+    let mut times = classes.each_ref().map(|_| vec![]);
+    for round in 0..rounds {
+        for (index, class) in classes.iter().enumerate() {
+            times[index].push(time(&format!("r{round}-{index}"), class));
+        }
+    }
+    times
+}
+
+pub fn run() {
+    let case = Case::exclusive("claims");
+    let (command, namespace, claims) = (
+        install_example(&case),
+        case.name.clone(),
+        Changes::of("", CLAIM),
+    );
+    case.create("FlexNode", SAME_WORK, json!({"spec": {}}));
+    std::thread::spawn(move || serve_claims(claims, &command, &namespace));
+    let class = |name: &str, provisioner: &str, more: Value| {
+        case.class(
+            name,
+            "example/scratch",
+            merged(json!({"provisioner": provisioner}), more),
+        )
+    };
+    let [floor, same_work, flexor] = [
+        ("floor", FLOOR),
+        ("same", SAME_WORK),
+        ("flexor", "flex.flexor.dev"),
+    ]
+    .map(|(name, provisioner)| class(name, provisioner, at_once_on(NODE1)));
+    one_claim(&case, &[floor.clone(), same_work, flexor.clone()]);
+    many_claims(&case, &[floor, flexor]);
+    stateful_set(
+        &case,
+        &[
+            class("late-floor", FLOOR, json!({})),
+            class("late", "flex.flexor.dev", json!({})),
+        ],
+    );
+}
+
+fn one_claim(case: &Case, classes: &[String; 3]) {
+    let mut volumes = Changes::of("", "PersistentVolume");
+    let times = in_turns(SINGLE_ROUNDS, classes, |name, class| {
+        let began = Instant::now();
+        case.request(name, class, "1Mi", json!({}));
+        volumes.next_where(|volume| volume.data["spec"]["claimRef"]["name"] == name);
+        let took = began.elapsed();
+        case.bound(name);
+        // kube-controller-manager makes 20 requests a second, and must not have a queue at the next claim.
+        std::thread::sleep(Duration::from_millis(400));
+        took
+    });
+    let [floor, same_work, flexor] = times.map(|times| percentile(&times, 50));
+    let ratio = flexor.div_duration_f64(same_work);
+    row(
+        "One claim, until its PersistentVolume exists",
+        format!(
+            "p50 {flexor:.1?}: {ratio:.2} times the same writes and command run bare ({same_work:.1?}; the floor is {floor:.1?})"
+        ),
+    );
+    clear(case);
+}
+
+fn many_claims(case: &Case, classes: &[String; 2]) {
+    let times = in_turns(BURST_ROUNDS, classes, |_, class| {
+        let (mut claims, mut bound, began) =
+            (Changes::of("", CLAIM), HashSet::new(), Instant::now());
+        in_parallel(8, BURST, |number| {
+            case.request(&number.to_string(), class, "1Mi", json!({}))
+        });
+        while bound.len() < BURST {
+            bound.insert(
+                claims
+                    .next_where(|claim| claim.data["status"]["phase"] == "Bound")
+                    .name_any(),
+            );
+        }
+        let took = began.elapsed();
+        clear(case);
+        took
+    });
+    let [floor, flexor] = times.map(|times| times.iter().sum::<Duration>() / BURST_ROUNDS as u32);
+    let ratio = flexor.div_duration_f64(floor);
+    row(
+        format!("{BURST} claims at once, until all are Bound"),
+        format!("{flexor:.1?}: {ratio:.2} times the floor ({floor:.1?})"),
+    );
+}
+
+fn stateful_set(case: &Case, classes: &[String; 2]) {
+    let times = in_turns(POD_ROUNDS, classes, |name, class| {
+        let pod = json!({
+            "nodeSelector": {HOSTNAME: NODE1.name},
+            "hostNetwork": true,
+            "containers": [case.container(&[json!({"name": "data"})])],
+        });
+        let spec = json!({
+            "selector": {"matchLabels": {"app": name}},
+            "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
+            "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim_spec(class, "1Mi")}],
+        });
+        let (mut pods, mut attachments) = (
+            Changes::of("", "Pod"),
+            Changes::of("storage.k8s.io", "VolumeAttachment"),
+        );
+        // The kubelet mounts only after its next periodic report of the Node, so each round begins right after one.
+        let in_use = || api::get("Node", "", NODE1.name)["status"]["volumesInUse"].take();
+        while !in_use().is_null() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let began = Instant::now();
+        case.create("StatefulSet", name, json!({"spec": spec}));
+        attachments.next_where(|attachment| {
+            attachment.data["status"]["attached"] == true
+                && attachment.meta().deletion_timestamp.is_none()
+        });
+        let attached = began.elapsed();
+        pods.next_where(|pod| {
+            pod.name_any() == format!("{name}-0")
+                && api::condition(&pod.data, "Ready")["status"] == "True"
+        });
+        let ready = began.elapsed();
+        api::delete("StatefulSet", &case.name, name);
+        (attached, ready)
+    });
+    for (until, pick) in [
+        (
+            "its volume is attached",
+            (|(attached, _)| attached) as fn((Duration, Duration)) -> Duration,
+        ),
+        ("it is Ready", |(_, ready)| ready),
+    ] {
+        let [floor, flexor] = times
+            .each_ref()
+            .map(|times| percentile(&Vec::from_iter(times.iter().copied().map(pick)), 50));
+        row(
+            format!("A StatefulSet's pod with a new claim, until {until}"),
+            format!("p50 {flexor:.2?}, and {floor:.2?} with the floor"),
+        );
+    }
+    clear(case);
+}

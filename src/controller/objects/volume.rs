@@ -1,0 +1,218 @@
+//! This file defines the parts of a PersistentVolume that the controller reads.
+
+use flexor_api::{Amount, FLEX_CSI_DRIVER, SecretName};
+use k8s_openapi::api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement};
+use kube::{ResourceExt, api::ObjectMeta};
+use serde::Deserialize;
+
+use crate::{cluster::informer::Watchable, controller::store::Stored};
+
+/// This annotation names the node that the volume was last attached to.
+pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
+pub const PROVISIONED_BY_ANNOTATION: &str = "pv.kubernetes.io/provisioned-by";
+/// This annotation names the node that has the storage of a node-local volume.
+pub const HOME_NODE_ANNOTATION: &str = "flexor.dev/home-node";
+pub const SECRET_NAMESPACE_ANNOTATION: &str =
+    "volume.kubernetes.io/provisioner-deletion-secret-namespace";
+pub const SECRET_NAME_ANNOTATION: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = v1::PersistentVolume)]
+#[serde(default)]
+pub struct Volume {
+    pub metadata: ObjectMeta,
+    pub spec: VolumeSpec,
+    pub status: VolumeStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeSpec {
+    pub csi: Option<Box<CSIPersistentVolumeSource>>,
+    pub claim_ref: Option<Box<v1::ObjectReference>>,
+    pub access_modes: Box<[String]>,
+    pub capacity: Capacity,
+    pub mount_options: Vec<String>,
+    pub volume_mode: String,
+    pub storage_class_name: String,
+    pub persistent_volume_reclaim_policy: String,
+    pub node_affinity: Option<NodeAffinity>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Capacity {
+    pub storage: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct VolumeStatus {
+    pub phase: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeAffinity {
+    required: Option<Terms>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Terms {
+    node_selector_terms: Box<[Term]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Term {
+    match_expressions: Box<[NodeSelectorRequirement]>,
+    match_fields: Box<[NodeSelectorRequirement]>,
+}
+
+pub fn bytes(quantity: &str) -> Option<i64> {
+    quantity.parse().ok().map(Amount::units)
+}
+
+impl Volume {
+    /// Returns the volume's claim as `namespace/name`.
+    pub fn claim(&self) -> Option<String> {
+        let claim = self.spec.claim_ref.as_ref()?;
+        Some(format!(
+            "{}/{}",
+            claim.namespace.as_ref()?,
+            claim.name.as_ref()?
+        ))
+    }
+
+    pub fn claim_uid(&self) -> Option<&str> {
+        self.spec.claim_ref.as_ref()?.uid.as_deref()
+    }
+
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn handle(&self) -> &str {
+        self.spec.csi.as_ref().map_or("", |csi| &csi.volume_handle)
+    }
+
+    /// The driver's name, which may be invalid.
+    pub fn driver(&self) -> Option<&str> {
+        let attributes = self.spec.csi.as_ref()?.volume_attributes.as_ref()?;
+        Some(attributes.get(flexor_api::DRIVER_ATTRIBUTE)?.trim())
+    }
+
+    pub fn bytes(&self) -> Option<i64> {
+        bytes(self.spec.capacity.storage.as_ref()?)
+    }
+
+    /// Whether Flexor made the storage. A copy of the YAML under another name keeps the annotation, so the
+    /// name has to match the handle too.
+    pub fn is_provisioned(&self) -> bool {
+        let provisioner = self.annotations().get(PROVISIONED_BY_ANNOTATION);
+        provisioner.is_some_and(|name| name == FLEX_CSI_DRIVER) && self.handle() == self.name()
+    }
+
+    pub fn has_delete_policy(&self) -> bool {
+        self.spec.persistent_volume_reclaim_policy == "Delete"
+    }
+
+    pub fn home_node(&self) -> Option<&str> {
+        self.annotations()
+            .get(HOME_NODE_ANNOTATION)
+            .map(String::as_str)
+    }
+
+    pub fn provisioner_secret(&self) -> Option<SecretName> {
+        Some(SecretName {
+            namespace: self.annotations().get(SECRET_NAMESPACE_ANNOTATION)?.clone(),
+            name: self.annotations().get(SECRET_NAME_ANNOTATION)?.clone(),
+        })
+    }
+
+    /// Whether the volume's node affinity allows the node that has this metadata.
+    pub fn is_usable_on(&self, node: &ObjectMeta) -> bool {
+        let label = |key: &str| node.labels.as_ref()?.get(key);
+        let matches = |term: &Term| {
+            // An empty term matches no node, and the only field that a term can name is the node's name.
+            !(term.match_expressions.is_empty() && term.match_fields.is_empty())
+                && term
+                    .match_expressions
+                    .iter()
+                    .all(|own| is_met(own, label(&own.key)))
+                && term
+                    .match_fields
+                    .iter()
+                    .all(|own| is_met(own, node.name.as_ref()))
+        };
+        (self.spec.node_affinity.as_ref())
+            .and_then(|affinity| affinity.required.as_ref())
+            .is_none_or(|terms| terms.node_selector_terms.iter().any(matches))
+    }
+}
+
+fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let number = |text: Option<&String>| text?.parse::<i64>().ok();
+    let numbers = number(value).zip(number(values.first()));
+    match &*requirement.operator {
+        "In" => value.is_some_and(|value| values.contains(value)),
+        "NotIn" => value.is_none_or(|value| !values.contains(value)),
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers.is_some_and(|(own, bound)| own > bound),
+        "Lt" => numbers.is_some_and(|(own, bound)| own < bound),
+        _ => false,
+    }
+}
+
+// The type takes only text from fields that the API server validates, so decoding it cannot fail.
+impl Watchable for Volume {}
+
+impl Stored for Volume {
+    fn trim(&mut self) -> bool {
+        let kept = [
+            LAST_NODE_ANNOTATION,
+            PROVISIONED_BY_ANNOTATION,
+            HOME_NODE_ANNOTATION,
+            SECRET_NAMESPACE_ANNOTATION,
+            SECRET_NAME_ANNOTATION,
+        ];
+        self.metadata.labels = None;
+        self.annotations_mut()
+            .retain(|key, _| kept.contains(&key.as_str()));
+        (self.spec.csi.as_ref()).is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn node_affinity_matches_as_in_the_scheduler() {
+        let node =
+            from_value(json!({"name": "one", "labels": {"zone": "a", "rack": "5"}})).unwrap();
+        let term = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
+        let named = |name| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
+        for (terms, expected) in [
+            (json!([term("zone", "In", &["a"])]), true),
+            (json!([term("zone", "In", &["b"])]), false),
+            (json!([term("zone", "In", &["b"]), named("one")]), true),
+            (json!([named("two")]), false),
+            (json!([term("row", "NotIn", &["a"])]), true),
+            (json!([term("row", "Exists", &[])]), false),
+            (json!([term("zone", "DoesNotExist", &[])]), false),
+            (json!([term("rack", "Gt", &["4"])]), true),
+            (json!([term("rack", "Lt", &["5"])]), false),
+            (json!([{}]), false),
+        ] {
+            let affinity = json!({"required": {"nodeSelectorTerms": terms}});
+            let volume: Volume = from_value(json!({"spec": {"nodeAffinity": affinity}})).unwrap();
+            assert_eq!(volume.is_usable_on(&node), expected, "{terms}");
+        }
+        assert!(Volume::default().is_usable_on(&node));
+    }
+}

@@ -1,0 +1,369 @@
+//! This module is the CSI provisioner. `plan` decides, this file makes its writes, and agents run the commands.
+//!
+//! ```text
+//! claim ──▶ attempt ──provision──▶ PersistentVolume ──released──▶ delete
+//!              └──failed──▶ delete ──▶ the scheduler chooses again
+//! ```
+
+mod attempt;
+mod board;
+mod parameters;
+mod plan;
+mod request;
+mod retries;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use flexor_api::{FlexNode, MAX_OPTION_BYTES, Problem, StorageTask, option_bytes};
+use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference, PersistentVolume};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+};
+use serde_json::{Value, json};
+
+pub use self::attempt::Attempt;
+use self::{
+    attempt::FAILURE_KEY,
+    plan::{Backlog, CLONING_FINALIZER, PROVISIONING_FAILED, Planner, Step},
+    request::VOLUME_FINALIZER,
+    retries::Retries,
+};
+use super::{
+    Settings,
+    context::{Context, Snapshot},
+    objects::claim::{self, Claim, SELECTED_NODE_ANNOTATION},
+    reconcile::{Pass, Reconciler},
+    store::{finalizers_with, has_finalizer},
+};
+use crate::{
+    cluster::{ApiError, call, events::Events},
+    protocol::options::add_outputs,
+    telemetry::metrics,
+};
+
+pub struct Provisioner<'a> {
+    client: Client,
+    records: Api<ConfigMap>,
+    volumes: Api<PersistentVolume>,
+    context: &'a Context,
+    events: Events,
+    retries: Retries,
+}
+
+/// A write that the snapshot does not show yet is planned again, and then finds its work done. Returns whether
+/// this write did the work.
+fn unless_done<T>(outcome: Result<T, ApiError>, code: u16) -> Result<bool, ApiError> {
+    match outcome {
+        Err(error) if error.code() == Some(code) => Ok(false),
+        other => other.map(|_| true),
+    }
+}
+
+fn only(object: &impl Resource) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions {
+        uid: object.meta().uid.clone(),
+        resource_version: None,
+    })
+}
+
+fn claim_reference(attempt: &Attempt) -> ObjectReference {
+    attempt
+        .volume
+        .spec
+        .claim_ref
+        .as_deref()
+        .cloned()
+        .unwrap_or_default()
+}
+
+impl<'a> Provisioner<'a> {
+    pub fn new(client: Client, settings: &Settings, context: &'a Context, events: Events) -> Self {
+        Self {
+            records: Api::namespaced(client.clone(), &settings.namespace),
+            volumes: Api::all(client.clone()),
+            client,
+            context,
+            events,
+            retries: Retries::default(),
+        }
+    }
+
+    async fn apply(&self, step: Step<'_>) -> Result<(), ApiError> {
+        match step {
+            Step::Begin {
+                claim,
+                source,
+                record,
+                message,
+            } => {
+                if let Some(source) =
+                    source.filter(|source| !has_finalizer(*source, CLONING_FINALIZER))
+                {
+                    self.protect(source, true).await?;
+                }
+                let created = unless_done(
+                    call(self.records.create(&PostParams::default(), &record)).await,
+                    409,
+                );
+                let report = |error: &ApiError| {
+                    let message = format!("The attempt cannot be recorded: {error}");
+                    self.events.warning(
+                        claim.object_ref(&()),
+                        Problem::new(PROVISIONING_FAILED, message),
+                    );
+                };
+                if created.inspect_err(report)? {
+                    self.events
+                        .normal(claim.object_ref(&()), Problem::new("Provisioning", message));
+                }
+            }
+            Step::CreateVolume {
+                attempt,
+                outputs,
+                took,
+            } => self.create_volume(attempt, outputs, took).await?,
+            Step::Fail(attempt, message) => self.fail(attempt, message).await?,
+            Step::Abandon(attempt) => self.abandon(attempt).await?,
+            Step::Finish(attempt, claim) => {
+                if let Some(claim) =
+                    claim.filter(|claim| claim::selected_node(claim) == Some(&attempt.node))
+                {
+                    self.reschedule(claim).await?;
+                }
+                let record = &*attempt.record;
+                unless_done(
+                    call(self.records.delete(&record.name_any(), &only(record))).await,
+                    404,
+                )?;
+            }
+            Step::Reschedule(claim) => self.reschedule(claim).await?,
+            Step::UnprotectSource(claim) => self.protect(claim, false).await?,
+            Step::SetFinalizer(volume, is_wanted) => {
+                self.context
+                    .volumes
+                    .set_finalizer(volume, VOLUME_FINALIZER, is_wanted, json!({}))
+                    .await?;
+            }
+            Step::DeleteVolume(volume) => {
+                unless_done(
+                    call(self.volumes.delete(volume.name(), &only(volume))).await,
+                    404,
+                )?;
+            }
+            Step::Warn(about, problem) => self.events.warning(*about, problem),
+        }
+        Ok(())
+    }
+
+    /// The write fails if the claim has changed.
+    async fn merge_into_claim(&self, claim: &Claim, mut metadata: Value) -> Result<(), ApiError> {
+        metadata["resourceVersion"] = claim.resource_version().into();
+        let api = Api::namespaced(self.client.clone(), &claim.namespace().unwrap_or_default());
+        let patch = Patch::Merge(json!({"metadata": metadata}));
+        let written = call(api.patch(&claim.name_any(), &PatchParams::default(), &patch)).await?;
+        self.context.claims.record_write(written);
+        Ok(())
+    }
+
+    async fn protect(&self, source: &Claim, is_wanted: bool) -> Result<(), ApiError> {
+        let finalizers = finalizers_with(source, CLONING_FINALIZER, is_wanted);
+        self.merge_into_claim(source, json!({"finalizers": finalizers}))
+            .await
+    }
+
+    async fn reschedule(&self, claim: &Claim) -> Result<(), ApiError> {
+        self.merge_into_claim(
+            claim,
+            json!({"annotations": {SELECTED_NODE_ANNOTATION: null}}),
+        )
+        .await
+    }
+
+    async fn create(&self, manifest: Value) -> Result<bool, ApiError> {
+        let volume = serde_json::from_value(manifest).map_err(kube::Error::SerdeError)?;
+        unless_done(
+            call(self.volumes.create(&PostParams::default(), &volume)).await,
+            409,
+        )
+    }
+
+    async fn create_volume(
+        &self,
+        attempt: &Attempt,
+        outputs: &BTreeMap<String, String>,
+        took: Duration,
+    ) -> Result<(), ApiError> {
+        // The agent checks this too, but the volume's tasks may later go to other nodes.
+        if option_bytes(outputs) > MAX_OPTION_BYTES {
+            return self
+                .fail(
+                    attempt,
+                    format!("{} reported more than 8 KiB of outputs", attempt.node),
+                )
+                .await;
+        }
+        let (volume, mut manifest) = (&attempt.volume, attempt.manifest.clone());
+        let mut attributes = volume
+            .spec
+            .csi
+            .as_ref()
+            .and_then(|csi| csi.volume_attributes.clone())
+            .unwrap_or_default();
+        let left_out = add_outputs(&mut attributes, outputs);
+        manifest["spec"]["csi"]["volumeAttributes"] = json!(attributes);
+        match self.create(manifest).await {
+            Ok(true) => {
+                let mut message =
+                    format!("The volume {} was made on {}", volume.name(), attempt.node);
+                if !left_out.is_empty() {
+                    message += &format!(
+                        ". These outputs are reserved or would replace an option, and are left out: {left_out:?}"
+                    );
+                }
+                self.events.normal(
+                    claim_reference(attempt),
+                    Problem::new("ProvisioningSucceeded", message),
+                );
+                metrics::provisioned(volume.driver().unwrap_or_default(), took);
+                Ok(())
+            }
+            Err(error) if matches!(error.code(), Some(400 | 403 | 422)) => {
+                self.fail(
+                    attempt,
+                    format!("The API server refused the PersistentVolume: {error}"),
+                )
+                .await
+            }
+            other => other.map(drop),
+        }
+    }
+
+    async fn fail(&self, attempt: &Attempt, message: String) -> Result<(), ApiError> {
+        // A delete follows, so the cache must not be the only evidence that there is no PersistentVolume.
+        if call(self.volumes.get_metadata_opt(attempt.volume.name()))
+            .await?
+            .is_some()
+        {
+            return Ok(());
+        }
+        let (record, problem) = (&attempt.record, Problem::new(PROVISIONING_FAILED, message));
+        let patch = json!({"metadata": {"resourceVersion": record.resource_version()}, "data": {FAILURE_KEY: problem.message}});
+        self.context
+            .config_maps
+            .merge(&record.name_any(), patch)
+            .await?;
+        self.events.warning(claim_reference(attempt), problem);
+        Ok(())
+    }
+
+    async fn abandon(&self, attempt: &Attempt) -> Result<(), ApiError> {
+        let mut manifest = attempt.manifest.clone();
+        // No claim has this UID, so Kubernetes releases the volume at once.
+        manifest["spec"]["claimRef"]["uid"] = format!("abandoned-{}", attempt.claim_uid()).into();
+        if attempt.failure.is_some() {
+            manifest["spec"]["persistentVolumeReclaimPolicy"] = "Delete".into();
+        }
+        if self.create(manifest).await? {
+            let message = format!(
+                "{} is gone, so the claim starts again. The Released volume {} stands for what that node may have made",
+                attempt.node,
+                attempt.volume.name()
+            );
+            self.events.warning(
+                claim_reference(attempt),
+                Problem::new(PROVISIONING_FAILED, message),
+            );
+        }
+        Ok(())
+    }
+
+    /// The write fails if the spec has changed, so that a late request cannot bring back an old `delete`.
+    async fn assign(&self, node: &FlexNode, tasks: Vec<StorageTask>) -> Result<(), ApiError> {
+        let patch = json!([
+            {"op": "test", "path": "/metadata/uid", "value": node.metadata.uid},
+            {"op": "test", "path": "/metadata/generation", "value": node.metadata.generation},
+            {"op": "add", "path": "/spec/tasks", "value": tasks},
+        ]);
+        let patch =
+            Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
+        let flex_nodes = &self.context.flex_nodes;
+        flex_nodes.record_write(
+            call(
+                flex_nodes
+                    .api
+                    .patch(&node.name_any(), &PatchParams::default(), &patch),
+            )
+            .await?,
+        );
+        for task in node.spec.tasks.iter().filter(|task| !tasks.contains(task)) {
+            let outcome = match node.result_of_task(&task.id) {
+                None => continue,
+                Some(result) if result.timed_out => "timeout",
+                Some(result) if result.error.is_some() => "failure",
+                Some(_) => "success",
+            };
+            metrics::task(&task.volume.driver, task.action.name(), outcome);
+        }
+        Ok(())
+    }
+}
+
+impl Reconciler for Provisioner<'_> {
+    const NAME: &'static str = "provisioning";
+    // A claim takes three passes, one after the other.
+    const MIN_DELAY: Duration = Duration::from_millis(1);
+
+    async fn reconcile(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
+        let (attempts, context) = (Attempt::all(snapshot), self.context);
+        let Planner {
+            mut board,
+            steps,
+            backlog,
+            due,
+            ..
+        } = plan::plan(
+            snapshot,
+            &attempts,
+            || context.classes(),
+            &mut self.retries,
+            Instant::now(),
+        );
+        export(&backlog);
+        due.into_iter().for_each(|moment| pass.requeue_at(moment));
+        let changed = (snapshot.flex_nodes.iter())
+            .map(|(name, node)| (node, board.take_wanted(name)))
+            .filter(|(node, tasks)| node.spec.tasks != *tasks);
+        pass.write_all(
+            "a FlexNode's tasks",
+            changed.map(|(node, tasks)| self.assign(node, tasks)),
+        )
+        .await;
+        pass.write_all(
+            "a claim or its volume",
+            steps.into_iter().map(|step| self.apply(step)),
+        )
+        .await;
+    }
+}
+
+fn export(backlog: &Backlog) {
+    for (kind, count) in [
+        ("claims", backlog.claims),
+        ("cleanups", backlog.cleanups),
+        ("released_volumes", backlog.released_volumes),
+    ] {
+        let gauge = metrics::PROVISIONING_BACKLOG.get_or_create(&vec![("kind", kind.to_owned())]);
+        gauge.set(count.try_into().unwrap_or(i64::MAX));
+    }
+}
+
+/// Only the leader knows the backlog.
+impl Drop for Provisioner<'_> {
+    fn drop(&mut self) {
+        metrics::PROVISIONING_BACKLOG.clear();
+    }
+}

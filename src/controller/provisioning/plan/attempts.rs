@@ -1,0 +1,193 @@
+//! This file takes each attempt to its end, which is a PersistentVolume or a successful `delete`.
+
+use flexor_api::{Problem, StorageTask, TaskAction};
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{Resource, ResourceExt};
+
+use super::planner::{PROVISIONING_FAILED, Planner, Step};
+use crate::controller::{
+    context::Snapshot,
+    objects::claim::{self, Claim},
+    provisioning::{
+        attempt::Attempt,
+        board::{Progress, new_task},
+    },
+    storage::{OUT_OF_SERVICE, capabilities_on, is_gone},
+};
+
+/// A storage system may go on with a request after its command was killed, and `delete` would then come
+/// too early. So `provision` gets this many tries to finish.
+const TRIES_AFTER_TIMEOUT: usize = 3;
+
+pub fn plan(planner: &mut Planner) {
+    let snapshot = planner.snapshot;
+    for attempt in planner.attempts {
+        let claim = claim_of(attempt, snapshot);
+        // The count of timeouts has to last while the next try runs.
+        planner.retry(attempt.uid());
+        if let Some(volume) = snapshot.volumes.get(attempt.volume.name()) {
+            let is_abandoned = volume.claim_uid() != Some(attempt.claim_uid());
+            planner.retry(attempt.claim_uid()).has_lost_node |= is_abandoned;
+            planner
+                .steps
+                .push(Step::Finish(attempt, claim.filter(|_| is_abandoned)));
+        } else if claim.and_then(claim::volume_name) == Some(attempt.volume.name()) {
+            // The volume has been in use, and someone has removed its PersistentVolume. Its data has to stay.
+            planner.steps.push(Step::Finish(attempt, None));
+        } else if is_gone(&attempt.node, snapshot) {
+            planner.steps.push(Step::Abandon(attempt));
+        } else if attempt.failure.is_some() {
+            planner.backlog.cleanups += 1;
+            clean_up(planner, attempt, claim);
+        } else {
+            provision(planner, attempt, claim);
+        }
+    }
+}
+
+fn claim_of<'a>(attempt: &Attempt, snapshot: &'a Snapshot) -> Option<&'a Claim> {
+    let claim = snapshot.claims.get(&attempt.volume.claim()?)?;
+    (claim.metadata.uid.as_deref() == Some(attempt.claim_uid())).then_some(claim)
+}
+
+/// Events go to the claim, or to the record once the claim is gone.
+fn subject(attempt: &Attempt, claim: Option<&Claim>) -> ObjectReference {
+    claim.map_or_else(
+        || attempt.record.object_ref(&()),
+        |claim| claim.object_ref(&()),
+    )
+}
+
+/// This goes on even if the claim has been deleted. The volume is then released at once, and its reclaim
+/// policy decides.
+fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Option<&Claim>) {
+    let (uid, node) = (attempt.uid(), &attempt.node);
+    let action = attempt
+        .source
+        .as_ref()
+        .map_or(TaskAction::Provision, |_| TaskAction::Clone);
+    let Progress::Ended { result, .. } = start_or_follow(planner, attempt, claim, action) else {
+        return;
+    };
+    let Some(error) = &result.error else {
+        let took = planner.now - planner.retry(attempt.claim_uid()).since;
+        return planner.steps.push(Step::CreateVolume {
+            attempt,
+            outputs: &result.outputs,
+            took,
+        });
+    };
+    let now = planner.now;
+    let is_new = planner.retry(uid).record_failure(&result.id, node, now);
+    if !result.timed_out || planner.retry(uid).failures >= TRIES_AFTER_TIMEOUT {
+        return planner
+            .steps
+            .push(Step::Fail(attempt, format!("On {node}, {error}")));
+    }
+    planner.board.withdraw(action, uid);
+    let message = format!("The volume may exist, so the command is run again. On {node}, {error}");
+    let warning = Step::Warn(
+        subject(attempt, claim).into(),
+        Problem::new(PROVISIONING_FAILED, message),
+    );
+    planner.steps.extend(is_new.then_some(warning));
+}
+
+fn clean_up<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Option<&'a Claim>) {
+    let (uid, node) = (attempt.uid(), &attempt.node);
+    let Progress::Ended { result, .. } =
+        start_or_follow(planner, attempt, claim, TaskAction::Delete)
+    else {
+        return;
+    };
+    let Some(error) = &result.error else {
+        let now = planner.now;
+        planner
+            .retry(attempt.claim_uid())
+            .record_failure(uid, node, now);
+        return planner.steps.push(Step::Finish(attempt, claim));
+    };
+    planner.board.withdraw(TaskAction::Delete, uid);
+    let message = format!(
+        "The claim waits until what its failed provision left on {node} is deleted. Fix the cause, or clean up by \
+         hand and delete the ConfigMap {} in Flexor's namespace: {error}",
+        attempt.record.name_any()
+    );
+    let problem = Problem::new(PROVISIONING_FAILED, message);
+    planner.report_failure(
+        &cleanup_key(attempt),
+        &result.id,
+        node,
+        subject(attempt, claim),
+        problem,
+    );
+}
+
+/// The clean-up has a backoff of its own, so that its first try does not wait.
+fn cleanup_key(attempt: &Attempt) -> String {
+    format!("cleanup/{}", attempt.uid())
+}
+
+/// An attempt stays on its node, because its commands must never overlap.
+fn start_or_follow<'a>(
+    planner: &mut Planner<'a, '_>,
+    attempt: &'a Attempt,
+    claim: Option<&Claim>,
+    action: TaskAction,
+) -> Progress<'a> {
+    let (snapshot, uid, node) = (planner.snapshot, attempt.uid(), &attempt.node);
+    let progress = planner.board.follow(action, uid);
+    let may_try = match action {
+        TaskAction::Delete => planner.may_try(&cleanup_key(attempt)),
+        _ => planner.may_try(uid),
+    };
+    let has_driver =
+        capabilities_on(node, attempt.volume.driver().unwrap_or_default(), snapshot).is_some();
+    let source = attempt
+        .source
+        .as_ref()
+        .filter(|_| action == TaskAction::Clone);
+    let is_bound =
+        |name| (snapshot.volumes.get(name)).is_some_and(|volume| volume.status.phase == "Bound");
+    let wait = match progress {
+        Progress::Ended { .. } => None,
+        _ if !snapshot.reachable.contains(node) => Some(format!(
+            "which is not Ready or has no Ready agent. If it is gone for good, delete the Node, or taint it {OUT_OF_SERVICE}"
+        )),
+        Progress::Running { .. } => None,
+        _ if !has_driver => {
+            Some("where the driver is not ready: see kubectl get flexdrivers".to_owned())
+        }
+        _ if source.is_some_and(|name| !is_bound(name)) => {
+            planner.steps.push(Step::Fail(
+                attempt,
+                "The claim to copy has been deleted".to_owned(),
+            ));
+            None
+        }
+        _ => {
+            if let Some(task) = new_task(action, uid, &attempt.volume).filter(|_| may_try) {
+                planner.board.start(
+                    node,
+                    StorageTask {
+                        source: source.cloned(),
+                        ..task
+                    },
+                );
+            }
+            None
+        }
+    };
+    if let Some(cause) = wait {
+        let message = format!(
+            "The volume's {} command waits for {node}, {cause}",
+            action.name()
+        );
+        planner.warn(
+            uid,
+            subject(attempt, claim),
+            Problem::new(PROVISIONING_FAILED, message),
+        );
+    }
+    progress
+}

@@ -1,0 +1,119 @@
+//! This file has what the planning of claims, attempts and deletions shares: the steps, and one pass's state.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use flexor_api::Problem;
+use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
+
+use crate::controller::{
+    context::Snapshot,
+    objects::{Volume, claim::Claim},
+    provisioning::{
+        attempt::Attempt,
+        board::Board,
+        retries::{Retries, Retry},
+    },
+};
+
+pub const PROVISIONING_FAILED: &str = "ProvisioningFailed";
+/// This finalizer keeps a claim while it is being copied.
+pub const CLONING_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+
+pub enum Step<'a> {
+    /// Protects the source, and creates the attempt's record.
+    Begin {
+        claim: &'a Claim,
+        source: Option<&'a Claim>,
+        record: Box<ConfigMap>,
+        message: String,
+    },
+    CreateVolume {
+        attempt: &'a Attempt,
+        outputs: &'a BTreeMap<String, String>,
+        took: Duration,
+    },
+    /// Records that the attempt has failed, so that `delete` follows.
+    Fail(&'a Attempt, String),
+    /// Leaves the storage of an attempt whose node is gone to a PersistentVolume that no claim can bind.
+    Abandon(&'a Attempt),
+    /// Deletes the attempt's record. The scheduler is first asked to choose again for the claim, if there is one.
+    Finish(&'a Attempt, Option<&'a Claim>),
+    Reschedule(&'a Claim),
+    UnprotectSource(&'a Claim),
+    SetFinalizer(&'a Volume, bool),
+    DeleteVolume(&'a Volume),
+    Warn(Box<ObjectReference>, Problem),
+}
+
+/// How many objects wait for the provisioner.
+#[derive(Default)]
+pub struct Backlog {
+    pub claims: usize,
+    pub cleanups: usize,
+    pub released_volumes: usize,
+}
+
+pub struct Planner<'a, 'r> {
+    pub snapshot: &'a Snapshot,
+    pub attempts: &'a [Attempt],
+    pub now: Instant,
+    pub retries: &'r mut Retries,
+    pub board: Board<'a>,
+    pub steps: Vec<Step<'a>>,
+    pub backlog: Backlog,
+    /// When the next pass is due, even if nothing changes.
+    pub due: Option<Instant>,
+}
+
+impl Planner<'_, '_> {
+    pub fn retry(&mut self, uid: &str) -> &mut Retry {
+        self.retries.of(uid, self.now)
+    }
+
+    /// Whether the moment has come. If it has not, a pass is planned for then.
+    pub fn has_come(&mut self, moment: Instant) -> bool {
+        if moment > self.now {
+            self.due = self.due.into_iter().chain([moment]).min();
+        }
+        moment <= self.now
+    }
+
+    pub fn may_try(&mut self, uid: &str) -> bool {
+        let next_try = self.retry(uid).next_try;
+        self.has_come(next_try)
+    }
+
+    pub fn has_waited(&mut self, uid: &str, duration: Duration) -> bool {
+        let since = self.retry(uid).since;
+        self.has_come(since + duration)
+    }
+
+    /// Counts a failed try, and sends its event once.
+    pub fn report_failure(
+        &mut self,
+        uid: &str,
+        id: &str,
+        node: &str,
+        about: ObjectReference,
+        problem: Problem,
+    ) {
+        let now = self.now;
+        if self.retry(uid).record_failure(id, node, now) {
+            self.steps.push(Step::Warn(about.into(), problem));
+        }
+        self.may_try(uid);
+    }
+
+    /// Sends an event about a problem that each pass finds again, less and less often.
+    pub fn warn(&mut self, uid: &str, about: ObjectReference, problem: Problem) {
+        let now = self.now;
+        let (is_due, next) = self.retry(uid).is_event_due(&problem.message, now);
+        self.has_come(next);
+        if is_due {
+            self.steps.push(Step::Warn(about.into(), problem));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! When `delete` runs, and when it never does.
+
+use super::*;
+
+#[test]
+fn a_static_retained_rebound_or_mounted_volume_is_not_deleted() {
+    let cluster = Cluster::start();
+    let (storage, api) = (Storage::new(&cluster), &cluster.api);
+    let [retained, foreign, rebound, attached, mounted, aliased] =
+        ["a", "b", "c", "d", "e", "f"].map(|name| storage.bound(name));
+    retained.edit_volume(json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+    foreign.edit_volume(
+        json!({"metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": null}}}),
+    );
+    let spec = json!({"attacher": FLEX_CSI_DRIVER, "nodeName": "node1", "source": {"persistentVolumeName": attached.volume}});
+    api.apply(
+        "volumeattachments/va",
+        json!({"spec": spec, "status": {"attached": true}}),
+    );
+    let in_use = format!("kubernetes.io/csi/{FLEX_CSI_DRIVER}^{}", mounted.volume);
+    api.apply("nodes/node1", json!({"status": {"volumesInUse": [in_use]}}));
+    // A copy of a provisioned volume's YAML is static, and its storage is that of the original.
+    api.apply(
+        "persistentvolumes/copy",
+        merged(
+            aliased.volume(),
+            json!({"status": {"phase": "Released"}, "spec": {"claimRef": {"uid": "gone"}}}),
+        ),
+    );
+    storage.settle();
+    [&retained, &foreign, &attached, &mounted, &aliased]
+        .iter()
+        .for_each(|claim| claim.release());
+    rebound.edit_volume(json!({"status": {"phase": "Released"}}));
+    becomes(
+        || retained.volume()["metadata"]["finalizers"].take(),
+        json!([]),
+    );
+    cluster.delete(&retained.volume_path());
+    storage.settle();
+    assert!(!storage.driver.calls().contains("node1:delete") && storage.folders().len() == 6);
+
+    api.delete("volumeattachments/va");
+    api.apply("nodes/node1", json!({"status": {"volumesInUse": null}}));
+    api.apply(
+        "persistentvolumes/copy",
+        json!({"metadata": {"finalizers": null}}),
+    );
+    api.delete("persistentvolumes/copy");
+    [attached, mounted, aliased]
+        .iter()
+        .for_each(Claim::wait_until_volume_is_gone);
+    assert_eq!(storage.folders().len(), 3);
+}
+
+#[test]
+fn a_volume_that_is_deleted_before_its_claim_keeps_its_storage_until_the_claim_goes() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let [claim, freed] = ["data", "freed"].map(|name| storage.bound(name));
+    cluster.api.delete(&claim.volume_path());
+    storage.settle();
+    assert_eq!(storage.folders().len(), 2);
+    claim.release();
+    claim.wait_until_volume_is_gone();
+
+    freed.edit_volume(json!({"spec": {"claimRef": null}, "status": {"phase": "Available"}}));
+    cluster.api.delete(&freed.volume_path());
+    freed.event("Set its reclaim policy to Retain");
+    assert_eq!(storage.folders(), [format!("{}@node1", freed.volume)]);
+}
+
+#[test]
+fn a_delete_waits_for_a_node_that_is_away_or_gone() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let [away, returned, given_up] = ["a", "b", "c"].map(|name| storage.bound(name));
+    storage.class(
+        "shared",
+        json!({"parameters": {"flexor.dev/topology-key": "", "shared": ""}}),
+    );
+    let shared = storage.claim(
+        "d",
+        "node1",
+        json!({"spec": {"storageClassName": "shared"}}),
+    );
+    shared.bind();
+    // A second node with the same hostname label does not have the storage.
+    cluster.api.apply(
+        "nodes/node2",
+        json!({"metadata": {"labels": {HOSTNAME: "node1"}}}),
+    );
+    set_ready(&cluster, "node1", false);
+    storage.settle();
+    [&away, &shared].iter().for_each(|claim| claim.release());
+    away.event("VolumeFailedDelete: The storage is deleted when the node node1 is Ready");
+    shared.wait_until_volume_is_gone();
+    set_ready(&cluster, "node1", true);
+    away.wait_until_volume_is_gone();
+
+    set_out_of_service(&cluster, "node1", true);
+    storage.settle();
+    for claim in [&returned, &given_up] {
+        claim.release();
+        claim.event(&format!("which is gone. It is deleted if the node comes back. If that will never happen, run kubectl delete pv {}", claim.volume));
+    }
+    cluster.delete(&given_up.volume_path());
+    set_out_of_service(&cluster, "node1", false);
+    returned.wait_until_volume_is_gone();
+    assert_eq!(storage.folders(), [format!("{}@node1", given_up.volume)]);
+}
+
+#[test]
+fn a_driver_stays_on_its_nodes_until_its_volumes_are_deleted() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let [first, last] = ["first", "last"].map(|name| storage.bound(name));
+    storage
+        .driver
+        .edit(json!({"nodeSelector": {"matchLabels": {HOSTNAME: "node2"}}}));
+    storage.driver.reports("Probed");
+    first.release();
+    first.wait_until_volume_is_gone();
+
+    cluster.api.delete(&storage.driver.path());
+    assert_has(
+        &storage.driver.message("InUse"),
+        &format!("(1, such as {})", last.volume),
+    );
+    storage
+        .claim("late", "node2", json!({}))
+        .event("is being removed, and takes no new claims");
+    last.release();
+    becomes(
+        || (storage.driver.get(), last.volume(), storage.folders()),
+        (Value::Null, Value::Null, vec![]),
+    );
+}

@@ -1,0 +1,122 @@
+//! Makes and removes the storage of claims, when the controller asks this node to.
+
+use std::collections::BTreeMap;
+
+use flexor_api::{DriverName, SecretName, StorageTask, TaskAction};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+
+use super::{
+    disks::{forget_disks, refuse_if_held},
+    operations::{inputs_of, spec_of},
+    unpublish::release_devices_of,
+};
+use crate::{
+    cluster::call,
+    host::{call_lock::CallLock, disk_set::DiskState, off_thread},
+    protocol::{
+        call::Call,
+        options::{OptionsError, Secrets},
+    },
+    state::{mount_files::MountFiles, volume::DriverUse},
+    support::{fail_point, redact::Redactor},
+    volumes::{VolumeError, context::Context},
+};
+
+/// Every running task holds its Secret in memory.
+const MAX_SECRET_BYTES: u64 = 256 << 10;
+
+/// Returns the options that the command adds to the volume. `is_wanted` turns false when the controller
+/// withdraws the task.
+pub async fn run_task(
+    cx: &Context,
+    task: &StorageTask,
+    is_wanted: impl Fn() -> bool,
+) -> Result<BTreeMap<String, String>, VolumeError> {
+    let (volume, spec) = (&task.volume, spec_of(&task.volume));
+    let _lock = cx.locks.take(&volume.handle).await;
+    let secrets = match &task.secret {
+        Some(name) => read_secret(cx, name).await?,
+        None => Secrets::default(),
+    };
+    let call = match task.action {
+        TaskAction::Provision | TaskAction::Clone => Call::Provision {
+            volume: &spec,
+            source: task.source.as_deref(),
+            secrets: &secrets,
+        },
+        TaskAction::Delete => Call::Delete {
+            volume: &spec,
+            secrets: &secrets,
+        },
+        TaskAction::CheckSecret => return Ok(BTreeMap::new()),
+        TaskAction::Unknown => return Err(VolumeError::UnknownAction),
+    };
+    let name: DriverName = volume.driver.parse().map_err(OptionsError::from)?;
+    let used = DriverUse {
+        pinned: Some(cx.catalogue.pin(&name).await?),
+        name,
+        saw_secrets: false,
+        inputs: Some(inputs_of(volume)),
+    };
+    let (mut redactor, lock) = (Redactor::default(), cx.layout.call_lock(&volume.handle));
+    redactor.learn(&secrets.0);
+    let namespace = volume.namespace.as_deref().unwrap_or_default();
+    let driver = cx
+        .catalogue
+        .open(&used, lock.clone(), redactor, namespace)
+        .await?;
+    // A command from before the agent's restart may still run. The agent waits for it here, because a
+    // supervisor that waited could outlive this agent too, and run its command after a later one.
+    let timeout = driver.settings().timeout;
+    if lock.exists() && !off_thread(move || CallLock::is_free_within(&lock, timeout)).await? {
+        return Err(VolumeError::StillRunning);
+    }
+    if task.action == TaskAction::Delete {
+        check_unused(cx, &volume.handle).await?;
+    }
+    if !is_wanted() {
+        return Err(VolumeError::Withdrawn);
+    }
+    fail_point("task");
+    let answer = driver.call(call).await?;
+    Ok(answer
+        .ok_or(VolumeError::NoCommand(task.action.name()))?
+        .options)
+}
+
+/// The controller knows only what the kubelets report. This node also asks its own kernel.
+async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
+    release_devices_of(cx, volume_id).await?;
+    match refuse_if_held(cx, volume_id).await? {
+        DiskState::Shared(_, point) => Err(VolumeError::DiskShared(point)),
+        _ => forget_disks(cx, volume_id).await,
+    }
+}
+
+async fn read_secret(
+    cx: &Context,
+    SecretName { namespace, name }: &SecretName,
+) -> Result<Secrets, VolumeError> {
+    let unusable = |cause| VolumeError::ProvisionerSecret {
+        name: format!("{namespace}/{name}"),
+        cause,
+    };
+    let api = Api::<Secret>::namespaced(cx.catalogue.client.clone(), namespace);
+    let secret = call(api.get(name)).await.map_err(|error| {
+        unusable(match error.code() {
+            Some(403) => format!("let the ServiceAccount flexor-agent get it, with a Role in {namespace} that names it"),
+            Some(404) => "it was not found: create it, or correct the StorageClass".to_owned(),
+            _ => error.to_string(),
+        })
+    })?;
+    let values = secret.data.into_iter().flatten();
+    let secrets = Secrets(values.map(|(key, value)| (key, value.0)).collect());
+    match MountFiles::cost_of(&secrets.0) > MAX_SECRET_BYTES {
+        true => Err(unusable(
+            "it takes more than 256 KiB, with 5 KiB for each short key: name a smaller Secret"
+                .to_owned(),
+        )),
+        false => Ok(secrets),
+    }
+}

@@ -1,0 +1,157 @@
+//! Tests the ready-made driver `flexor/lvm`, on a disk that is plugged into the machine.
+
+use super::*;
+use crate::{
+    disks::{grow, mebibytes},
+    harness::claims::*,
+    ready_made::example,
+};
+
+/// Makes a volume group with the case's name, and installs the driver. The other node has no LVM.
+fn volume_group(case: &Case) -> (Undo, Disk) {
+    let (disk, group) = (Disk::plug(case, "pv", "1G", "virtio"), &case.name);
+    let undo = Undo::after(
+        VM,
+        &format!("vgcreate {group} {}", disk.device()),
+        &format!("vgremove --force {group}"),
+    );
+    kubectl(&format!(
+        "apply -k {}/manifests/drivers",
+        repository().display()
+    ));
+    let label = || {
+        api::get("Node", "", VM.name)["metadata"]["labels"]["ready.flexor.dev/flexor-lvm"].take()
+    };
+    becomes(label, "true");
+    (undo, disk)
+}
+
+fn logical_volumes(case: &Case) -> String {
+    VM.run(&format!(
+        "lvs --noheadings --options lv_name {} | xargs",
+        case.name
+    ))
+}
+
+fn is_made_grown_cloned_and_deleted(case: &Case, parameters: Value) {
+    let parameters = merged(json!({"volumeGroup": case.name}), parameters);
+    let class = case.class("own", "flexor/lvm", json!({"parameters": parameters}));
+    case.request("source", &class, "30M", json!({}));
+    let first = case
+        .schedule("first", VM, &[claimed("data", "source")], json!({}))
+        .running();
+    first.exec("yes precious | head -n 300000 >/data/file");
+    grow(case, &first, "source", "64Mi");
+    assert!(mebibytes(&first, "/data") > 50);
+
+    case.request("copy", &class, "128Mi", clone_of("source"));
+    let second = case
+        .schedule("second", VM, &[claimed("data", "copy")], json!({}))
+        .running();
+    assert_eq!(
+        second.exec("grep -c precious /data/file; rm /data/file"),
+        "300000"
+    );
+    assert!(mebibytes(&second, "/data") > 100);
+    assert_eq!(first.exec("head -n 1 /data/file"), "precious");
+    [first, second].into_iter().for_each(Pod::delete);
+    ["source", "copy"]
+        .iter()
+        .for_each(|claim| case.delete_claim(claim));
+
+    // The next tenant gets the same extents, and none of the data.
+    case.request("raw", &class, "192Mi", json!({"volumeMode": "Block"}));
+    let device = json!({"volumeDevices": [{"name": "disk", "devicePath": "/dev/disk"}]});
+    let spec = json!({"spec": {"containers": [merged(case.container(&[]), device)]}});
+    let raw = case
+        .schedule("raw", VM, &[claimed("disk", "raw")], spec)
+        .running();
+    assert_eq!(
+        raw.exec("blockdev --getsize64 /dev/disk"),
+        (192 << 20).to_string()
+    );
+    VM.run(&format!(
+        "cmp --bytes 192M /dev/zero /dev/{}/{}",
+        case.name,
+        case.bound("raw")
+    ));
+    raw.delete();
+    case.delete_claim("raw");
+}
+
+#[test]
+fn thick_volumes_are_made_grown_cloned_and_wiped() {
+    let case = Case::exclusive("thick");
+    let _group = volume_group(&case);
+    is_made_grown_cloned_and_deleted(&case, json!({}));
+
+    let class = |name, group: &str| {
+        case.class(
+            name,
+            "flexor/lvm",
+            merged(
+                at_once_on(VM),
+                json!({"parameters": {"volumeGroup": group}}),
+            ),
+        )
+    };
+    for (name, group, size, cause) in [
+        ("absent", "absent", "8Mi", "has no volume group absent"),
+        ("flag", "--all", "8Mi", "write the name of a volume group"),
+        ("large", &case.name, "2Gi", "insufficient free space"),
+    ] {
+        case.request(name, &class(name, group), size, json!({}));
+        case.event(name, cause);
+        case.delete(CLAIM, name);
+    }
+    becomes(
+        || {
+            api::list(
+                "ConfigMap",
+                "flexor-system",
+                "labelSelector=flexor.dev/provisioning",
+            )
+            .len()
+        },
+        0,
+    );
+    assert_eq!(logical_volumes(&case), "");
+}
+
+#[test]
+fn thin_volumes_are_made_grown_cloned_and_outlast_a_power_cut() {
+    let case = Case::exclusive("thin");
+    let _group = volume_group(&case);
+    VM.run(&format!(
+        "lvcreate --type thin-pool --size 512m --name pool {}",
+        case.name
+    ));
+    is_made_grown_cloned_and_deleted(&case, json!({"thinPool": "pool"}));
+
+    let run = example(
+        &case,
+        "lvm",
+        &[
+            (&format!("{}-group", case.name), &case.name),
+            ("# thinPool", "thinPool"),
+        ],
+    );
+    run("echo precious >/data/file; sync");
+    lab(&["reboot", VM.name]);
+    let read = || {
+        try_lab(&[
+            "kubectl",
+            "exec",
+            "-n",
+            &case.name,
+            "lvm",
+            "--",
+            "cat",
+            "/data/file",
+        ])
+    };
+    becomes(read, Ok("precious".to_owned()));
+    case.delete("Pod", "lvm");
+    case.delete_claim("lvm");
+    assert_eq!(logical_volumes(&case), "pool");
+}
