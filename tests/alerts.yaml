@@ -18,10 +18,11 @@ tests:
   - {series: 'flexor_nodes{state="ready"}', values: 2x90 1x90}
   - {series: 'flexor_nodes{state="unreachable"}', values: 0x90 1x90}
   - {series: 'flexor_volumes{state="unmounting"}', values: 0x90 1x90}
+  - {series: 'flexor_provisioning_backlog{kind="claims"}', values: 0x90 1x90}
   - {series: flexor_controller_leader, values: 1x90 0x90}
   interval: 1m
   promql_expr_test:
   - {expr: ALERTS, eval_time: 90m, exp_samples: []}
   - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
     eval_time: 180m
-    exp_samples: [{labels: '{}', value: 12}]
+    exp_samples: [{labels: '{}', value: 13}]

@@ -70,6 +70,12 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: Volumes cannot leave {{ $labels.instance }}. `flexor volumes` says why.
+  - alert: FlexorProvisioningStuck
+    expr: flexor_provisioning_backlog > 0
+    for: 1h
+    labels: {severity: warning}
+    annotations:
+      summary: Some {{ $labels.kind }} have waited for an hour. See the events of Pending claims and of Released volumes.
   - alert: FlexorHasNoLeader
     expr: absent(flexor_controller_leader == 1)
     for: 5m
