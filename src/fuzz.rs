@@ -15,6 +15,7 @@ use std::{
 use flexor_api::Amount;
 
 use crate::{
+    controller::secret_name,
     drivers::fetch::archive::{self, Layer},
     host::{kubelet, mountinfo},
     protocol::{
@@ -106,7 +107,8 @@ pub fn templates(bytes: &[u8]) {
     }
 }
 
-/// The input is a file's path in a live volume, and a CSI target below the kubelet's root.
+/// The input is a file's path in a live volume, and a CSI target below the kubelet's root. It is also a
+/// StorageClass's template for a Secret's name, and the claim's annotation `a`.
 pub fn paths(bytes: &[u8]) {
     let stays_inside = |path: &Path| {
         path.components()
@@ -116,6 +118,13 @@ pub fn paths(bytes: &[u8]) {
     if let Ok(path) = FilePath::new(&text) {
         assert!(stays_inside(path.as_ref()) && !path.top().starts_with(".."));
         assert_eq!(FilePath::new(path.as_str()).unwrap(), path);
+    }
+    let (template, annotation) = halves(bytes);
+    let claim = serde_json::json!({"metadata": {"name": "data", "namespace": "shop", "annotations": {"a": annotation}}});
+    let claim = serde_json::from_value(claim).unwrap();
+    if let Ok(secret) = secret_name("${pvc.namespace}", &template, &claim, "pvc-1") {
+        // The name becomes a part of a URL's path.
+        assert!(stays_inside(secret.name.as_ref()) && !secret.name.contains(['/', '?', '#', '%']));
     }
     let layout = Layout {
         state: "/nonexistent/state".into(),

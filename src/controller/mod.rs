@@ -17,6 +17,8 @@ use kube::Client;
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder, LeaseManagerError};
 use tokio::sync::watch;
 
+#[cfg(any(test, fuzzing))]
+pub use self::provisioning::secret_name;
 pub use self::settings::Settings;
 use self::{context::Context, metrics::LeaderMetrics, reconcile::run_reconciler};
 use crate::{

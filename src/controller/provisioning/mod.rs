@@ -26,6 +26,8 @@ use kube::{
 use serde_json::{Value, json};
 
 pub use self::attempt::Attempt;
+#[cfg(any(test, fuzzing))]
+pub use self::parameters::secret_name;
 use self::{
     attempt::FAILURE_KEY,
     plan::{Backlog, CLONING_FINALIZER, PROVISIONING_FAILED, Planner, Step},

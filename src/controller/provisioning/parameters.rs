@@ -96,7 +96,7 @@ impl Parameters {
     }
 }
 
-fn secret_name(
+pub fn secret_name(
     namespace: &str,
     name: &str,
     claim: &Claim,
