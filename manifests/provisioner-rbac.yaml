@@ -7,7 +7,7 @@ rules:
 - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, create, delete]}
 # To ask the scheduler for another node, and to protect the source of a clone.
-- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -19,6 +19,7 @@ allow_options() { # NAME...
 copy_while_unchanged() { # STAMP COPY
   for _ in 1 2 3; do
     before=$($1)
+    [ -n "$before" ] || fail "this node cannot tell whether $FLEXOR_SOURCE_VOLUME is being written to"
     # A file's time has coarse ticks, so the copy begins in a later one.
     sleep 0.05
     $2

@@ -88,7 +88,7 @@ spec:
   files:
   - {name: flexor-local, source: {configMap: {name: flexor-driver-scripts, key: local.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [mount]
+  requires: [awk, mount]
   kubeletPlugin: None
 ---
 apiVersion: flexor.dev/v1alpha1

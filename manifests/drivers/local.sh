@@ -14,7 +14,7 @@ has_valid_path() {
 }
 
 check_options() {
-  allow_options path
+  allow_options path disk
   has_valid_path || fail "path is '$path': write an absolute path with no '..' in it, such as /mnt/disk/volumes"
   # A bind mount would ignore any other option in silence.
   flags='ro|rw|(no)?(suid|dev|exec|atime|diratime)|relatime|strictatime|'
@@ -23,10 +23,19 @@ check_options() {
   [ ! -L "$folder" ] || fail "$path/$FLEXOR_VOLUME is a symlink: put the volume's folder itself there"
 }
 
-# rm's --one-file-system would still enter a bind mount of the same filesystem.
-holds_a_mount() {
-  escaped=$(readlink -f "$folder" | sed 's/\\/\\134/g; s/ /\\040/g; s/\t/\\011/g')
-  grep -qF -e " $escaped " -e " $escaped/" /proc/self/mountinfo
+# Reads the mount table. `holder` prints the mount point of the folder's filesystem, and nothing for the node's root.
+# `users` prints the mounts that are on the folder, inside it, or of it.
+mounts() { # holder|users
+  FOLDER=$(readlink -f "$folder" | sed 's/\\/\\134/g; s/ /\\040/g; s/\t/\\011/g') awk -v question="$1" '
+    function is_within(inner, outer) { return index(inner "/", outer "/") == 1 }
+    { sub(/\/$/, "", $4); sub(/\/$/, "", $5); device[NR] = $3; root[NR] = $4; point[NR] = $5 }
+    is_within(ENVIRON["FOLDER"], point[NR]) && length(point[NR]) >= length(point[own]) { own = NR }
+    END {
+      if (question == "holder") { print substr(point[own], length(ENVIRON["FLEXOR_HOST"]) + 1); exit }
+      on_disk = root[own] substr(ENVIRON["FOLDER"], length(point[own]) + 1)
+      for (line in point)
+        if (is_within(point[line], ENVIRON["FOLDER"]) || device[line] == device[own] && is_within(root[line], on_disk)) print point[line]
+    }' /proc/self/mountinfo
 }
 
 case $1 in
@@ -36,6 +45,8 @@ case $1 in
     [ -d "$parent" ] || install -d -m 700 "$parent"
     install -d -m 777 "$folder"
     sync "$parent"
+    disk=$(mounts holder)
+    [ -z "$disk" ] || printf 'disk=%s\n' "$disk" >"$FLEXOR_OUTPUT"
     ;;
   mount)
     check_options
@@ -46,7 +57,14 @@ case $1 in
   delete)
     # With such a path, provision has made nothing.
     has_valid_path || exit 0
-    [ -L "$folder" ] || [ ! -d "$folder" ] || ! holds_a_mount || fail "something is mounted on, in or from $path/$FLEXOR_VOLUME: unmount it"
+    disk=$(option disk)
+    if [ -d "$folder" ] && [ ! -L "$folder" ]; then
+      # rm's --one-file-system would still enter a bind mount of the same filesystem.
+      users=$(mounts users)
+      [ -z "$users" ] || fail "something is mounted on, in or from $path/$FLEXOR_VOLUME: unmount $users"
+    elif [ -n "$disk" ] && ! cut -d ' ' -f 5 /proc/self/mountinfo | grep -qxF "$FLEXOR_HOST$disk"; then
+      fail "$FLEXOR_NODE has nothing mounted on $disk, where the volume was made: mount that disk"
+    fi
     rm -rf --one-file-system "$folder"
     ;;
 esac

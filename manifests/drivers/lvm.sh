@@ -53,7 +53,8 @@ create() { lvm lvcreate --quiet --yes --name "$FLEXOR_VOLUME" --addtag $own_tag 
 # These are the counts of sectors written, of requests in flight, and of sectors discarded.
 source_stamp() {
   blockdev --flushbufs "/dev/$source"
-  tr -s ' ' <"/sys/class/block/$(basename "$(readlink -f "/dev/$source")")/stat" | sed 's/^ //' | cut -d ' ' -f 7,9,14
+  number=$(stat --dereference --format '0x%t 0x%T' "/dev/$source" | xargs printf %d:%d)
+  tr -s ' ' <"/sys/dev/block/$number/stat" | sed 's/^ //' | cut -d ' ' -f 7,9,14
 }
 
 copy_source() { dd if="/dev/$source" of="/dev/$volume" bs=4M iflag=direct oflag=direct conv=fsync,nocreat status=none; }

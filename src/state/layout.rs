@@ -89,7 +89,11 @@ impl Layout {
 
     /// The folder for the temporary files of the call that has this lock.
     pub fn call_folder(&self, lock: &Path) -> PathBuf {
-        self.run.join("calls").join(files::name_of(lock))
+        self.call_folders().join(files::name_of(lock))
+    }
+
+    pub fn call_folders(&self) -> PathBuf {
+        self.run.join("calls")
     }
 
     /// The record of what the `attach` command gave.

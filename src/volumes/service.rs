@@ -65,6 +65,9 @@ impl Volumes {
         flex_worker: Handle,
     ) -> Result<Arc<Self>, HostError> {
         files::create_folders(&cx.layout.locks(), 0o700)?;
+        if let Err(error) = flex::remove_left_secrets(&cx.layout) {
+            tracing::warn!(%error, "cannot remove the Secret of an earlier call");
+        }
         let cx = Arc::new(cx);
         let live = LiveBackend::new(cx.clone(), live);
         let backends = Arc::new(Backends {

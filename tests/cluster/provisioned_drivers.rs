@@ -63,6 +63,12 @@ fn local_gives_each_claim_a_folder_and_deletes_nothing_else() {
         (vec![], vec!["precious".to_owned()])
     );
 
+    a_folder_on_its_own_disk_is_deleted_only_when_that_is_there_and_free(
+        &case,
+        &top,
+        &class("disk", &format!("{top}/disk/volumes"), json!([])),
+    );
+
     for (name, path, options, cause) in [
         ("relative", "srv", json!([]), "write an absolute path"),
         (
@@ -77,6 +83,38 @@ fn local_gives_each_claim_a_folder_and_deletes_nothing_else() {
         case.event(name, cause);
         case.delete(CLAIM, name);
     }
+}
+
+fn a_folder_on_its_own_disk_is_deleted_only_when_that_is_there_and_free(
+    case: &Case,
+    top: &str,
+    class: &str,
+) {
+    let mount = |how: &str, point: &str| {
+        Undo::after(
+            NODE1,
+            &format!("cd {top}; mkdir -p {point}; mount {how} {point}"),
+            &format!("umount {top}/{point}"),
+        )
+    };
+    let _store = mount("-t tmpfs tmpfs", "store");
+    let disk = mount("--bind store", "disk");
+    case.request("data", class, "1Mi", json!({}));
+    let volume = case.bound("data");
+    let says = |part: &str| {
+        drop(until(
+            || volume_events(&volume),
+            |events| events.contains(part),
+        ))
+    };
+    let backup = mount(&format!("--bind disk/volumes/{volume}"), "backup");
+    case.delete(CLAIM, "data");
+    says(&format!("unmount {top}/backup"));
+    drop((disk, backup));
+    says("mount that disk");
+    let _disk = mount("--bind store", "disk");
+    wait_until_deleted(&volume);
+    assert!(NODE1.list(&format!("{top}/store/volumes")).is_empty());
 }
 
 #[test]

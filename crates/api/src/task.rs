@@ -48,6 +48,15 @@ pub enum TaskAction {
 }
 
 impl TaskAction {
+    /// The action that makes a volume.
+    pub fn making(is_copy: bool) -> Self {
+        if is_copy {
+            Self::Clone
+        } else {
+            Self::Provision
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Provision => "provision",

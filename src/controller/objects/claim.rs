@@ -1,5 +1,7 @@
 //! This file reads PersistentVolumeClaims, and drops the parts of them that the controller does not need.
 
+use std::collections::BTreeSet;
+
 use flexor_api::FLEX_CSI_DRIVER;
 pub use k8s_openapi::api::core::v1::PersistentVolumeClaim as Claim;
 use k8s_openapi::{
@@ -8,10 +10,12 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::ObjectMeta};
 
 use super::volume::bytes;
-use crate::controller::store::Stored;
+use crate::controller::store::{Stored, has_finalizer};
 
 /// The scheduler sets this annotation, and chooses again when it is removed.
 pub const SELECTED_NODE_ANNOTATION: &str = "volume.kubernetes.io/selected-node";
+/// This finalizer keeps a claim while it is being copied.
+pub const CLONING_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
 const PROVISIONER_ANNOTATIONS: [&str; 2] = [
     "volume.kubernetes.io/storage-provisioner",
     "volume.beta.kubernetes.io/storage-provisioner",
@@ -57,45 +61,64 @@ pub fn waits_for_volume(claim: &Claim) -> bool {
             .is_some_and(|name| name == FLEX_CSI_DRIVER)
 }
 
+/// An overlong name is replaced and not dropped, since the claim would mean something else without it.
+fn limit(name: &mut String) {
+    if name.len() > MAX_NAME_LENGTH {
+        *name = "(too long)".to_owned();
+    }
+}
+
+/// The API server limits these fields only by the size of the whole object.
+fn trim_spec(spec: &mut PersistentVolumeClaimSpec) {
+    if let Some(modes) = &mut spec.access_modes {
+        *modes = Vec::from_iter(BTreeSet::from_iter(std::mem::take(modes)));
+    }
+    let selector = (spec.selector.take()).filter(|own| *own != LabelSelector::default());
+    spec.selector = selector.map(|_| LabelSelector::default());
+    if let Some(resources) = &mut spec.resources {
+        resources.limits = None;
+        let requests = resources.requests.get_or_insert_default();
+        requests.retain(|key, _| key == "storage");
+        requests.values_mut().for_each(|size| limit(&mut size.0));
+    }
+    let old = (spec.data_source.iter_mut()).flat_map(|own| [&mut own.kind, &mut own.name]);
+    let new = (spec.data_source_ref.iter_mut()).flat_map(|own| [&mut own.kind, &mut own.name]);
+    old.chain(new).chain(&mut spec.volume_name).for_each(limit);
+}
+
 /// A claim keeps its spec only while it waits for its volume or grows. Its author decides its size, so even
 /// then it loses whatever may be large.
 impl Stored for Claim {
     fn trim(&mut self) -> bool {
-        self.metadata.labels = None;
+        let is_protected = has_finalizer(self, CLONING_FINALIZER);
+        self.metadata = ObjectMeta {
+            labels: None,
+            owner_references: None,
+            generate_name: None,
+            finalizers: is_protected.then(|| vec![CLONING_FINALIZER.to_owned()]),
+            ..std::mem::take(&mut self.metadata)
+        };
+        self.spec.iter_mut().for_each(trim_spec);
         if waits_for_volume(self) {
             let mut others = 0;
             self.annotations_mut().retain(|key, value| {
                 let is_own = [SELECTED_NODE_ANNOTATION, CLASS_ANNOTATION].contains(&&**key)
                     || PROVISIONER_ANNOTATIONS.contains(&&**key);
                 others += usize::from(!is_own);
-                value.len() <= MAX_NAME_LENGTH && (is_own || others <= MAX_OTHER_ANNOTATIONS)
+                limit(value);
+                is_own || others <= MAX_OTHER_ANNOTATIONS
             });
-            if let Some(spec) = &mut self.spec {
-                let selector = spec
-                    .selector
-                    .take()
-                    .filter(|own| *own != LabelSelector::default());
-                spec.selector = selector.map(|_| LabelSelector::default());
-            }
             return true;
         }
         self.metadata.annotations = None;
         if sizes(self).is_none_or(|(requested, given)| requested <= given) {
             let spec = self.spec.take().unwrap_or_default();
-            let metadata = std::mem::take(&mut self.metadata);
-            *self = Self {
-                metadata: ObjectMeta {
-                    owner_references: None,
-                    generate_name: None,
-                    ..metadata
-                },
-                spec: Some(PersistentVolumeClaimSpec {
-                    access_modes: spec.access_modes,
-                    volume_name: spec.volume_name,
-                    ..Default::default()
-                }),
-                status: None,
-            };
+            self.spec = Some(PersistentVolumeClaimSpec {
+                access_modes: spec.access_modes,
+                volume_name: spec.volume_name,
+                ..Default::default()
+            });
+            self.status = None;
         }
         true
     }
@@ -106,5 +129,38 @@ impl Stored for Claim {
             self.namespace().unwrap_or_default(),
             self.name_any()
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_huge_claim_is_kept_small_and_does_not_fall_back_to_another_class() {
+        let long = "x".repeat(10_000);
+        let source = json!({"kind": long, "name": long});
+        let annotations = json!({PROVISIONER_ANNOTATIONS[0]: FLEX_CSI_DRIVER, CLASS_ANNOTATION: long, "note": long});
+        let mut claim: Claim = from_value(json!({
+            "metadata": {"annotations": annotations, "finalizers": [long, CLONING_FINALIZER]},
+            "spec": {
+                "storageClassName": "premium",
+                "accessModes": vec!["ReadWriteOnce"; 1000],
+                "resources": {"requests": {"storage": "1Gi", &long: "1"}, "limits": {&long: "1"}},
+                "selector": {"matchLabels": {"a": long}},
+                "dataSource": source,
+                "dataSourceRef": source,
+            },
+        }))
+        .unwrap();
+        claim.trim();
+        assert!(json!(claim).to_string().len() < 1000);
+        assert_eq!(
+            (class_name(&claim), request(&claim)),
+            (Some("(too long)"), Some("1Gi"))
+        );
+        assert_eq!(claim.finalizers(), [CLONING_FINALIZER]);
     }
 }

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use flexor_api::TaskAction;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::Value;
@@ -89,6 +90,10 @@ impl Attempt {
     /// Whether `clone` may be reading this volume.
     pub fn copies(&self, volume: &str) -> bool {
         self.failure.is_none() && self.source.as_deref() == Some(volume)
+    }
+
+    pub fn action(&self) -> TaskAction {
+        TaskAction::making(self.source.is_some())
     }
 
     pub fn uid(&self) -> &str {

@@ -12,11 +12,14 @@ const MAX_PER_NODE: usize = 64;
 const MAX_PER_DRIVER: usize = 32;
 const MAX_PER_NAMESPACE: usize = 16;
 const MAX_DELETIONS_PER_DRIVER: usize = 16;
+/// A clone or a deletion may copy or wipe a whole disk. One namespace has this many of each.
+const MAX_HEAVY_PER_NAMESPACE: usize = 4;
 
 pub enum Progress<'a> {
     NotStarted,
     Running {
         node: &'a str,
+        task: &'a StorageTask,
     },
     Ended {
         node: &'a str,
@@ -24,8 +27,11 @@ pub enum Progress<'a> {
     },
 }
 
-/// A task's driver and namespace, and whether it deletes.
-type Slot = (String, Option<String>, bool);
+struct Slot {
+    driver: String,
+    namespace: Option<String>,
+    action: TaskAction,
+}
 
 /// A task is known by its key: its action, and the UID of the object that it is for. Each try has another id.
 #[derive(Default)]
@@ -40,11 +46,11 @@ fn key(action: TaskAction, owner: &str) -> String {
 }
 
 fn slot(task: &StorageTask) -> Slot {
-    (
-        task.volume.driver.clone(),
-        task.volume.namespace.clone(),
-        task.action == TaskAction::Delete,
-    )
+    Slot {
+        driver: task.volume.driver.clone(),
+        namespace: task.volume.namespace.clone(),
+        action: task.action,
+    }
 }
 
 /// Returns a new try of the action. `None` means that the volume's attributes are invalid.
@@ -83,7 +89,7 @@ impl<'a> Board<'a> {
             return Progress::NotStarted;
         };
         self.want(node, task.clone());
-        result.map_or(Progress::Running { node }, |result| Progress::Ended {
+        result.map_or(Progress::Running { node, task }, |result| Progress::Ended {
             node,
             result,
         })
@@ -100,11 +106,20 @@ impl<'a> Board<'a> {
     /// Takes a slot on the node for this pass. Returns false if the node has none for such a task.
     pub fn reserve(&mut self, node: &str, task: &StorageTask) -> bool {
         let (taken, new) = (self.taken.entry(node.to_owned()).or_default(), slot(task));
-        let of_driver = || taken.iter().filter(|other| other.0 == new.0);
+        let of_driver = || taken.iter().filter(|other| other.driver == new.driver);
+        let of_namespace = || {
+            taken
+                .iter()
+                .filter(|other| other.namespace == new.namespace)
+        };
+        let is_alike = |other: &&Slot| other.action == new.action;
+        let is_deletion = new.action == TaskAction::Delete;
+        let is_heavy = is_deletion || new.action == TaskAction::Clone;
         let has_room = taken.len() < MAX_PER_NODE
             && of_driver().count() < MAX_PER_DRIVER
-            && taken.iter().filter(|other| other.1 == new.1).count() < MAX_PER_NAMESPACE
-            && (!new.2 || of_driver().filter(|other| other.2).count() < MAX_DELETIONS_PER_DRIVER);
+            && of_namespace().count() < MAX_PER_NAMESPACE
+            && (!is_deletion || of_driver().filter(is_alike).count() < MAX_DELETIONS_PER_DRIVER)
+            && (!is_heavy || of_namespace().filter(is_alike).count() < MAX_HEAVY_PER_NAMESPACE);
         taken.extend(has_room.then_some(new));
         has_room
     }

@@ -30,14 +30,14 @@ pub use self::attempt::Attempt;
 pub use self::parameters::secret_name;
 use self::{
     attempt::FAILURE_KEY,
-    plan::{Backlog, CLONING_FINALIZER, PROVISIONING_FAILED, Planner, Step},
+    plan::{Backlog, PROVISIONING_FAILED, Planner, Step},
     request::VOLUME_FINALIZER,
     retries::Retries,
 };
 use super::{
     Settings,
     context::{Context, Snapshot},
-    objects::claim::{self, Claim, SELECTED_NODE_ANNOTATION},
+    objects::claim::{self, CLONING_FINALIZER, Claim, SELECTED_NODE_ANNOTATION},
     reconcile::{Pass, Reconciler},
     store::{finalizers_with, has_finalizer},
 };
@@ -172,7 +172,11 @@ impl<'a> Provisioner<'a> {
     }
 
     async fn protect(&self, source: &Claim, is_wanted: bool) -> Result<(), ApiError> {
-        let finalizers = finalizers_with(source, CLONING_FINALIZER, is_wanted);
+        // The cache does not have the claim's other finalizers.
+        let api =
+            Api::<Claim>::namespaced(self.client.clone(), &source.namespace().unwrap_or_default());
+        let whole = call(api.get_metadata(&source.name_any())).await?;
+        let finalizers = finalizers_with(&whole, CLONING_FINALIZER, is_wanted);
         self.merge_into_claim(source, json!({"finalizers": finalizers}))
             .await
     }

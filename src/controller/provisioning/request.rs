@@ -48,6 +48,11 @@ pub enum Refusal {
         "The driver {0} is being removed, and takes no new claims: see kubectl get flexdrivers"
     )]
     DriverLeaving(String),
+    #[error(
+        "This namespace has {0} unfinished volumes of deleted claims, and gets no new one until some are cleaned up: see \
+         the ProvisioningFailed events in Flexor's namespace"
+    )]
+    TooManyOrphans(usize),
     #[error("The claim has {0}, which Flexor does not support: create it again without that")]
     Unsupported(&'static str),
     #[error(
@@ -137,6 +142,9 @@ impl<'a, 'c> Request<'a, 'c> {
         );
         let parameters = Parameters::read(given, mount_options.unwrap_or_default(), claim, &name)
             .map_err(|error| Refusal::Parameters(class.name_any(), error))?;
+        if claim::request(claim).and_then(bytes).is_none() {
+            return Err(Refusal::Unsupported("a size of hundreds of digits"));
+        }
         if spec.selector.is_some() {
             return Err(Refusal::Unsupported("a selector"));
         }
@@ -251,12 +259,14 @@ impl<'a, 'c> Request<'a, 'c> {
 
     /// Whether a FlexVolume driver attaches is known only from its nodes.
     pub fn check_capabilities(&self, on_node: Capabilities) -> Result<(), Refusal> {
-        let elsewhere = self
-            .driver
-            .status
-            .as_ref()
-            .and_then(|status| status.capabilities);
-        if self.has_many_writers() && (on_node.attach || elsewhere.is_some_and(|own| own.attach)) {
+        let FlexDriver { spec, status, .. } = self.driver;
+        let attaches = match spec.commands.has(Verb::Mount) || spec.commands.has(Verb::Attach) {
+            true => spec.commands.has(Verb::Attach),
+            false => {
+                (status.as_ref()).is_some_and(|own| own.capabilities.is_some_and(|own| own.attach))
+            }
+        };
+        if self.has_many_writers() && (on_node.attach || attaches) {
             return Err(Refusal::ManyWriters(
                 "the driver attaches a disk, which only one node may write to",
             ));

@@ -223,7 +223,7 @@ fn the_class_and_the_driver_decide_the_topology() {
         );
         claim.bind()["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"][0]["matchExpressions"]
             [0]
-        .take()
+        .clone()
     };
     let key = |key| json!({"parameters": {"flexor.dev/topology-key": key}});
     let in_zone = json!({"allowedTopologies": [{"matchLabelExpressions": [{"key": "zone", "values": ["a", "b"]}]}]});
@@ -318,4 +318,24 @@ fn one_namespaces_slow_claims_do_not_hold_up_another() {
         .iter()
         .for_each(|claim| drop(claim.wait_for_volume()));
     assert_eq!(storage.driver.calls().split(' ').count(), 71);
+}
+
+#[test]
+fn a_namespace_cannot_pile_up_attempts_by_deleting_its_claims() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    ["fail-provision-node1", "fail-delete-node1"]
+        .iter()
+        .for_each(|file| storage.set(file, true));
+    let claims = Vec::from_iter(
+        (0..32).map(|number| storage.claim(&format!("greedy/{number}"), "node1", json!({}))),
+    );
+    becomes(|| cluster.api.list("configmaps").len(), 32);
+    claims.iter().for_each(|claim| cluster.delete(&claim.path));
+    let next = storage.claim("greedy/next", "node2", json!({}));
+    next.event("has 32 unfinished volumes of deleted claims");
+    storage.settle();
+    assert!(next.volume().is_null());
+    storage.set("fail-delete-node1", false);
+    next.bind();
 }

@@ -43,10 +43,14 @@ fn a_clone_is_made_beside_its_source_which_stays_until_then() {
             .exists()
     );
 
+    let others = json!(["example.com/backup"]);
+    cluster
+        .api
+        .apply(&clone.path, json!({"metadata": {"finalizers": others}}));
     storage
         .claim("again", "node1", clone_of("clone", json!({})))
         .bind();
-    becomes(|| clone.get()["metadata"]["finalizers"].take(), json!([]));
+    becomes(|| clone.get()["metadata"]["finalizers"].take(), others);
 }
 
 #[test]

@@ -74,7 +74,7 @@ fn a_volume_that_is_deleted_before_its_claim_keeps_its_storage_until_the_claim_g
 fn a_delete_waits_for_a_node_that_is_away_or_gone() {
     let cluster = Cluster::start();
     let storage = Storage::new(&cluster);
-    let [away, returned, given_up] = ["a", "b", "c"].map(|name| storage.bound(name));
+    let [away, returned, given_up, replaced] = ["a", "b", "c", "e"].map(|name| storage.bound(name));
     storage.class(
         "shared",
         json!({"parameters": {"flexor.dev/topology-key": "", "shared": ""}}),
@@ -107,7 +107,17 @@ fn a_delete_waits_for_a_node_that_is_away_or_gone() {
     cluster.delete(&given_up.volume_path());
     set_out_of_service(&cluster, "node1", false);
     returned.wait_until_volume_is_gone();
-    assert_eq!(storage.folders(), [format!("{}@node1", given_up.volume)]);
+    assert!(
+        storage.folders().len() == 2
+            && storage
+                .folders()
+                .contains(&format!("{}@node1", given_up.volume))
+    );
+
+    cluster.api.delete("nodes/node1");
+    storage.settle();
+    replaced.release();
+    replaced.event("The storage is on node1, which is gone");
 }
 
 #[test]
@@ -135,4 +145,20 @@ fn a_driver_stays_on_its_nodes_until_its_volumes_are_deleted() {
         || (storage.driver.get(), last.volume(), storage.folders()),
         (Value::Null, Value::Null, vec![]),
     );
+}
+
+#[test]
+fn one_namespaces_slow_deletions_do_not_hold_up_another() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let greedy = Vec::from_iter((0..17).map(|number| storage.bound(&format!("greedy/{number}"))));
+    let modest = storage.bound("modest");
+    storage.set("hold-delete-greedy", true);
+    greedy.iter().for_each(Claim::release);
+    becomes(|| storage.folders().len(), 14);
+    modest.release();
+    modest.wait_until_volume_is_gone();
+    assert_eq!(storage.folders().len(), 13);
+    storage.set("hold-delete-greedy", false);
+    greedy.iter().for_each(Claim::wait_until_volume_is_gone);
 }

@@ -53,8 +53,9 @@ fn a_failed_provision_is_cleaned_up_before_the_scheduler_chooses_again() {
 #[test]
 fn after_a_timeout_provision_runs_again_and_at_last_delete_does() {
     let cluster = Cluster::start();
+    // The claim `once` times out, then fails as if its first request were in progress, and then succeeds.
     let hangs_once = r#"cd @HOME@; echo "$NODE\t$0" >>calls; mkdir -p "store/$FLEXOR_VOLUME@$NODE"
-        [ $FLEXOR_CLAIM = always ] || [ ! -e tried ] || exit 0; touch tried; sleep 600"#;
+        [ $FLEXOR_CLAIM = always ] || [ ! -e tried ] || { ! mkdir in-progress; exit; }; touch tried; sleep 600"#;
     let storage = Storage::with(
         &cluster,
         "store",
@@ -117,6 +118,45 @@ fn a_claim_that_is_deleted_while_provision_runs_leaves_nothing() {
         )
     };
     becomes(left, (vec![], vec![], vec![]));
+}
+
+#[test]
+fn a_claims_author_cannot_end_an_attempt_by_naming_its_volume() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    storage.set("hold-provision-greedy", true);
+    let claim = storage.claim("greedy/data", "node1", json!({}));
+    becomes(|| storage.folders().len(), 1);
+    cluster
+        .api
+        .apply(&claim.path, json!({"spec": {"volumeName": claim.volume}}));
+    storage.settle();
+    storage.set("hold-provision-greedy", false);
+    claim.wait_for_volume();
+}
+
+#[test]
+fn a_name_is_not_used_again_after_its_clean_up_was_given_up() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    ["fail-provision-node1", "fail-delete-node1"]
+        .iter()
+        .for_each(|file| storage.set(file, true));
+    let claim = storage.claim("data", "node1", json!({}));
+    claim.event("delete the ConfigMap");
+    claim.select("node2");
+    cluster.delete(&format!(
+        "configmaps/flexor-system/provisioning-{}",
+        claim.uid
+    ));
+    let volumes = until(
+        || cluster.api.list("persistentvolumes"),
+        |all| !all.is_empty(),
+    );
+    assert_has(
+        volumes[0]["metadata"]["name"].as_str().unwrap(),
+        &format!("{}-", claim.volume),
+    );
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub use self::{
     health::{describe_fault, watch_health},
     inline_device::{is_retry_due, release_inline_device},
     operations::perform,
-    provisioning::run_task,
+    provisioning::{remove_left_secrets, run_task},
     rebuild::{rebuild_devices, targets_with_folders},
     resize::{expand, find_published, measure, mounted_publications},
     unpublish::release_devices_of,

@@ -13,12 +13,16 @@ use super::{
 };
 use crate::{
     cluster::call,
-    host::{call_lock::CallLock, disk_set::DiskState, off_thread},
+    host::{HostError, call_lock::CallLock, disk_set::DiskState, files, off_thread},
     protocol::{
         call::Call,
         options::{OptionsError, Secrets},
     },
-    state::{mount_files::MountFiles, volume::DriverUse},
+    state::{
+        layout::Layout,
+        mount_files::{MountFiles, write_secrets},
+        volume::DriverUse,
+    },
     support::{fail_point, redact::Redactor},
     volumes::{VolumeError, context::Context},
 };
@@ -85,6 +89,16 @@ pub async fn run_task(
         .options)
 }
 
+/// Removes the Secrets of the tasks that were running when the last agent died. It runs before any new task.
+pub fn remove_left_secrets(layout: &Layout) -> Result<(), HostError> {
+    for folder in files::list(&layout.call_folders())? {
+        if CallLock::holder(&layout.locks().join(files::name_of(&folder))).is_none() {
+            write_secrets(&folder.join("secrets"), &BTreeMap::new())?;
+        }
+    }
+    Ok(())
+}
+
 /// The controller knows only what the kubelets report. This node also asks its own kernel.
 async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
     release_devices_of(cx, volume_id).await?;
@@ -118,5 +132,35 @@ async fn read_secret(
                 .to_owned(),
         )),
         false => Ok(secrets),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_left_secret_is_removed_unless_its_command_still_runs() {
+        let top = tempfile::tempdir().unwrap();
+        let [state, run, kubelet_root] =
+            ["state", "run", "kubelet"].map(|name| top.path().join(name));
+        let layout = Layout {
+            state,
+            run,
+            kubelet_root,
+        };
+        files::create_folders(&layout.locks(), 0o700).unwrap();
+        let secrets = ["ended", "running"].map(|key| {
+            let folder = layout.call_folder(&layout.call_lock(key)).join("secrets");
+            files::create_folders(&folder, 0o700).unwrap();
+            write_secrets(&folder, &[("token".to_owned(), vec![1])].into()).unwrap();
+            folder.join("token")
+        });
+        let _lock =
+            CallLock::acquire(&layout.call_lock("running"), "delete", Duration::ZERO).unwrap();
+        remove_left_secrets(&layout).unwrap();
+        assert_eq!(secrets.map(|file| file.exists()), [false, true]);
     }
 }

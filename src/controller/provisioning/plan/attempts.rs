@@ -1,5 +1,7 @@
 //! This file takes each attempt to its end, which is a PersistentVolume or a successful `delete`.
 
+use std::time::Duration;
+
 use flexor_api::{Problem, StorageTask, TaskAction};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt};
@@ -7,7 +9,7 @@ use kube::{Resource, ResourceExt};
 use super::planner::{PROVISIONING_FAILED, Planner, Step};
 use crate::controller::{
     context::Snapshot,
-    objects::claim::{self, Claim},
+    objects::claim::Claim,
     provisioning::{
         attempt::Attempt,
         board::{Progress, new_task},
@@ -18,6 +20,7 @@ use crate::controller::{
 /// A storage system may go on with a request after its command was killed, and `delete` would then come
 /// too early. So `provision` gets this many tries to finish.
 const TRIES_AFTER_TIMEOUT: usize = 3;
+const LONGEST_PAUSE_AFTER_CLONE: Duration = Duration::from_secs(30 * 60);
 
 pub fn plan(planner: &mut Planner) {
     let snapshot = planner.snapshot;
@@ -27,13 +30,15 @@ pub fn plan(planner: &mut Planner) {
         planner.retry(attempt.uid());
         if let Some(volume) = snapshot.volumes.get(attempt.volume.name()) {
             let is_abandoned = volume.claim_uid() != Some(attempt.claim_uid());
-            planner.retry(attempt.claim_uid()).has_lost_node |= is_abandoned;
+            if is_abandoned {
+                set_delete_possible(planner, attempt, true);
+            } else {
+                // The result lasts as long as the record, so the command never runs again on storage that is in use.
+                planner.board.follow(attempt.action(), attempt.uid());
+            }
             planner
                 .steps
                 .push(Step::Finish(attempt, claim.filter(|_| is_abandoned)));
-        } else if claim.and_then(claim::volume_name) == Some(attempt.volume.name()) {
-            // The volume has been in use, and someone has removed its PersistentVolume. Its data has to stay.
-            planner.steps.push(Step::Finish(attempt, None));
         } else if is_gone(&attempt.node, snapshot) {
             planner.steps.push(Step::Abandon(attempt));
         } else if attempt.failure.is_some() {
@@ -45,7 +50,7 @@ pub fn plan(planner: &mut Planner) {
     }
 }
 
-fn claim_of<'a>(attempt: &Attempt, snapshot: &'a Snapshot) -> Option<&'a Claim> {
+pub fn claim_of<'a>(attempt: &Attempt, snapshot: &'a Snapshot) -> Option<&'a Claim> {
     let claim = snapshot.claims.get(&attempt.volume.claim()?)?;
     (claim.metadata.uid.as_deref() == Some(attempt.claim_uid())).then_some(claim)
 }
@@ -62,10 +67,7 @@ fn subject(attempt: &Attempt, claim: Option<&Claim>) -> ObjectReference {
 /// policy decides.
 fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Option<&Claim>) {
     let (uid, node) = (attempt.uid(), &attempt.node);
-    let action = attempt
-        .source
-        .as_ref()
-        .map_or(TaskAction::Provision, |_| TaskAction::Clone);
+    let action = attempt.action();
     let Progress::Ended { result, .. } = start_or_follow(planner, attempt, claim, action) else {
         return;
     };
@@ -79,7 +81,9 @@ fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opt
     };
     let now = planner.now;
     let is_new = planner.retry(uid).record_failure(&result.id, node, now);
-    if !result.timed_out || planner.retry(uid).failures >= TRIES_AFTER_TIMEOUT {
+    let failures = planner.retry(uid).failures;
+    // A second try follows only a timeout. Its error may only mean that the first request is still in progress.
+    if (!result.timed_out && failures == 1) || failures >= TRIES_AFTER_TIMEOUT {
         return planner
             .steps
             .push(Step::Fail(attempt, format!("On {node}, {error}")));
@@ -95,16 +99,23 @@ fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opt
 
 fn clean_up<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Option<&'a Claim>) {
     let (uid, node) = (attempt.uid(), &attempt.node);
+    set_delete_possible(planner, attempt, true);
     let Progress::Ended { result, .. } =
         start_or_follow(planner, attempt, claim, TaskAction::Delete)
     else {
         return;
     };
     let Some(error) = &result.error else {
+        set_delete_possible(planner, attempt, false);
         let now = planner.now;
-        planner
-            .retry(attempt.claim_uid())
-            .record_failure(uid, node, now);
+        let took = now - planner.retry(uid).since;
+        let retry = planner.retry(attempt.claim_uid());
+        if retry.record_failure(uid, node, now) && attempt.source.is_some() {
+            // A copy that always fails must not keep the node's disk busy all the time.
+            retry.next_try = retry
+                .next_try
+                .max(now + took.min(LONGEST_PAUSE_AFTER_CLONE));
+        }
         return planner.steps.push(Step::Finish(attempt, claim));
     };
     planner.board.withdraw(TaskAction::Delete, uid);
@@ -121,6 +132,15 @@ fn clean_up<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opti
         subject(attempt, claim),
         problem,
     );
+}
+
+/// Notes whether a `delete` for the attempt's volume may still run, even after the record has gone.
+fn set_delete_possible(planner: &mut Planner, attempt: &Attempt, is_possible: bool) {
+    let names = &mut planner.retry(attempt.claim_uid()).spent_names;
+    match is_possible {
+        true => names.insert(attempt.volume.name().to_owned()),
+        false => names.remove(attempt.volume.name()),
+    };
 }
 
 /// The clean-up has a backoff of its own, so that its first try does not wait.
@@ -154,7 +174,9 @@ fn start_or_follow<'a>(
         _ if !snapshot.reachable.contains(node) => Some(format!(
             "which is not Ready or has no Ready agent. If it is gone for good, delete the Node, or taint it {OUT_OF_SERVICE}"
         )),
-        Progress::Running { .. } => None,
+        Progress::Running { task, .. } => planner
+            .is_overdue(task)
+            .then(|| "whose agent gives no result: see its log, or delete its pod".to_owned()),
         _ if !has_driver => {
             Some("where the driver is not ready: see kubectl get flexdrivers".to_owned())
         }

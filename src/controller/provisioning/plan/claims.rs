@@ -9,12 +9,15 @@ use flexor_api::{FLEX_CSI_DRIVER, Problem, StorageTask, TaskAction};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 
-use super::planner::{CLONING_FINALIZER, PROVISIONING_FAILED, Planner, Step};
+use super::{
+    attempts::claim_of,
+    planner::{PROVISIONING_FAILED, Planner, Step},
+};
 use crate::controller::{
     context::Snapshot,
     objects::{
         Volume,
-        claim::{self, Claim},
+        claim::{self, CLONING_FINALIZER, Claim},
     },
     provisioning::{
         attempt::Attempt,
@@ -29,6 +32,8 @@ use crate::controller::{
 const CLASSES_GRACE_PERIOD: Duration = Duration::from_secs(10);
 /// Up to this many failures, a claim's next try does not wait if it is on another node.
 const QUICK_TRIES: usize = 3;
+/// A namespace gets no new volume while it has this many attempts whose claims are gone.
+const MAX_ORPHANS: usize = 32;
 
 /// The nodes that can make a volume, or why none can. The key is the class, and the volume to copy.
 type Candidates<'a> = BTreeMap<(String, Option<&'a str>), Result<Vec<&'a str>, String>>;
@@ -42,6 +47,7 @@ pub fn plan(planner: &mut Planner, classes: impl FnOnce() -> Option<Objects<Stor
         return;
     }
     let (classes, mut candidates) = (classes(), Candidates::new());
+    let orphans = orphans_by_namespace(planner);
     for claim in waiting {
         let uid = claim.uid().unwrap_or_default();
         // This also keeps the claim's backoff while its attempt runs.
@@ -52,6 +58,9 @@ pub fn plan(planner: &mut Planner, classes: impl FnOnce() -> Option<Objects<Stor
         let name = claim::class_name(claim).unwrap_or_default();
         let outcome = match classes.as_ref().map(|classes| classes.get(name)) {
             Some(Some(class)) if class.provisioner != FLEX_CSI_DRIVER => Ok(()),
+            Some(Some(_)) if orphans.get(&claim.namespace()) >= Some(&MAX_ORPHANS) => {
+                Err(Refusal::TooManyOrphans(MAX_ORPHANS))
+            }
             Some(Some(class)) => begin(planner, claim, class, &mut candidates),
             Some(None) => Err(Refusal::NoClass(name.to_owned())),
             None if planner.has_waited(&uid, CLASSES_GRACE_PERIOD) => {
@@ -61,6 +70,20 @@ pub fn plan(planner: &mut Planner, classes: impl FnOnce() -> Option<Objects<Stor
         };
         outcome.unwrap_or_else(|refusal| warn(planner, claim, refusal));
     }
+}
+
+/// Counts the attempts whose claims have been deleted. No ResourceQuota counts those.
+fn orphans_by_namespace(planner: &Planner) -> BTreeMap<Option<String>, usize> {
+    let mut counts = BTreeMap::new();
+    for attempt in planner.attempts {
+        if claim_of(attempt, planner.snapshot).is_none() {
+            let claim = attempt.volume.spec.claim_ref.as_ref();
+            *counts
+                .entry(claim.and_then(|claim| claim.namespace.clone()))
+                .or_default() += 1;
+        }
+    }
+    counts
 }
 
 /// The namespaces take turns, so that one with many claims does not hold up the others.
@@ -131,7 +154,7 @@ fn begin<'a>(
         return Ok(());
     }
     let mut name = format!("pvc-{uid}");
-    if planner.retry(&uid).has_lost_node || snapshot.volumes.contains_key(&name) {
+    if planner.retry(&uid).spent_names.contains(&name) || snapshot.volumes.contains_key(&name) {
         name = format!("{name}-{:06x}", fastrand::u32(..1 << 24));
     }
     let request = Request::check(name, claim, class, snapshot)?;
@@ -166,7 +189,11 @@ fn begin<'a>(
     }
     let manifest = request.manifest(&snapshot.nodes[node]);
     let volume: Volume = serde_json::from_value(manifest.clone()).unwrap_or_default();
-    let Some(task) = new_task(TaskAction::CheckSecret, &uid, &volume) else {
+    let action = match volume.provisioner_secret() {
+        Some(_) => TaskAction::CheckSecret,
+        None => TaskAction::making(source.is_some()),
+    };
+    let Some(task) = new_task(action, &uid, &volume) else {
         return Ok(());
     };
     // Without its Secret, `delete` could not run either, and the attempt could never end.
@@ -197,8 +224,16 @@ fn is_secret_readable(
     let uid = claim.uid().unwrap_or_default();
     match planner.board.follow(task.action, &uid) {
         Progress::NotStarted if planner.may_try(&uid) => planner.board.start(node, task.clone()),
-        Progress::Running { node } if !planner.snapshot.reachable.contains(node) => {
+        Progress::Running { node, .. } if !planner.snapshot.reachable.contains(node) => {
             planner.board.withdraw(task.action, &uid)
+        }
+        Progress::Running { node, task } if planner.is_overdue(task) => {
+            planner.board.withdraw(task.action, &uid);
+            let message = format!(
+                "The agent on {node} does not say whether it can read the Secret: see its log"
+            );
+            let problem = Problem::new(PROVISIONING_FAILED, message);
+            planner.report_failure(&uid, &task.id, node, claim.object_ref(&()), problem);
         }
         Progress::NotStarted | Progress::Running { .. } => {}
         Progress::Ended { result, .. } => {

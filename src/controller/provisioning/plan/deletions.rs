@@ -147,10 +147,18 @@ fn delete<'a>(planner: &mut Planner<'a, '_>, volume: &'a Volume, topologies: &mu
     match planner.board.follow(TaskAction::Delete, &uid) {
         Progress::NotStarted => start(planner, volume, may_try, topologies),
         // The volume's name is never used again, so a second delete on another node does no harm.
-        Progress::Running { node }
+        Progress::Running { node, .. }
             if !snapshot.reachable.contains(node) || is_gone(node, snapshot) =>
         {
             planner.board.withdraw(TaskAction::Delete, &uid);
+        }
+        Progress::Running { node, task } if planner.is_overdue(task) => {
+            planner.board.withdraw(TaskAction::Delete, &uid);
+            let message = format!(
+                "The agent on {node} gives no result for delete: see its log, or delete its pod"
+            );
+            let problem = Problem::new(FAILED, message);
+            planner.report_failure(&uid, &task.id, node, volume.object_ref(&()), problem);
         }
         Progress::Running { .. } => {}
         Progress::Ended { node, result } => match &result.error {
@@ -185,7 +193,11 @@ fn start<'a>(
     );
     let (inside, able) = topologies.entry(key).or_insert_with(|| {
         let mut nodes: Vec<&str> = snapshot.nodes.keys().map(String::as_str).collect();
-        nodes.retain(|node| is_inside(node, volume, snapshot) && !is_gone(node, snapshot));
+        // A new node with the hostname label of a deleted one would find nothing, and report success.
+        let has_home = (volume.home_node()).is_none_or(|home| snapshot.nodes.contains_key(home));
+        nodes.retain(|node| {
+            has_home && is_inside(node, volume, snapshot) && !is_gone(node, snapshot)
+        });
         let inside = nodes.len();
         nodes.retain(|node| {
             snapshot.reachable.contains(*node)

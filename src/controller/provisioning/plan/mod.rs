@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use k8s_openapi::api::storage::v1::StorageClass;
 
-pub use self::planner::{Backlog, CLONING_FINALIZER, PROVISIONING_FAILED, Planner, Step};
+pub use self::planner::{Backlog, PROVISIONING_FAILED, Planner, Step};
 use super::{attempt::Attempt, board::Board, retries::Retries};
 use crate::controller::{context::Snapshot, store::Objects};
 
@@ -37,4 +37,59 @@ pub fn plan<'a, 'r>(
     deletions::plan(&mut planner);
     planner.retries.forget_unused();
     planner
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Arc, time::Duration};
+
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn objects<K: serde::de::DeserializeOwned>(name: &str, object: Value) -> Objects<K> {
+        [(name.to_owned(), Arc::new(from_value(object).unwrap()))].into()
+    }
+
+    #[test]
+    fn a_delete_that_a_ready_node_never_answers_is_reported_and_withdrawn() {
+        let csi = json!({"driver": "flex.flexor.dev", "volumeHandle": "pvc-1", "volumeAttributes": {"flexor.dev/driver": "a/b"}});
+        let volume = json!({
+            "metadata": {
+                "name": "pvc-1",
+                "uid": "1",
+                "annotations": {"pv.kubernetes.io/provisioned-by": "flex.flexor.dev"},
+                "finalizers": ["external-provisioner.volume.kubernetes.io/finalizer"],
+            },
+            "spec": {"csi": csi, "claimRef": {"uid": "gone"}, "persistentVolumeReclaimPolicy": "Delete"},
+            "status": {"phase": "Released"},
+        });
+        let volumes = objects("pvc-1", volume);
+        let task =
+            super::super::board::new_task(flexor_api::TaskAction::Delete, "1", &volumes["pvc-1"]);
+        let snapshot = Snapshot {
+            drivers: objects(
+                "d",
+                json!({"metadata": {}, "spec": {"driver": "a/b", "timeoutSeconds": 100}}),
+            ),
+            flex_nodes: objects("one", json!({"metadata": {}, "spec": {"tasks": [task]}})),
+            nodes: objects("one", json!({})),
+            reachable: ["one".to_owned()].into(),
+            volumes,
+            ..Snapshot::default()
+        };
+        let (mut retries, began) = (Retries::default(), Instant::now());
+        let mut after = |seconds| {
+            let now = began + Duration::from_secs(seconds);
+            let mut planner = plan(&snapshot, &[], || None, &mut retries, now);
+            (
+                planner.board.take_wanted("one").len(),
+                matches!(planner.steps[..], [Step::Warn(..)]),
+            )
+        };
+        assert_eq!(
+            [after(0), after(319), after(320)],
+            [(1, false), (1, false), (0, true)]
+        );
+    }
 }

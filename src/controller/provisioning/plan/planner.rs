@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::Problem;
+use flexor_api::{Problem, StorageTask, owner_of};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
 
 use crate::controller::{
@@ -19,8 +19,8 @@ use crate::controller::{
 };
 
 pub const PROVISIONING_FAILED: &str = "ProvisioningFailed";
-/// This finalizer keeps a claim while it is being copied.
-pub const CLONING_FINALIZER: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+/// An agent may wait for its turn, and then for a command from before its restart.
+const RESULT_MARGIN: Duration = Duration::from_secs(120);
 
 pub enum Step<'a> {
     /// Protects the source, and creates the attempt's record.
@@ -89,6 +89,14 @@ impl Planner<'_, '_> {
     pub fn has_waited(&mut self, uid: &str, duration: Duration) -> bool {
         let since = self.retry(uid).since;
         self.has_come(since + duration)
+    }
+
+    /// Whether a healthy agent would have given the task's result by now.
+    pub fn is_overdue(&mut self, task: &StorageTask) -> bool {
+        let drivers = self.snapshot.drivers.values().map(|driver| &**driver);
+        let timeout = owner_of(drivers, &task.volume.driver)
+            .map_or(Duration::ZERO, |driver| driver.spec.timeout());
+        self.has_waited(&task.id, 2 * timeout + RESULT_MARGIN)
     }
 
     /// Counts a failed try, and sends its event once.
