@@ -22,8 +22,9 @@ pub fn grow_until(
         claim,
         json!({"spec": {"resources": {"requests": {"storage": size}}}}),
     );
+    let volume = case.bound(claim);
     becomes(
-        || case.get("PersistentVolume", claim)["spec"]["capacity"]["storage"].take(),
+        || case.get("PersistentVolume", &volume)["spec"]["capacity"]["storage"].take(),
         size,
     );
     let synced = || {

@@ -296,15 +296,21 @@ impl<'a> Provisioner<'a> {
         ]);
         let patch =
             Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
-        let flex_nodes = &self.context.flex_nodes;
-        flex_nodes.record_write(
-            call(
-                flex_nodes
-                    .api
-                    .patch(&node.name_any(), &PatchParams::default(), &patch),
-            )
-            .await?,
-        );
+        let (flex_nodes, name) = (&self.context.flex_nodes, node.name_any());
+        let outcome = call(flex_nodes.api.patch(&name, &PatchParams::default(), &patch)).await;
+        // A failed test has the same code as an invalid object. The newer spec will cause another pass.
+        if outcome
+            .as_ref()
+            .is_err_and(|error| error.code() == Some(422))
+            && call(flex_nodes.api.get_metadata(&name))
+                .await?
+                .metadata
+                .generation
+                != node.metadata.generation
+        {
+            return Ok(());
+        }
+        flex_nodes.record_write(outcome?);
         for task in node.spec.tasks.iter().filter(|task| !tasks.contains(task)) {
             let outcome = match node.result_of_task(&task.id) {
                 None => continue,
