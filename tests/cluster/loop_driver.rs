@@ -27,7 +27,7 @@ fn loop_images_grow_move_and_stay_in_their_namespace() {
         "loop",
         "--static -o size=320Mi --fs-type xfs --grow 320Mi:400Mi",
     );
-    assert_passes_check("loop", "--grow 8Mi:16Mi");
+    assert_passes_check("loop", "--fs-type xfs --grow 320Mi:400Mi");
 
     let disk = [persistent(
         &case,

@@ -36,7 +36,7 @@ fn a_call_sees_the_image_and_the_host_and_the_image_lives_as_long_as_its_users()
         r#"{TMPFS}; exec >"$FLEXOR_DIR/seen"
         echo "$GREETING, $(only-here), $(helper), $(cat /run/shared), $(id -u), ${{KUBERNETES_PORT-}}$FLEXOR_HOST"
         for file in /new /var/lib/new /tmp/new "$FLEXOR_STATE/new"; do touch "$file" 2>/dev/null && echo writable || echo read-only; done
-        cat /host/etc/hostname /etc/resolv.conf "$FLEXOR_SECRETS/key"; ls /dev/fuse /proc/1/mountinfo; ls /sys/class/net | grep eth0"#
+        cat /host/etc/hostname /etc/resolv.conf "$FLEXOR_SECRETS/key"; ls /dev/fuse /proc/1/mountinfo; ls /sys/class/net | grep -x eth0"#
     );
     let commands = json!({"probe": "echo probed >/run/shared", "mount": mount, "unmount": "cat /name >/host@HOME@/unmounted-by"});
     let more = json!({"requires": ["only-here"], "files": [{"name": "helper", "source": {"script": "#!/bin/sh\necho helped"}}]});
