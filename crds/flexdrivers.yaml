@@ -54,7 +54,7 @@ spec:
                   maxLength: 32768
                   minLength: 1
                   type: string
-                description: "The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone and delete. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source. Beside a source, only provision, clone and delete are allowed."
+                description: "The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and refresh. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source. Beside a source, only provision, clone, delete and refresh are allowed."
                 maxProperties: 16
                 type: object
               deletionPolicy:
@@ -241,6 +241,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              heal:
+                description: "Whether a CSI volume whose FUSE daemon has died is mounted again, on the node and inside running containers. Absent: true for commands, and false for a source, whose mount may not be safe to run twice."
+                nullable: true
+                type: boolean
               inlineVolumes:
                 description: "Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the pod author's options. Under Supervised it holds for native inline volumes too, when it is set."
                 nullable: true
@@ -626,8 +630,8 @@ spec:
               rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
             - message: "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a source, with existingFile: Replace"
               rule: "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised' && !has(self.root)"
-            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete"
-              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\"])"
+            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete, refresh"
+              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\", \"refresh\"])"
             - message: "commands.detach would never run without commands.attach: add attach, or use unmount"
               rule: "!(has(self.commands) && 'detach' in self.commands) || (has(self.commands) && 'attach' in self.commands)"
             - message: >-
@@ -638,8 +642,8 @@ spec:
                 || has(self.source.image) || has(self.source.preinstalled)) ||
                 (has(self.commands) && 'mount' in self.commands) || (has(self.commands) && 'attach' in
                 self.commands)
-            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: keep only provision, clone, delete, or remove the source"
-              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || self.commands.all(verb, verb in [\"provision\", \"clone\", \"delete\"])"
+            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: keep only provision, clone, delete, refresh, or remove the source"
+              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || self.commands.all(verb, verb in [\"provision\", \"clone\", \"delete\", \"refresh\"])"
             - message: "commands.provision needs commands.delete, which also cleans up after a failed provision: add it"
               rule: "!(has(self.commands) && 'provision' in self.commands) || (has(self.commands) && 'delete' in self.commands)"
             - message: "commands.clone would have nothing to copy without commands.provision: add it"

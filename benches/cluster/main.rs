@@ -14,6 +14,7 @@ mod fleet;
 #[allow(dead_code, unused_imports, reason = "shared with the tests")]
 #[path = "../../tests/cluster/harness/mod.rs"]
 mod harness;
+mod healing;
 mod node;
 mod socket;
 mod starts;
@@ -23,9 +24,10 @@ mod volumes;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 9] = [
+const PARTS: [(&str, fn()); 10] = [
     ("drivers", starts::drivers),
     ("commands", commands::run),
+    ("healing", healing::run),
     ("node", node::run),
     ("starts", starts::pods),
     ("socket", socket::run),

@@ -6,6 +6,9 @@ fail() { printf '%s\n' "$1" >&2; exit 1; }
 # Prints nothing for an option that the volume does not have.
 option() { printenv "OPT_$1" || :; }
 
+# Prints nothing for a key that the volume's Secret does not have.
+secret() { [ ! -e "$FLEXOR_SECRETS/$1" ] || cat "$FLEXOR_SECRETS/$1"; }
+
 # A value may have several lines, so the variables are separated by NUL.
 option_names() { env -0 | tr '\n\0' ' \n' | sed -n 's/^OPT_\([^=]*\)=.*/\1/p' | LC_ALL=C sort; }
 

@@ -7,6 +7,7 @@ spec:
   driver: flexor/git
   commands:
     mount: flexor-git mount
+    refresh: flexor-git refresh
     unmount: flexor-git unmount
   files:
   - {name: flexor-git, source: {configMap: {name: flexor-driver-scripts, key: git.sh}}}
@@ -16,7 +17,7 @@ spec:
   timeoutSeconds: 110
   inlineVolumes:
     namespaceSelector: {}
-    allowedOptions: [repository, revision, directory]
+    allowedOptions: [repository, revision, directory, flexor.dev/refresh-seconds]
 ---
 apiVersion: flexor.dev/v1alpha1
 kind: FlexDriver
@@ -111,3 +112,66 @@ spec:
   kubeletPlugin: None
   # A thick clone copies the whole volume.
   timeoutSeconds: 3600
+---
+apiVersion: flexor.dev/v1alpha1
+kind: FlexDriver
+metadata:
+  name: flexor-nfs
+spec:
+  driver: flexor/nfs
+  commands:
+    provision: flexor-nfs provision
+    mount: flexor-nfs mount
+    delete: flexor-nfs delete
+    expand: "true"
+  files:
+  - {name: flexor-nfs, source: {configMap: {name: flexor-driver-scripts, key: nfs.sh}}}
+  - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [mount.nfs, timeout, unshare]
+  kubeletPlugin: None
+  # delete removes the claim's files one by one.
+  timeoutSeconds: 600
+---
+apiVersion: flexor.dev/v1alpha1
+kind: FlexDriver
+metadata:
+  name: flexor-smb
+spec:
+  driver: flexor/smb
+  commands:
+    provision: flexor-smb provision
+    mount: flexor-smb mount
+    refresh: flexor-smb refresh
+    delete: flexor-smb delete
+    expand: "true"
+  files:
+  - {name: flexor-smb, source: {configMap: {name: flexor-driver-scripts, key: smb.sh}}}
+  - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [mount.cifs, timeout, unshare]
+  kubeletPlugin: None
+  # delete removes the claim's files one by one.
+  timeoutSeconds: 600
+---
+apiVersion: flexor.dev/v1alpha1
+kind: FlexDriver
+metadata:
+  name: flexor-rclone
+spec:
+  driver: flexor/rclone
+  commands:
+    probe: flexor-rclone probe
+    provision: flexor-rclone provision
+    mount: flexor-rclone mount
+    refresh: flexor-rclone refresh
+    unmount: flexor-rclone unmount
+    delete: flexor-rclone delete
+    expand: "true"
+  files:
+  - {name: flexor-rclone, source: {configMap: {name: flexor-driver-scripts, key: rclone.sh}}}
+  - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
+  - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
+  requires: [awk, curl, fusermount3, rclone, timeout]
+  kubeletPlugin: None
+  timeoutSeconds: 110

@@ -15,7 +15,7 @@ use crate::{
     protocol::reports,
     state::{layout::Layout, shim::NodeSettings},
     volumes::{
-        Budget, LiveSettings, Table, Volumes,
+        Budget, LiveSettings, Table, Volumes, Watches,
         request::Plugin,
         {self},
     },
@@ -57,6 +57,7 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
     let table = Arc::new(Table::load(&layout, events.clone())?);
     let store = Store(layout.drivers());
     let offers = watch::Sender::new(None);
+    let budget = Budget::new(environment.live_memory);
     let cx = volumes::Context {
         node: node.clone(),
         layout: layout.clone(),
@@ -72,7 +73,8 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         pods: pods.clone(),
         events,
         reader: environment.reader.clone(),
-        budget: Budget::new(environment.live_memory),
+        secret_watches: Watches::new(environment.reader.clone(), budget.clone()),
+        budget,
         locks: Default::default(),
         devices_changed: Default::default(),
         released: Default::default(),

@@ -283,6 +283,18 @@ impl LifeCycle {
         {
             lock(&self.report).note("the mount is writable though \"ro\" was asked for. Flexor enforces it on the pod's mount");
         }
+        if is_mounted {
+            let (volume, context) = (&self.volume, &self.context);
+            self.ok_or_report(
+                self.driver
+                    .call(Call::Refresh {
+                        volume,
+                        context,
+                        folder: &folder,
+                    })
+                    .await,
+            );
+        }
         if let Some(sizes) = self.grow.filter(|_| is_mounted) {
             self.ok_or_report(self.expand(device.unwrap_or_default(), sizes).await);
         }

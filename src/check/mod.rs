@@ -55,6 +55,7 @@ pub struct Check {
     pub options: BTreeMap<String, String>,
     pub secrets: Secrets,
     pub assume_blank: bool,
+    pub refresh_seconds: Option<u32>,
     pub fs_type: String,
     pub fs_group: Option<u32>,
     pub read_only: bool,
@@ -128,6 +129,7 @@ impl Check {
         let inputs = CommandInputs {
             volume: VOLUME_NAME.to_owned(),
             bytes: (self.grow.map(|sizes| sizes.old)).or(provisions.then_some(PROVISIONED_BYTES)),
+            refresh_seconds: self.refresh_seconds,
             ..CommandInputs::default()
         };
         let settings = Settings {

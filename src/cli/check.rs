@@ -185,6 +185,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         .or(spec.as_ref().map(|spec| spec.timeout_seconds));
     let mut options = arguments.options.iter().cloned().collect();
     let assume_blank = options::take_assume_blank(&mut options)?;
+    let refresh_seconds = options::take_refresh_seconds(&mut options)?;
     options::check_keys(&options).context("an --option is not allowed")?;
     let check = Check {
         name,
@@ -193,6 +194,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         options,
         secrets,
         assume_blank,
+        refresh_seconds,
         fs_type: arguments.fs_type,
         fs_group: arguments.fs_group,
         read_only: arguments.read_only,

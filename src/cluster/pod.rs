@@ -123,6 +123,7 @@ impl From<BTreeMap<String, IgnoredAny>> for UnknownField {
 pub struct CsiVolume {
     pub driver: String,
     pub volume_attributes: BTreeMap<String, String>,
+    pub node_publish_secret_ref: Option<v1::LocalObjectReference>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -43,11 +43,14 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::UnknownAction
         | VolumeError::NoCommand(_)
         | VolumeError::Withdrawn
+        | VolumeError::NotMounted
         | VolumeError::ProvisionerSecret { .. }
         | VolumeError::Selection(_) => Code::FailedPrecondition,
         VolumeError::SecretOverBudget(_) => Code::ResourceExhausted,
         VolumeError::StillRunning => Code::Aborted,
-        VolumeError::FailedWithoutCleanup(_) | VolumeError::NotUndone { .. } => Code::Unavailable,
+        VolumeError::Origin(_)
+        | VolumeError::FailedWithoutCleanup(_)
+        | VolumeError::NotUndone { .. } => Code::Unavailable,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use flexor_api::{Capabilities, DriverName, FlexDriver, FlexDriverSpec};
+use flexor_api::{Capabilities, DriverName, FlexDriver, FlexDriverSpec, Verb};
 use k8s_openapi::api::core::v1::{Namespace, ObjectReference};
 use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
@@ -186,6 +186,23 @@ impl Catalogue {
         self.store.outline(&pinned.revision).commands.are_a_driver()
     }
 
+    pub fn has_command(&self, pinned: &Pinned, verb: Verb) -> bool {
+        self.store.outline(&pinned.revision).commands.has(verb)
+    }
+
+    /// The FlexDriver's `heal` applies to mounted volumes too. Its default is that of the revision which would be run.
+    pub fn heals(&self, driver: &DriverUse) -> bool {
+        // With its record, a volume has lost its options.
+        let Some(pinned) = &driver.pinned else {
+            return false;
+        };
+        let offers = self.offers.borrow();
+        let offer = offers.as_ref().and_then(|all| all.get(&driver.name));
+        offer
+            .map_or(pinned.heal, |offer| offer.spec.heal)
+            .unwrap_or(driver.inputs.is_some())
+    }
+
     /// Checks that a pod in this namespace may run the driver with these options. The driver runs
     /// as root.
     pub async fn admit_inline(
@@ -311,6 +328,7 @@ fn look_up(
     let FlexDriverSpec {
         timeout_seconds,
         verify_mount,
+        heal,
         ..
     } = offer.spec;
     Err(match offer.availability.clone() {
@@ -325,6 +343,7 @@ fn look_up(
                     capabilities,
                     timeout_seconds,
                     verify_mount,
+                    heal,
                 },
             ));
         }

@@ -1,6 +1,9 @@
-//! Finds a container's main process. No process outside the pod can be mistaken for it.
+//! Finds a pod's containers and their processes. No process outside the pod can be mistaken for one of them.
 
-use std::io;
+use std::{
+    collections::{BTreeMap, HashSet},
+    io,
+};
 
 use rustix::process::Signal;
 
@@ -13,21 +16,42 @@ pub struct MainProcess {
     pinned: Pinned,
 }
 
+pub struct Container {
+    pub id: String,
+    /// The main process comes first.
+    pub processes: Vec<Process>,
+}
+
+/// Returns the pod's running containers, its sandbox included.
+pub fn containers_of(pod_uid: &str) -> Vec<Container> {
+    let mut members = BTreeMap::<String, Vec<Process>>::new();
+    for pid in process::all_ids() {
+        if let Some((_, id)) =
+            container_of(&process::read(pid, "cgroup")).filter(|(pod, _)| pod == pod_uid)
+        {
+            members
+                .entry(id.to_owned())
+                .or_default()
+                .extend(Process::find(pid));
+        }
+    }
+    let sorted = |(id, mut processes): (String, Vec<Process>)| {
+        // Start times are coarse, so a first child may have the same start time as its parent.
+        let pids = HashSet::<i32>::from_iter(processes.iter().map(|member| member.pid));
+        processes.sort_by_key(|member| (pids.contains(&member.parent), member.started, member.pid));
+        Container { id, processes }
+    };
+    members.into_iter().map(sorted).collect()
+}
+
 /// The oldest process in the container's cgroup, or `None` when the container does not run.
 pub fn main_process(pod_uid: &str, container_id: &str) -> io::Result<Option<MainProcess>> {
     let is_member =
         |pid: &i32| is_in_container(&process::read(*pid, "cgroup"), pod_uid, container_id);
-    let members: Vec<Process> = process::all_ids()
-        .filter(is_member)
-        .filter_map(Process::find)
-        .collect();
-    // Start times are coarse, so a first child may have the same start time as its parent.
-    let is_child = |process: &Process| members.iter().any(|member| member.pid == process.parent);
-    let oldest = members
-        .iter()
-        .filter(|member| !is_child(member))
-        .min_by_key(|member| (member.started, member.pid));
-    let Some(process) = oldest.cloned() else {
+    let container = containers_of(pod_uid)
+        .into_iter()
+        .find(|found| found.id == container_id);
+    let Some(process) = container.and_then(|found| found.processes.into_iter().next()) else {
         return Ok(None);
     };
     // Check the cgroup again after pinning. From then on, either the PID belongs to this process or
@@ -75,24 +99,33 @@ fn pod_of(name: &str) -> Option<String> {
     }
 }
 
-fn is_in_container(cgroups: &str, pod_uid: &str, container_id: &str) -> bool {
-    let names_container = |name: &str| {
-        // CRI-O's monitor has a cgroup of its own that carries the container's id.
-        !name.contains("conmon")
-            && name.trim_end_matches(".scope").rsplit(['-', ':']).next() == Some(container_id)
-    };
-    cgroups
+/// Returns the pod's UID and the container's ID from a process's list of cgroups.
+fn container_of(cgroups: &str) -> Option<(String, &str)> {
+    let mut paths = cgroups
         .lines()
-        .filter_map(|line| line.splitn(3, ':').nth(2))
-        .any(|path| {
-            // Only the outermost pod counts: a container may name the cgroups beneath its own as it
-            // likes.
-            let mut names = path.split('/').skip_while(|name| pod_of(name).is_none());
-            names.next().is_some_and(|pod| {
-                pod_of(pod).as_deref() == Some(pod_uid)
-                    && (names_container(pod) || names.next().is_some_and(names_container))
-            })
-        })
+        .filter_map(|line| line.splitn(3, ':').nth(2));
+    paths.find_map(|path| {
+        // Only the outermost pod counts: a container may name the cgroups beneath its own as it likes.
+        let mut names = path.split('/').skip_while(|name| pod_of(name).is_none());
+        let pod = names.next()?;
+        // A runtime that does not use systemd itself keeps the whole `slice:prefix:id` as one name.
+        let name = if pod.contains(':') {
+            pod
+        } else {
+            names.next()?
+        };
+        let id = name.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
+        // CRI-O's monitor has a cgroup of its own that carries the container's id.
+        Some((pod_of(pod)?, id)).filter(|_| !name.contains("conmon"))
+    })
+}
+
+fn is_in_container(cgroups: &str, pod_uid: &str, container_id: &str) -> bool {
+    container_of(cgroups).is_some_and(|(pod, id)| pod == pod_uid && id == container_id)
+}
+
+pub fn is_in_a_container(pid: i32) -> bool {
+    container_of(&process::read(pid, "cgroup")).is_some()
 }
 
 /// Whether any process of the pod runs, its sandbox included.

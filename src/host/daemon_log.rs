@@ -5,11 +5,12 @@ use std::{
     fs::{File, TryLockError},
     os::fd::AsRawFd,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{During, HostError, files};
+use super::{During, HostError, files, process::Process};
 
 /// How much of the end of a daemon's output is kept.
 pub const KEPT_BYTES: usize = 8 * 1024;
@@ -20,6 +21,8 @@ pub struct DaemonLog {
     /// The output has been redacted.
     pub output: String,
     pub end: Option<DaemonEnd>,
+    /// The PID and the start time of the process whose descendants the mount's processes are.
+    pub supervisor: Option<(i32, Duration)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,10 +77,16 @@ impl LogWriter {
         files::create_folders(folder, 0o700)?;
         let writer = Self(File::open(folder).during("open", folder)?);
         writer.0.lock_shared().during("lock", folder)?;
-        writer.write(&DaemonLog::default()).map(|()| writer)
+        writer.write(String::new(), None).map(|()| writer)
     }
 
-    pub fn write(&self, log: &DaemonLog) -> Result<(), HostError> {
+    pub fn write(&self, output: String, end: Option<DaemonEnd>) -> Result<(), HostError> {
+        let own = Process::find(std::process::id().cast_signed());
+        let log = &DaemonLog {
+            output,
+            end,
+            supervisor: own.map(|own| (own.pid, own.started)),
+        };
         let file = PathBuf::from(format!("/proc/self/fd/{}/{FILE}", self.0.as_raw_fd()));
         files::replace(
             &file,

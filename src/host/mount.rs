@@ -121,6 +121,12 @@ pub fn stop_propagation_to_source(target: &Path) -> Result<(), HostError> {
     reset_propagation(target, Propagation::DOWNSTREAM)
 }
 
+/// Stops all propagation to and from the mounts at and beneath the path.
+pub fn make_private(point: &Path) -> Result<(), HostError> {
+    rustix::mount::mount_change(point, Propagation::PRIVATE | Propagation::REC)
+        .during("set the propagation of", point)
+}
+
 fn reset_propagation(target: &Path, towards_source: Propagation) -> Result<(), HostError> {
     [towards_source, Propagation::SHARED]
         .into_iter()

@@ -14,6 +14,7 @@ use super::{During, HostError, block_device::BlockDevice};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mount {
+    pub id: u32,
     /// The filesystem's `major:minor`.
     pub device: String,
     /// The folder of that filesystem which is mounted here.
@@ -34,6 +35,10 @@ impl Mount {
 
     pub fn has_fs_option(&self, option: &str) -> bool {
         self.fs_options.split(',').any(|own| own == option)
+    }
+
+    pub fn is_fuse(&self) -> bool {
+        matches!(self.fs_type.split('.').next(), Some("fuse" | "fuseblk"))
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -95,7 +100,8 @@ pub fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
     let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
-    let mut fields = line.split(|byte| *byte == b' ').skip(2);
+    let mut fields = line.split(|byte| *byte == b' ');
+    let (id, _parent) = (text(fields.next()?).parse().ok()?, fields.next()?);
     let (device, root, point, options) = (
         fields.next()?,
         fields.next()?,
@@ -104,6 +110,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     );
     let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
     Some(Mount {
+        id,
         device: text(device),
         root: unescape(root),
         point: unescape(point),

@@ -79,6 +79,15 @@ pub fn status_field(pid: i32, field: &str) -> Option<String> {
     })
 }
 
+pub fn has_fuse_device(pid: i32) -> bool {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut opened = descriptors.filter_map(|link| link.path().read_link().ok());
+    opened.any(|file| file.ends_with("dev/fuse"))
+}
+
 impl Process {
     pub fn find(pid: i32) -> Option<Self> {
         Self::parse(pid, &read(pid, "stat"))
@@ -98,6 +107,11 @@ impl Process {
         })
     }
 
+    /// Whether the PID still belongs to this process.
+    pub fn is_running(&self) -> bool {
+        Self::find(self.pid).is_some_and(|now| now.started == self.started)
+    }
+
     /// Returns a pidfd, which can never refer to another process. `None` if the process has exited.
     pub fn pin(&self) -> io::Result<Option<Pinned>> {
         let Some(pid) = Pid::from_raw(self.pid) else {
@@ -107,9 +121,7 @@ impl Process {
             Err(rustix::io::Errno::SRCH) => return Ok(None),
             outcome => outcome?,
         };
-        Ok(Self::find(self.pid)
-            .is_some_and(|now| now.started == self.started)
-            .then_some(Pinned(handle)))
+        Ok(self.is_running().then_some(Pinned(handle)))
     }
 }
 

@@ -48,6 +48,12 @@ pub enum Call<'a> {
     Unmount {
         folder: &'a Path,
     },
+    /// Follows a change to the mount's secrets, or its schedule. The secrets are in the mount's files.
+    Refresh {
+        volume: &'a VolumeSpec,
+        context: &'a MountContext,
+        folder: &'a Path,
+    },
     ExpandVolume {
         volume: &'a VolumeSpec,
         device_folder: &'a Path,

@@ -56,6 +56,7 @@ impl<'a> Execution<'a> {
             is_awaited: settings.verify_mount && self.verb == "mount",
             log_folder: MountFiles::of(layout, folder).in_memory,
             redactor: settings.redactor.clone(),
+            secrets: MountFiles::of(layout, folder).secrets(),
             oom_ledger: layout.oom_ledger(),
             notice: (layout.calls_socket(), reports::daemon_ended(folder)),
         };

@@ -1,6 +1,7 @@
 //! Chooses the protocol in which a driver is called.
 
 use async_trait::async_trait;
+use flexor_api::Verb;
 
 use super::{
     call::{Answer, Call, CallError},
@@ -39,7 +40,15 @@ impl Driver for FlexWithCommands {
 
     async fn call(&self, call: Call<'_>) -> Result<Option<Answer>, CallError> {
         match call {
-            Call::Provision { .. } | Call::Delete { .. } => self.commands.call(call).await,
+            Call::Provision { .. } | Call::Delete { .. } | Call::Refresh { .. } => {
+                self.commands.call(call).await
+            }
+            Call::Mount {
+                context, folder, ..
+            } if self.settings().program.commands.has(Verb::Refresh) => {
+                self.commands.give_secrets(folder, &context.secrets)?;
+                self.executable.call(call).await
+            }
             Call::Probe => {
                 self.commands.call(call).await?;
                 let commands = &self.settings().program.commands;

@@ -6,11 +6,15 @@ use std::{
 };
 
 use flexor_api::{DRIVER_ATTRIBUTE, DriverName, InvalidDriverName, is_reserved};
+use k8s_openapi::api::core::v1::Secret;
 
 use crate::cluster::pod::PodId;
 
 /// This attribute says that a device with no signature is blank, whatever bytes it contains.
 pub const ASSUME_BLANK: &str = "flexor.dev/assume-blank";
+/// This attribute says how often the driver's `refresh` runs.
+pub const REFRESH_SECONDS: &str = "flexor.dev/refresh-seconds";
+const MIN_REFRESH_SECONDS: u32 = 10;
 
 /// The name of the variable in which a command gets this option.
 pub fn option_variable(key: &str) -> String {
@@ -18,7 +22,7 @@ pub fn option_variable(key: &str) -> String {
     format!("OPT_{}", key.replace(is_special, "_"))
 }
 
-/// The information that only the `mount` call receives.
+/// The information that only `mount` and `refresh` receive.
 #[derive(Clone, Debug, Default)]
 pub struct MountContext {
     pub pod: PodId,
@@ -29,6 +33,19 @@ pub struct MountContext {
 
 #[derive(Clone, Default)]
 pub struct Secrets(pub BTreeMap<String, Vec<u8>>);
+
+impl From<Secret> for Secrets {
+    fn from(secret: Secret) -> Self {
+        Self(
+            secret
+                .data
+                .into_iter()
+                .flatten()
+                .map(|(key, value)| (key, value.0))
+                .collect(),
+        )
+    }
+}
 
 impl fmt::Debug for Secrets {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -51,6 +68,10 @@ pub enum OptionsError {
     Reserved(String),
     #[error("{ASSUME_BLANK} is {0:?}: write \"true\" or \"false\"")]
     AssumeBlank(String),
+    #[error(
+        "{REFRESH_SECONDS} is {0:?}: write a whole number of seconds, at least {MIN_REFRESH_SECONDS}, such as \"60\""
+    )]
+    RefreshSeconds(String),
 }
 
 /// A volume's parsed attributes.
@@ -59,6 +80,7 @@ pub struct Attributes {
     pub driver: DriverName,
     pub options: BTreeMap<String, String>,
     pub assume_blank: bool,
+    pub refresh_seconds: Option<u32>,
 }
 
 /// Splits a volume's attributes into its driver and its options.
@@ -72,11 +94,13 @@ pub fn parse_attributes(mut options: BTreeMap<String, String>) -> Result<Attribu
         .trim()
         .parse()?;
     let assume_blank = take_assume_blank(&mut options)?;
+    let refresh_seconds = take_refresh_seconds(&mut options)?;
     check_keys(&options)?;
     Ok(Attributes {
         driver,
         options,
         assume_blank,
+        refresh_seconds,
     })
 }
 
@@ -88,6 +112,20 @@ pub fn take_assume_blank(options: &mut BTreeMap<String, String>) -> Result<bool,
         .to_lowercase()
         .parse()
         .map_err(|_| OptionsError::AssumeBlank(text))
+}
+
+pub fn take_refresh_seconds(
+    options: &mut BTreeMap<String, String>,
+) -> Result<Option<u32>, OptionsError> {
+    let parse = |text: String| {
+        let seconds = text
+            .trim()
+            .parse()
+            .ok()
+            .filter(|seconds| *seconds >= MIN_REFRESH_SECONDS);
+        seconds.ok_or(OptionsError::RefreshSeconds(text))
+    };
+    options.remove(REFRESH_SECONDS).map(parse).transpose()
 }
 
 fn is_reserved_option(key: &str) -> bool {

@@ -190,6 +190,7 @@ impl KubeletCall<'_> {
             .capacity
             .and_then(|mut capacity| capacity.remove("storage"));
         Ok(is_match.then(|| CommandInputs {
+            refresh_seconds: None,
             volume: name.to_owned(),
             claim: claim.name.unwrap_or_default(),
             mount_options: spec.mount_options.unwrap_or_default().join(","),

@@ -176,6 +176,14 @@ impl Layout {
         self.pod_folders().join(pod_uid).join("volumes")
     }
 
+    /// The folder in which the kubelet binds the subPaths of a pod's volume.
+    pub fn sub_paths_of(&self, pod_uid: &str, name: &str) -> PathBuf {
+        self.kubelet_folder("pods")
+            .join(pod_uid)
+            .join("volume-subpaths")
+            .join(name)
+    }
+
     pub fn kubelet_volumes_of(&self, pod_uid: &str) -> PathBuf {
         self.kubelet_folder("pods").join(pod_uid).join("volumes")
     }

@@ -15,11 +15,9 @@ use crate::host::{
     During, HostError,
     block_device::BlockDevice,
     daemon_log::{self, DaemonLog},
-    files, if_present,
+    files, if_present, secret_files,
 };
 
-/// Each key takes a page of memory, however short its value is.
-const MAX_SECRET_KEYS: usize = 256;
 const PAGE_BYTES: u64 = 4096;
 /// How long a daemon may go on working after the unmount.
 const DAEMON_EXIT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -47,28 +45,20 @@ impl Variables {
     }
 }
 
-/// Leaves the folder with one file for each key, and nothing else.
-pub fn write_secrets(folder: &Path, secrets: &BTreeMap<String, Vec<u8>>) -> Result<(), HostError> {
-    let refuse = |cause: String| Err(io::Error::other(cause)).during("write the Secret to", folder);
-    if secrets.len() > MAX_SECRET_KEYS {
-        return refuse(format!(
-            "it has more than {MAX_SECRET_KEYS} keys: name a smaller Secret"
-        ));
+/// A file that says something by being there.
+pub struct Marker(PathBuf);
+
+impl Marker {
+    pub fn is_set(&self) -> bool {
+        self.0.exists()
     }
-    if let Some(key) = secrets
-        .keys()
-        .find(|key| Path::new(key).file_name() != Some(key.as_ref()))
-    {
-        return refuse(format!("its key {key:?} is not a file name: rename it"));
+
+    pub fn set(&self, is_set: bool) -> Result<(), HostError> {
+        match is_set {
+            true => files::replace(&self.0, b"", 0o600),
+            false => files::remove_file(&self.0),
+        }
     }
-    for old in files::list(folder)?
-        .iter()
-        .filter(|old| !secrets.contains_key(&files::name_of(old)))
-    {
-        files::remove_foreign_tree(old)?;
-    }
-    (secrets.iter())
-        .try_for_each(|(key, value)| files::write_new(&folder.join(key), &value[..], 0o600))
 }
 
 #[derive(Clone)]
@@ -123,51 +113,49 @@ impl MountFiles {
     }
 
     pub fn write_secrets(&self, secrets: &BTreeMap<String, Vec<u8>>) -> Result<(), HostError> {
-        write_secrets(&self.secrets(), secrets)
+        secret_files::write(&self.secrets(), secrets)
     }
 
     /// Returns `None` if the secrets have gone, as after a reboot.
     pub fn read_secrets(&self) -> Option<BTreeMap<String, Vec<u8>>> {
-        let entries = fs::read_dir(self.secrets())
-            .ok()?
-            .flatten()
-            .map(|entry| entry.path());
-        Some(
-            entries
-                .filter_map(|file| Some((files::name_of(&file), fs::read(&file).ok()?)))
-                .collect(),
-        )
+        secret_files::read(&self.secrets())
     }
 
-    fn keep_marker(&self) -> PathBuf {
-        self.in_memory.join("keep-state")
+    /// The state may hold data that the driver has not stored, such as a cache of writes. The marker is in
+    /// memory, so that a full disk cannot lose it.
+    pub fn keep_marker(&self) -> Marker {
+        Marker(self.in_memory.join("keep-state"))
     }
 
-    /// Says whether the state may hold data that the driver has not stored, such as a cache of writes.
-    /// The marker is in memory, so that a full disk cannot lose it.
-    pub fn keep_state(&self, is_kept: bool) -> Result<(), HostError> {
-        match is_kept {
-            true => files::replace(&self.keep_marker(), b"", 0o600),
-            false => files::remove_file(&self.keep_marker()),
-        }
+    /// A daemon has died, and no new one has taken over its state. An `unmount` that succeeds does not change that.
+    pub fn abandoned_marker(&self) -> Marker {
+        Marker(self.in_memory.join("abandoned"))
     }
 
-    fn daemon_marker(&self) -> PathBuf {
-        self.on_disk.join("had-daemon")
+    /// Containers may still have a dead mount, even if the node has a new one.
+    pub fn healing_marker(&self) -> Marker {
+        Marker(self.in_memory.join("healing"))
+    }
+
+    /// The secrets have changed since the last `refresh` that succeeded.
+    pub fn refresh_marker(&self) -> Marker {
+        Marker(self.in_memory.join("needs-refresh"))
+    }
+
+    fn daemon_marker(&self) -> Marker {
+        Marker(self.on_disk.join("had-daemon"))
     }
 
     /// Records on disk whether a command has left a daemon, because its log ends with the boot.
     pub fn record_daemon(&self) -> Result<(), HostError> {
-        match daemon_log::has_daemon(&self.in_memory) {
-            true => files::replace(&self.daemon_marker(), b"", 0o600),
-            false => files::remove_file(&self.daemon_marker()),
-        }
+        self.daemon_marker()
+            .set(daemon_log::has_daemon(&self.in_memory))
     }
 
     /// Gives a command's daemon time to finish after the unmount. Returns whether it has exited.
     pub fn wait_for_daemon(&self) -> bool {
         let began = Instant::now();
-        while self.daemon_marker().exists() && daemon_log::has_daemon(&self.in_memory) {
+        while self.daemon_marker().is_set() && daemon_log::has_daemon(&self.in_memory) {
             if began.elapsed() > DAEMON_EXIT_TIMEOUT {
                 return false;
             }
@@ -182,9 +170,10 @@ impl MountFiles {
                 .and_then(|log| log.end)
                 .is_some_and(|end| end.is_clean())
         };
-        self.keep_marker().exists()
+        self.keep_marker().is_set()
+            || self.abandoned_marker().is_set()
             || daemon_log::has_daemon(&self.in_memory)
-            || self.daemon_marker().exists() && !has_ended_cleanly()
+            || self.daemon_marker().is_set() && !has_ended_cleanly()
     }
 
     /// Removes the files after the unmount. State that may hold data is moved to `keep`. Returns whether
@@ -239,8 +228,12 @@ mod tests {
                 .map(|number: usize| (format!(".{number}"), vec![1]))
                 .collect()
         };
-        assert!(files.write_secrets(&keys(MAX_SECRET_KEYS + 1)).is_err());
-        for count in [MAX_SECRET_KEYS, 1] {
+        assert!(
+            files
+                .write_secrets(&keys(secret_files::MAX_KEYS + 1))
+                .is_err()
+        );
+        for count in [secret_files::MAX_KEYS, 1] {
             files.write_secrets(&keys(count)).unwrap();
             assert_eq!(files.read_secrets(), Some(keys(count)));
         }

@@ -194,7 +194,7 @@ impl Pin {
                     // No `unmount` has run, so the mount's state may hold data.
                     let files = MountFiles::of(layout, &pin.folder);
                     if files.exist() {
-                        files.keep_state(true)?;
+                        files.keep_marker().set(true)?;
                         files.remove(&layout.leftovers_of(&pin.folder))?;
                     }
                     Self::remove(state, &pin.folder)?

@@ -48,6 +48,26 @@ pub struct FlexVolume {
     pub spec: VolumeSpec,
     pub is_inline: bool,
     pub is_block: bool,
+    /// `None` if the record is from the first release, or was lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<RequestDetails>,
+}
+
+impl FlexVolume {
+    pub fn command_inputs(&self) -> Option<&CommandInputs> {
+        (self.driver.inputs.as_ref()).or_else(|| self.details.as_ref()?.inputs.as_ref())
+    }
+}
+
+/// The rest of the kubelet's request, for the calls that Flexor makes later by itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RequestDetails {
+    pub service_account: String,
+    pub fs_group: Option<u32>,
+    /// Present if the pinned revision is a FlexVolume driver with a `refresh` command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<CommandInputs>,
 }
 
 /// What a driver is told about a volume in every call.
@@ -133,6 +153,8 @@ pub struct CommandInputs {
     pub claim: String,
     pub mount_options: String,
     pub bytes: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refresh_seconds: Option<u32>,
 }
 
 impl CommandInputs {
@@ -151,6 +173,8 @@ pub struct Pinned {
     pub capabilities: Capabilities,
     pub timeout_seconds: u32,
     pub verify_mount: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heal: Option<bool>,
 }
 
 /// A PersistentVolume that had to be attached again, and got a different device from the one in its

@@ -21,6 +21,8 @@ pub const MARGIN: usize = 8 * WINDOW;
 const SHOWN_BYTES: usize = 600;
 /// The memory that a value uses in addition to its bytes.
 const PER_VALUE: u64 = 64;
+/// A Secret may be edited without end. The first version is always kept, since a daemon started with it.
+const MAX_VERSIONS: usize = 16;
 const WITHHELD: &str = "[withheld: it may repeat secret values, which the agent does not have since it restarted or ran short of memory]";
 
 /// Its serialised form holds the secret values, and is only for a pipe to a supervisor.
@@ -80,6 +82,9 @@ impl Redactor {
             .collect();
         if values.is_empty() || self.secrets.iter().any(|known| known.values == values) {
             return;
+        }
+        if self.secrets.len() >= MAX_VERSIONS {
+            self.secrets.remove(1);
         }
         match charge(
             values

@@ -96,6 +96,14 @@ pub static PROVISIONING_BACKLOG: LazyLock<Family<Labels, Gauge>> = LazyLock::new
     registered("provisioning_backlog", help, Family::default())
 });
 
+static HEALINGS: LazyLock<Family<Labels, Counter>> = LazyLock::new(|| {
+    registered(
+        "healings",
+        "Attempts to heal a mount whose daemon has died",
+        Family::default(),
+    )
+});
+
 fn registered<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
     lock(&REGISTRY).register(name, help, metric.clone());
     metric
@@ -140,6 +148,15 @@ pub fn provisioned(driver: &str, took: Duration) {
     PROVISIONING_DURATIONS
         .get_or_create(&vec![("driver", driver.to_owned())])
         .observe(took.as_secs_f64());
+}
+
+pub fn healing(driver: &str, outcome: &str) {
+    HEALINGS
+        .get_or_create(&vec![
+            ("driver", driver.to_owned()),
+            ("outcome", outcome.to_owned()),
+        ])
+        .inc();
 }
 
 /// Adds a gauge that is read at each scrape, so that it cannot drift from what it describes.

@@ -18,9 +18,10 @@ use crate::{
 
 const TMPFS: &str = r#"mount -t tmpfs tmpfs "$FLEXOR_DIR""#;
 
+/// A killed daemon stays dead here, so that a test can see what it has left.
 fn install(cluster: &Cluster, commands: Value) -> Driver<'_> {
     cluster
-        .declare_commands("share", commands, json!({}))
+        .declare_commands("share", commands, json!({"heal": false}))
         .ready()
 }
 
@@ -51,7 +52,7 @@ fn unpublish(cluster: &Cluster, pod: &Pod) -> Result<(), String> {
 }
 
 #[track_caller]
-fn assert_nothing_is_left(node: &Node) {
+pub fn assert_nothing_is_left(node: &Node) {
     assert_eq!(mountinfo::under(&node.root).unwrap(), []);
     for folder in ["state/mounts", "state/pods", "run/mounts", "run/attached"] {
         assert_eq!(

@@ -10,6 +10,8 @@ mod csi;
 mod downloads;
 #[cfg(feature = "privileged-tests")]
 mod flex_volumes;
+#[cfg(feature = "privileged-tests")]
+mod healing;
 mod installing;
 mod layers;
 #[cfg(feature = "privileged-tests")]
@@ -19,6 +21,8 @@ mod node;
 #[cfg(feature = "privileged-tests")]
 mod pod;
 mod provisioning;
+#[cfg(feature = "privileged-tests")]
+mod refreshing;
 mod rollouts;
 mod waiting;
 mod watching;

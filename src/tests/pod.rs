@@ -2,9 +2,15 @@
 
 use std::{fs, path::PathBuf};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
-use super::{cluster::Cluster, mock_api::MockApi, node::Node, waiting::until};
+use super::{
+    cluster::{Cluster, merged},
+    mock_api::MockApi,
+    node::Node,
+    waiting::until,
+};
 use crate::{
     cluster::pod::PodId,
     host::{mount, namespaces},
@@ -47,6 +53,25 @@ impl Pod {
             },
             root: node.root.clone(),
         }
+    }
+
+    /// Creates a pod with the inline volume `data` of `example/share`, and publishes that with the Secret `login`.
+    pub fn with_login(cluster: &Cluster, password: &str, attributes: Value) -> Self {
+        let csi = json!({"driver": "flex.flexor.dev", "nodePublishSecretRef": {"name": "login"}});
+        let pod = Self::create(cluster, json!([{"name": "data", "csi": csi}]));
+        pod.set_password(password);
+        let attributes = merged(json!({"flexor.dev/driver": "example/share"}), attributes);
+        let secrets = Secrets([("password".to_owned(), password.into())].into());
+        pod.publish(&cluster.nodes[0], Plugin::Flex, "data", attributes, secrets)
+            .unwrap();
+        pod
+    }
+
+    pub fn set_password(&self, password: &str) {
+        self.api.apply(
+            "secrets/shop/login",
+            json!({"data": {"password": BASE64_STANDARD.encode(password)}}),
+        );
     }
 
     pub fn target(&self, volume: &str) -> PathBuf {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::Client;
 use tokio::sync::Notify;
 
-use super::{budget::Budget, table::Table};
+use super::{budget::Budget, table::Table, watches::Watches};
 use crate::{
     cluster::{events::Events, pod_store::PodStore},
     drivers::catalogue::Catalogue,
@@ -25,6 +25,8 @@ pub struct Context {
     pub events: Events,
     /// An API client that reads with the node's identity.
     pub reader: Client,
+    /// The watches of the Secrets that commands are given.
+    pub secret_watches: Watches,
     /// Notified when a device leaves the node, because another device may be waiting for that.
     pub devices_changed: Notify,
     /// Notified when an administrator releases a volume, because a failed detach may succeed now.

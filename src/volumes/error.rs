@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use super::{
-    budget::OverBudget, live::ProjectionError, request::RequestError, selection::SelectionError,
+    budget::OverBudget, flex::OriginError, live::ProjectionError, request::RequestError,
+    selection::SelectionError,
 };
 use crate::{
     drivers::catalogue::CatalogueError,
@@ -71,6 +72,10 @@ pub enum VolumeError {
     UnknownAction,
     #[error("the driver's revision on this node has no {0} command: see kubectl get flexdrivers")]
     NoCommand(&'static str),
+    #[error(transparent)]
+    Origin(#[from] OriginError),
+    #[error("its driver's mount has gone")]
+    NotMounted,
     #[error("the controller has withdrawn the task")]
     Withdrawn,
     #[error("the provisioner's Secret {name} cannot be used: {cause}")]

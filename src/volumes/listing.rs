@@ -112,9 +112,10 @@ fn complete(
         lock_key,
     }: Summary,
 ) -> Entry {
-    let (is_unhealthy, is_stuck, last_error) = cx.table.with_row(&entry.target, |row| {
+    let (is_unhealthy, is_stale, is_stuck, last_error) = cx.table.with_row(&entry.target, |row| {
         (
             row.is_unhealthy,
+            row.is_stale(),
             row.unmount_error.is_some(),
             row.last_error.clone(),
         )
@@ -141,6 +142,7 @@ fn complete(
         (State::Ready, Type::Supervised, _) if is_stuck => State::Unmounting,
         (State::Ready, Type::Live, _) if is_unhealthy => State::Stale,
         (State::Ready, ..) if is_unhealthy => State::Broken,
+        (State::Ready, ..) if is_stale => State::Stale,
         (state, ..) => state,
     };
     entry

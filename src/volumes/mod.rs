@@ -8,6 +8,7 @@ mod budget;
 mod context;
 pub mod entry;
 mod error;
+mod feed;
 mod flex;
 mod jobs;
 mod kubelet_volume_data;
@@ -23,6 +24,7 @@ pub mod selection;
 mod service;
 mod stuck;
 mod table;
+mod watches;
 
 #[cfg(any(test, fuzzing))]
 pub use self::live::{File, FilePath, Payload, Renderer};
@@ -33,4 +35,5 @@ pub use self::{
     live::{LiveSettings, ProjectionError},
     service::Volumes,
     table::Table,
+    watches::Watches,
 };

@@ -92,8 +92,14 @@ pub async fn report_if_broken(cx: Arc<Context>, folder: PathBuf) {
         && let Some(fault) = health::fault(&folder).await.filter(|fault| fault.is_dead())
     {
         let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
-        let problem =
-            describe_fault(&cx, &entry.volume, fault, std::slice::from_ref(&folder)).await;
+        let problem = describe_fault(
+            &cx,
+            &folder,
+            &entry.volume,
+            fault,
+            std::slice::from_ref(&folder),
+        )
+        .await;
         cx.table.set_unhealthy(&folder, true);
         cx.table.warn(&folder, &pod, problem);
     }

@@ -13,6 +13,8 @@ use crate::{
     },
 };
 
+pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+
 /// One of the two CSI drivers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plugin {
@@ -122,7 +124,6 @@ impl Publish {
     /// request waits anywhere. The request itself continues, because its volume may be mounted
     /// already.
     pub fn drop_secrets_if_too_large(&mut self) {
-        const MAX_ARGUMENT_BYTES: usize = 128 << 10;
         self.is_too_large =
             !self.context.secrets.0.is_empty() && self.argument_size() > MAX_ARGUMENT_BYTES;
         if self.is_too_large {
@@ -163,14 +164,18 @@ impl Publish {
             .collect()
     }
 
-    pub fn command_inputs(&self, target: &Target) -> CommandInputs {
+    pub fn command_inputs(&self, target: &Target, refresh_seconds: Option<u32>) -> CommandInputs {
         match self.is_inline {
-            true => CommandInputs::of_inline(&target.pod_uid, &target.name),
+            true => CommandInputs {
+                refresh_seconds,
+                ..CommandInputs::of_inline(&target.pod_uid, &target.name)
+            },
             false => CommandInputs {
                 volume: target.name.clone(),
                 claim: self.attachment.claim.clone(),
                 mount_options: self.mount_options.join(","),
                 bytes: self.attachment.bytes,
+                refresh_seconds,
             },
         }
     }

@@ -31,7 +31,7 @@ pub struct Row {
     pub is_inherited: bool,
     /// A mount that is under way, or that has failed. It may have no record.
     pub attempt: Option<Box<Summary>>,
-    /// The task that keeps a live volume current.
+    /// The task that keeps a live volume current, or that refreshes a flex volume.
     pub updater: Option<Task>,
     /// Redacts the secrets that the driver was given.
     pub redactor: Option<Redactor>,
@@ -39,6 +39,7 @@ pub struct Row {
     pub secret_files: Option<Charge>,
     /// The volume is mounted, but stale, broken or stuck.
     pub is_unhealthy: bool,
+    pub staleness: Staleness,
     pub last_error: Option<(String, Instant)>,
     pub last_warning: Option<Box<Warning>>,
     /// Why the last unmount failed.
@@ -54,6 +55,13 @@ pub struct Row {
     pub release_failures: Option<(u32, Instant)>,
 }
 
+/// Why a flex volume that works is out of date.
+#[derive(Default)]
+pub struct Staleness {
+    pub secret: Option<Problem>,
+    pub refresh: Option<Problem>,
+}
+
 /// The last event that a pod got about the volume.
 pub struct Warning {
     pub pod: PodId,
@@ -62,6 +70,10 @@ pub struct Warning {
 }
 
 impl Row {
+    pub fn is_stale(&self) -> bool {
+        self.staleness.secret.is_some() || self.staleness.refresh.is_some()
+    }
+
     /// An empty row is removed from the table.
     pub fn is_empty(&self) -> bool {
         matches!(
@@ -70,6 +82,7 @@ impl Row {
                 publication: None, device: None, disk_use: None, reattachment: None, attempt: None, updater: None,
                 redactor: None, is_unhealthy: false, last_error: None, unmount_error: None, stuck_device: None,
                 stuck_detach: None, release_failures: None, secret_files: None,
+                staleness: Staleness { secret: None, refresh: None },
                 is_inherited: _, last_warning: _, released_detaches,
             } if released_detaches.is_empty()
         )

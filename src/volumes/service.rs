@@ -79,6 +79,7 @@ impl Volumes {
         listing::export_metrics(&cx);
         cx.budget.export_metrics();
         flex_worker.spawn(clean_up_orphans(cx.clone(), backends.clone()));
+        flex_worker.spawn(flex::resume_refreshing(cx.clone()));
         flex_worker.spawn(flex::watch_health(cx.clone()));
         let volumes = Arc::new(Self {
             cx,
@@ -352,9 +353,9 @@ impl Volumes {
         self.cx.released.notified()
     }
 
-    /// A supervisor has reported that a daemon ended while `folder` was mounted.
+    /// A supervisor has reported that the daemon of `folder` has ended.
     pub fn check_after_daemon_ended(&self, folder: PathBuf) {
-        self.cx.daemon_ended.notify_one();
+        flex::check_if_in_use(&self.cx, &folder);
         tokio::spawn(native::report_if_broken(self.cx.clone(), folder));
     }
 

@@ -194,10 +194,11 @@ impl Table {
 
     fn take_due_warnings(&self, now: Instant) -> Vec<(PodId, Problem)> {
         self.with_rows(|_, row| {
+            let has_fault = row.is_unhealthy || row.is_stale();
             let warning = row
                 .last_warning
                 .as_mut()
-                .filter(|warning| row.is_unhealthy && warning.sent + WARNING_PERIOD <= now)?;
+                .filter(|warning| has_fault && warning.sent + WARNING_PERIOD <= now)?;
             warning.sent = now;
             Some((warning.pod.clone(), warning.problem.clone()))
         })
@@ -206,7 +207,9 @@ impl Table {
     pub fn set_unhealthy(&self, key: &Path, is_unhealthy: bool) {
         self.with_row(key, |row| {
             row.is_unhealthy = is_unhealthy;
-            row.last_warning.take_if(|_| !is_unhealthy);
+            if !is_unhealthy && !row.is_stale() {
+                row.last_warning = None;
+            }
         });
     }
 

@@ -6,6 +6,7 @@ use crate::{
     disks::{grow, mebibytes, run_raw},
     disruptive::Undo,
     harness::*,
+    rclone_driver::{S3Server, bucket},
     ready_made::{inline, persistent, serve_git, serve_glusterfs},
 };
 
@@ -127,7 +128,7 @@ fn the_ready_made_drivers_work_with_the_driver_tools_component() {
         "lab.local/renamed:1"
     );
     kubectl(
-        "wait --for=condition=Ready --timeout=5m flexdriver flexor-git flexor-glusterfs flexor-loop flexor-block",
+        "wait --for=condition=Ready --timeout=5m flexdriver flexor-git flexor-glusterfs flexor-loop flexor-block flexor-nfs flexor-smb flexor-rclone",
     );
 
     let (_git, _glusterfs) = (serve_git(&case), serve_glusterfs(&case));
@@ -178,11 +179,24 @@ fn the_ready_made_drivers_work_with_the_driver_tools_component() {
     grow(&case, &pod, &format!("{}-xfs", case.name), "640Mi");
     assert!(mebibytes(&pod, "/xfs") > 500);
 
+    let server = S3Server::new();
+    let media = bucket(
+        &case,
+        "media",
+        "store:my-bucket/media",
+        server.config(""),
+        json!({}),
+    );
+    let healed = case.run("healed", NODE1, &[media]);
+    NODE1.run(&format!("pkill -KILL -f '^rclone mount.*{}'", healed.uid));
+    healed.event("VolumeHealed");
+    healed.shows("/data/file", "static");
+
     // Two volumes of one image have to share a loop device, or each would have a cache of its own.
     let second = case.run("second", NODE1, &volumes[1..]);
     assert_eq!(second.exec("cat /*/file"), "block\ngluster\nshared\nxfs");
     api::delete("Pod", &case.name, "");
-    [pod, raw, second].into_iter().for_each(Pod::delete);
+    [pod, raw, second, healed].into_iter().for_each(Pod::delete);
     becomes(
         || NODE1.list("/var/lib/flexor-loop/attached"),
         Vec::<String>::new(),

@@ -1,19 +1,21 @@
-//! Tests the drivers in `manifests/drivers`, and their examples.
+//! Has what the tests of the drivers in `manifests/drivers` share, and tests `flexor/glusterfs`.
 
 use std::sync::Mutex;
 
-use axum::response::IntoResponse;
-use base64::{Engine, prelude::BASE64_STANDARD};
-use http::{StatusCode, header};
-
 use crate::{
     disruptive::Undo,
-    harness::{drivers::claimed, servers::*, *},
+    harness::{drivers::claimed, *},
 };
 
 pub fn with_driver(case: Case, driver: &str) -> Case {
     static APPLYING: Mutex<()> = Mutex::new(());
     let _lock = APPLYING.lock();
+    if driver == "rclone" {
+        let tool = repository().join("target/tools/bin/rclone");
+        for node in NODES {
+            node.run(&format!("ln -sfT {} /usr/local/bin/rclone", tool.display()));
+        }
+    }
     kubectl(&format!(
         "apply -k {}/manifests/drivers",
         repository().display()
@@ -43,11 +45,11 @@ pub fn example(
         .split("---\n")
         .map(|document| serde_saphyr::from_str::<Value>(document).unwrap())
     {
-        case.create(
-            &text(&object["kind"]),
-            &text(&object["metadata"]["name"]),
-            object.clone(),
-        );
+        let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
+        match object["metadata"]["namespace"].as_str() {
+            Some(namespace) => api::create(namespace, object.clone()).unwrap(),
+            None => case.create(&kind, &name, object.clone()),
+        };
     }
     until(
         || {
@@ -67,20 +69,27 @@ pub fn example(
 }
 
 /// Runs `flexor check` on a node.
-pub fn assert_passes_check(driver: &str, options: &str) {
+pub fn check(driver: &str, options: &str) -> Result<String, String> {
     let folder = repository().join("manifests/drivers");
-    for file in [&format!("{driver}.sh"), "common.sh", "drivers.yaml"] {
+    for file in [
+        &format!("{driver}.sh"),
+        "common.sh",
+        "share.sh",
+        "drivers.yaml",
+    ] {
         let text = std::fs::read_to_string(folder.join(file)).unwrap();
         assert!(!text.contains("${"), "Flux would substitute it");
     }
-    assert_has(
-        &NODE1.run(&format!(
-            "TMPDIR=/run {} check {}/drivers.yaml --driver flexor/{driver} {options}",
-            env!("CARGO_BIN_EXE_flexor"),
-            folder.display()
-        )),
-        "passes.",
-    );
+    NODE1.try_run(&format!(
+        "TMPDIR=/run {} check {}/drivers.yaml --driver flexor/{driver} {options}",
+        env!("CARGO_BIN_EXE_flexor"),
+        folder.display()
+    ))
+}
+
+#[track_caller]
+pub fn assert_passes_check(driver: &str, options: &str) {
+    assert_has(&check(driver, options).unwrap(), "passes.");
 }
 
 pub fn persistent(case: &Case, name: &str, driver: &str, options: Value, more: Value) -> Value {
@@ -106,9 +115,13 @@ pub fn inline(driver: &str, options: Value) -> Value {
 /// Creates a pod for each volume. Checks that the pod gets an event with the expected cause, and
 /// leaves nothing behind when it is deleted.
 pub fn assert_all_refused(case: &Case, faults: Vec<(Value, &str)>) {
+    assert_all_refused_on(NODE1, case, faults);
+}
+
+pub fn assert_all_refused_on(node: Node, case: &Case, faults: Vec<(Value, &str)>) {
     let launch = |(n, (volume, cause))| {
         (
-            case.launch(&format!("bad{n}"), NODE1, &[volume], json!({})),
+            case.launch(&format!("bad{n}"), node, &[volume], json!({})),
             cause,
         )
     };
@@ -150,132 +163,6 @@ pub fn serve_glusterfs(case: &Case) -> Undo {
         "gluster volume create {name} 10.96.1.2:/srv/node/{name} force; gluster volume start {name}"
     ));
     server
-}
-
-#[test]
-fn git_checks_out_a_revision_and_takes_options_as_text() {
-    let case = with_driver(Case::new("git"), "git");
-    let root = format!("/srv/shared/{}", case.name);
-    let (_server, repository) = (serve_git(&case), "git://10.96.1.2/site.git");
-    assert_eq!(
-        example(
-            &case,
-            "git",
-            &[("https://git.example/site.git", repository)]
-        )("cat /data/page"),
-        "second"
-    );
-    assert_passes_check("git", &format!("-o repository={repository}"));
-    let odd = "-x/$(touch pwned) 'y'";
-    let draft = case.run(
-        "draft",
-        NODE1,
-        &[inline(
-            "git",
-            json!({"repository": repository, "revision": "draft", "directory": odd}),
-        )],
-    );
-    assert_eq!(
-        draft.exec("cd /data; cat ./*/*/page; ls -d ./*/*; stat -c %u ./*/*/page"),
-        format!("third\n./{odd}\n0")
-    );
-
-    let at = |(name, revision)| {
-        merged(
-            inline(
-                "git",
-                json!({"repository": repository, "revision": revision, "directory": "."}),
-            ),
-            json!({"name": name}),
-        )
-    };
-    let refs = [
-        ("pull", "refs/pull/7/head"),
-        ("branch", "refs/heads/draft"),
-        ("tag", "refs/tags/v1"),
-    ]
-    .map(at);
-    assert_eq!(
-        case.run("refs", NODE1, &refs)
-            .exec("cat /pull/page /branch/page /tag/page"),
-        "fourth\nthird\nfirst"
-    );
-
-    let (files, login) = (
-        lab_folder().join(format!("shared/{}/site.git/.git", case.name)),
-        format!("Basic {}", BASE64_STANDARD.encode("me:p$ss 'w\"")),
-    );
-    let private = serve(move |request| {
-        match request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .is_some_and(|given| *given == login)
-        {
-            true => {
-                std::fs::read(files.join(request.uri().path().trim_start_matches("/private.git/")))
-                    .map_err(|_| StatusCode::NOT_FOUND)
-                    .into_response()
-            }
-            false => (
-                StatusCode::UNAUTHORIZED,
-                [(header::WWW_AUTHENTICATE, "Basic realm=\"git\"")],
-            )
-                .into_response(),
-        }
-    });
-    let private = inline(
-        "git",
-        json!({"repository": format!("http://{private}/private.git"), "revision": "v1"}),
-    );
-    case.secret(
-        "login",
-        json!({"username": "me", "password": "p$ss 'w\"\n"}),
-    );
-    let pod = case.run(
-        "private",
-        NODE1,
-        &[merged(
-            private.clone(),
-            json!({"csi": {"nodePublishSecretRef": {"name": "login"}}}),
-        )],
-    );
-    assert_eq!(pod.exec("cat /data/private/page; grep -rlF 'p$ss' /data; ls /data/private/.git/hooks 2>/dev/null || :"), "first");
-
-    let with = |more| inline("git", merged(json!({"repository": repository}), more));
-    assert_all_refused(
-        &case,
-        vec![
-            (private, "Authentication failed"),
-            (with(json!({"repository": null})), "write an https://"),
-            (
-                with(json!({"repository": "ext::sh -c id"})),
-                "write an https://",
-            ),
-            (
-                with(json!({"repository": format!("file://{root}/site.git")})),
-                "write an https://",
-            ),
-            (
-                with(json!({"repository": "https://me:pw@10.96.1.2/a"})),
-                "in the volume's Secret",
-            ),
-            (
-                with(json!({"repository": "git://10.96.1.2:1/site.git"})),
-                "Connection refused",
-            ),
-            (with(json!({"revision": "--orphan=x"})), "write a branch"),
-            (
-                with(json!({"revision": "absent"})),
-                "has no revision 'absent'",
-            ),
-            (with(json!({"directory": "a/../../b"})), "no '..'"),
-        ],
-    );
-    api::delete("Pod", &case.name, "");
-    becomes(
-        || NODES.map(|node| node.list("/var/lib/flexor-git").len()),
-        [0; 2],
-    );
 }
 
 #[test]

@@ -23,10 +23,11 @@ pub enum Verb {
     Provision,
     Clone,
     Delete,
+    Refresh,
 }
 
 impl Verb {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Probe,
         Self::Mount,
         Self::Unmount,
@@ -36,9 +37,11 @@ impl Verb {
         Self::Provision,
         Self::Clone,
         Self::Delete,
+        Self::Refresh,
     ];
     /// The FlexVolume protocol has no calls for these, so a FlexVolume driver may have them as commands.
-    pub const BESIDE_A_SOURCE: [Self; 3] = [Self::Provision, Self::Clone, Self::Delete];
+    pub const BESIDE_A_SOURCE: [Self; 4] =
+        [Self::Provision, Self::Clone, Self::Delete, Self::Refresh];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -51,6 +54,7 @@ impl Verb {
             Self::Provision => "provision",
             Self::Clone => "clone",
             Self::Delete => "delete",
+            Self::Refresh => "refresh",
         }
     }
 }

@@ -53,9 +53,9 @@ pub struct FlexDriverSpec {
         },
     ]))]
     pub driver: String,
-    /// The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone and delete.
-    /// Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source.
-    /// Beside a source, only provision, clone and delete are allowed.
+    /// The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and
+    /// refresh. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source.
+    /// Beside a source, only provision, clone, delete and refresh are allowed.
     #[serde(default, skip_serializing_if = "Commands::is_empty")]
     pub commands: Commands,
     /// Where a FlexVolume driver's executable comes from. Set exactly one field, or none for a driver that is made
@@ -123,6 +123,10 @@ pub struct FlexDriverSpec {
     /// fill the folder or replace it with a symlink.
     #[serde(default = "default_verify_mount")]
     pub verify_mount: bool,
+    /// Whether a CSI volume whose FUSE daemon has died is mounted again, on the node and inside running containers.
+    /// Absent: true for commands, and false for a source, whose mount may not be safe to run twice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heal: Option<bool>,
     /// Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the
     /// pod author's options. Under Supervised it holds for native inline volumes too, when it is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -6,7 +6,7 @@ kind: Component
 configurations:
 - image-fields.yaml
 patches:
-- target: {kind: FlexDriver, name: flexor-(git|glusterfs|loop|block|local|lvm)}
+- target: {kind: FlexDriver, name: flexor-(git|glusterfs|loop|block|local|lvm|nfs|smb|rclone)}
   patch: |-
     - op: add
       path: /spec/root

@@ -20,8 +20,8 @@ const PREFIX: &str = "csi.storage.k8s.io/";
 pub enum ParameterError {
     #[error(
         "the parameter {0:?} is reserved and unknown: remove it, or use one of {DRIVER_ATTRIBUTE}, {TOPOLOGY_KEY}, \
-         flexor.dev/assume-blank, {PREFIX}fstype, {PREFIX}provisioner-secret-name and -namespace, and \
-         {PREFIX}node-publish-secret-name and -namespace"
+         flexor.dev/assume-blank, flexor.dev/refresh-seconds, {PREFIX}fstype, \
+         {PREFIX}provisioner-secret-name and -namespace, and {PREFIX}node-publish-secret-name and -namespace"
     )]
     Unknown(String),
     #[error(

@@ -13,11 +13,14 @@ use super::{
     call::{Call, POLL_INTERVAL},
     messages::{End, Mounting},
 };
-use crate::host::{
-    HostError,
-    daemon_log::{self, DaemonEnd, DaemonLog, LogWriter},
-    mountinfo,
-    oom::OomKills,
+use crate::{
+    host::{
+        HostError,
+        daemon_log::{self, DaemonEnd, LogWriter},
+        oom::OomKills,
+        secret_files,
+    },
+    support::redact::Redactor,
 };
 
 /// Redacting takes time, so the log of a daemon that prints all the time is written only this often.
@@ -28,6 +31,7 @@ const SHELL_CODE_FOR_SIGKILL: i32 = 128 + libc::SIGKILL;
 pub struct DaemonWatch<'a> {
     mounting: &'a Mounting,
     writer: LogWriter,
+    redactor: Redactor,
     oom_kills: Option<OomKills>,
 }
 
@@ -41,13 +45,14 @@ impl<'a> DaemonWatch<'a> {
         call.last_failure = None;
         Ok(Self {
             mounting,
+            redactor: mounting.redactor.clone(),
             writer: LogWriter::open(&mounting.log_folder)?,
             oom_kills: OomKills::of_own_cgroup(),
         })
     }
 
     /// Returns when the last of the processes has ended.
-    pub fn run(self, call: &mut Call) -> io::Result<()> {
+    pub fn run(mut self, call: &mut Call) -> io::Result<()> {
         let (mut end, mut next_write) = (None, Instant::now() + WRITE_PERIOD);
         loop {
             let has_ended = call.last_failure.is_some() || !call.has_children;
@@ -68,7 +73,7 @@ impl<'a> DaemonWatch<'a> {
                 next_write = Instant::now() + WRITE_PERIOD;
             }
             if has_ended {
-                self.notify_if_mounted();
+                self.notify();
             }
             if !call.has_children {
                 return Ok(());
@@ -97,25 +102,23 @@ impl<'a> DaemonWatch<'a> {
         }
     }
 
-    fn write(&self, call: &mut Call, end: Option<DaemonEnd>) {
+    fn write(&mut self, call: &mut Call, end: Option<DaemonEnd>) {
+        // The Secret may have changed since the mount.
+        self.redactor
+            .learn(&secret_files::read(&self.mounting.secrets).unwrap_or_default());
         call.has_new_output = false;
         let text = String::from_utf8_lossy(call.recent_output.make_contiguous());
-        let output = self
-            .mounting
-            .redactor
-            .last_lines(&text, daemon_log::KEPT_BYTES);
+        let output = self.redactor.last_lines(&text, daemon_log::KEPT_BYTES);
         // This fails once the volume has been removed, and the daemon must still be served then.
-        let _ = self.writer.write(&DaemonLog { output, end });
+        let _ = self.writer.write(output, end);
     }
 
     /// If the agent is down, it finds the dead mount by its own probe when it is back.
-    fn notify_if_mounted(&self) {
+    fn notify(&self) {
         let (socket, message) = &self.mounting.notice;
-        if mountinfo::under(&self.mounting.folder).is_ok_and(|mounts| !mounts.is_empty()) {
-            let _ = UnixDatagram::unbound().and_then(|sender| {
-                sender.set_nonblocking(true)?;
-                sender.send_to(message, socket)
-            });
-        }
+        let _ = UnixDatagram::unbound().and_then(|sender| {
+            sender.set_nonblocking(true)?;
+            sender.send_to(message, socket)
+        });
     }
 }

@@ -9,12 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::{
-    io::Errno,
-    process::{Pid, getsid},
-};
+use nix::unistd::{self, getsid};
+use rustix::{io::Errno, process::Pid};
 
-use crate::host::{files, mount, mountinfo, process};
+use crate::host::{mount, mountinfo, process};
 
 const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// A daemon that goes to the background starts a new session, and its parent exits within this time.
@@ -68,6 +66,7 @@ impl<'a> Foreground<'a> {
             }
             Stage::Asked(thread) if thread.is_finished() => {
                 let (has_answered, daemons) = (thread.join().unwrap_or(false), self.daemons());
+                // The session is 0 if its leader is outside this PID namespace, which rustix's `getsid` cannot return.
                 if !has_answered || daemons.is_empty() {
                     Stage::InBackground
                 } else if daemons
@@ -90,26 +89,19 @@ impl<'a> Foreground<'a> {
     fn has_fuse_mount(&self) -> bool {
         mount::state(self.folder).is_ok_and(mount::State::is_mount)
             && mountinfo::at(self.folder)
-                .is_ok_and(|mount| mount.is_some_and(|mount| mount.fs_type.starts_with("fuse")))
+                .is_ok_and(|mount| mount.is_some_and(|mount| mount.is_fuse()))
     }
 
     /// Returns those of the command and its descendants that have the FUSE device open.
-    fn daemons(&self) -> Vec<Pid> {
-        let has_device = |pid: &i32| {
-            let descriptors = files::list(format!("/proc/{pid}/fd").as_ref()).unwrap_or_default();
-            let mut opened = descriptors
-                .into_iter()
-                .filter_map(|link| link.read_link().ok());
-            opened.any(|file| file.ends_with("dev/fuse"))
-        };
+    fn daemons(&self) -> Vec<unistd::Pid> {
         let command = self.command.as_raw_pid();
         let descendants = process::descendants_of(command)
             .into_iter()
             .map(|process| process.pid);
         descendants
             .chain([command])
-            .filter(has_device)
-            .filter_map(Pid::from_raw)
+            .filter(|pid| process::has_fuse_device(*pid))
+            .map(unistd::Pid::from_raw)
             .collect()
     }
 }

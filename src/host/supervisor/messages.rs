@@ -32,9 +32,12 @@ pub struct Mounting {
     /// Where the daemon's output is kept.
     pub log_folder: PathBuf,
     pub redactor: Redactor,
+    /// The mount's `FLEXOR_SECRETS`.
+    pub secrets: PathBuf,
     /// The file in which supervisors count the kills for memory that they have reported.
     pub oom_ledger: PathBuf,
-    /// The socket, and the datagram to send there, if a daemon ends while the folder is mounted.
+    /// The socket, and the datagram to send there, when a daemon ends. One that unmounts its folder first still
+    /// leaves the pod with a dead mount.
     pub notice: (PathBuf, Vec<u8>),
 }
 

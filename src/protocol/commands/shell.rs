@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     host::{
-        HostError, block_device::BlockDevice, blocking, content::Content, files, supervisor::End,
+        HostError, block_device::BlockDevice, blocking, content::Content, files, secret_files,
+        supervisor::End,
     },
     protocol::{
         call::{Answer, Call, CallError, Fault},
@@ -21,7 +22,7 @@ use crate::{
         options::{MountContext, Secrets},
     },
     state::{
-        mount_files::{MountFiles, Variables, write_secrets},
+        mount_files::{MountFiles, Variables},
         volume::VolumeSpec,
     },
     support::redact::Redactor,
@@ -93,6 +94,16 @@ impl Driver for ShellCommands {
                 let (volume, context) = arguments::parse_mount_json(json);
                 self.mount(&volume, &context, folder).await
             }
+            Call::Refresh {
+                volume,
+                context,
+                folder,
+            } => {
+                let mut variables = self.variables(Verb::Refresh, volume, &self.0.node)?;
+                variables::add_pod(&mut variables, context);
+                self.run_for_answer(Verb::Refresh, variables, Scope::Mount(folder))
+                    .await
+            }
             Call::ExpandVolume { volume, sizes, .. } => self.expand(volume, sizes.new).await,
             Call::Provision {
                 volume,
@@ -101,10 +112,8 @@ impl Driver for ShellCommands {
             } => self.provision(volume, source, secrets).await,
             Call::Delete { volume, secrets } => {
                 let variables = self.variables(Verb::Delete, volume, &self.0.node)?;
-                let outcome = self
-                    .run(Verb::Delete, variables, Scope::Storage(secrets))
-                    .await?;
-                Ok(outcome.map(|(answer, _)| answer))
+                self.run_for_answer(Verb::Delete, variables, Scope::Storage(secrets))
+                    .await
             }
             Call::IsAttached { .. }
             | Call::UnmountDevice { .. }
@@ -201,14 +210,26 @@ impl ShellCommands {
             Some(attached) => attached.variables,
             None => self.variables(Verb::Detach, volume, node)?,
         };
-        let outcome = self.run(Verb::Detach, variables, Scope::Node).await?;
+        let outcome = self
+            .run_for_answer(Verb::Detach, variables, Scope::Node)
+            .await?;
         files::remove_file(&record).map_err(self.host_error(Verb::Detach))?;
-        Ok(outcome.map(|(answer, _)| answer))
+        Ok(outcome)
+    }
+
+    pub fn give_secrets(&self, folder: &Path, secrets: &Secrets) -> Result<(), CallError> {
+        let files = MountFiles::of(&self.0.layout, folder);
+        let write = || {
+            files
+                .create_folders()
+                .and_then(|()| files.write_secrets(&secrets.0))
+        };
+        blocking(write).map_err(self.host_error(Verb::Mount))
     }
 
     async fn mount(&self, volume: &VolumeSpec, context: &MountContext, folder: &Path) -> Outcome {
         let commands = &self.0.program.commands;
-        if !commands.has(Verb::Mount) && !commands.has(Verb::Unmount) {
+        if !self.gives_secrets() {
             return Ok(None);
         }
         let mut variables = self.variables(Verb::Mount, volume, &self.0.node)?;
@@ -220,21 +241,15 @@ impl ShellCommands {
                 disks: vec![],
             },
         );
-        let prepare = || {
-            files.create_folders()?;
-            files.write_secrets(&context.secrets.0)?;
-            if commands.has(Verb::Unmount) {
-                record.save(&files.variables())
-            } else {
-                Ok(())
-            }
-        };
-        blocking(prepare).map_err(self.host_error(Verb::Mount))?;
+        self.give_secrets(folder, &context.secrets)?;
+        if commands.has(Verb::Unmount) {
+            blocking(|| record.save(&files.variables())).map_err(self.host_error(Verb::Mount))?;
+        }
         let outcome = self
-            .run(Verb::Mount, record.variables, Scope::Mount(folder))
+            .run_for_answer(Verb::Mount, record.variables, Scope::Mount(folder))
             .await?;
         blocking(|| files.record_daemon()).map_err(self.host_error(Verb::Mount))?;
-        Ok(outcome.map(|(answer, _)| answer))
+        Ok(outcome)
     }
 
     async fn unmount(&self, folder: &Path) -> Outcome {
@@ -246,15 +261,17 @@ impl ShellCommands {
             return Ok(None);
         };
         files
-            .keep_state(true)
+            .keep_marker()
+            .set(true)
             .map_err(self.host_error(Verb::Unmount))?;
         let outcome = self
-            .run(Verb::Unmount, variables, Scope::Mount(folder))
+            .run_for_answer(Verb::Unmount, variables, Scope::Mount(folder))
             .await?;
         files
-            .keep_state(false)
+            .keep_marker()
+            .set(false)
             .map_err(self.host_error(Verb::Unmount))?;
-        Ok(outcome.map(|(answer, _)| answer))
+        Ok(outcome)
     }
 
     async fn expand(&self, volume: &VolumeSpec, bytes: i64) -> Outcome {
@@ -266,10 +283,8 @@ impl ShellCommands {
         }
         let mut variables = self.variables(Verb::Expand, volume, &self.0.node)?;
         variables::set(&mut variables, "SIZE", bytes);
-        Ok(self
-            .run(Verb::Expand, variables, Scope::Node)
-            .await?
-            .map(|(answer, _)| answer))
+        self.run_for_answer(Verb::Expand, variables, Scope::Node)
+            .await
     }
 
     async fn provision(
@@ -295,7 +310,7 @@ impl ShellCommands {
     fn variables(&self, verb: Verb, volume: &VolumeSpec, node: &str) -> Result<Map, CallError> {
         let mut variables = variables::of_volume(volume, self.0.inputs.as_ref(), node)
             .map_err(|fault| self.error(verb, fault))?;
-        if matches!(verb, Verb::Mount | Verb::Expand) {
+        if matches!(verb, Verb::Mount | Verb::Expand | Verb::Refresh) {
             let attached = self.attachment(verb, volume, node)?;
             variables
                 .extend(attached.and_then(|mut attached| attached.variables.remove_entry(DEVICE)));
@@ -334,6 +349,13 @@ impl ShellCommands {
         }
     }
 
+    async fn run_for_answer(&self, verb: Verb, variables: Map, scope: Scope<'_>) -> Outcome {
+        Ok(self
+            .run(verb, variables, scope)
+            .await?
+            .map(|(answer, _)| answer))
+    }
+
     /// Runs the verb's command, if there is one. Also returns what it wrote to `FLEXOR_OUTPUT`.
     async fn run(
         &self,
@@ -359,7 +381,7 @@ impl ShellCommands {
         let redactor = self.redactor(mount.as_ref().map(|(_, files)| files));
         let prepare = || {
             files::create_folders(&own_secrets, 0o700)?;
-            write_secrets(&own_secrets, &secrets.0)?;
+            secret_files::write(&own_secrets, &secrets.0)?;
             files::write_new(&output, &b""[..], 0o600)?;
             mount
                 .iter()
@@ -422,13 +444,19 @@ impl ShellCommands {
             .await
     }
 
+    fn gives_secrets(&self) -> bool {
+        [Verb::Mount, Verb::Unmount, Verb::Refresh]
+            .into_iter()
+            .any(|verb| self.0.program.commands.has(verb))
+    }
+
     /// After a restart the agent does not know the secrets, but a mount still has them in its files.
     fn redactor(&self, mount: Option<&MountFiles>) -> Redactor {
-        let (commands, mut redactor) = (&self.0.program.commands, Redactor::default());
+        let mut redactor = Redactor::default();
         match mount.and_then(MountFiles::read_secrets) {
             _ if !self.0.redactor.withholds_all() => return self.0.redactor.clone(),
             Some(secrets) if !secrets.is_empty() => redactor.learn(&secrets),
-            _ if commands.has(Verb::Mount) || commands.has(Verb::Unmount) => {
+            _ if self.gives_secrets() => {
                 return self.0.redactor.clone();
             }
             // No command of this driver is ever given a secret.

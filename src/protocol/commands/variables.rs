@@ -17,7 +17,7 @@ pub type Map = BTreeMap<String, String>;
 
 /// Every command has these, even if they are empty. `FLEXOR_VOLUME`, `FLEXOR_DIR` and `FLEXOR_STATE` are
 /// not among them: a command builds paths from those, and `sh -u` must stop it where they do not apply.
-const ALWAYS_SET: [&str; 10] = [
+const ALWAYS_SET: [&str; 11] = [
     "CLAIM",
     "DEVICE",
     "FS_GROUP",
@@ -27,6 +27,7 @@ const ALWAYS_SET: [&str; 10] = [
     "NAMESPACE",
     "NODE",
     "POD",
+    "REFRESH_SECONDS",
     "SIZE",
 ];
 
@@ -70,6 +71,9 @@ pub fn of_volume(
     );
     if let Some(inputs) = inputs {
         set("CLAIM", &inputs.claim);
+        if let Some(seconds) = inputs.refresh_seconds {
+            set("REFRESH_SECONDS", &seconds.to_string());
+        }
         set("MOUNT_OPTIONS", &inputs.mount_options);
         set(
             "SIZE",

@@ -70,7 +70,7 @@ pub fn of(call: Call) -> Vec<String> {
             &sizes.old.to_string(),
         ]),
         Call::Verbatim { arguments, .. } => own(arguments),
-        Call::Provision { .. } | Call::Delete { .. } => vec![],
+        Call::Provision { .. } | Call::Delete { .. } | Call::Refresh { .. } => vec![],
     }
 }
 

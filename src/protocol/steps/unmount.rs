@@ -99,7 +99,7 @@ pub async fn remove_mount_files(
     }
     let (waiting, state) = (files.clone(), files.state());
     if how == Cleanup::Forced {
-        files.keep_state(true)?;
+        files.keep_marker().set(true)?;
         unmount::force_unmount(&state).await?;
     } else {
         // The driver may have mounted something in its state, such as the share that it took a folder

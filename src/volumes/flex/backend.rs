@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
 
-use super::{publish, rebuild::rebuild_volume, target, unpublish};
+use super::{publish, rebuild::rebuild_volume, refresh, target, unpublish};
 use crate::{
     state::{
         layout::Target,
@@ -28,7 +28,9 @@ impl Backend for FlexBackend {
         target: &Target,
         earlier: Option<Publication>,
     ) -> Result<(), VolumeError> {
-        publish::publish(&self.0, request, target, earlier).await
+        publish::publish(&self.0, request, target, earlier).await?;
+        refresh::start(&self.0, &target.path, false);
+        Ok(())
     }
 
     async fn remove(&self, publication: Publication, how: Removal) -> Result<(), VolumeError> {

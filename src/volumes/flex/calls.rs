@@ -4,23 +4,28 @@ use std::{path::Path, time::Duration};
 
 use crate::{
     host::{call_lock::CallLock, off_thread},
-    protocol::{driver::Driver, options::MountContext},
+    protocol::{driver::Driver, options::Secrets},
     state::{
         mount_files::MountFiles,
         volume::{DriverUse, FlexVolume, Publication, VolumeSpec},
     },
     support::redact::Redactor,
-    volumes::{context::Context, error::VolumeError, request::Publish},
+    volumes::{context::Context, error::VolumeError, row::Row},
 };
 
 const CALL_WAIT_TIMEOUT: Duration = Duration::from_secs(100);
 
-/// Stores the request's secrets for redaction, both for this target and for the calls that are
+/// Stores secrets for redaction, both for this target and for the calls that are
 /// about the whole volume and not about one pod.
-pub fn remember_secrets(cx: &Context, request: &Publish, target: &Path) {
-    let MountContext { secrets, pod, .. } = &request.context;
+pub fn remember_secrets(cx: &Context, publication: &Publication, secrets: &Secrets) {
+    let Publication {
+        volume_id,
+        target,
+        pod,
+        ..
+    } = publication;
     if !secrets.0.is_empty() {
-        let volume_id = Path::new(&request.volume_id);
+        let volume_id = Path::new(volume_id);
         let mut redactor = cx
             .table
             .with_row(volume_id, |row| row.redactor.clone())
@@ -35,20 +40,22 @@ pub fn remember_secrets(cx: &Context, request: &Publish, target: &Path) {
     }
 }
 
-/// Charges the namespace for the files in which commands get the request's secrets.
+/// Charges the namespace for the files in which commands get the secrets.
 pub fn charge_secret_files(
     cx: &Context,
-    request: &Publish,
-    target: &Path,
+    publication: &Publication,
+    secrets: &Secrets,
 ) -> Result<(), VolumeError> {
-    let MountContext { secrets, pod, .. } = &request.context;
-    let mut charge = cx.budget.of(&pod.namespace).empty_charge();
-    if !secrets.0.is_empty() {
-        charge.try_resize(MountFiles::cost_of(&secrets.0))?;
-        cx.table
-            .with_row(target, |row| row.secret_files = Some(charge));
+    if secrets.0.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    let empty = || cx.budget.of(&publication.pod.namespace).empty_charge();
+    let resize = |row: &mut Row| {
+        row.secret_files
+            .get_or_insert_with(empty)
+            .try_resize(MountFiles::cost_of(&secrets.0))
+    };
+    Ok(cx.table.with_row(&publication.target, resize)?)
 }
 
 /// Drops the stored secrets. `key` is a target or a volume ID.

@@ -1,42 +1,34 @@
-//! Sends a pod an event when its volume breaks. The cause may be a FUSE daemon that has exited or
-//! hangs, a stale network share, or a filesystem that the kernel has shut down.
+//! Finds volumes that have broken, and has them healed or sends their pods an event. The cause may be a FUSE daemon
+//! that has exited or hangs, a stale network share, or a filesystem that the kernel has shut down.
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
-use flexor_api::Problem;
-use tokio::task::JoinHandle;
+use tokio::{sync::Notify, task::JoinHandle};
 
-use super::folders::{device_folder, pod_folder};
+use super::{
+    diagnosis::describe_fault,
+    folders::{device_folder, pod_folder},
+    heal,
+};
 use crate::{
     host::{
-        daemon_log::DaemonLog,
-        health::{
-            Fault, {self},
-        },
-        mount::{
-            State, {self},
-        },
-        mountinfo::{
-            Mount, {self},
-        },
+        health::{self, Fault},
+        mount::{self, State},
+        mountinfo::{self, Mount},
         off_thread,
     },
-    state::{
-        mount_files::MountFiles,
-        volume::{Kind, Phase, Publication},
-    },
-    support::redact::Redactor,
+    state::volume::{Kind, Phase, Publication},
     volumes::context::Context,
 };
 
 const PERIOD: Duration = Duration::from_secs(10);
-/// Daemons that end together need only one pass.
-const DAEMON_DELAY: Duration = Duration::from_millis(250);
+/// How long a pass waits for one volume's probe. A later pass collects a slower one.
+const PROBE_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Watched {
@@ -44,79 +36,127 @@ struct Watched {
     probed: Vec<Mount>,
     /// The mounts whose faults the mount table shows.
     on_disk: Vec<Mount>,
+    is_fuse: bool,
     /// The running probe. Only one runs at a time, so that a mount that never answers blocks only
     /// one thread.
     probe: Option<(Instant, JoinHandle<Option<Fault>>)>,
     is_reported: bool,
+    /// The task that heals the volume, and the way to tell it of another death. It ends by itself.
+    healer: Option<(JoinHandle<()>, Arc<Notify>)>,
 }
 
 impl Watched {
+    fn new(cx: &Arc<Context>, target: &Path, table: &[Mount]) -> Self {
+        let mounts = || {
+            table
+                .iter()
+                .filter(|mount| mount.point.starts_with(target))
+                .cloned()
+        };
+        let mut watched = Self {
+            probed: mounts().filter(health::needs_probe).collect(),
+            on_disk: mounts().filter(health::is_on_disk).collect(),
+            is_fuse: mounts()
+                .rfind(|mount| mount.point == target)
+                .is_some_and(|mount| mount.is_fuse()),
+            ..Self::default()
+        };
+        if watched.is_fuse && heal::was_interrupted(cx, target) {
+            watched.start_healer(cx, target);
+        }
+        watched
+    }
+
+    fn start_healer(&mut self, cx: &Arc<Context>, target: &Path) {
+        let died = Arc::new(Notify::new());
+        self.healer = Some((
+            tokio::spawn(heal::heal(cx.clone(), target.to_owned(), died.clone())),
+            died,
+        ));
+    }
+
     /// Returns the fault that the running probe found, or that a new probe finds quickly.
-    async fn fault(&mut self) -> Option<Fault> {
-        if self.probed.is_empty() {
-            return None;
+    async fn probe(&mut self, cx: &Arc<Context>) -> Option<Fault> {
+        let mut is_stalled = self.is_reported;
+        if let Some((_, ended)) = self.probe.take_if(|(_, probe)| probe.is_finished()) {
+            match ended.await.ok().flatten() {
+                Some(fault) => return Some(fault),
+                // The daemon may have died since this answer.
+                None => is_stalled = false,
+            }
         }
-        let mounts = self.probed.clone();
-        let (began, probe) = self.probe.get_or_insert_with(|| {
-            (
-                Instant::now(),
-                tokio::spawn(async {
-                    off_thread(move || health::probe(&mounts))
-                        .await
-                        .ok()
-                        .flatten()
-                }),
-            )
+        if let Some((began, _)) = &self.probe {
+            return (is_stalled || began.elapsed() >= PERIOD).then_some(Fault::Stalled);
+        }
+        let (began, mounts, cx) = (Instant::now(), self.probed.clone(), cx.clone());
+        let mut probe = tokio::spawn(async move {
+            let fault = off_thread(move || health::probe(&mounts))
+                .await
+                .ok()
+                .flatten();
+            if fault.is_some_and(Fault::is_dead) && began.elapsed() >= PROBE_WAIT {
+                cx.daemon_ended.notify_one();
+            }
+            fault
         });
-        match tokio::time::timeout(Duration::from_millis(100), probe).await {
-            Ok(fault) => self.probe.take().and(fault.ok().flatten()),
-            Err(_) if began.elapsed() < PERIOD && !self.is_reported => None,
-            Err(_) => Some(Fault::Stalled),
+        if let Ok(fault) = tokio::time::timeout(PROBE_WAIT, &mut probe).await {
+            return fault.ok().flatten();
         }
+        self.probe = Some((began, probe));
+        is_stalled.then_some(Fault::Stalled)
+    }
+
+    /// Returns whether a healer is responsible for the volume, and so for its state and events.
+    async fn heal(&mut self, cx: &Arc<Context>, target: &Path, fault: Option<Fault>) -> bool {
+        let has_died = self.is_fuse
+            && fault.is_some_and(Fault::is_dead)
+            && heal::is_enabled(cx, target)
+            && heal::is_disconnected(target).await.unwrap_or(false);
+        self.healer.take_if(|(task, _)| task.is_finished());
+        match &self.healer {
+            Some((_, died)) if has_died => died.notify_one(),
+            None if has_died => self.start_healer(cx, target),
+            _ => {}
+        }
+        self.healer.is_some()
     }
 }
 
-/// Describes a volume's fault, with what is known of the daemon that mounted on one of the folders.
-pub async fn describe_fault(
-    cx: &Context,
-    volume: &str,
-    fault: Fault,
-    folders: &[PathBuf],
-) -> Problem {
-    let read_log = || {
-        folders
-            .iter()
-            .find_map(|folder| DaemonLog::read(&MountFiles::of(&cx.layout, folder).in_memory))
+async fn report(cx: &Context, target: &Path, fault: Fault) {
+    let Some(publication) = cx.table.get::<Publication>(target) else {
+        return;
     };
-    // The mount dies with its daemon, and the supervisor writes the log a moment later.
-    if fault.is_dead() && read_log().is_some_and(|log| log.end.is_none()) {
-        tokio::time::sleep(DAEMON_DELAY).await;
-    }
-    let DaemonLog { output, end } = read_log().unwrap_or_default();
-    let mut message = format!("The volume {volume:?} {fault}. ");
-    if let Some(end) = end.filter(|_| fault.is_dead()) {
-        message += &format!("Its daemon {end}. ");
-    }
-    message += match fault.is_dead() {
-        true => "Delete its pods on this node to have it mounted again",
-        false => "It may recover by itself",
+    let folders = match &publication.kind {
+        Kind::Flex(volume) => vec![
+            pod_folder(cx, &publication, volume),
+            device_folder(cx, &publication, volume),
+        ],
+        Kind::Live(_) => vec![],
     };
-    if !output.is_empty() {
-        message += &format!(
-            ". The daemon's last output: {}",
-            Redactor::default().tail(&output)
-        );
+    let problem = describe_fault(cx, target, &publication.name, fault, &folders).await;
+    let pod = cx
+        .pods
+        .id_of(&publication.pod.uid)
+        .unwrap_or(publication.pod);
+    cx.table.warn(target, &pod, problem);
+}
+
+/// Starts a pass at once, unless the folder's volume is being made or removed.
+pub fn check_if_in_use(cx: &Context, folder: &Path) {
+    let uses_folder = |found: &Publication| match &found.kind {
+        Kind::Flex(volume) if found.phase == Phase::Ready => {
+            pod_folder(cx, found, volume) == folder || device_folder(cx, found, volume) == folder
+        }
+        _ => false,
+    };
+    if !cx.table.keys(uses_folder).is_empty() {
+        cx.daemon_ended.notify_one();
     }
-    Problem::new("VolumeBroken", message)
 }
 
 pub async fn watch_health(cx: Arc<Context>) {
     let mut watched: BTreeMap<PathBuf, Watched> = BTreeMap::new();
     loop {
-        tokio::select! {
-            () = tokio::time::sleep(PERIOD) => {}
-            () = cx.daemon_ended.notified() => tokio::time::sleep(DAEMON_DELAY).await,
-        }
         let is_wanted = |found: &Publication| {
             found.phase == Phase::Ready && matches!(found.kind, Kind::Flex(_))
         };
@@ -129,48 +169,34 @@ pub async fn watch_health(cx: Arc<Context>) {
             if !watched.contains_key(&target) && !mount::state(&target).is_ok_and(State::is_mount) {
                 continue;
             }
-            let volume = watched.entry(target.clone()).or_insert_with(|| {
-                let mounts = || {
-                    table
-                        .iter()
-                        .filter(|mount| mount.point.starts_with(&target))
-                        .cloned()
-                };
-                Watched {
-                    probed: mounts().filter(health::needs_probe).collect(),
-                    on_disk: mounts().filter(health::is_on_disk).collect(),
-                    ..Watched::default()
-                }
-            });
+            let volume = watched
+                .entry(target.clone())
+                .or_insert_with(|| Watched::new(&cx, &target, &table));
             let is_shut_down = |known: &Mount| {
                 let now = table.iter().find(|mount| mount.point == known.point);
                 now.is_some_and(|mount| health::is_shut_down(mount, &table))
             };
             let fault = if volume.on_disk.iter().any(is_shut_down) {
                 Some(Fault::ShutDown)
+            } else if volume.probed.is_empty() {
+                None
             } else {
-                volume.fault().await
+                volume.probe(&cx).await
             };
-            let is_new_fault = !std::mem::replace(&mut volume.is_reported, fault.is_some());
-            cx.table.set_unhealthy(&target, fault.is_some());
-            if let Some((fault, publication)) = fault
-                .filter(|_| is_new_fault)
-                .zip(cx.table.get::<Publication>(&target))
-            {
-                let folders = match &publication.kind {
-                    Kind::Flex(volume) => vec![
-                        pod_folder(&cx, &publication, volume),
-                        device_folder(&cx, &publication, volume),
-                    ],
-                    Kind::Live(_) => vec![],
-                };
-                let problem = describe_fault(&cx, &publication.name, fault, &folders).await;
-                let pod = cx
-                    .pods
-                    .id_of(&publication.pod.uid)
-                    .unwrap_or(publication.pod);
-                cx.table.warn(&target, &pod, problem);
+            if volume.heal(&cx, &target, fault).await {
+                volume.is_reported = false;
+                continue;
             }
+            let was_reported = std::mem::replace(&mut volume.is_reported, fault.is_some());
+            cx.table.set_unhealthy(&target, fault.is_some());
+            if let Some(fault) = fault.filter(|_| !was_reported) {
+                report(&cx, &target, fault).await;
+            }
+        }
+        drop(table);
+        tokio::select! {
+            () = tokio::time::sleep(PERIOD) => {}
+            () = cx.daemon_ended.notified() => {}
         }
     }
 }

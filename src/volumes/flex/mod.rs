@@ -5,14 +5,18 @@ mod backend;
 mod calls;
 mod device_release;
 mod device_setup;
+mod diagnosis;
 mod disks;
 mod folders;
+mod heal;
 mod health;
 mod inline_device;
 mod operations;
+mod origin;
 mod provisioning;
 mod publish;
 mod rebuild;
+mod refresh;
 mod resize;
 mod siblings;
 mod target;
@@ -21,12 +25,15 @@ mod unpublish;
 pub use self::{
     backend::FlexBackend,
     device_release::{release_device, release_persistent_device},
+    diagnosis::describe_fault,
     folders::users_of,
-    health::{describe_fault, watch_health},
+    health::{check_if_in_use, watch_health},
     inline_device::{is_retry_due, release_inline_device},
     operations::perform,
+    origin::OriginError,
     provisioning::{remove_left_secrets, run_task},
     rebuild::{rebuild_devices, targets_with_folders},
+    refresh::resume_refreshing,
     resize::{expand, find_published, measure, mounted_publications},
     unpublish::release_devices_of,
 };

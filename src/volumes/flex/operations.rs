@@ -35,6 +35,7 @@ pub fn inputs_of(volume: &PersistentVolumeRef) -> CommandInputs {
         claim: volume.claim.clone(),
         mount_options: volume.mount_options.clone(),
         bytes: volume.bytes,
+        refresh_seconds: None,
     }
 }
 

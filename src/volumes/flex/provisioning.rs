@@ -13,16 +13,12 @@ use super::{
 };
 use crate::{
     cluster::call,
-    host::{HostError, call_lock::CallLock, disk_set::DiskState, files, off_thread},
+    host::{HostError, call_lock::CallLock, disk_set::DiskState, files, off_thread, secret_files},
     protocol::{
         call::Call,
         options::{OptionsError, Secrets},
     },
-    state::{
-        layout::Layout,
-        mount_files::{MountFiles, write_secrets},
-        volume::DriverUse,
-    },
+    state::{layout::Layout, mount_files::MountFiles, volume::DriverUse},
     support::{fail_point, redact::Redactor},
     volumes::{VolumeError, context::Context},
 };
@@ -93,7 +89,7 @@ pub async fn run_task(
 pub fn remove_left_secrets(layout: &Layout) -> Result<(), HostError> {
     for folder in files::list(&layout.call_folders())? {
         if CallLock::holder(&layout.locks().join(files::name_of(&folder))).is_none() {
-            write_secrets(&folder.join("secrets"), &BTreeMap::new())?;
+            secret_files::write(&folder.join("secrets"), &BTreeMap::new())?;
         }
     }
     Ok(())
@@ -124,8 +120,7 @@ async fn read_secret(
             _ => error.to_string(),
         })
     })?;
-    let values = secret.data.into_iter().flatten();
-    let secrets = Secrets(values.map(|(key, value)| (key, value.0)).collect());
+    let secrets = Secrets::from(secret);
     match MountFiles::cost_of(&secrets.0) > MAX_SECRET_BYTES {
         true => Err(unusable(
             "it takes more than 256 KiB, with 5 KiB for each short key: name a smaller Secret"
@@ -155,7 +150,7 @@ mod tests {
         let secrets = ["ended", "running"].map(|key| {
             let folder = layout.call_folder(&layout.call_lock(key)).join("secrets");
             files::create_folders(&folder, 0o700).unwrap();
-            write_secrets(&folder, &[("token".to_owned(), vec![1])].into()).unwrap();
+            secret_files::write(&folder, &[("token".to_owned(), vec![1])].into()).unwrap();
             folder.join("token")
         });
         let _lock =

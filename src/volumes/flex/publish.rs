@@ -6,12 +6,14 @@ use std::{
     time::Duration,
 };
 
+use flexor_api::Verb;
+
 use super::{
     calls::{charge_secret_files, open_pod_driver, remember_secrets},
     device_setup::{DeviceRequest, prepare_device},
     disks::{persistent_volume_named, record_mounted_disks},
     folders::pod_folder,
-    siblings,
+    refresh, siblings,
     unpublish::remove,
 };
 use crate::{
@@ -25,13 +27,13 @@ use crate::{
     protocol::{
         StepError,
         options::{
-            ASSUME_BLANK, Attributes, {self},
+            ASSUME_BLANK, Attributes, REFRESH_SECONDS, {self},
         },
         steps,
     },
     state::{
         layout::Target,
-        volume::{DriverUse, FlexVolume, Kind, Phase, Publication, VolumeSpec},
+        volume::{DriverUse, FlexVolume, Kind, Phase, Publication, RequestDetails, VolumeSpec},
     },
     support::fail_point,
     volumes::{
@@ -55,6 +57,7 @@ pub async fn publish(
         driver,
         options,
         assume_blank,
+        refresh_seconds,
     } = options::parse_attributes(request.attributes.clone())?;
     let spec = VolumeSpec {
         name: target.name.clone(),
@@ -98,7 +101,8 @@ pub async fn publish(
             .options
             .keys()
             .map(String::as_str)
-            .chain(assume_blank.then_some(ASSUME_BLANK));
+            .chain(assume_blank.then_some(ASSUME_BLANK))
+            .chain(refresh_seconds.map(|_| REFRESH_SECONDS));
         cx.catalogue
             .admit_inline(
                 &driver,
@@ -115,10 +119,17 @@ pub async fn publish(
         Some(_) => cx.catalogue.pin(&driver).await?,
         None => cx.catalogue.pin_for_new(&driver).await?,
     };
+    let command_inputs = || request.command_inputs(target, refresh_seconds);
     let inputs = cx
         .catalogue
         .is_made_of_commands(&pinned)
-        .then(|| request.command_inputs(target));
+        .then(command_inputs);
+    let details = RequestDetails {
+        service_account: request.context.service_account.clone(),
+        fs_group: request.context.fs_group,
+        inputs: (inputs.is_none() && cx.catalogue.has_command(&pinned, Verb::Refresh))
+            .then(command_inputs),
+    };
     // An inline volume with the name of another namespace's PersistentVolume would block that
     // PersistentVolume's detach for as long as this pod runs. Commands get unique names.
     if request.is_inline
@@ -140,6 +151,7 @@ pub async fn publish(
         spec,
         is_inline: request.is_inline,
         is_block: request.is_block,
+        details: Some(details),
     };
     let publication = Publication {
         volume_id: request.volume_id.clone(),
@@ -157,7 +169,8 @@ pub async fn publish(
         kind: Kind::Flex(Box::new(volume.clone())),
     };
     cx.table.save(publication.clone()).await?;
-    remember_secrets(cx, request, &target.path);
+    refresh::stop(cx, &target.path).await;
+    remember_secrets(cx, &publication, &request.context.secrets);
     let outcome = mount_and_bind(cx, request, &publication, &volume, assume_blank).await;
     finish_publish(cx, publication, outcome, |failed| {
         remove(cx, failed, Removal::Normal)
@@ -173,8 +186,8 @@ async fn mount_and_bind(
     assume_blank: bool,
 ) -> Result<(), VolumeError> {
     let driver = open_pod_driver(cx, publication, volume).await?;
-    if volume.driver.inputs.is_some() {
-        charge_secret_files(cx, request, &publication.target)?;
+    if volume.command_inputs().is_some() {
+        charge_secret_files(cx, publication, &request.context.secrets)?;
     }
     let device = match driver.settings().capabilities.attach {
         true => {

@@ -95,6 +95,7 @@ pub fn rebuild_volume(cx: &Context, volume_id: &str, target: &Target) -> Option<
         spec,
         is_inline,
         is_block: target.is_block,
+        details: None,
     })
 }
 

@@ -9,7 +9,7 @@ use super::{
     disks::{forget_disks_unless_attached, record_mounted_disks, refuse_if_held},
     folders::{device_folder, pod_folder, remove_folder, remove_mount_files, users_of},
     inline_device::release_inline_device,
-    siblings, target,
+    refresh, siblings, target,
 };
 use crate::{
     host::{disk_set::DiskSet, files, mount, unmount},
@@ -66,6 +66,7 @@ async fn tear_down(
         let driver = open_pod_driver(cx, publication, volume).await?;
         steps::unmount(&*driver, &folder).await?;
     }
+    refresh::stop(cx, &publication.target).await;
     remove_folder(cx, &folder, Some(publication)).await?;
     remove_mount_files(cx, &folder, Some(publication), how, device.is_some()).await?;
     siblings::unlink_if_unused(&cx.layout, &publication.pod.uid)?;

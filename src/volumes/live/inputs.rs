@@ -6,7 +6,6 @@ use futures::FutureExt;
 
 use super::{
     error::ProjectionError,
-    feed::{Cause, Content, Entries, Feed, FeedState},
     payload::Payload,
     projector::Projector,
     sources::{Input, Source, SourceError},
@@ -15,6 +14,7 @@ use crate::{
     cluster::pod::Pod,
     support::sha256_hex,
     volumes::budget::{Budget, Charge, Need, PER_ENTRY},
+    volumes::feed::{Cause, Content, Entries, Feed, FeedState},
 };
 
 /// A failure is reported only after this delay. Shorter failures are routine: the API server

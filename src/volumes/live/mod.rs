@@ -5,7 +5,6 @@ mod adopted;
 mod attributes;
 mod backend;
 mod error;
-mod feed;
 mod inputs;
 mod path;
 mod payload;
@@ -15,7 +14,6 @@ mod render;
 mod signal;
 mod sources;
 mod volume;
-mod watches;
 mod writer;
 
 pub use self::{backend::LiveBackend, error::ProjectionError, projector::LiveSettings};

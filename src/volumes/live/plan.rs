@@ -135,7 +135,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::volumes::live::{feed::Entries, sources::Input};
+    use crate::volumes::{feed::Entries, live::sources::Input};
 
     fn plan(mut source: Value) -> Result<Plan, PlanError> {
         source["name"] = "source".into();

@@ -8,11 +8,11 @@ use std::{
 
 use tokio::sync::Semaphore;
 
-use super::{adopted, sources::Feeds, watches::Watches};
+use super::{adopted, sources::Feeds};
 use crate::{
     support::{Locks, lock},
     telemetry::metrics,
-    volumes::context::Context,
+    volumes::{context::Context, watches::Watches},
 };
 
 /// How many large volumes are processed at once. Each uses a thread, and memory up to the size cap.

@@ -12,7 +12,7 @@ const GREEDY: &str = r#"echo $$ >"$FLEXOR_STATE/pid"
 /// Runs two daemons. One outgrows a memory limit, and the other is then killed by hand.
 pub fn assert_a_kill_for_memory_is_told_from_another(case: &Case, node: Node) {
     let driver = case
-        .declare_commands(node.name, json!({"mount": GREEDY}), json!({}))
+        .declare_commands(node.name, json!({"mount": GREEDY}), json!({"heal": false}))
         .ready();
     let launch = |name| {
         case.launch(

@@ -4,6 +4,7 @@ mod api_faults;
 pub mod daemons;
 mod dead_mounts;
 mod fail_points;
+mod healing;
 mod helm;
 mod installs;
 mod isolation;

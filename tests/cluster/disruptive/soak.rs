@@ -132,6 +132,8 @@ impl Soak<'_> {
                 (self.edits.to_string(), self.canary.clone()),
             );
         }
+        // The daemon may have been killed, and the container must have its volume again.
+        pod.shows(&format!("/fuse-{0}/{0}", pod.name), &pod.uid);
         api::delete("Pod", &self.case.name, &pod.name);
         self.ended.push((pod.name, pod.uid));
     }
@@ -173,13 +175,13 @@ impl Soak<'_> {
                 api::delete("Pod", "flexor-system", &leader());
                 self.count("leaders deleted");
             }
-            49 | 50 => {
+            49..70 => {
                 let kill = |pod: &Pod| {
                     pod.node
                         .try_run(&format!("pkill -KILL -f '^bindfs.*{}'", pod.uid))
                         .is_ok()
                 };
-                if self.running.iter().any(kill) {
+                for _ in 0..self.running.iter().filter(|pod| kill(pod)).count() {
                     self.count("FUSE daemons killed");
                 }
             }
@@ -316,8 +318,12 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     case.config_map("app", json!({"edit": "0"}));
     case.secret("db", json!({"password": canary}));
     let drivers = [0, 1, 2].map(|index| {
-        case.declare(FLEX_VOLUMES[index], &driver_script(index, 0), json!({}))
-            .ready()
+        case.declare(
+            FLEX_VOLUMES[index],
+            &driver_script(index, 0),
+            json!({"heal": true}),
+        )
+        .ready()
     });
     let mover = case.install("mover", SEPARATE_DEVICES, DISK);
     let folders = case.folder_driver("folders");
@@ -345,8 +351,11 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
 
     let end = Instant::now() + Duration::from_secs(seconds);
     let mut logs = [0, 1].map(|turn| MovingLog::start(&case, &mover, turn));
-    // Even a very short soak runs until it has used both kinds of holder.
-    while Instant::now() < end || logs.iter().any(|log| log.moves == 0) {
+    // Even a very short soak runs until it has used both kinds of holder, and killed a daemon.
+    while Instant::now() < end
+        || logs.iter().any(|log| log.moves == 0)
+        || !soak.done.contains_key("FUSE daemons killed")
+    {
         logs.iter_mut().for_each(|log| _ = log.step(true));
         soak.launch();
         soak.edits += 1;

@@ -34,7 +34,17 @@ impl Case {
         let cluster_lock = CLUSTER.write().unwrap_or_else(PoisonError::into_inner);
         // Remove the ready-made drivers. A fail point test would count their probes as steps that
         // it does not expect.
-        for driver in ["git", "glusterfs", "loop", "block", "local", "lvm"] {
+        for driver in [
+            "git",
+            "glusterfs",
+            "loop",
+            "block",
+            "local",
+            "lvm",
+            "nfs",
+            "smb",
+            "rclone",
+        ] {
             api::delete("FlexDriver", "", &format!("flexor-{driver}"));
         }
         // Wait until the objects that earlier tests deleted are gone.

@@ -61,6 +61,28 @@ impl Case {
         self.declare(name, "", spec)
     }
 
+    /// Installs a driver that serves the node's `/srv/node/CASE` with bindfs. The file `refuse` there makes its
+    /// mount fail.
+    #[track_caller]
+    pub fn bindfs_driver(&self) -> Driver<'_> {
+        let mount = format!(
+            r#"store=/srv/node/{}; [ ! -e $store/refuse ]; mkdir -p $store; echo here >$store/marker
+               echo $$ >"$FLEXOR_STATE/pid"; ln -sfn "$FLEXOR_STATE/pid" $store/.pid-$FLEXOR_POD-$FLEXOR_VOLUME_NAME
+               exec bindfs -f $store "$FLEXOR_DIR""#,
+            self.name
+        );
+        self.declare_commands("bindfs", json!({"mount": mount}), json!({}))
+            .ready()
+    }
+
+    /// Returns a script that kills the daemon of a [`Self::bindfs_driver`]. The names may be shell patterns.
+    pub fn kill_script(&self, pod: &str, volume: &str) -> String {
+        format!(
+            "kill -KILL $(cat /srv/node/{}/.pid-{pod}-{volume})",
+            self.name
+        )
+    }
+
     /// Gives the nodes an image with these of the machine's programs, and returns its name. `setup` runs
     /// in the image's folder first.
     #[track_caller]

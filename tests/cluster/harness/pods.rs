@@ -85,6 +85,11 @@ impl Pod<'_> {
     }
 
     pub fn try_exec(&self, script: &str) -> Result<String, String> {
+        self.try_exec_in("", script)
+    }
+
+    /// An empty name stands for the first container.
+    pub fn try_exec_in(&self, container: &str, script: &str) -> Result<String, String> {
         try_lab(&[
             "kubectl",
             "exec",
@@ -92,6 +97,7 @@ impl Pod<'_> {
             "-n",
             &self.case.name,
             &self.name,
+            &format!("--container={container}"),
             "--",
             "sh",
             "-c",

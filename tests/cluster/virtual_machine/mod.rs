@@ -2,9 +2,11 @@
 //! the release image, on a lab whose second node is a virtual machine.
 
 mod disks;
+mod healing;
 mod kernel;
 mod lvm;
 mod power_cuts;
+mod share_drivers;
 mod shares;
 
 use crate::{

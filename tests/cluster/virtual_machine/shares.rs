@@ -4,10 +4,10 @@ use super::*;
 use crate::live::app_and_db;
 
 const SHARE: &str = include_str!("../../drivers/share.sh");
-const ADDRESS: &str = "10.96.1.2";
-const PASSWORD: &str = "s3cret, with a comma";
+pub const ADDRESS: &str = "10.96.1.2";
+pub const PASSWORD: &str = "s3cret, with a comma";
 
-struct Server {
+pub struct Server {
     unit: &'static str,
     port: u16,
     /// The options of a volume on this server.
@@ -15,7 +15,7 @@ struct Server {
 }
 
 impl Server {
-    fn nfs() -> Self {
+    pub fn nfs() -> Self {
         VM.run(&format!(
             "mkdir -p /srv/export; echo '/srv/export {ADDRESS}(rw,no_root_squash,no_subtree_check)' >/etc/exports
              # A restarted server refuses to open files for this long.
@@ -29,7 +29,7 @@ impl Server {
         }
     }
 
-    fn samba() -> Self {
+    pub fn samba() -> Self {
         VM.run(&format!(
             "mkdir -p /srv/export; printf '%s\\n' [export] path=/srv/export writable=yes >/etc/samba/smb.conf
              printf '%s\\n' '{PASSWORD}' '{PASSWORD}' | smbpasswd -s -a root"
@@ -44,13 +44,13 @@ impl Server {
     }
 
     /// Makes the server refuse connections until the result is dropped.
-    fn stop(&self) -> Undo {
+    pub fn stop(&self) -> Undo {
         let [stop, start] = ["stop", "start"].map(|verb| format!("systemctl {verb} {}", self.unit));
         Undo::after(VM, &stop, &start)
     }
 
     /// Makes the server silent until the result is dropped.
-    fn hang(&self) -> Undo {
+    pub fn hang(&self) -> Undo {
         let rule = format!(
             "nft 'table inet hang {{ chain in {{ type filter hook input priority 0; tcp dport {} drop; }}; }}'",
             self.port

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     cluster::pod::RawJson,
-    volumes::live::feed::{Entries, binary_entries, text_entries},
+    volumes::feed::{Entries, binary_entries, text_entries},
 };
 
 pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {

@@ -17,14 +17,11 @@ use crate::{
         informer::Watchable,
         pod::{RawJson, UnknownField},
     },
+    volumes::feed::{Entries, Feed, text_entries},
+    volumes::watches::WatchSink,
     volumes::{
         budget::PER_ENTRY,
-        live::{
-            error::ProjectionError,
-            feed::{Entries, Feed, text_entries},
-            payload::Payload,
-            watches::WatchSink,
-        },
+        live::{error::ProjectionError, payload::Payload},
     },
 };
 

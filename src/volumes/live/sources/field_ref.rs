@@ -9,7 +9,7 @@ use unicode_general_category::{GeneralCategory, get_general_category};
 
 use crate::{
     cluster::pod::{Pod, Resources, UnknownField},
-    volumes::live::feed::Entries,
+    volumes::feed::Entries,
 };
 
 #[derive(Default, Deserialize)]

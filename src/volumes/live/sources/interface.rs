@@ -6,13 +6,13 @@ use kube::Client;
 use super::error::SourceError;
 use crate::{
     cluster::pod::Pod,
+    volumes::feed::{Entries, Feed},
     volumes::live::{
         error::ProjectionError,
-        feed::{Entries, Feed},
         path::FilePath,
         payload::{File, Payload},
-        watches::Watches,
     },
+    volumes::watches::Watches,
 };
 
 const PER_ITEM: u64 = 128;

@@ -14,13 +14,9 @@ use crate::{
         informer::Watchable,
         pod::{RawJson, UnknownField},
     },
-    volumes::live::{
-        error::ProjectionError,
-        feed::{Entries, Feed},
-        path::FilePath,
-        payload::Payload,
-        watches::WatchSink,
-    },
+    volumes::feed::{Entries, Feed},
+    volumes::live::{error::ProjectionError, path::FilePath, payload::Payload},
+    volumes::watches::WatchSink,
 };
 
 /// A `secret` or a `configMap`, either as a volume or as a source of a projected volume.

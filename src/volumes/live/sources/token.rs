@@ -26,11 +26,8 @@ use crate::{
         pod::{PodId, RawJson, UnknownField},
     },
     support::Backoff,
-    volumes::live::{
-        error::ProjectionError,
-        feed::{Entries, Feed},
-        payload::Payload,
-    },
+    volumes::feed::{Entries, Feed},
+    volumes::live::{error::ProjectionError, payload::Payload},
 };
 
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(24 * 3600);

@@ -24,12 +24,9 @@ use crate::{
         pod::{RawJson, UnknownField},
     },
     support::Backoff,
-    volumes::live::{
-        error::ProjectionError,
-        feed::{Entries, Feed, Publisher, text_entries},
-        payload::Payload,
-        watches::WatchSink,
-    },
+    volumes::feed::{Entries, Feed, Publisher, text_entries},
+    volumes::live::{error::ProjectionError, payload::Payload},
+    volumes::watches::WatchSink,
 };
 
 #[derive(Default, Deserialize)]

@@ -1,4 +1,4 @@
-//! Watches the objects that volumes project. Each object has one watch, however many volumes use
+//! Watches the objects that volumes project or take secrets from. Each object has one watch, however many volumes use
 //! it.
 
 use std::{

@@ -1,0 +1,23 @@
+//! Kills the agent at each step of a healing.
+
+use super::{fail_points::at_every_step, *};
+
+#[test]
+fn a_healing_is_finished_after_a_kill_at_any_step() {
+    let case = Case::exclusive("heal-steps");
+    let pod = case.run(
+        "user",
+        NODE1,
+        &[case.bindfs_driver().inline("data", json!({}))],
+    );
+    let kill = case.kill_script("user", "data");
+    while_agent_is_stopped(NODE1, || drop(NODE1.run(&kill)));
+    pod.shows("/data/marker", "here");
+    let steps = at_every_step(|_| {
+        NODE1.run(&kill);
+        pod.shows("/data/marker", "here");
+    });
+    assert_eq!(steps, "mount, healed on the host");
+    assert_eq!(NODE1.run(&format!("pgrep -cf '^bindfs.*{}'", pod.uid)), "1");
+    pod.delete();
+}
