@@ -60,7 +60,7 @@ pub fn wait_until_released(driver: &Driver, volume: &str) {
 
 /// Returns the size in MiB of the filesystem at a path in the pod.
 pub fn mebibytes(pod: &Pod, path: &str) -> u32 {
-    pod.exec(&format!("df -m {path} | awk 'END {{ print $2 }}'"))
+    pod.exec(&format!("df -mP {path} | awk 'END {{ print $2 }}'"))
         .parse()
         .unwrap()
 }
