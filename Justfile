@@ -31,9 +31,10 @@ driver-tools:
 package:
     scripts/package
 
-# Regenerate crds/
+# Regenerate crds/, and the chart's copies of the manifests
 crds:
     cargo run --quiet -- crds --write-to crds
+    scripts/chart-files
 
 # Mix churn, edits, upgrades and faults, then check that nothing is wrong or left over
 soak seconds="900" seed="1":

@@ -34,6 +34,12 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.volumes
+      name: Volumes
+      type: integer
+    - jsonPath: .status.unhealthyVolumes
+      name: Unhealthy
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -439,6 +445,20 @@ spec:
                       Whether to give the new revision to no further node. A return to the stable
                       revision is never held.
                     type: boolean
+                  testVolume:
+                    description: >-
+                      A volume that each node mounts and unmounts with a new revision, before that
+                      revision serves there.
+                    nullable: true
+                    properties:
+                      options:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          The driver's options. Name storage that holds no data, and that several nodes
+                          may mount at once.
+                        type: object
+                    type: object
                 type: object
               root:
                 description: >-
@@ -756,6 +776,25 @@ spec:
                   - reason
                   type: object
                 type: array
+              history:
+                description: >-
+                  The last ten stable revisions, the newest first. kubectl flexor rollout undo
+                  can return to each.
+                items:
+                  description: A revision that has been the stable one.
+                  properties:
+                    revision:
+                      description: The revision.
+                      type: string
+                    since:
+                      description: When it last became stable.
+                      format: date-time
+                      type: string
+                  required:
+                  - revision
+                  - since
+                  type: object
+                type: array
               nodes:
                 description: readyNodes/desiredNodes, for display.
                 type: string
@@ -781,6 +820,12 @@ spec:
                   first that was ready on any.
                 nullable: true
                 type: string
+              unhealthyVolumes:
+                default: 0
+                description: How many of those have a fault, or are on a node whose agent is lost.
+                format: uint32
+                minimum: 0.0
+                type: integer
               unreachableNodes:
                 description: How many selected nodes are not Ready, or have no Ready agent.
                 format: uint32
@@ -788,6 +833,14 @@ spec:
                 type: integer
               updatedNodes:
                 description: How many reachable selected nodes run the newest revision.
+                format: uint32
+                minimum: 0.0
+                type: integer
+              volumes:
+                default: 0
+                description: >-
+                  How many volumes of pods it has on all nodes, apart from native ones under
+                  Direct.
                 format: uint32
                 minimum: 0.0
                 type: integer

@@ -31,6 +31,15 @@ spec:
     - jsonPath: .status.agentVersion
       name: Version
       type: string
+    - jsonPath: .status.volumes.total
+      name: Volumes
+      type: integer
+    - jsonPath: .status.volumes.unhealthy
+      name: Unhealthy
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="VolumesHealthy")].status
+      name: VolumesHealthy
+      type: string
     - jsonPath: .status.kubelet.rootDir
       name: Kubelet root
       priority: 1
@@ -46,6 +55,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=="VolumesHealthy")].message
+      name: Message
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
@@ -301,7 +313,7 @@ spec:
                 type: array
               conditions:
                 default: []
-                description: "Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the agent's own pod is Ready."
+                description: "Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault."
                 items:
                   description: One aspect of the resource's state.
                   properties:
@@ -503,6 +515,92 @@ spec:
                   - id
                   type: object
                 type: array
+              volumes:
+                description: The node's volumes. Absent if the agent is too old to say.
+                nullable: true
+                properties:
+                  drivers:
+                    description: The counts of each driver that has volumes here.
+                    items:
+                      description: One driver's volumes on the node.
+                      properties:
+                        driver:
+                          default: ""
+                          description: The name that pods use.
+                          type: string
+                        mountFailures:
+                          description: Present while the serving revision fails to mount some of them.
+                          nullable: true
+                          properties:
+                            first:
+                              default: ""
+                              description: The first of them, as namespace/pod/volume.
+                              type: string
+                            message:
+                              default: ""
+                              description: The beginning of that volume's first error.
+                              type: string
+                            revision:
+                              default: ""
+                              description: The revision.
+                              type: string
+                            volumes:
+                              default: 0
+                              description: How many volumes it fails to mount.
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                          type: object
+                        total:
+                          default: 0
+                          description: How many there are.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        unhealthy:
+                          default: 0
+                          description: How many have a fault.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                      type: object
+                    type: array
+                  firstUnhealthy:
+                    description: Up to five of those.
+                    items:
+                      description: A volume that has a fault. kubectl flexor volumes shows its error.
+                      properties:
+                        namespace:
+                          default: ""
+                          description: The pod's namespace.
+                          type: string
+                        pod:
+                          default: ""
+                          description: The pod's name. It is empty if the pod has gone.
+                          type: string
+                        state:
+                          default: ""
+                          description: Failed, Stale, Broken or Unmounting.
+                          type: string
+                        volume:
+                          default: ""
+                          description: The volume's name in the pod, or the PersistentVolume's name.
+                          type: string
+                      type: object
+                    type: array
+                  total:
+                    default: 0
+                    description: How many there are.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  unhealthy:
+                    default: 0
+                    description: How many cannot be mounted, are stale or broken, or cannot be removed.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                type: object
             required:
             - agentVersion
             - driverIsolation

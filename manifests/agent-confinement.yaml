@@ -7,7 +7,7 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-    - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status]}
+    - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status, flexanswers]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
   matchConditions:
   - name: from-an-agent
@@ -17,11 +17,18 @@ spec:
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
   - name: subjects
     expression: >-
-      request.resource.resource != 'events' ? [request.name]
+      request.resource.resource == 'flexanswers' ? [string(dyn(object).spec.node)]
+      : request.resource.resource != 'events' ? [request.name]
       : (request.operation == 'UPDATE' ? [object, oldObject] : [object]).map(event, string(event.?source.?host.orValue('')))
   validations:
   - expression: variables.own != '' && variables.subjects.all(subject, subject == variables.own)
-    message: an agent may write only its own node's FlexNode and events
+    message: an agent may write only its own node's FlexNode and events, and answer only for that node
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'flexanswers' || !has(object.metadata.finalizers) &&
+      object.metadata.?ownerReferences.orValue([]).map(owner, owner.apiVersion + '/' + owner.kind) == ['flexor.dev/v1alpha1/FlexQuery'] &&
+      object.metadata.name == object.metadata.ownerReferences[0].uid + '.' + variables.own
+    message: an answer must belong to one FlexQuery, and be named after that query's UID and its node
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

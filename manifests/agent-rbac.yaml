@@ -12,6 +12,9 @@ metadata:
 rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes], verbs: [list, watch]}
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
+# For kubectl flexor. An agent cannot read another's answer.
+- {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [list, watch]}
+- {apiGroups: [flexor.dev], resources: [flexanswers], verbs: [create]}
 # For inlineVolumes.namespaceSelector.
 - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}

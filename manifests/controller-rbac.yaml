@@ -15,6 +15,8 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [list, watch, create, patch, delete]}
 # To say that an agent is unreachable.
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
+# To delete what an interrupted kubectl flexor leaves.
+- {apiGroups: [flexor.dev], resources: [flexqueries, flexanswers], verbs: [list, delete]}
 # patch is for the ready labels and the startup taint.
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}

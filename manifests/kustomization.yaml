@@ -11,6 +11,8 @@ resources:
 - controller-rbac.yaml
 - provisioner-rbac.yaml
 - controller.yaml
+- disruption-budget.yaml
+- view-rbac.yaml
 images:
 - name: flexor
   # Name your own. No registry can have this name, so nodes never pull a stranger's image and run it as root.

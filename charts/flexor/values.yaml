@@ -10,6 +10,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# For every object of the chart, and for the pods.
+commonLabels: {}
+commonAnnotations: {}
+
 # Paths on the nodes. Empty: found from the running kubelet.
 kubelet:
   root: ""
@@ -33,9 +37,30 @@ live:
   # The memory of all of a node's live volumes. Empty: a quarter of the node's. At most half of the agent's limit.
   memory: ""
 
+# The ready-made drivers: block, git, glusterfs, local, loop, lvm, nfs, rclone and smb. Each field under `spec` replaces
+# that field of the FlexDriver.
+#   local: {enabled: true}
+#   lvm: {enabled: true, spec: {nodeSelector: {matchLabels: {disks: lvm}}}}
+drivers: {}
+driverTools:
+  # The image of manifests/components/driver-tools, in which those drivers then run. Empty: they use the nodes' tools.
+  image: ""
+  pullSecret: ""
+
+# StorageClasses, by name. Each may also have default, mountOptions, reclaimPolicy, allowedTopologies,
+# volumeBindingMode (WaitForFirstConsumer) and allowVolumeExpansion (true).
+#   local: {driver: flexor/local, default: true}
+#   shared: {driver: flexor/nfs, parameters: {server: nfs.example, share: /srv/export}}
+storageClasses: {}
+
 metrics:
   # Opens the agent's metrics on every address of each node, and annotates the pods for Prometheus.
   expose: false
+  # These two need the Prometheus Operator. Set the labels that its Prometheus selects.
+  podMonitor: {enabled: false, interval: "", labels: {}}
+  prometheusRule: {enabled: false, labels: {}}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
 log:
   level: info
@@ -51,6 +76,8 @@ agent:
   - operator: Exists
   nodeSelector:
     kubernetes.io/os: linux
+  # Empty: every node but virtual ones.
+  affinity: {}
   priorityClassName: system-node-critical
   podLabels: {}
   podAnnotations: {}
@@ -70,6 +97,11 @@ controller:
   - {key: CriticalAddonsOnly, operator: Exists}
   nodeSelector:
     kubernetes.io/os: linux
+  # Empty: the replicas prefer different nodes.
+  affinity: {}
+  # One that has no labelSelector selects the controller's pods.
+  topologySpreadConstraints: []
+  podDisruptionBudget: {enabled: true, maxUnavailable: 1}
   priorityClassName: system-cluster-critical
   podLabels: {}
   podAnnotations: {}

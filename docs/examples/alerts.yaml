@@ -1,4 +1,4 @@
-# Prometheus alert rules. For the Prometheus Operator, put `groups` under the `spec` of a PrometheusRule.
+# Prometheus alert rules. The chart's metrics.prometheusRule installs them for the Prometheus Operator.
 groups:
 - name: flexor
   rules:
@@ -7,13 +7,13 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: Live volumes on {{ $labels.instance }} no longer follow their sources. `flexor volumes` says why.
+      summary: Volumes on {{ $labels.instance }} no longer follow their sources. `kubectl flexor volumes -A` says why.
   - alert: FlexorVolumeBroken
     expr: flexor_volumes{state="broken"} > 0
     for: 1m
     labels: {severity: critical}
     annotations:
-      summary: Volumes on {{ $labels.instance }} have lost their daemon, server or disk. `flexor volumes` names the pods to delete.
+      summary: Volumes on {{ $labels.instance }} have lost their daemon, server or disk. `kubectl flexor volumes -A` says why.
   - alert: FlexorDriverCallsFailing
     expr: |
       sum by (driver, call) (rate(flexor_driver_calls_total{outcome=~"failure|timeout"}[15m]))
@@ -26,7 +26,7 @@ groups:
     expr: flexor_oldest_call_seconds > 900
     labels: {severity: warning}
     annotations:
-      summary: A call on {{ $labels.instance }} has run for more than 15 minutes. `flexor volumes` shows which.
+      summary: A call on {{ $labels.instance }} has run for more than 15 minutes. `kubectl flexor volumes -A` shows which.
   - alert: FlexorUpdatesSlow
     expr: histogram_quantile(0.99, rate(flexor_live_update_duration_seconds_bucket[15m])) > 1
     for: 15m
@@ -69,7 +69,7 @@ groups:
     for: 30m
     labels: {severity: warning}
     annotations:
-      summary: Volumes cannot leave {{ $labels.instance }}. `flexor volumes` says why.
+      summary: Volumes cannot leave {{ $labels.instance }}. `kubectl flexor volumes -A` says why.
   - alert: FlexorProvisioningStuck
     expr: flexor_provisioning_backlog > 0
     for: 1h

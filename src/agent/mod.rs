@@ -3,6 +3,7 @@
 pub mod admin_socket;
 mod kubelet_watch;
 mod operations;
+mod queries;
 pub mod services;
 mod status;
 mod tasks;

@@ -6,7 +6,7 @@ use flexor_api::KubeletPaths;
 use kube::Client;
 use tokio::{runtime::Handle, sync::watch};
 
-use super::{operations, status::Reporter, tasks};
+use super::{operations, queries, status::Reporter, tasks};
 use crate::{
     cluster::{assignment::Assignment, events::Events, pod_store::PodStore},
     csi,
@@ -105,7 +105,9 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         registrations,
         pods: pods.clone(),
         volumes: volumes.clone(),
+        summary: volumes.start_summarizing(&flex_worker),
     };
+    flex_worker.spawn(queries::run(client.clone(), node, volumes.clone()));
     if plugins.contains(&Plugin::Flex) {
         tokio::spawn(listen_to_reports(volumes.clone()));
         flex_worker.spawn(tasks::run(
@@ -113,13 +115,18 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
             volumes.clone(),
             task_results,
         ));
-        flex_worker.spawn(operations::run(assignment.clone(), volumes, results));
+        flex_worker.spawn(operations::run(
+            assignment.clone(),
+            volumes.clone(),
+            results,
+        ));
         let cx = installer::Context {
             namespace: environment.namespace,
             plugin_folder: environment.plugin_folder,
             node_settings: environment.node_settings,
             reader: environment.reader,
             users: table,
+            tester: volumes,
             client,
             store,
             runner,

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use flexor_api::{
     AGENT_UNREACHABLE, Condition, DriverReport, Feature, FlexNode, FlexNodeStatus, KubeletPaths,
-    Problem,
+    NodeVolumes, Problem, VOLUMES_HEALTHY,
 };
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
@@ -44,6 +44,7 @@ pub struct Reporter {
     pub registrations: Registrations,
     pub pods: PodStore,
     pub volumes: Arc<Volumes>,
+    pub summary: watch::Receiver<Option<NodeVolumes>>,
 }
 
 pub fn registration(registrations: &Registrations) -> Result<(), Problem> {
@@ -59,6 +60,26 @@ pub fn registration(registrations: &Registrations) -> Result<(), Problem> {
         };
         registered.borrow().clone().map_err(problem)
     })
+}
+
+fn volume_health(volumes: &NodeVolumes) -> Result<Problem, Problem> {
+    let names = Vec::from_iter(volumes.first_unhealthy.iter().map(|own| {
+        format!(
+            "{}/{}/{} is {}",
+            own.namespace, own.pod, own.volume, own.state
+        )
+    }));
+    let more = match (volumes.unhealthy as usize).saturating_sub(names.len()) {
+        0 => String::new(),
+        more => format!(", and {more} more are unhealthy"),
+    };
+    match volumes.unhealthy {
+        0 => Ok(Problem::new("Healthy", "")),
+        _ => Err(Problem::new(
+            "Unhealthy",
+            format!("{}{more}", names.join(", ")),
+        )),
+    }
 }
 
 impl Reporter {
@@ -106,6 +127,7 @@ impl Reporter {
             Ok(()) = self.reports.changed() => {}
             Ok(()) = self.results.changed() => {}
             Ok(()) = self.task_results.changed() => {}
+            Ok(()) = self.summary.changed() => {}
             () = self.pods.changed() => {}
             _ = futures::future::select_all(registrations.chain([std::future::pending().boxed()])) => {}
             () = sleep_until(moment.map(Into::into)) => {}
@@ -166,7 +188,14 @@ impl Reporter {
             );
             condition("RecordsReadable", Err(Problem::new("NewerFormat", message)))
         });
+        // After a restart, live volumes count as stale until the API server has answered, and faults have to be found again.
+        let volumes = (earlier.volumes.clone().filter(|_| is_starting))
+            .or_else(|| self.summary.borrow().clone());
+        let health = volumes
+            .as_ref()
+            .map(|volumes| condition(VOLUMES_HEALTHY, volume_health(volumes)));
         FlexNodeStatus {
+            volumes,
             agent_version: env!("CARGO_PKG_VERSION").to_owned(),
             features: Feature::ALL.map(|feature| feature.name().to_owned()).into(),
             kubelet: self.paths.clone(),
@@ -181,7 +210,7 @@ impl Reporter {
                     .filter_map(|claim| self.pods.claim_use(claim))
                     .collect(),
             ),
-            conditions: [ready].into_iter().chain(records).collect(),
+            conditions: [ready].into_iter().chain(health).chain(records).collect(),
             drivers,
         }
     }

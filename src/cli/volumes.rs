@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Context;
+use flexor_api::format_age;
 use tabwriter::TabWriter;
 
 use super::Format;
@@ -68,10 +69,10 @@ fn write_table(output: impl Write, entries: &[Entry]) -> io::Result<()> {
             Some(format!("{:?}", entry.state)),
             entry
                 .call
-                .map(|call| format!("{} ({})", call.text, age(call.age_seconds))),
+                .map(|call| format!("{} ({})", call.text, format_age(call.age_seconds))),
             entry
                 .last_error
-                .map(|error| format!("{} ago: {}", age(error.age_seconds), error.text)),
+                .map(|error| format!("{} ago: {}", format_age(error.age_seconds), error.text)),
         ];
         // A cell may hold a driver's message or a tenant's key. Control characters in it must not
         // break the table or reach the terminal.
@@ -85,15 +86,6 @@ fn write_table(output: impl Write, entries: &[Entry]) -> io::Result<()> {
         )?;
     }
     table.flush()
-}
-
-fn age(seconds: u64) -> String {
-    match seconds {
-        0..120 => format!("{seconds}s"),
-        120..7200 => format!("{}m", seconds / 60),
-        7200..172_800 => format!("{}h", seconds / 3600),
-        _ => format!("{}d", seconds / 86_400),
-    }
 }
 
 #[cfg(test)]

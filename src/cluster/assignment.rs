@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{FlexDriver, FlexNode};
+use flexor_api::{FlexDriver, FlexDriverStatus, FlexNode};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
@@ -15,7 +15,7 @@ pub struct Assignment {
     /// `None` does not mean that the node should run no drivers. The controller may not have
     /// created the FlexNode yet.
     pub node: Option<FlexNode>,
-    /// The FlexDrivers by name, without their sources and status. `None` until they have been
+    /// The FlexDrivers by name, without their sources, and with only `stableRevision` in their status. `None` until they have been
     /// listed.
     pub drivers: Option<BTreeMap<String, FlexDriver>>,
 }
@@ -56,9 +56,12 @@ impl Assignment {
                                 driver.spec.source,
                                 driver.spec.files,
                                 driver.spec.commands,
-                                driver.status,
                                 driver.metadata.annotations,
                             ) = Default::default();
+                            driver.status = driver.status.take().map(|status| FlexDriverStatus {
+                                stable_revision: status.stable_revision,
+                                ..Default::default()
+                            });
                         });
                     assignment.drivers.as_ref().map(generations) != before
                 });

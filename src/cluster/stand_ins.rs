@@ -1,7 +1,7 @@
 //! This file lists the kinds that Flexor watches. For each kind, it defines the stand-in: the value
 //! that replaces an object that cannot be decoded.
 
-use flexor_api::{Condition, FlexDriver, FlexNode, FlexNodeStatus, Problem, Rollout};
+use flexor_api::{Condition, FlexDriver, FlexNode, FlexNodeStatus, FlexQuery, Problem, Rollout};
 use k8s_openapi::{
     api::{
         core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
@@ -20,6 +20,7 @@ use super::{list_watch::Watchable, pod::Pod};
 impl Watchable for Secret {}
 impl Watchable for ConfigMap {}
 impl Watchable for DynamicObject {}
+impl Watchable for FlexQuery {}
 impl Watchable for PartialObjectMeta<Namespace> {}
 
 /// Decodes the object without its status, which other components write.

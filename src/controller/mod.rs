@@ -6,6 +6,7 @@ mod fleet;
 mod metrics;
 mod objects;
 mod provisioning;
+mod queries;
 mod reconcile;
 mod settings;
 mod storage;
@@ -91,6 +92,7 @@ async fn lead_once(
         () = run_reconciler(fleet, &context, changes.clone()) => Ok(()),
         () = run_reconciler(storage, &context, changes.clone()) => Ok(()),
         () = run_reconciler(provisioner, &context, changes.clone()) => Ok(()),
+        () = queries::delete_abandoned(client) => Ok(()),
         () = export(leader_metrics, &context, changes) => Ok(()),
     }
 }

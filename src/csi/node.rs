@@ -261,6 +261,7 @@ fn decode_publish(request: NodePublishVolumeRequest) -> Result<Publish, Status> 
         .parse()
         .unwrap_or(request.staging_target_path.is_empty());
     Ok(Publish {
+        tested_revision: None,
         volume_id: request.volume_id,
         target: request.target_path,
         is_inline,

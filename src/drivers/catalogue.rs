@@ -12,7 +12,7 @@ use crate::{
     cluster::{ApiError, call},
     host::runner::Runner,
     protocol::{
-        driver::{Driver, Settings},
+        driver::{Driver, Observer, Settings},
         open,
     },
     state::{
@@ -158,6 +158,14 @@ impl Catalogue {
         })
     }
 
+    /// Does not wait for a driver that is being installed.
+    pub fn serving_revision(&self, driver: &DriverName) -> Option<String> {
+        match &self.offers.borrow().as_ref()?.get(driver)?.availability {
+            Availability::Serving { revision, .. } => Some(revision.clone()),
+            _ => None,
+        }
+    }
+
     /// Returns the driver's serving revision.
     pub async fn pin(&self, driver: &DriverName) -> Result<Pinned, CatalogueError> {
         Ok(self.offer(driver).await?.1)
@@ -252,6 +260,7 @@ impl Catalogue {
         lock: PathBuf,
         redactor: Redactor,
         namespace: &str,
+        observer: Option<Observer>,
     ) -> Result<Box<dyn Driver>, CatalogueError> {
         let stored = |pinned: Pinned| {
             Some((
@@ -281,6 +290,7 @@ impl Catalogue {
             capabilities: pinned.capabilities,
             verify_mount: pinned.verify_mount,
             redactor,
+            observer,
             namespace: namespace.to_owned(),
             ..Settings::new(
                 driver.name.clone(),

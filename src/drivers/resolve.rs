@@ -3,12 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use flexor_api::{
-    ConfigMapSource, DriverName, FlexDriverSpec, InvalidDriverName, Origin, Problem, Revision,
-    Source,
+    ConfigMapSource, ContentError, DriverName, FlexDriverSpec, InvalidDriverName, Origin, Problem,
+    Revision, Source,
 };
 use k8s_openapi::{ByteString, api::core::v1::ConfigMap};
-
-use crate::support::sha256_hex;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
@@ -18,18 +16,8 @@ pub enum SourceError {
     Unknown,
     #[error("the ConfigMap {0:?} was not found in Flexor's own namespace: create it there")]
     ConfigMapMissing(String),
-    #[error(
-        "the ConfigMap {name:?} has no key {key:?}: add it, or set the source's key to one of: {keys}"
-    )]
-    KeyMissing {
-        name: String,
-        key: String,
-        keys: String,
-    },
-    #[error(
-        "the ConfigMap {name:?} holds content with the sha256 {found}, not the pinned one: restore it, or change sha256"
-    )]
-    Checksum { name: String, found: String },
+    #[error(transparent)]
+    Content(#[from] ContentError),
     #[error("{0}")]
     BrokenRule(String),
 }
@@ -41,8 +29,8 @@ impl From<SourceError> for Problem {
                 "InvalidSpec"
             }
             SourceError::ConfigMapMissing(_) => "ConfigMapMissing",
-            SourceError::KeyMissing { .. } => "ConfigMapKeyMissing",
-            SourceError::Checksum { .. } => "ChecksumMismatch",
+            SourceError::Content(ContentError::KeyMissing { .. }) => "ConfigMapKeyMissing",
+            SourceError::Content(ContentError::Checksum { .. }) => "ChecksumMismatch",
         };
         Self::new(reason, error)
     }
@@ -115,45 +103,8 @@ fn from_config_map(
     file: &str,
     maps: &BTreeMap<String, Arc<ConfigMap>>,
 ) -> Result<Vec<u8>, SourceError> {
-    let name = source.name.clone();
     let map = maps
-        .get(&name)
-        .ok_or_else(|| SourceError::ConfigMapMissing(name.clone()))?;
-    let text = map
-        .data
-        .iter()
-        .flatten()
-        .map(|(key, value)| (key.as_str(), value.as_bytes()));
-    let entries: BTreeMap<&str, &[u8]> = text
-        .chain(
-            map.binary_data
-                .iter()
-                .flatten()
-                .map(|(key, value)| (key.as_str(), &*value.0)),
-        )
-        .collect();
-    let only = entries
-        .keys()
-        .next()
-        .copied()
-        .filter(|_| entries.len() == 1);
-    let key = source.key.as_deref().or(only).unwrap_or(file);
-    let Some(content) = entries.get(key) else {
-        let keys = entries.keys().copied().collect::<Vec<_>>().join(", ");
-        return Err(SourceError::KeyMissing {
-            name,
-            key: key.to_owned(),
-            keys: if keys.is_empty() {
-                "(none)".to_owned()
-            } else {
-                keys
-            },
-        });
-    };
-    match (&source.sha256, sha256_hex(content)) {
-        (Some(pinned), found) if !pinned.eq_ignore_ascii_case(&found) => {
-            Err(SourceError::Checksum { name, found })
-        }
-        _ => Ok(content.to_vec()),
-    }
+        .get(&source.name)
+        .ok_or_else(|| SourceError::ConfigMapMissing(source.name.clone()))?;
+    Ok(source.content_in(map, file)?.to_vec())
 }

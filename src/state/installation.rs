@@ -34,6 +34,10 @@ pub struct Installation {
 }
 
 impl Installation {
+    pub fn has_served(&self, revision: &String) -> bool {
+        self.revision == *revision || self.earlier_revisions.contains(revision)
+    }
+
     pub fn after(mut self, old: Option<&Self>) -> Self {
         let earlier = old
             .into_iter()

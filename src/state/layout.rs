@@ -137,6 +137,11 @@ impl Layout {
         self.state.join("inline")
     }
 
+    /// The folder in which a FlexDriver's `rollout.testVolume` is mounted.
+    pub fn test_targets(&self) -> PathBuf {
+        self.state.join("tests")
+    }
+
     pub fn locks(&self) -> PathBuf {
         self.state.join("locks")
     }

@@ -14,7 +14,7 @@ use super::{
 use crate::volumes::request::Plugin;
 
 /// A pod whose live volume `config` is mounted, with these sources.
-fn pod_with(cluster: &Cluster, sources: Value) -> Pod {
+pub fn pod_with(cluster: &Cluster, sources: Value) -> Pod {
     let attributes = json!({"sourceVolume": "source"});
     let live = json!({"name": "config", "csi": {"driver": LIVE_CSI_DRIVER, "volumeAttributes": attributes}});
     let pod = Pod::create(
@@ -32,7 +32,7 @@ fn pod_with(cluster: &Cluster, sources: Value) -> Pod {
     pod
 }
 
-fn set_map(cluster: &Cluster, data: Value) {
+pub fn set_map(cluster: &Cluster, data: Value) {
     cluster
         .api
         .apply("configmaps/shop/app", json!({"data": data}));

@@ -24,5 +24,9 @@ mod provisioning;
 #[cfg(feature = "privileged-tests")]
 mod refreshing;
 mod rollouts;
+#[cfg(feature = "privileged-tests")]
+mod test_volumes;
+#[cfg(feature = "privileged-tests")]
+mod volume_status;
 mod waiting;
 mod watching;

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     cluster::{BIND, Cluster, condition},
+    node::Node,
     waiting::{assert_has, becomes, until},
 };
 
@@ -76,4 +77,64 @@ fn a_value_from_a_newer_release_stops_only_its_own_flexdriver_and_removes_nothin
     assert_eq!(driver.installed(), [&*cluster.script("", BIND); 2]);
     driver.edit(json!({"kubeletPlugin": Value::Null}));
     driver.reports("Probed");
+}
+
+#[test]
+fn the_last_ten_stable_revisions_are_kept_for_an_undo() {
+    let cluster = Cluster::start();
+    let driver = cluster.install("share", "");
+    let mut stable = vec![];
+    for version in (0..11).chain([5]) {
+        driver.edit(json!({"source": {"script": cluster.script(&format!("# {version}"), BIND)}}));
+        let status = until(
+            || driver.reports("Probed"),
+            |status| status["stableRevision"] == status["revision"],
+        );
+        stable.retain(|id| *id != status["revision"]);
+        stable.insert(0, status["revision"].clone());
+    }
+    let history = driver.get()["status"]["history"].take();
+    assert_eq!(
+        Vec::from_iter(
+            history
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|own| own["revision"].clone())
+        ),
+        stable[..10]
+    );
+    becomes(|| cluster.api.list("controllerrevisions").len(), 10);
+}
+
+#[test]
+fn a_new_node_serves_the_stable_revision_while_the_test_volume_fails() {
+    let cluster = Cluster::start();
+    let driver = cluster
+        .declare_commands("share", json!({"mount": "false"}), json!({}))
+        .ready();
+    driver.edit(json!({"rollout": {"testVolume": {}}}));
+    let folder = tempfile::tempdir().unwrap();
+    let _node = Node::start(&cluster.api, "node3", folder.path());
+    until(
+        || driver.reports("Probed"),
+        |status| status["readyNodes"] == 3,
+    );
+}
+
+#[test]
+fn an_abandoned_query_is_deleted() {
+    let cluster = Cluster::start();
+    for name in ["old", "new"] {
+        cluster
+            .api
+            .apply(&format!("flexqueries/{name}"), json!({"spec": {}}));
+    }
+    cluster.api.apply(
+        "flexqueries/old",
+        json!({"metadata": {"creationTimestamp": "2020-01-01T00:00:00Z"}}),
+    );
+    cluster.restart_controller();
+    becomes(|| cluster.api.get("flexqueries/old"), Value::Null);
+    assert!(cluster.api.get("flexqueries/new").is_object());
 }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+pub use flexor_api::Aged;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::pod::PodId;
@@ -22,13 +23,12 @@ pub struct Entry {
     /// The driver call or the disk tool that is running now.
     pub call: Option<Aged>,
     pub last_error: Option<Aged>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Aged {
-    pub text: String,
-    pub age_seconds: u64,
+    /// The volume cannot be mounted, is stale or broken, or cannot be removed.
+    #[serde(skip)]
+    pub has_fault: bool,
+    /// The revision whose driver failed the last mount.
+    #[serde(skip)]
+    pub failed_revision: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,6 +92,8 @@ impl Entry {
             target,
             call: None,
             last_error: None,
+            has_fault: false,
+            failed_revision: None,
         }
     }
 }

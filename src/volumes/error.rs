@@ -101,6 +101,16 @@ pub enum VolumeError {
 }
 
 impl VolumeError {
+    /// Whether the driver was run, and may be the cause.
+    pub fn is_from_driver(&self) -> bool {
+        match self {
+            Self::FailedWithoutCleanup(cause) | Self::NotUndone { cause, .. } => {
+                cause.is_from_driver()
+            }
+            other => matches!(other, Self::Flex(_)),
+        }
+    }
+
     /// Whether a call did not end in time, so that its work may be done, or may still go on.
     pub fn is_timeout(&self) -> bool {
         match self {

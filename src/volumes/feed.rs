@@ -1,7 +1,14 @@
 //! A feed holds the latest known state of something on the API server. A background task keeps it
 //! up to date.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Instant,
+};
 
 use bytes::Bytes;
 use k8s_openapi::ByteString;
@@ -25,6 +32,8 @@ pub struct FeedState {
     pub content: Content,
     /// Identifies an edit. It has the same value on every node.
     pub version: String,
+    /// The newest resourceVersion that has this content, or 0. An edit to the metadata raises it too.
+    pub last_seen: u64,
     /// When the content arrived.
     pub received_at: Option<Instant>,
     /// Why the content may be out of date, and since when.
@@ -42,6 +51,29 @@ pub enum Cause {
 pub struct Feed {
     pub known: watch::Receiver<FeedState>,
     pub task: Arc<Task>,
+}
+
+/// How far one source of a volume has followed its Secret or ConfigMap.
+pub struct Followed {
+    /// `secret/NAME` or `configmap/NAME`.
+    pub object: String,
+    pub known: watch::Receiver<FeedState>,
+    /// The resourceVersion that the files were made from, or 0.
+    pub written: AtomicU64,
+}
+
+impl Followed {
+    /// Returns the object, and its newest resourceVersion whose content the files have.
+    pub fn shown_version(&self) -> Option<(String, u64)> {
+        let (known, written) = (self.known.borrow(), self.written.load(Ordering::Relaxed));
+        let is_current = known.version.parse().is_ok_and(|edit: u64| edit <= written);
+        (written > 0).then(|| {
+            (
+                self.object.clone(),
+                if is_current { known.last_seen } else { written },
+            )
+        })
+    }
 }
 
 pub struct Publisher(watch::Sender<FeedState>);
@@ -68,6 +100,7 @@ impl Publisher {
         self.0.send_if_modified(|known| {
             let has_recovered = known.failure.take().is_some();
             let is_new = known.content != content;
+            known.last_seen = version.parse().unwrap_or(0);
             if is_new {
                 (known.content, known.version, known.received_at) =
                     (content, version, Some(Instant::now()));

@@ -113,6 +113,7 @@ fn complete(
     }: Summary,
 ) -> Entry {
     let (is_unhealthy, is_stale, is_stuck, last_error) = cx.table.with_row(&entry.target, |row| {
+        entry.failed_revision = row.failed_revision.clone();
         (
             row.is_unhealthy,
             row.is_stale(),
@@ -145,6 +146,13 @@ fn complete(
         (State::Ready, ..) if is_stale => State::Stale,
         (state, ..) => state,
     };
+    entry.has_fault |= match entry.state {
+        State::Ready => false,
+        State::Mounting => entry.last_error.is_some(),
+        State::Unmounting => is_stuck || entry.failed_revision.is_some(),
+        State::Failed | State::Stale | State::Broken => true,
+    };
+    entry.revision = entry.revision.or(entry.failed_revision.clone());
     entry
 }
 

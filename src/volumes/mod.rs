@@ -3,8 +3,10 @@
 //! `table` has a row for each pod's volume and each attached device, which holds all of its state.
 //! `service` has the entry points, and passes each request to a `backend`: `flex` or `live`.
 
+mod answers;
 mod backend;
 mod budget;
+mod call_log;
 mod context;
 pub mod entry;
 mod error;
@@ -23,6 +25,7 @@ mod row;
 pub mod selection;
 mod service;
 mod stuck;
+mod summary;
 mod table;
 mod watches;
 

@@ -34,8 +34,14 @@ pub fn record_shim_call(
         error,
     }: ShimResult,
 ) {
+    // A native volume that works has only its shim's record, and no row.
+    cx.table.note_change();
     match (call.as_str(), summary(cx, &driver, &folder), error) {
-        ("mount", Some(attempt), error) => {
+        ("mount", Some(mut attempt), error) => {
+            attempt.entry.failed_revision = cx
+                .catalogue
+                .serving_revision(&driver)
+                .filter(|_| error.is_some());
             // The kubelet does not call `mountdevice` for a device that it failed to unmount, so
             // the device's problems are cleared at `mount`.
             let devices = cx

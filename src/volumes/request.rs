@@ -9,7 +9,7 @@ use crate::{
     protocol::options::MountContext,
     state::{
         layout::Target,
-        volume::{CommandInputs, Kind},
+        volume::{CommandInputs, Kind, Pinned},
     },
 };
 
@@ -58,6 +58,8 @@ pub struct Publish {
     pub context: MountContext,
     /// The request is too large to pass to a driver, and its secrets have been dropped.
     pub is_too_large: bool,
+    /// Set for a FlexDriver's `rollout.testVolume`, which an administrator wrote, and which this revision mounts.
+    pub tested_revision: Option<Pinned>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,15 +1,20 @@
 //! Defines a row of the volume table, which holds everything that the agent knows about one volume.
 
-use std::time::Instant;
+use std::{sync::Weak, time::Instant};
 
 use flexor_api::{Operation, Problem};
 
-use super::{budget::Charge, entry::Summary};
+use super::{
+    budget::Charge,
+    call_log::CallLog,
+    entry::{State, Summary},
+    feed::Followed,
+};
 use crate::{
     cluster::pod::PodId,
     state::{
         record_files::Record,
-        volume::{Device, DiskUse, Publication, Reattachment},
+        volume::{Device, DiskUse, Phase, Publication, Reattachment},
     },
     support::{Task, redact::Redactor},
 };
@@ -31,6 +36,11 @@ pub struct Row {
     pub is_inherited: bool,
     /// A mount that is under way, or that has failed. It may have no record.
     pub attempt: Option<Box<Summary>>,
+    /// The revision whose driver failed the last mount.
+    pub failed_revision: Option<String>,
+    pub calls: CallLog,
+    /// The Secrets and ConfigMaps that a live volume shows.
+    pub followed: Vec<Weak<Followed>>,
     /// The task that keeps a live volume current, or that refreshes a flex volume.
     pub updater: Option<Task>,
     /// Redacts the secrets that the driver was given.
@@ -74,6 +84,23 @@ impl Row {
         self.staleness.secret.is_some() || self.staleness.refresh.is_some()
     }
 
+    /// The parts of the row that the node's status depends on.
+    pub fn state(&self) -> (Option<Phase>, Option<State>, [bool; 6]) {
+        let flags = [
+            self.is_unhealthy,
+            self.is_stale(),
+            self.last_error.is_some(),
+            self.failed_revision.is_some(),
+            self.unmount_error.is_some(),
+            self.stuck_device.is_some(),
+        ];
+        (
+            self.publication.as_ref().map(|own| own.phase),
+            self.attempt.as_ref().map(|own| own.entry.state),
+            flags,
+        )
+    }
+
     /// An empty row is removed from the table.
     pub fn is_empty(&self) -> bool {
         matches!(
@@ -83,7 +110,7 @@ impl Row {
                 redactor: None, is_unhealthy: false, last_error: None, unmount_error: None, stuck_device: None,
                 stuck_detach: None, release_failures: None, secret_files: None,
                 staleness: Staleness { secret: None, refresh: None },
-                is_inherited: _, last_warning: _, released_detaches,
+                is_inherited: _, last_warning: _, failed_revision: _, calls: _, followed: _, released_detaches,
             } if released_detaches.is_empty()
         )
     }

@@ -8,11 +8,16 @@ use std::{
     time::Duration,
 };
 
-use flexor_api::{DRIVER_ATTRIBUTE, Operation, PersistentVolumeRef, StorageTask};
-use tokio::runtime::Handle;
+use async_trait::async_trait;
+use flexor_api::{
+    DRIVER_ATTRIBUTE, FlexAnswerSpec, FlexQuerySpec, NodeVolumes, Operation, PersistentVolumeRef,
+    Problem, StorageTask,
+};
+use tokio::{runtime::Handle, sync::watch};
 use tracing::Instrument;
 
 use super::{
+    answers,
     backend::Backends,
     context::Context,
     entry::{Entry, Summary, Type},
@@ -30,10 +35,11 @@ use super::{
     release,
     request::{Plugin, Publish},
     selection::Selection,
-    stuck,
+    stuck, summary,
 };
 use crate::{
     cluster::pod::PodId,
+    drivers::installer::{VolumeTest, VolumeTester},
     host::{HostError, files, memory, mount::Usage, off_thread},
     protocol::reports::ShimResult,
     state::{
@@ -126,6 +132,17 @@ impl Volumes {
         listing::list(&self.cx)
     }
 
+    pub fn answer(&self, query: &FlexQuerySpec) -> FlexAnswerSpec {
+        answers::answer(&self.cx, query)
+    }
+
+    /// Returns the counts for the node's status, which `worker` keeps current.
+    pub fn start_summarizing(&self, worker: &Handle) -> watch::Receiver<Option<NodeVolumes>> {
+        let (sender, receiver) = watch::channel(None);
+        worker.spawn(summary::keep_summarizing(self.cx.clone(), sender));
+        receiver
+    }
+
     pub async fn publish(self: &Arc<Self>, plugin: Plugin, request: Publish) -> Shared<()> {
         let target = self.cx.layout.target(&request.target)?;
         let kind = if plugin == Plugin::Live {
@@ -145,7 +162,8 @@ impl Volumes {
         let (volumes, span) = (self.clone(), entry.span());
         let job = format!("publish {}", sha256_hex(format!("{request:?}")));
         let publish = async move {
-            let attempt = Summary {
+            let driver = entry.driver.as_ref().and_then(|name| name.parse().ok());
+            let mut attempt = Summary {
                 entry,
                 lock_key: request.volume_id.clone(),
             };
@@ -157,6 +175,9 @@ impl Volumes {
                 volumes.publish_with_lock(plugin, &request, &target),
             )
             .await;
+            attempt.entry.failed_revision = driver
+                .filter(|_| outcome.as_ref().is_err_and(VolumeError::is_from_driver))
+                .and_then(|driver| volumes.cx.catalogue.serving_revision(&driver));
             volumes
                 .cx
                 .table
@@ -361,5 +382,28 @@ impl Volumes {
 
     pub fn record_shim_call(&self, verdict: ShimResult) {
         native::record_shim_call(&self.cx, verdict);
+    }
+}
+
+#[async_trait]
+impl VolumeTester for Volumes {
+    async fn test(&self, test: VolumeTest) -> Result<(), Problem> {
+        let job = format!("test {} {:?}", test.pinned.revision, test.options);
+        loop {
+            let (cx, test) = (self.cx.clone(), test.clone());
+            let run = async move { flex::test_volume(&cx, test).await };
+            match self.flex_jobs.run(job.clone(), run).await {
+                Ok(()) => return Ok(()),
+                // The driver's own timeout ends the test.
+                Err(error) if matches!(*error, VolumeError::StillRunning) => {}
+                Err(error) => {
+                    let message = format!(
+                        "rollout.testVolume fails, so the revision does not serve: {}",
+                        describe(&*error)
+                    );
+                    return Err(Problem::new("TestVolumeFailed", message));
+                }
+            }
+        }
     }
 }

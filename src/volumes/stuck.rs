@@ -85,7 +85,7 @@ pub fn report_stuck_detach(cx: &Context, operation: &Operation, key: &Path, erro
 /// FlexDriver.
 pub fn list_stuck_device(cx: &Context, mut device: Summary, error: &str) {
     let (entry, node) = (&mut device.entry, &cx.node);
-    entry.state = State::Unmounting;
+    (entry.state, entry.has_fault) = (State::Unmounting, true);
     let message = format!(
         "The volume {:?} cannot leave {node} yet, and is tried again: {error}",
         entry.volume

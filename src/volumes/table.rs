@@ -9,6 +9,7 @@ use std::{
 };
 
 use flexor_api::{DriverName, Problem};
+use tokio::sync::Notify;
 
 use super::{
     entry::{State, Summary},
@@ -35,6 +36,7 @@ pub struct Table {
     rows: Mutex<BTreeMap<PathBuf, Row>>,
     files: RecordFiles,
     events: Events,
+    state_changed: Notify,
 }
 
 impl Table {
@@ -44,6 +46,7 @@ impl Table {
             rows: Mutex::default(),
             files: RecordFiles::new(layout),
             events,
+            state_changed: Notify::new(),
         };
         table.load_kind::<Publication>()?;
         table.load_kind::<Device>()?;
@@ -65,7 +68,7 @@ impl Table {
     pub fn with_row<T>(&self, key: &Path, work: impl FnOnce(&mut Row) -> T) -> T {
         let mut rows = lock(&self.rows);
         let row = rows.entry(key.to_owned()).or_default();
-        let result = work(row);
+        let result = self.noting_changes(row, work);
         if row.is_empty() {
             rows.remove(key);
         }
@@ -76,10 +79,28 @@ impl Table {
     pub fn with_rows<T>(&self, mut work: impl FnMut(&Path, &mut Row) -> Option<T>) -> Vec<T> {
         let mut results = vec![];
         lock(&self.rows).retain(|key, row| {
-            results.extend(work(key, row));
+            results.extend(self.noting_changes(row, |row| work(key, row)));
             !row.is_empty()
         });
         results
+    }
+
+    fn noting_changes<T>(&self, row: &mut Row, work: impl FnOnce(&mut Row) -> T) -> T {
+        let before = row.state();
+        let result = work(row);
+        if row.state() != before {
+            self.note_change();
+        }
+        result
+    }
+
+    pub fn note_change(&self) {
+        self.state_changed.notify_one();
+    }
+
+    /// Completes once a volume has come, gone, or changed its state. Only one task may wait for this.
+    pub async fn state_changed(&self) {
+        self.state_changed.notified().await;
     }
 
     pub fn get<R: RowRecord>(&self, key: &Path) -> Option<R> {
@@ -221,6 +242,7 @@ impl Table {
             .iter()
             .for_each(|error| self.record_error(&target, error));
         self.with_row(&target, |row| {
+            row.failed_revision = attempt.entry.failed_revision.clone();
             row.attempt = error.map(|_| Box::new(attempt))
         });
     }
@@ -236,7 +258,7 @@ impl Table {
     /// Clears the attempt and the errors of a pod's volume that has been removed from the node.
     pub fn forget(&self, target: &Path) {
         self.with_row(target, |row| {
-            (row.attempt, row.unmount_error) = (None, None)
+            (row.attempt, row.failed_revision, row.unmount_error) = (None, None, None)
         });
         self.clear_problems(target);
     }

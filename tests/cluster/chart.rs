@@ -56,6 +56,10 @@ fn template(arguments: &str) -> Result<String, String> {
 }
 
 fn kustomized(components: &[&str]) -> Objects {
+    kustomized_from("base", components)
+}
+
+fn kustomized_from(base: &str, components: &[&str]) -> Objects {
     let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     std::os::unix::fs::symlink(repository().join("manifests"), overlay.path().join("base"))
         .unwrap();
@@ -63,7 +67,7 @@ fn kustomized(components: &[&str]) -> Objects {
         .iter()
         .map(|name| format!("base/components/{name}"))
         .collect();
-    let kustomization = json!({"resources": ["base"], "components": components});
+    let kustomization = json!({"resources": [base], "components": components});
     fs::write(
         overlay.path().join("kustomization.yaml"),
         kustomization.to_string(),
@@ -106,7 +110,7 @@ fn the_chart_equals_the_manifests_with_each_component() {
     }
     for component in fs::read_dir(repository().join("manifests/components")).unwrap() {
         let name = component.unwrap().file_name();
-        // That component is for the ready-made drivers, which the chart does not install.
+        // The test of the ready-made drivers compares that one.
         assert!(
             name == "driver-tools"
                 || variants
@@ -115,6 +119,128 @@ fn the_chart_equals_the_manifests_with_each_component() {
             "{name:?} is not compared"
         );
     }
+}
+
+fn with_values(values: &Value, arguments: &str) -> Objects {
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    fs::write(&file, values.to_string()).unwrap();
+    objects(&template(&format!("{arguments} --values {}", file.path().display())).unwrap())
+}
+
+#[test]
+fn the_charts_drivers_equal_the_ready_made_ones() {
+    let expected = kustomized_from("base/drivers", &["driver-tools"]);
+    let names = expected
+        .keys()
+        .filter_map(|name| name.strip_prefix("FlexDriver/flexor-"));
+    let drivers = Value::from_iter(names.map(|name| (name, json!({"enabled": true}))));
+    let image = concat!("flexor.invalid/driver-tools:", env!("CARGO_PKG_VERSION"));
+    let found = with_values(
+        &json!({"drivers": drivers, "driverTools": {"image": image}}),
+        "--is-upgrade",
+    );
+    for (name, object) in expected {
+        let kept = json!({"metadata": {"annotations": {"helm.sh/resource-policy": "keep"}}});
+        assert_eq!(found[&name], merged(object, kept), "{name}");
+    }
+}
+
+#[test]
+fn each_extra_is_rendered_with_the_common_labels() {
+    let (on, zone) = (
+        json!({"enabled": true}),
+        json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}}),
+    );
+    let all = with_values(
+        &json!({
+            "commonLabels": {"team": "no", "app.kubernetes.io/name": "other"},
+            "commonAnnotations": {"note": "a: b"},
+            "drivers": {"git": {"enabled": true, "spec": {"inlineVolumes": {"namespaceSelector": {}}}}, "nfs": {"enabled": false}},
+            "storageClasses": {"big": {"driver": "a/b", "default": true, "parameters": {"size": 20_000_000, "thin": true}, "allowVolumeExpansion": false}},
+            "metrics": {"expose": true, "podMonitor": on, "prometheusRule": on, "dashboard": on},
+            "agent": {"affinity": zone},
+            "controller": {"topologySpreadConstraints": [{"maxSkew": 1}], "podDisruptionBudget": {"maxUnavailable": "50%"}},
+        }),
+        "",
+    );
+    for (name, object) in &all {
+        assert_eq!(
+            [
+                &object["metadata"]["labels"]["team"],
+                &object["metadata"]["annotations"]["note"]
+            ],
+            ["no", "a: b"],
+            "{name}"
+        );
+    }
+    for (name, field, expected) in [
+        (
+            "DaemonSet/flexor-agent",
+            "/spec/template/metadata/labels",
+            json!({"team": "no", "app.kubernetes.io/name": "flexor-agent"}),
+        ),
+        (
+            "DaemonSet/flexor-agent",
+            "/spec/template/spec/affinity",
+            zone,
+        ),
+        (
+            "Deployment/flexor-controller",
+            "/spec/template/spec/topologySpreadConstraints/0/labelSelector",
+            all["Deployment/flexor-controller"]["spec"]["selector"].clone(),
+        ),
+        (
+            "PodDisruptionBudget/flexor-controller",
+            "/spec/maxUnavailable",
+            json!("50%"),
+        ),
+        (
+            "FlexDriver/flexor-git",
+            "/spec/inlineVolumes",
+            json!({"namespaceSelector": {}}),
+        ),
+        (
+            "StorageClass/big",
+            "/parameters",
+            json!({"flexor.dev/driver": "a/b", "size": "20000000", "thin": "true"}),
+        ),
+        ("StorageClass/big", "/allowVolumeExpansion", json!(false)),
+        (
+            "PodMonitor/flexor",
+            "/spec/podMetricsEndpoints/0/port",
+            json!("http"),
+        ),
+        (
+            "PrometheusRule/flexor",
+            "/spec/groups/0/rules/0/alert",
+            json!("FlexorVolumeStale"),
+        ),
+        (
+            "ConfigMap/flexor-dashboard",
+            "/metadata/labels/grafana_dashboard",
+            json!("1"),
+        ),
+    ] {
+        assert_eq!(all[name].pointer(field), Some(&expected), "{name} {field}");
+    }
+    assert!(!all.contains_key("FlexDriver/flexor-nfs"));
+}
+
+#[test]
+fn the_chart_packages_with_no_notice() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = std::process::Command::new("helm")
+        .args(["package", &chart(), "-d"])
+        .arg(folder.path())
+        .output()
+        .unwrap();
+    assert_eq!(
+        (
+            output.status.code(),
+            &*String::from_utf8_lossy(&output.stderr)
+        ),
+        (Some(0), "")
+    );
 }
 
 #[test]
@@ -129,9 +255,7 @@ fn values_reach_the_workloads_as_text() {
             "tolerations": [{"key": "gpu"}], "resources": {"limits": {"memory": "1Gi"}}},
         "controller": {"startupTaint": "example.com/starting", "tolerations": [], "extraEnv": [{"name": "A", "value": "1"}]},
     });
-    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    fs::write(&file, values.to_string()).unwrap();
-    let all = objects(&template(&format!("-n 123 --values {}", file.path().display())).unwrap());
+    let all = with_values(&values, "-n 123");
     let [agent, controller] = ["DaemonSet/flexor-agent", "Deployment/flexor-controller"]
         .map(|name| &all[name]["spec"]["template"]["spec"]);
     let arguments = json!([
@@ -217,6 +341,10 @@ fn a_wrong_value_is_refused_by_name() {
             "image.repository=a/flexor:7,image.tag=8",
             "remove one of them",
         ),
+        ("drivers.nsf.enabled=true", "nsf"),
+        ("drivers.nfs.enabled=true,serve=live", "runs no driver"),
+        ("storageClasses.a.parameters.path=/a", "driver"),
+        ("metrics.podMonitor.enabled=true", "set metrics.expose"),
         ("serve=flex,live.policy=true", "set serve to all"),
     ] {
         assert_has(&template(&format!("--set {values}")).unwrap_err(), cause);

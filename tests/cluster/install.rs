@@ -17,7 +17,7 @@ fn a_driver_is_probed_published_and_shown() {
         .collect::<Vec<_>>()
         .join(" ");
     let expected = format!(
-        "NAME DRIVER NODES REVISION READY REASON AGE {} {} 2/2 {} True",
+        "NAME DRIVER NODES REVISION READY REASON VOLUMES UNHEALTHY AGE {} {} 2/2 {} True",
         driver.resource,
         driver.name,
         text(&status["revision"])

@@ -30,11 +30,24 @@
 {{- end }}
 {{- end }}
 
-{{/* The labels and annotations of a pod. */}}
-{{- define "flexor.podMetadata" -}}
-      labels: {{- merge (dict "app.kubernetes.io/name" .name) (default dict .values.podLabels) | toYaml | nindent 8 }}
-      {{- $scrape := .isScraped | ternary (dict "prometheus.io/scrape" "true" "prometheus.io/port" (int .port | toString)) dict }}
-      {{- with merge dict (default dict .values.podAnnotations) $scrape }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+{{/* Takes the root context and an object. Writes the object with the common labels and annotations. Its own win. */}}
+{{- define "flexor.object" }}
+{{- $values := (first .).Values }}
+{{- $object := last . }}
+{{- range $field, $common := dict "labels" $values.commonLabels "annotations" $values.commonAnnotations }}
+  {{- $all := merge dict (get $object.metadata $field | default dict) (default dict $common) }}
+  {{- $_ := unset $object.metadata $field }}
+  {{- with $all }}{{ $_ := set $object.metadata $field . }}{{ end }}
+{{- end }}
+---
+{{ toYaml $object }}
+{{- end }}
+
+{{/* The labels and annotations of a workload, or of its pods. */}}
+{{- define "flexor.metadata" -}}
+labels: {{- merge (dict "app.kubernetes.io/name" .name) (default dict .labels) (default dict .root.Values.commonLabels) | toYaml | nindent 2 }}
+{{- $scrape := and .port .root.Values.metrics.expose | empty | ternary dict (dict "prometheus.io/scrape" "true" "prometheus.io/port" (int .port | toString)) }}
+{{- with merge dict (default dict .annotations) $scrape (default dict .root.Values.commonAnnotations) }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}

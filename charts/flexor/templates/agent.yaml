@@ -5,8 +5,7 @@ kind: DaemonSet
 metadata:
   name: flexor-agent
   namespace: {{ .Release.Namespace | quote }}
-  labels:
-    app.kubernetes.io/name: flexor-agent
+  {{- include "flexor.metadata" (dict "root" . "name" "flexor-agent") | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -16,7 +15,7 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:
-      {{ include "flexor.podMetadata" (dict "name" "flexor-agent" "values" .Values.agent "isScraped" .Values.metrics.expose "port" .Values.agent.port) }}
+      {{- include "flexor.metadata" (dict "root" . "name" "flexor-agent" "labels" .Values.agent.podLabels "annotations" .Values.agent.podAnnotations "port" .Values.agent.port) | nindent 6 }}
     spec:
       serviceAccountName: flexor-agent
       priorityClassName: {{ .Values.agent.priorityClassName | quote }}
@@ -33,6 +32,9 @@ spec:
       {{- with .Values.agent.nodeSelector }}
       nodeSelector: {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- with .Values.agent.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- else }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -40,6 +42,7 @@ spec:
             - matchExpressions:
               - {key: type, operator: NotIn, values: [virtual-kubelet]}
               - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+      {{- end }}
       containers:
       - name: agent
         image: {{ include "flexor.image" . }}

@@ -4,8 +4,7 @@ kind: Deployment
 metadata:
   name: flexor-controller
   namespace: {{ .Release.Namespace | quote }}
-  labels:
-    app.kubernetes.io/name: flexor-controller
+  {{- include "flexor.metadata" (dict "root" . "name" "flexor-controller") | nindent 2 }}
 spec:
   replicas: {{ .Values.controller.replicas }}
   selector:
@@ -13,7 +12,7 @@ spec:
       app.kubernetes.io/name: flexor-controller
   template:
     metadata:
-      {{ include "flexor.podMetadata" (dict "name" "flexor-controller" "values" .Values.controller "isScraped" .Values.metrics.expose "port" 9848) }}
+      {{- include "flexor.metadata" (dict "root" . "name" "flexor-controller" "labels" .Values.controller.podLabels "annotations" .Values.controller.podAnnotations "port" 9848) | nindent 6 }}
     spec:
       serviceAccountName: flexor-controller
       priorityClassName: {{ .Values.controller.priorityClassName | quote }}
@@ -29,6 +28,9 @@ spec:
       {{- with .Values.controller.nodeSelector }}
       nodeSelector: {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- with .Values.controller.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- else }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -38,6 +40,14 @@ spec:
               labelSelector:
                 matchLabels:
                   app.kubernetes.io/name: flexor-controller
+      {{- end }}
+      {{- with .Values.controller.topologySpreadConstraints }}
+      {{- $own := dict "labelSelector" (dict "matchLabels" (dict "app.kubernetes.io/name" "flexor-controller")) }}
+      topologySpreadConstraints:
+      {{- range . }}
+      - {{ hasKey . "labelSelector" | ternary . (merge dict . $own) | toJson }}
+      {{- end }}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

@@ -1,8 +1,12 @@
 {{- /*
-What needs no template comes from the kustomize manifests themselves, which files/ links to.
+What needs no template comes from the kustomize manifests themselves, which scripts/chart-files copies into files/.
 The CRDs are here, not in crds/, so that an upgrade changes them. Their annotation keeps them at an uninstall.
 */}}
-{{- $files := list "crds/flexdrivers" "crds/flexnodes" "manifests/quota" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" }}
+{{- $files := list "crds/flexanswers" "crds/flexdrivers" "crds/flexnodes" "crds/flexqueries" "manifests/quota" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" "manifests/view-rbac" }}
+{{- $budget := .Values.controller.podDisruptionBudget | default dict }}
+{{- if $budget.enabled }}
+  {{- $files = append $files "manifests/disruption-budget" }}
+{{- end }}
 {{- if ne .Values.serve "live" }}
   {{- $files = append $files "manifests/provisioner-rbac" }}
 {{- end }}
@@ -26,7 +30,7 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
 
 {{- range $file := $files }}
   {{- $path := printf "files/%s.yaml" $file }}
-  {{- $text := $.Files.Get $path | required (printf "%s is missing: use the chart inside its repository, or a package of it" $path) }}
+  {{- $text := $.Files.Get $path | required (printf "%s is missing from the chart" $path) }}
   {{- /* Quoted where it stands alone, since a namespace may be called 123 or no. */}}
   {{- $text = $text | replace ":flexor-system:" (printf ":%s:" $.Release.Namespace) }}
   {{- $text = regexReplaceAll "(?m)(namespace: |kube-system, )flexor-system" $text (printf "${1}%q" $.Release.Namespace) }}
@@ -35,14 +39,15 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
     {{- $id := printf "%s/%s" $object.kind $object.metadata.name }}
     {{- if hasPrefix "MutatingAdmissionPolicy" $object.kind }}
       {{- $_ := set $object "apiVersion" (printf "%s/%s" $group $policyVersion) }}
+    {{- else if eq $object.kind "PodDisruptionBudget" }}
+      {{- $_ := set $object.spec "maxUnavailable" ($budget.maxUnavailable | default 1) }}
     {{- else if and (eq $id "Role/flexor-agent") (eq $.Values.serve "live") }}
       {{- $_ := set $object "rules" list }}
     {{- else if and (eq $id "Role/flexor-controller") (eq $.Values.serve "live") }}
       {{- $_ := set $object "rules" (without $object.rules (index $object.rules 1)) }}
     {{- end }}
     {{- if not (has $id (get $unserved $.Values.serve)) }}
----
-{{ toYaml $object }}
+      {{- include "flexor.object" (list $ $object) }}
     {{- end }}
   {{- end }}
 {{- end }}

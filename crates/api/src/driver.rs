@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Commands, ExtraFile, Feature, FlexDriverStatus, Problem, Rollout, Root, Selector, Source,
+    TestVolume,
 };
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 90;
@@ -29,6 +30,8 @@ pub const REMOVAL_FINALIZER: &str = "flexor.dev/removal";
     printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#,
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name": "Volumes", "type": "integer", "jsonPath": ".status.volumes"}"#,
+    printcolumn = r#"{"name": "Unhealthy", "type": "integer", "jsonPath": ".status.unhealthyVolumes"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -206,6 +209,10 @@ impl FlexDriverSpec {
         commands
             .into_iter()
             .chain(self.root.as_ref().map(|_| Feature::Root))
+    }
+
+    pub fn test_volume(&self) -> Option<&TestVolume> {
+        self.rollout.as_ref()?.test_volume.as_ref()
     }
 
     /// Whether nodes may install this FlexDriver's earlier revisions.

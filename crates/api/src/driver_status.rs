@@ -1,5 +1,6 @@
 //! The status of a FlexDriver, and the capabilities that a driver reports.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,9 @@ pub struct FlexDriverStatus {
     /// The last revision that was ready on every reachable selected node, or else the first that was ready on any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stable_revision: Option<String>,
+    /// The last ten stable revisions, the newest first. kubectl flexor rollout undo can return to each.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<StableRevision>,
     /// What the driver's init call reported, with the kubelet's defaults filled in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub capabilities: Option<Capabilities>,
@@ -31,6 +35,12 @@ pub struct FlexDriverStatus {
     pub ready_nodes: u32,
     /// How many selected nodes are not Ready, or have no Ready agent.
     pub unreachable_nodes: u32,
+    /// How many volumes of pods it has on all nodes, apart from native ones under Direct.
+    #[serde(default)]
+    pub volumes: u32,
+    /// How many of those have a fault, or are on a node whose agent is lost.
+    #[serde(default)]
+    pub unhealthy_volumes: u32,
     /// Up to ten of the nodes on which the driver fails.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failures: Vec<NodeFailure>,
@@ -41,6 +51,15 @@ pub struct FlexDriverStatus {
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+}
+
+/// A revision that has been the stable one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StableRevision {
+    /// The revision.
+    pub revision: String,
+    /// When it last became stable.
+    pub since: Time,
 }
 
 /// Why the driver fails on one node.

@@ -5,6 +5,7 @@
 
 mod commands;
 mod condition;
+mod config_map_content;
 mod crds;
 mod driver;
 mod driver_name;
@@ -12,6 +13,7 @@ mod driver_status;
 mod node;
 mod operation;
 mod quantity;
+mod query;
 mod revision;
 mod rollout;
 mod rules;
@@ -21,9 +23,11 @@ mod task;
 #[cfg(test)]
 mod testing;
 mod text;
+mod volume_health;
 
 pub use commands::*;
 pub use condition::*;
+pub use config_map_content::*;
 pub use crds::*;
 pub use driver::*;
 pub use driver_name::*;
@@ -31,12 +35,14 @@ pub use driver_status::*;
 pub use node::*;
 pub use operation::*;
 pub use quantity::*;
+pub use query::*;
 pub use revision::*;
 pub use rollout::*;
 pub use selector::*;
 pub use source::*;
 pub use task::*;
 pub use text::*;
+pub use volume_health::*;
 
 /// The CSI driver that runs the drivers of FlexDrivers.
 pub const FLEX_CSI_DRIVER: &str = "flex.flexor.dev";

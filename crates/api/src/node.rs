@@ -5,7 +5,9 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capabilities, Condition, Operation, OperationResult, StorageTask, TaskResult};
+use crate::{
+    Capabilities, Condition, NodeVolumes, Operation, OperationResult, StorageTask, TaskResult,
+};
 
 /// The reason in a `Ready` condition that the controller writes when the agent cannot.
 pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
@@ -24,10 +26,14 @@ pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
     printcolumn = r#"{"name": "Drivers", "type": "string", "jsonPath": ".status.readyDrivers"}"#,
     printcolumn = r#"{"name": "Isolation", "type": "string", "jsonPath": ".status.driverIsolation"}"#,
     printcolumn = r#"{"name": "Version", "type": "string", "jsonPath": ".status.agentVersion"}"#,
+    printcolumn = r#"{"name": "Volumes", "type": "integer", "jsonPath": ".status.volumes.total"}"#,
+    printcolumn = r#"{"name": "Unhealthy", "type": "integer", "jsonPath": ".status.volumes.unhealthy"}"#,
+    printcolumn = r#"{"name": "VolumesHealthy", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"VolumesHealthy\")].status"}"#,
     printcolumn = r#"{"name": "Kubelet root", "type": "string", "priority": 1, "jsonPath": ".status.kubelet.rootDir"}"#,
     printcolumn = r#"{"name": "Plugin folder", "type": "string", "priority": 1, "jsonPath": ".status.kubelet.pluginDir"}"#,
     printcolumn = r#"{"name": "Kubeconfig", "type": "string", "priority": 1, "jsonPath": ".status.kubelet.kubeconfig"}"#,
-    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"VolumesHealthy\")].message"}"#
 )]
 pub struct FlexNodeSpec {
     /// The drivers that the node is to run.
@@ -83,8 +89,11 @@ pub struct FlexNodeStatus {
     /// How the node's pods use the claims in spec.claims. Absent if the agent is too old to say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claims: Option<Vec<ClaimUse>>,
+    /// The node's volumes. Absent if the agent is too old to say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<NodeVolumes>,
     /// Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the
-    /// agent's own pod is Ready.
+    /// agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -95,15 +104,19 @@ pub struct FlexNodeStatus {
 pub enum Feature {
     Commands,
     Root,
+    Queries,
+    TestVolume,
 }
 
 impl Feature {
-    pub const ALL: [Self; 2] = [Self::Commands, Self::Root];
+    pub const ALL: [Self; 4] = [Self::Commands, Self::Root, Self::Queries, Self::TestVolume];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Commands => "commands",
             Self::Root => "root",
+            Self::Queries => "queries",
+            Self::TestVolume => "testVolume",
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The settings that control how a new revision is rolled out across the nodes.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,16 @@ pub struct Rollout {
     /// A canary: only these nodes get the new revision, and the others hold the stable one. Absent: all nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<Selector>,
+    /// A volume that each node mounts and unmounts with a new revision, before that revision serves there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test_volume: Option<TestVolume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TestVolume {
+    /// The driver's options. Name storage that holds no data, and that several nodes may mount at once.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub options: BTreeMap<String, String>,
 }
 
 impl Rollout {

@@ -1,4 +1,4 @@
-//! Text helpers that the resources need: hashes for names, and messages that fit in a status.
+//! Text helpers that the resources need: hashes for names, ages, and messages that fit in a status.
 
 use sha2::{Digest, Sha256};
 
@@ -14,5 +14,15 @@ pub fn abbreviate(text: &str, limit: usize) -> String {
             "{}...",
             &text[..text.floor_char_boundary(limit.saturating_sub(3))]
         ),
+    }
+}
+
+/// Writes an age in the largest unit that keeps it readable, as kubectl does.
+pub fn format_age(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
     }
 }

@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::{AGENT_UNREACHABLE, Condition, FlexNode, FlexNodeStatus, Problem};
+use flexor_api::{
+    AGENT_UNREACHABLE, Condition, FlexNode, FlexNodeStatus, Problem, VOLUMES_HEALTHY,
+};
 use k8s_openapi::jiff::Timestamp;
 
 use crate::controller::reconcile::Pass;
@@ -91,6 +93,17 @@ impl Liveness {
                 status.ready_drivers = format!("0/{}", flex_node.spec.drivers.len());
                 let message = "The node or its agent's pod has not been Ready for a minute: see kubectl get pods -n \
                                flexor-system -o wide";
+                for volumes in status
+                    .conditions
+                    .iter_mut()
+                    .filter(|own| own.kind == VOLUMES_HEALTHY)
+                {
+                    let cause = Problem::new(AGENT_UNREACHABLE, "The agent does not report");
+                    *volumes = Condition {
+                        status: "Unknown".to_owned(),
+                        ..Condition::new(VOLUMES_HEALTHY, false, cause, None, Timestamp::now())
+                    };
+                }
                 status.conditions.insert(
                     0,
                     Condition::new(

@@ -10,6 +10,7 @@ mod rollout;
 mod root_pods;
 mod status;
 mod tags;
+mod volumes;
 
 use std::{
     collections::BTreeMap,
@@ -44,6 +45,8 @@ const STATUS_PERIOD: Duration = Duration::from_secs(1);
 /// The delay grows by one period for each group of this many nodes. That keeps the number of watch
 /// events that agents receive linear in the number of agents.
 const NODES_PER_PERIOD: u32 = 100;
+/// Pods come and go all the time, so a change in only the number of volumes waits this many times as long.
+const VOLUME_COUNT_FACTOR: u32 = 10;
 
 pub struct Fleet<'a> {
     context: &'a Context,
@@ -204,9 +207,20 @@ impl<'a> Fleet<'a> {
             )
         };
         let driver_state = self.driver_states.entry(driver.name_any()).or_default();
+        let is_only_the_count = earlier
+            == FlexDriverStatus {
+                volumes: earlier.volumes,
+                ..status.clone()
+            };
+        let periods = (1 + status.desired_nodes / NODES_PER_PERIOD)
+            * if is_only_the_count {
+                VOLUME_COUNT_FACTOR
+            } else {
+                1
+            };
         let due = driver_state
             .status_written
-            .map(|written| written + STATUS_PERIOD * (1 + status.desired_nodes / NODES_PER_PERIOD));
+            .map(|written| written + STATUS_PERIOD * periods);
         if let Some(due) =
             due.filter(|due| *due > Instant::now() && key_fields(&status) == key_fields(&earlier))
         {
@@ -286,6 +300,13 @@ impl Reconciler for Fleet<'_> {
                 status
                     .warnings
                     .extend(refused_pods.remove(&driver.name_any()));
+                let owner = owner_of(
+                    snapshot.drivers.values().map(|own| &**own),
+                    &driver.spec.driver,
+                );
+                if owner.is_some_and(|owner| owner.metadata.name == driver.metadata.name) {
+                    volumes::add_volumes(&mut status, driver, &targets);
+                }
                 statuses.push((driver, status));
             }
         }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::{DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, Problem};
+use flexor_api::{DriverReport, Feature, FlexDriver, FlexDriverStatus, FlexNode, Grant, Problem};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
@@ -55,6 +55,7 @@ impl<'a> TargetNode<'a> {
             driver
                 .spec
                 .needed_features()
+                .chain(driver.spec.test_volume().map(|_| Feature::TestVolume))
                 .all(|feature| node.supports(feature))
         })
     }

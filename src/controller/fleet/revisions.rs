@@ -156,6 +156,7 @@ impl Revisions {
                     .revision
                     .iter()
                     .chain(&status.stable_revision)
+                    .chain(status.history.iter().map(|own| &own.revision))
                     .map(|id| (&**name, &**id)),
             );
         }

@@ -2,13 +2,14 @@
 
 use flexor_api::{
     Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure,
-    PULLING_ROOT, Problem,
+    PULLING_ROOT, Problem, StableRevision,
 };
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
 use super::tags::RESOLVING;
 
 const LISTED_FAILURES: usize = 10;
+const KEPT_REVISIONS: usize = 10;
 const NAMED_NODES: usize = 5;
 
 /// The rollout progress of one selected node.
@@ -86,7 +87,10 @@ impl Summary<'_> {
             observed_generation: self.driver.metadata.generation,
             revision: self.newest.map(str::to_owned),
             stable_revision: self.stable.map(str::to_owned),
+            history: self.history(now),
             capabilities,
+            volumes: 0,
+            unhealthy_volumes: 0,
             nodes: format!("{ready_nodes}/{desired_nodes}"),
             desired_nodes,
             updated_nodes: count(&runs_newest),
@@ -100,6 +104,31 @@ impl Summary<'_> {
                 .map(|(_, failure)| failure)
                 .collect(),
         }
+    }
+
+    fn history(&self, now: Timestamp) -> Vec<StableRevision> {
+        let mut history = Vec::from_iter(
+            self.driver
+                .status
+                .iter()
+                .flat_map(|own| own.history.clone()),
+        );
+        if let Some(stable) = self.stable
+            && history.first().is_none_or(|last| last.revision != stable)
+        {
+            history.retain(|own| own.revision != stable);
+            // The API server stores whole seconds.
+            let since = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
+            history.insert(
+                0,
+                StableRevision {
+                    revision: stable.to_owned(),
+                    since,
+                },
+            );
+            history.truncate(KEPT_REVISIONS);
+        }
+        history
     }
 
     /// Returns each failure, together with whether its node has only just joined.
@@ -193,7 +222,7 @@ impl Summary<'_> {
             ))
         } else if let Some(names) = names(|node| node.has_old_agent) {
             let message = format!(
-                "The agents on {names} are too old for commands or a root, and keep the revision that they have: upgrade them"
+                "The agents on {names} are too old for commands, a root or a testVolume, and keep the revision that they have: upgrade them"
             );
             State::Working(Problem::new("AgentTooOld", message))
         } else if let Some(names) =

@@ -138,8 +138,17 @@ fn stored_digests(driver: &FlexDriver, snapshot: &Snapshot) -> Digests {
     let is_own = |labels: &BTreeMap<String, String>| {
         labels.get(REVISION_OWNER_LABEL) == driver.metadata.name.as_ref()
     };
+    // A revision that is kept only for an undo must not hold a tag at its old digest.
+    let is_retired = |object: &str| {
+        driver.status.as_ref().is_some_and(|status| {
+            let mut retired = (status.history.iter().skip(1))
+                .filter(|own| Some(&own.revision) != status.revision.as_ref());
+            retired.any(|own| object.ends_with(&own.revision))
+        })
+    };
     let own = snapshot.revisions.values().filter(|revision| {
         is_own(revision.labels())
+            && !is_retired(&revision.name_any())
             && revision
                 .owner_references()
                 .iter()

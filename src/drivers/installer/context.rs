@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use flexor_api::{DriverName, DriverReport};
+use async_trait::async_trait;
+use flexor_api::{DriverName, DriverReport, Problem};
 use kube::Client;
 use tokio::sync::watch;
 
@@ -10,7 +11,11 @@ use crate::{
     cluster::pod_store::PodStore,
     drivers::{catalogue::Availability, plugin_folder::PluginFolder, store::Store},
     host::runner::Runner,
-    state::{layout::Layout, shim::NodeSettings, volume::DriverUse},
+    state::{
+        layout::Layout,
+        shim::NodeSettings,
+        volume::{DriverUse, Pinned},
+    },
 };
 
 /// Tells the installer which revisions are in use, so that it never removes a revision that a
@@ -19,6 +24,21 @@ pub trait DriverUsers: Send + Sync {
     /// Returns each use of the driver, with the pod's UID for a pod's volume, or with `None` for a
     /// device.
     fn uses_of(&self, driver: &DriverName) -> Vec<(DriverUse, Option<String>)>;
+}
+
+/// A FlexDriver's `rollout.testVolume`, and the revision to test with it.
+#[derive(Clone)]
+pub struct VolumeTest {
+    pub driver: DriverName,
+    pub pinned: Pinned,
+    pub options: BTreeMap<String, String>,
+    pub namespace: String,
+}
+
+#[async_trait]
+pub trait VolumeTester: Send + Sync {
+    /// Mounts and unmounts the volume. The work goes on to its end even if the future is dropped.
+    async fn test(&self, test: VolumeTest) -> Result<(), Problem>;
 }
 
 pub struct Context {
@@ -32,6 +52,7 @@ pub struct Context {
     pub runner: Arc<Runner>,
     pub layout: Layout,
     pub users: Arc<dyn DriverUsers>,
+    pub tester: Arc<dyn VolumeTester>,
     pub pods: PodStore,
     pub node_settings: NodeSettings,
     pub reports: watch::Sender<ProgressByDriver>,

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use flexor_api::{DeletionPolicy, DriverName, FlexDriver, Problem, owner_of};
+use flexor_api::{DeletionPolicy, DriverName, FlexDriver, Problem, TestVolume, owner_of};
 use kube::ResourceExt;
 
 use super::{context::ProgressByDriver, repair::Policy};
@@ -42,6 +42,8 @@ pub struct RunSpec {
     pub timeout: Duration,
     pub probe_period: Duration,
     pub retain: bool,
+    pub test_volume: Option<TestVolume>,
+    pub is_stable: bool,
     pub policy: Box<Policy>,
 }
 
@@ -82,6 +84,9 @@ pub fn desired_state(assignment: &Assignment, driver: &DriverName) -> Desired {
                 timeout: spec.timeout(),
                 probe_period: Duration::from_secs(spec.probe_period_seconds.into()),
                 retain: retains(declared),
+                test_volume: spec.test_volume().cloned(),
+                is_stable: (declared.status.as_ref())
+                    .is_some_and(|own| own.stable_revision.as_ref() == Some(&grant.revision)),
                 policy: Box::new(Policy {
                     existing_file: spec.existing_file,
                     rules,

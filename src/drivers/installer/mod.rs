@@ -18,7 +18,7 @@ use std::{
 use flexor_api::DriverName;
 use tokio::sync::watch;
 
-pub use self::context::{Context, DriverUsers, ProgressByDriver};
+pub use self::context::{Context, DriverUsers, ProgressByDriver, VolumeTest, VolumeTester};
 use self::{
     desired::{Desired, desired_state},
     worker::Worker,

@@ -1,4 +1,4 @@
-//! Downloads a revision into the store and probes it there, where the kubelet cannot see it.
+//! Downloads a revision into the store, and probes and tests it there, where the kubelet cannot see it.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -10,7 +10,8 @@ use kube::Api;
 use tokio::task::block_in_place;
 
 use super::{
-    context::Context,
+    context::{Context, VolumeTest},
+    desired::RunSpec,
     root::{self, RootError},
 };
 use crate::{
@@ -22,6 +23,7 @@ use crate::{
         open,
         probe::{self, ProbeError},
     },
+    state::volume::Pinned,
 };
 
 /// How much of the executable the probe inspects: enough for a whole script, or for the headers of
@@ -72,15 +74,41 @@ enum StageError {
 pub async fn stage(
     cx: Arc<Context>,
     driver: DriverName,
-    resource: String,
-    id: String,
-    timeout: Duration,
+    spec: RunSpec,
+    is_proven: bool,
 ) -> Result<Capabilities, Failure> {
-    let cx = &*cx;
+    let capabilities = store_and_probe(&cx, driver.clone(), &spec).await?;
+    if let Some(volume) = spec.test_volume.filter(|_| !is_proven) {
+        let pinned = Pinned {
+            revision: spec.revision,
+            capabilities,
+            timeout_seconds: spec.policy.rules.timeout_seconds,
+            verify_mount: spec.policy.rules.verify_mount,
+            heal: None,
+        };
+        let (options, namespace) = (volume.options, cx.namespace.clone());
+        cx.tester
+            .test(VolumeTest {
+                driver,
+                pinned,
+                options,
+                namespace,
+            })
+            .await?;
+    }
+    Ok(capabilities)
+}
+
+async fn store_and_probe(
+    cx: &Context,
+    driver: DriverName,
+    spec: &RunSpec,
+) -> Result<Capabilities, Failure> {
+    let (resource, id, timeout) = (&spec.resource, &spec.revision, spec.timeout);
     let staged = async {
-        let revision = match cx.store.load(&id) {
+        let revision = match cx.store.load(id) {
             Some(stored) => stored,
-            None => download(cx, &resource, &id).await?,
+            None => download(cx, resource, id).await?,
         };
         block_in_place(|| {
             cx.store
@@ -89,7 +117,7 @@ pub async fn stage(
         for (name, origin) in revision.parts() {
             if block_in_place(|| cx.store.content(&revision, name)).is_none() {
                 let content = fetch(cx, origin, &driver).await?;
-                block_in_place(|| cx.store.put_fetched(&id, &driver, name, &content))?;
+                block_in_place(|| cx.store.put_fetched(id, &driver, name, &content))?;
             }
         }
         cx.store.gather_written(&driver)?;
@@ -97,10 +125,10 @@ pub async fn stage(
             cx.store.written_by(&driver),
             cx.plugin_folder.folder(&driver),
         ] {
-            cx.store.link_siblings(&id, &driver, &siblings)?;
+            cx.store.link_siblings(id, &driver, &siblings)?;
         }
         if let Some(root) = &revision.root {
-            root::ensure(cx, &id, root).await?;
+            root::ensure(cx, id, root).await?;
         }
         probe(cx, &revision, timeout).await
     };

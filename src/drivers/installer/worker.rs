@@ -77,6 +77,8 @@ struct ProbeState {
     persistent_failures: u32,
     result: Option<Result<(), Problem>>,
     needs_root_pod: bool,
+    /// The revision was stable already when this node got it.
+    was_stable: bool,
 }
 
 impl Worker {
@@ -245,6 +247,7 @@ impl Worker {
             persistent_failures: 0,
             result: None,
             needs_root_pod: false,
+            was_stable: spec.is_stable,
         });
         // An edit, such as a longer timeout, may fix a failure, so a failed probe is retried at
         // once.
@@ -261,12 +264,14 @@ impl Worker {
             .take_if(|moment| *moment <= Instant::now())
             .is_some()
         {
+            // A test must not hold up a rollback or a new node, since its storage may be away.
+            let is_proven = probe.was_stable
+                || (self.installation.as_ref()).is_some_and(|own| own.has_served(&spec.revision));
             let stage = stage(
                 self.cx.clone(),
                 self.driver.clone(),
-                spec.resource.clone(),
-                spec.revision.clone(),
-                spec.timeout,
+                spec.clone(),
+                is_proven,
             );
             probe.running = Some(stage.in_current_span().boxed());
         }

@@ -10,7 +10,7 @@ use crate::{
         volume::{DriverUse, FlexVolume, Publication, VolumeSpec},
     },
     support::redact::Redactor,
-    volumes::{context::Context, error::VolumeError, row::Row},
+    volumes::{call_log, context::Context, error::VolumeError, row::Row},
 };
 
 const CALL_WAIT_TIMEOUT: Duration = Duration::from_secs(100);
@@ -85,9 +85,16 @@ pub async fn open_driver(
         }
     });
     let namespace = spec.namespace.as_deref().unwrap_or_default();
+    let observer = call_log::observer(cx.table.clone(), volume_id, target, redactor.clone());
     Ok(cx
         .catalogue
-        .open(driver, cx.layout.call_lock(volume_id), redactor, namespace)
+        .open(
+            driver,
+            cx.layout.call_lock(volume_id),
+            redactor,
+            namespace,
+            Some(observer),
+        )
         .await?)
 }
 

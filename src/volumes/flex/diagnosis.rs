@@ -7,9 +7,10 @@ use std::{
 
 use flexor_api::Problem;
 
+use super::folders::driver_folders;
 use crate::{
     host::{
-        daemon_log::{DaemonEnd, DaemonLog},
+        daemon_log::{DaemonEnd, DaemonLog, KEPT_BYTES},
         health::Fault,
     },
     state::mount_files::MountFiles,
@@ -63,6 +64,18 @@ impl Diagnosis {
         }
         sentences.join(". ")
     }
+}
+
+/// Returns all that is kept of the output of a volume's daemon. A native volume's target is its driver's folder.
+pub fn daemon_output(cx: &Context, target: &Path) -> Option<String> {
+    let folders =
+        (cx.table.get(target)).map_or(vec![target.to_owned()], |found| driver_folders(cx, &found));
+    let redactor = cx.table.with_row(target, |row| row.redactor.clone());
+    Some(
+        redactor
+            .unwrap_or_default()
+            .last_lines(&read_log(cx, &folders)?.output, KEPT_BYTES),
+    )
 }
 
 /// Describes a fault that Flexor does not heal.

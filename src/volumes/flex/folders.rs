@@ -24,6 +24,17 @@ pub fn device_folder(cx: &Context, publication: &Publication, volume: &FlexVolum
     )
 }
 
+/// The folders on which the volume's driver may have started a daemon.
+pub fn driver_folders(cx: &Context, publication: &Publication) -> Vec<PathBuf> {
+    match &publication.kind {
+        Kind::Flex(volume) => vec![
+            pod_folder(cx, publication, volume),
+            device_folder(cx, publication, volume),
+        ],
+        Kind::Live(_) => vec![],
+    }
+}
+
 pub fn users_of(cx: &Context, folder: &Path) -> Vec<Publication> {
     cx.table
         .find(|user: &Publication| matches!(&user.kind, Kind::Flex(volume) if device_folder(cx, user, volume) == folder))

@@ -10,11 +10,7 @@ use std::{
 
 use tokio::{sync::Notify, task::JoinHandle};
 
-use super::{
-    diagnosis::describe_fault,
-    folders::{device_folder, pod_folder},
-    heal,
-};
+use super::{diagnosis::describe_fault, folders::driver_folders, heal};
 use crate::{
     host::{
         health::{self, Fault},
@@ -126,13 +122,7 @@ async fn report(cx: &Context, target: &Path, fault: Fault) {
     let Some(publication) = cx.table.get::<Publication>(target) else {
         return;
     };
-    let folders = match &publication.kind {
-        Kind::Flex(volume) => vec![
-            pod_folder(cx, &publication, volume),
-            device_folder(cx, &publication, volume),
-        ],
-        Kind::Live(_) => vec![],
-    };
+    let folders = driver_folders(cx, &publication);
     let problem = describe_fault(cx, target, &publication.name, fault, &folders).await;
     let pod = cx
         .pods
@@ -143,11 +133,8 @@ async fn report(cx: &Context, target: &Path, fault: Fault) {
 
 /// Starts a pass at once, unless the folder's volume is being made or removed.
 pub fn check_if_in_use(cx: &Context, folder: &Path) {
-    let uses_folder = |found: &Publication| match &found.kind {
-        Kind::Flex(volume) if found.phase == Phase::Ready => {
-            pod_folder(cx, found, volume) == folder || device_folder(cx, found, volume) == folder
-        }
-        _ => false,
+    let uses_folder = |found: &Publication| {
+        found.phase == Phase::Ready && driver_folders(cx, found).iter().any(|own| own == folder)
     };
     if !cx.table.keys(uses_folder).is_empty() {
         cx.daemon_ended.notify_one();

@@ -18,7 +18,7 @@ use crate::{
 
 /// How many attempts the pod waits for. This is enough for a briefly busy device to become free
 /// before the replacement pod needs it.
-const ATTEMPTS_WHILE_POD_WAITS: u32 = 5;
+pub const ATTEMPTS_WHILE_POD_WAITS: u32 = 5;
 const BACKOFF_STEP: Duration = Duration::from_secs(30);
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 

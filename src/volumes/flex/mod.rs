@@ -20,12 +20,13 @@ mod refresh;
 mod resize;
 mod siblings;
 mod target;
+mod test_volume;
 mod unpublish;
 
 pub use self::{
     backend::FlexBackend,
     device_release::{release_device, release_persistent_device},
-    diagnosis::describe_fault,
+    diagnosis::{daemon_output, describe_fault},
     folders::users_of,
     health::{check_if_in_use, watch_health},
     inline_device::{is_retry_due, release_inline_device},
@@ -35,5 +36,6 @@ pub use self::{
     rebuild::{rebuild_devices, targets_with_folders},
     refresh::resume_refreshing,
     resize::{expand, find_published, measure, mounted_publications},
+    test_volume::test_volume,
     unpublish::release_devices_of,
 };

@@ -64,7 +64,7 @@ pub async fn run_task(
     let namespace = volume.namespace.as_deref().unwrap_or_default();
     let driver = cx
         .catalogue
-        .open(&used, lock.clone(), redactor, namespace)
+        .open(&used, lock.clone(), redactor, namespace, None)
         .await?;
     // A command from before the agent's restart may still run. The agent waits for it here, because a
     // supervisor that waited could outlive this agent too, and run its command after a later one.

@@ -96,7 +96,7 @@ pub async fn publish(
             Err(VolumeError::Incompatible)
         };
     }
-    if request.is_inline {
+    if request.is_inline && request.tested_revision.is_none() {
         let keys = spec
             .options
             .keys()
@@ -115,9 +115,10 @@ pub async fn publish(
         return Err(RequestError::TooLarge.into());
     }
     request.check_attachment()?;
-    let pinned = match in_use {
-        Some(_) => cx.catalogue.pin(&driver).await?,
-        None => cx.catalogue.pin_for_new(&driver).await?,
+    let pinned = match (&request.tested_revision, &in_use) {
+        (Some(tested), _) => tested.clone(),
+        (None, Some(_)) => cx.catalogue.pin(&driver).await?,
+        (None, None) => cx.catalogue.pin_for_new(&driver).await?,
     };
     let command_inputs = || request.command_inputs(target, refresh_seconds);
     let inputs = cx

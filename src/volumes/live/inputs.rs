@@ -1,6 +1,9 @@
 //! Tracks the current state of a volume's sources, and keeps the last good files of each source.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{Arc, Weak, atomic::Ordering},
+    time::{Duration, Instant},
+};
 
 use futures::FutureExt;
 
@@ -14,7 +17,7 @@ use crate::{
     cluster::pod::Pod,
     support::sha256_hex,
     volumes::budget::{Budget, Charge, Need, PER_ENTRY},
-    volumes::feed::{Cause, Content, Entries, Feed, FeedState},
+    volumes::feed::{Cause, Content, Entries, Feed, FeedState, Followed},
 };
 
 /// A failure is reported only after this delay. Shorter failures are routine: the API server
@@ -40,6 +43,9 @@ struct Slot {
     /// The content that was last used to build `files`.
     applied: Content,
     files: Option<Payload>,
+    /// The resourceVersion that `files` were made from, or 0.
+    version: u64,
+    followed: Option<Arc<Followed>>,
     charge: Charge,
 }
 
@@ -82,7 +88,16 @@ impl Inputs {
             let feed = source.feed(&projector.feeds, files.as_ref())?;
             let mut charge = budget.empty_charge();
             charge.set(files.as_ref().map_or(0, |files| cost(&*source, files)));
+            let followed = source.object().zip(feed.as_ref()).map(|(object, feed)| {
+                Arc::new(Followed {
+                    object,
+                    known: feed.known.clone(),
+                    written: 0.into(),
+                })
+            });
             Ok(Slot {
+                version: 0,
+                followed,
                 items: source.item_costs().len(),
                 source,
                 feed,
@@ -102,6 +117,20 @@ impl Inputs {
             lacks_memory: false,
             _charge: charge,
         })
+    }
+
+    pub fn followed(&self) -> Vec<Weak<Followed>> {
+        let all = self.slots.iter().flat_map(|slot| &slot.followed);
+        all.map(Arc::downgrade).collect()
+    }
+
+    /// Notes that the volume has the files of the last [`Self::gather`].
+    pub fn mark_written(&self) {
+        for slot in &self.slots {
+            if let Some(followed) = &slot.followed {
+                followed.written.store(slot.version, Ordering::Relaxed);
+            }
+        }
     }
 
     pub fn is_confidential(&self, source: usize) -> bool {
@@ -159,7 +188,9 @@ impl Inputs {
             received_at: None,
         };
         for (index, (slot, known)) in self.slots.iter_mut().zip(latest).enumerate() {
-            if !(is_delaying && slot.source.staggers_updates()) && slot.applied != known.content {
+            let is_held = is_delaying && slot.source.staggers_updates();
+            let is_behind = slot.applied != known.content;
+            if is_behind && !is_held {
                 gathered.received_at = gathered
                     .received_at
                     .into_iter()
@@ -170,6 +201,9 @@ impl Inputs {
             match (slot.update_files(index, pod, self.size_cap), known.failure) {
                 (Err(error), _) => gathered.errors.push((index, error)),
                 (Ok(()), failure) => {
+                    if !(is_behind && is_held) {
+                        slot.version = known.last_seen;
+                    }
                     match failure.map(|(cause, since)| (cause, since + FAILURE_REPORT_DELAY)) {
                         Some((_, due)) if due > Instant::now() => {
                             gathered.due = gathered.due.into_iter().chain([due]).min()

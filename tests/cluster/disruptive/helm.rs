@@ -188,3 +188,47 @@ fn fill_live_memory(case: &Case, meanwhile: impl FnOnce()) {
     assert_eq!(NODE1.agent_pid(), process);
     host.delete();
 }
+
+#[test]
+fn one_install_on_an_empty_cluster_gives_a_class_that_works_and_an_upgrade_keeps_its_driver() {
+    let case = Case::exclusive("helm-drivers");
+    let release = Release;
+    release.run("install", "--take-ownership --server-side=false");
+    release.uninstall();
+    kubectl("delete configmap -n flexor-system flexor-driver-scripts --ignore-not-found");
+    kubectl(&format!("delete -k {}/crds", repository().display()));
+    let class = &case.name;
+    let values =
+        format!("--set drivers.local.enabled=true,storageClasses.{class}.driver=flexor/local");
+    release.run("install", &values);
+    case.request("data", class, "1Mi", json!({}));
+    let pod = case
+        .schedule("user", NODE1, &[claimed("data", "data")], json!({}))
+        .running();
+
+    let driver = || api::get("FlexDriver", "", "flexor-local");
+    let before = driver();
+    release.run(
+        "upgrade",
+        &format!("{values},drivers.local.spec.timeoutSeconds=77"),
+    );
+    assert_eq!(
+        (
+            &driver()["metadata"]["uid"],
+            &driver()["spec"]["timeoutSeconds"]
+        ),
+        (&before["metadata"]["uid"], &json!(77))
+    );
+    helm("rollback flexor 1 -n flexor-system").unwrap();
+    assert_eq!(
+        [
+            &driver()["metadata"]["uid"],
+            &driver()["metadata"]["deletionTimestamp"]
+        ],
+        [&before["metadata"]["uid"], &Value::Null]
+    );
+    pod.delete();
+    case.delete_claim("data");
+    case.delete("FlexDriver", "flexor-local");
+    api::delete("ConfigMap", "flexor-system", "flexor-driver-scripts");
+}

@@ -1,4 +1,4 @@
-//! Has a real Prometheus find and scrape the agents and the controllers, with the example alerts.
+//! Has a real Prometheus find and scrape the agents and the controllers, with the example alerts and the dashboard.
 
 use std::{
     fs,
@@ -73,6 +73,39 @@ impl Drop for Prometheus {
     }
 }
 
+/// Heals, provisions and edits a volume, so that each panel has something to show.
+fn assert_each_panel_has_data(case: &Case, prometheus: &Prometheus) {
+    let class = case.class("folders", &case.folder_driver("folders").name, json!({}));
+    case.request("data", &class, "1Mi", json!({}));
+    let flex = [
+        case.bindfs_driver().inline("fuse", json!({})),
+        claimed("data", "data"),
+    ];
+    let volumes = [&crate::live::app_and_db(case, json!({}))[..], &flex].concat();
+    let pod = case.schedule("busy", NODE1, &volumes, json!({})).running();
+    NODE1.run(&case.kill_script("busy", "fuse"));
+    let dashboard = fs::read_to_string(repository().join("docs/examples/dashboard.json")).unwrap();
+    let panels = items(&serde_json::from_str::<Value>(&dashboard).unwrap()["panels"]);
+    let queries = Vec::from_iter(
+        panels
+            .iter()
+            .flat_map(|panel| items(&panel["targets"]))
+            .map(|target| text(&target["expr"])),
+    );
+    assert!(queries.len() > 10);
+    for query in queries
+        .iter()
+        .map(|query| query.replace("$__rate_interval", "5m"))
+    {
+        until(
+            || (&query, prometheus.query(&query)),
+            |(_, value)| !value.is_empty(),
+        );
+    }
+    pod.delete();
+    case.delete_claim("data");
+}
+
 #[test]
 fn both_programs_are_scraped_and_a_dead_agent_fires_an_alert() {
     let case = Case::exclusive("prometheus");
@@ -107,6 +140,8 @@ fn both_programs_are_scraped_and_a_dead_agent_fires_an_alert() {
             |(_, value)| !value.is_empty(),
         );
     }
+
+    assert_each_panel_has_data(&case, &prometheus);
 
     NODE1.break_agent();
     becomes(|| prometheus.query(firing), "1");

@@ -22,6 +22,11 @@ pub trait Source: Send + Sync {
     /// Returns the source's name for error messages, such as `the Secret "db"`.
     fn describe(&self) -> String;
 
+    /// Returns `secret/NAME` or `configmap/NAME`, for a source whose version can be waited for.
+    fn object(&self) -> Option<String> {
+        None
+    }
+
     /// Starts to watch or to renew the content. Returns `None` if the content comes from the pod
     /// alone. If the volume is already mounted, `adopted` has this source's files.
     fn feed(

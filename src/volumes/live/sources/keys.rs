@@ -100,6 +100,10 @@ impl<K: Keyed> Source for Keys<K> {
         format!("the {} {:?}", K::kind(&()), self.name)
     }
 
+    fn object(&self) -> Option<String> {
+        Some(format!("{}/{}", K::kind(&()).to_lowercase(), self.name))
+    }
+
     fn feed(
         &self,
         feeds: &Feeds,

@@ -23,6 +23,8 @@ const MEMORY_REPORT_DELAY: Duration = Duration::from_secs(10);
 
 impl LiveVolume {
     pub async fn run_updates(mut self) {
+        let table = &self.projector.cx.table;
+        table.with_row(&self.target, |row| row.followed = self.inputs.followed());
         loop {
             let due = self.work(Self::refresh).await;
             self.wait(due).await;
@@ -52,8 +54,13 @@ impl LiveVolume {
         let received_at = received_at
             .filter(|_| self.attributes.spread.is_zero())
             .unwrap_or(began);
+        let is_whole = payload.is_some()
+            && (problems.values()).all(|problem| matches!(problem, ProjectionError::Source(_)));
         let retry =
             payload.and_then(|payload| self.apply_payload(payload, received_at, &mut problems));
+        if is_whole && self.behind_since.is_none() {
+            self.inputs.mark_written();
+        }
         self.is_signal_deferred &= !self.inputs.are_all_received();
         if self.writer.is_complete() && !self.is_signal_deferred {
             self.signal();

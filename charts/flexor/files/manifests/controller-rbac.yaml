@@ -1,0 +1,59 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: flexor-controller
+  namespace: flexor-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: flexor-controller
+rules:
+# patch is for its finalizer.
+- {apiGroups: [flexor.dev], resources: [flexdrivers], verbs: [list, watch, patch]}
+- {apiGroups: [flexor.dev], resources: [flexdrivers/status], verbs: [patch]}
+- {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [list, watch, create, patch, delete]}
+# To say that an agent is unreachable.
+- {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
+# To delete what an interrupted kubectl flexor leaves.
+- {apiGroups: [flexor.dev], resources: [flexqueries, flexanswers], verbs: [list, delete]}
+# patch is for the ready labels and the startup taint.
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+# As the CSI attacher and resizer.
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch, patch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: flexor-controller
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flexor-controller}
+subjects:
+- {kind: ServiceAccount, name: flexor-controller, namespace: flexor-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: flexor-controller
+  namespace: flexor-system
+rules:
+# The agents' readiness, and drivers' sources.
+- {apiGroups: [""], resources: [pods, configmaps], verbs: [list, watch]}
+# The pods that pull drivers' roots.
+- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+- {apiGroups: [apps], resources: [controllerrevisions], verbs: [list, watch, create, delete]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flexor-controller], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: flexor-controller
+  namespace: flexor-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: flexor-controller}
+subjects:
+- {kind: ServiceAccount, name: flexor-controller, namespace: flexor-system}

@@ -1,0 +1,146 @@
+#!/bin/sh
+# flexor/loop: an image file as a disk. The file is the device: Flexor formats it, and mounts it on a loop device.
+# Options: size, image (by default the volume's name). A provisioned volume needs neither.
+set -eu
+# shellcheck source-path=SCRIPTDIR source=common.sh
+. flexor-common.sh
+# For volumes to move between nodes, mount one shared filesystem here on all of them.
+on_host=/var/lib/flexor-loop
+store=$FLEXOR_HOST$on_host
+largest=1Ti
+# Each attachment is a link, attached/NODE/VOLUME/NAMESPACE~IMAGE.
+attached=$store/attached/$FLEXOR_NODE
+# Provisioned images have this in place of a namespace. No namespace can have the name, so no inline volume reaches them.
+claims=_claims
+
+# Reads a Kubernetes quantity, such as 10Gi, 0.5G or 1e8. It may end in B. Prints nothing for other text.
+bytes() {
+  printf '%s\n' "$1" | LC_ALL=C awk '/^ *[0-9]*[.]?[0-9]+([eE][0-9]+)? *[kKMGT]?i?B? *$/ {
+    power = match($0, /[kKMGT]/) ? index("KMGT", toupper(substr($0, RSTART, 1))) : 0
+    size = $0 * (index($0, "i") ? 1024 : 1000) ^ power
+    printf "%.0f\n", (size > int(size) ? int(size) + 1 : size)
+  }'
+}
+
+is_provisioned() { [ "$(option provisioned)" = true ]; }
+
+locate() { # FOLDER NAME
+  device=$on_host/images/$1/$2.img link=$1~$2
+  image=$FLEXOR_HOST$device
+}
+
+read_options() {
+  allow_options size image provisioned
+  if is_provisioned; then
+    [ -z "$(option image)" ] || fail "each claim gets an image of its own: remove the parameter image from the StorageClass"
+    folder=$claims name=$FLEXOR_VOLUME asked=$FLEXOR_SIZE
+  else
+    # No option can set this variable, so no pod can reach another namespace's images.
+    [ -n "$FLEXOR_NAMESPACE" ] || fail "the volume has no namespace: use it inline, or with a claim"
+    folder=$FLEXOR_NAMESPACE name=$(option image) asked=$(option size)
+    [ -n "$name" ] || name=$FLEXOR_VOLUME_NAME
+  fi
+  case $name in [!a-z0-9]* | *[!a-z0-9.-]*) fail "image is '$name': write lower-case letters, digits, '-' and '.'" ;; esac
+  case $(printf %s "$FLEXOR_FS_TYPE" | tr -d ' ' | tr '[:upper:]' '[:lower:]') in
+    '' | ext4) smallest=1Mi ;;
+    btrfs) smallest=128Mi ;;
+    xfs) smallest=300Mi ;;
+    *) fail "fsType must be ext4, xfs or btrfs" ;;
+  esac
+  size=$(bytes "$asked")
+  case $size in '' | *[!0-9]* | ????????????????*) size=0 ;; esac
+  if [ "$size" -lt "$(bytes $smallest)" ] || [ "$size" -gt "$(bytes $largest)" ]; then
+    fail "size is '$asked': write a size from $smallest to $largest for this fsType, such as 10Gi"
+  fi
+  locate "$folder" "$name"
+}
+
+# It only ever grows, to a whole number of sectors.
+grow() { truncate --size ">$((($2 + 4095) / 4096 * 4096))" "$1"; } # FILE BYTES
+
+lock() {
+  install -d -m 700 "$store" "$store/attached"
+  exec 9>"$store/lock"
+  flock 9
+}
+
+# Flexor names the node that had a PersistentVolume last. Neither a new image nor an old copy may stand in for its data.
+# Each node that has had an image leaves a file under seen/, which tells a shared store from a node's own.
+check_last_node() {
+  last=$FLEXOR_LAST_NODE seen=seen/$FLEXOR_NODE/$link
+  [ -n "$last" ] || return 0
+  [ -s "$image" ] || fail "$FLEXOR_NODE does not have $device: its data is on $last. Give the PersistentVolume a nodeAffinity \
+for that node, or copy the image here. To start again with an empty disk, remove its annotation flexor.dev/last-node"
+  [ ! -e "$store/$seen" ] || [ -e "$store/seen/$last/$link" ] || [ -L "$attached/$FLEXOR_VOLUME/$link" ] ||
+    fail "$device on $FLEXOR_NODE is an old copy: its data is on $last. Copy the image here, and then remove $on_host/$seen"
+}
+
+is_in_use() { [ -n "$(losetup --associated "$store/images/$(basename "$1" | tr '~' /).img")" ]; }
+
+source_stamp() {
+  for loop in $(losetup --noheadings --output NAME --associated "$source"); do blockdev --flushbufs "$loop"; done
+  stat --format %y "$source"
+}
+
+copy_source() { cp --reflink=auto --sparse=always "$source" "$image.new"; }
+
+case $1 in
+  provision | clone)
+    export OPT_provisioned=true
+    read_options
+    # The image gets its name last, so one that exists is whole.
+    if [ ! -e "$image" ]; then
+      install -d -m 700 "$store" "$store/images/$claims"
+      if [ "$1" = clone ]; then
+        source=$store/images/$claims/$FLEXOR_SOURCE_VOLUME.img
+        [ -f "$source" ] || fail "$FLEXOR_NODE has no provisioned image for $FLEXOR_SOURCE_VOLUME: a static volume cannot be cloned"
+        copy_while_unchanged source_stamp copy_source
+      fi
+      grow "$image.new" "$size"
+      sync "$image.new"
+      mv "$image.new" "$image"
+    fi
+    sync "$store/images/$claims"
+    echo provisioned=true >"$FLEXOR_OUTPUT"
+    ;;
+  # It reads no option, so it can reach only the image that provision made for this volume.
+  delete)
+    locate $claims "$FLEXOR_VOLUME"
+    [ ! -e "$image" ] || ! is_in_use "$link" || fail "$device is still on a loop device: end that use"
+    rm -f "$image" "$image.new" "$store"/seen/*/"$link"
+    ;;
+  attach)
+    read_options
+    lock
+    holder=$(find "$store/attached" -mindepth 3 -name "$link" ! -path "$attached/*" -printf '%P\n' | cut -d / -f 1)
+    [ -z "$holder" ] || fail "the image $name is attached to $holder: it can be on one node at a time"
+    check_last_node
+    [ -s "$image" ] || ! is_provisioned || fail "$FLEXOR_NODE does not have $device: put it back, or delete the claim"
+    mkdir -p "$store/images/$folder" "$attached/$FLEXOR_VOLUME"
+    ln -sfn "$device" "$attached/$FLEXOR_VOLUME/$link"
+    # The first release linked an inline volume under its name in the pod. After a reboot, no detach would remove that.
+    [ "$FLEXOR_VOLUME" = "$FLEXOR_VOLUME_NAME" ] || [ ! -L "$attached/$FLEXOR_VOLUME_NAME/$link" ] || is_in_use "$link" ||
+      { rm "$attached/$FLEXOR_VOLUME_NAME/$link"; rmdir --ignore-fail-on-non-empty "$attached/$FLEXOR_VOLUME_NAME"; }
+    [ -s "$image" ] || grow "$image" "$size"
+    install -D /dev/null "$store/seen/$FLEXOR_NODE/$link"
+    echo "device=$device" >"$FLEXOR_OUTPUT"
+    ;;
+  # It reads no option, since it also follows an attach that refused them.
+  detach)
+    lock
+    # A link stays while another volume on the node has the image mounted, and goes at that one's detach.
+    mkdir -p "$attached/$FLEXOR_VOLUME" "$attached/.detached"
+    find "$attached/$FLEXOR_VOLUME" -type l -exec mv -t "$attached/.detached" {} +
+    for link in "$attached/.detached"/*; do
+      # A loop device goes a moment after its last unmount.
+      ! is_in_use "$link" || sleep 2
+      is_in_use "$link" || rm -f "$link"
+    done
+    rmdir --ignore-fail-on-non-empty "$attached/$FLEXOR_VOLUME" "$attached/.detached" "$attached"
+    ;;
+  # This may run on a node that does not have the file. Flexor then runs it again on the node of the pod.
+  expand)
+    read_options
+    [ ! -e "$image" ] || grow "$image" "$FLEXOR_SIZE"
+    ;;
+esac

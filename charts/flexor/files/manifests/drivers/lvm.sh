@@ -1,0 +1,136 @@
+#!/bin/sh
+# flexor/lvm: a logical volume in one of the node's volume groups. Flexor formats and mounts it.
+# Options: volumeGroup, thinPool (without it, volumes are thick).
+set -eu
+# shellcheck source-path=SCRIPTDIR source=common.sh
+. flexor-common.sh
+group=$(option volumeGroup) pool=$(option thinPool)
+volume=$group/$FLEXOR_VOLUME
+# The first tag marks what this driver has made, and the second that it is complete.
+own_tag=flexor.dev ready_tag=flexor.dev/ready
+mebibyte=1048576
+wipe_step=$((4096 * mebibyte))
+export LVM_SUPPRESS_FD_WARNINGS=1
+# In a root, the node's own filters and backups still have to apply.
+[ ! -d "$FLEXOR_HOST/etc/lvm" ] || export LVM_SYSTEM_DIR="$FLEXOR_HOST/etc/lvm"
+
+is_name() { case $1 in '' | [-.]* | *[!A-Za-z0-9+_.-]*) return 1 ;; esac; }
+
+has_group() {
+  groups=$(lvm vgs --noheadings --options vg_name) || fail "LVM cannot list the volume groups"
+  printf '%s\n' "$groups" | tr -d ' ' | grep -qxF "$group"
+}
+
+check_options() {
+  allow_options volumeGroup thinPool provisioned
+  is_name "$group" || fail "volumeGroup is '$group': write the name of a volume group"
+  [ -z "$pool" ] || is_name "$pool" || fail "thinPool is '$pool': write the name of a thin pool in $group, without the group"
+  has_group || fail "$FLEXOR_NODE has no volume group $group: create it, or keep the class from this node with allowedTopologies"
+}
+
+# Sets bytes, layout and tags. bytes is empty if the volume does not exist.
+inspect() {
+  found=$(lvm lvs --noheadings --nosuffix --units b --separator ' ' --options lv_size,segtype,lv_tags \
+    --select "lv_name=\"$FLEXOR_VOLUME\"" "$group")
+  read -r bytes layout tags <<END || :
+$found
+END
+}
+
+has_tag() { case ,$tags, in *,"$1",*) ;; *) return 1 ;; esac; }
+
+activate() { lvm lvchange --quiet --activate y --ignoreactivationskip "$1"; }
+
+# LVM takes only whole sectors, and then rounds up to an extent.
+wanted_size() { echo "$(((FLEXOR_SIZE + mebibyte - 1) / mebibyte))m"; }
+
+grow() { [ "$bytes" -ge "$FLEXOR_SIZE" ] || lvm lvextend --quiet --size "$(wanted_size)" "$volume"; }
+
+zero() { blkdiscard --zeroout --offset "$1" --length "$2" "/dev/$volume"; } # OFFSET LENGTH
+
+create() { lvm lvcreate --quiet --yes --name "$FLEXOR_VOLUME" --addtag $own_tag "$@"; }
+
+# These are the counts of sectors written, of requests in flight, and of sectors discarded.
+source_stamp() {
+  blockdev --flushbufs "/dev/$source"
+  number=$(stat --dereference --format '0x%t 0x%T' "/dev/$source" | xargs printf %d:%d)
+  tr -s ' ' <"/sys/dev/block/$number/stat" | sed 's/^ //' | cut -d ' ' -f 7,9,14
+}
+
+copy_source() { dd if="/dev/$source" of="/dev/$volume" bs=4M iflag=direct oflag=direct conv=fsync,nocreat status=none; }
+
+make_thin() {
+  if [ -n "$bytes" ]; then
+    :
+  elif [ -n "$source" ]; then
+    create --snapshot --setactivationskip n "$source"
+  else
+    create --virtualsize "$(wanted_size)" --thinpool "$group/$pool"
+  fi
+  inspect
+  grow
+}
+
+make_thick() {
+  [ -n "$bytes" ] || create --size "$(wanted_size)" --wipesignatures y "$group"
+  inspect
+  activate "$volume"
+  # Flexor formats a device only if both of its ends are zero.
+  zero 0 $mebibyte
+  zero $((bytes - mebibyte)) $mebibyte
+  if [ -n "$source" ]; then
+    activate "$source"
+    copy_while_unchanged source_stamp copy_source
+  fi
+}
+
+# Another tenant's volume will get these extents. A tag keeps the progress, so that a large volume outlasts a timeout.
+wipe() {
+  activate "$volume"
+  wiped=$(printf '%s\n' "$tags" | tr , '\n' | sed -n 's|^flexor.dev/wiped=||p')
+  [ -n "$wiped" ] || wiped=0
+  while [ "$wiped" -lt "$bytes" ]; do
+    step=$((bytes - wiped < wipe_step ? bytes - wiped : wipe_step))
+    zero "$wiped" $step
+    lvm lvchange --quiet --deltag "flexor.dev/wiped=$wiped" --addtag "flexor.dev/wiped=$((wiped + step))" "$volume"
+    wiped=$((wiped + step))
+  done
+}
+
+case $1 in
+  provision | clone)
+    check_options
+    source=
+    [ "$1" = provision ] || source=$group/$FLEXOR_SOURCE_VOLUME
+    inspect
+    [ -z "$bytes" ] || has_tag $own_tag || fail "$volume exists, and this driver has not made it: rename it"
+    if ! has_tag $ready_tag; then
+      if [ -n "$pool" ]; then make_thin; else make_thick; fi
+      lvm lvchange --quiet --addtag $ready_tag "$volume"
+    fi
+    echo provisioned=true >"$FLEXOR_OUTPUT"
+    ;;
+  attach)
+    check_options
+    activate "$volume"
+    echo "device=/dev/$volume" >"$FLEXOR_OUTPUT"
+    ;;
+  expand)
+    check_options
+    inspect
+    [ -n "$bytes" ] || fail "$FLEXOR_NODE does not have $volume: give the PersistentVolume a nodeAffinity for its node"
+    grow
+    ;;
+  delete)
+    if ! is_name "$group" || ! has_group; then
+      # Without that output, this follows a provision that failed for the same reason.
+      [ -z "$(option provisioned)" ] || fail "$FLEXOR_NODE has no volume group $group now: bring its disks back"
+      exit 0
+    fi
+    inspect
+    has_tag $own_tag || exit 0
+    [ "$(lvm lvs --noheadings --binary --options lv_device_open "$volume" | tr -d ' ')" != 1 ] || fail "$volume is still open: end that use"
+    [ "$layout" = thin ] || wipe
+    lvm lvremove --quiet --yes "$volume"
+    ;;
+esac

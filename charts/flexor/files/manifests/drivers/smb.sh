@@ -1,0 +1,63 @@
+#!/bin/sh
+# flexor/smb: an SMB share, or a folder in it.
+# Options: source (//host/share), subDir. Secret: username, password, domain.
+set -eu
+# shellcheck source-path=SCRIPTDIR source=share.sh
+. flexor-share.sh
+source=$(option source | tr '\134' /)
+username=$(secret username) password=$(secret password) domain=$(secret domain)
+case $username in
+  *\\*) domain=$(printf %s "$username" | cut -d "\\" -f 1) username=$(printf %s "$username" | cut -d "\\" -f 2-) ;;
+esac
+
+check_options() {
+  allow_options source subDir folder
+  check_path source "$source"
+  # mount.cifs joins all but the password to its options as they are.
+  case $source in
+    *,*) fail "source has a comma, which the kernel cannot take: put that part of the path in subDir" ;;
+    //[!/]*/[!/]*) ;;
+    *) fail "source is '$source': write //host/share" ;;
+  esac
+  check_folder
+  case $username$domain in *,* | *[[:cntrl:]]*) fail "the Secret's username or domain has a comma or a line break: remove that" ;; esac
+  case $password in *[[:cntrl:]]*) fail "the Secret's password has a line break or another control character: remove that" ;; esac
+  [ -n "$username" ] || [ -z "$(ls "$FLEXOR_SECRETS")" ] || fail "the Secret has no username: give it the keys username and password"
+  ! has_mount_option '(pass(word)?2?|cred(entials)?)=.*' || fail "mountOptions has a password or credentials: put the login in the volume's Secret"
+}
+
+# The login goes through a pipe, so it is in no argument and no file.
+mount_cifs() { # FOLDER MORE_OPTIONS PASSWORD_KEY
+  # A session of its own keeps another volume's old login from standing in for this one's.
+  options=nosharesock,dir_mode=0777,file_mode=0777$2
+  # Not every node has that character set's module, so it is asked for only when the login needs it.
+  ! printf %s "$source$username$password$domain" | LC_ALL=C grep -q '[^ -~]' || options=$options,iocharset=utf8
+  if [ -n "$username" ]; then options=$options,credentials=/dev/stdin; elif ! has_mount_option 'sec=.*'; then options=$options,guest; fi
+  {
+    printf 'username=%s\npassword=\n%s=%s\n' "$username" "$3" "$password"
+    [ -z "$domain" ] || printf 'domain=%s\n' "$domain"
+  } | LC_ALL=C timeout -k 1 30 mount.cifs "$source" "$1" -o "$(mount_options "$options")" 2>&1
+}
+
+mount_share() { # FOLDER
+  output=$(mount_cifs "$1" '' password) && return
+  case $?:$output in
+    *'error(13)'* | *'error(127)'* | *'error(128)'*) cause="the server refuses the login: correct the username, password or domain in the volume's Secret" ;;
+    *'error(2)'*) cause="the server has no such share: correct source" ;;
+    124:* | 137:* | *'error(11'[0-5]')'* | *'error(101)'* | *'not resolve'* | *'not connect'* | *'suitable address'*)
+      cause="the server cannot be reached: check its address, and that it serves SMB to this node" ;;
+    *) cause="check mountOptions, and see dmesg on the node" ;;
+  esac
+  fail "cannot mount $source: $cause. $(printf %s "$output" | head -n 1)"
+}
+
+case $1 in
+  refresh)
+    check_options
+    [ -n "$username" ] || exit 0
+    # The kernel takes a new password once the server has refused the old one. Until then, it can keep a second one.
+    mount_cifs "$FLEXOR_DIR" ,remount password >/dev/null || output=$(mount_cifs "$FLEXOR_DIR" ,remount password2) ||
+      fail "the kernel does not take the new login yet. It takes a password once the server has refused the old one, and another user or domain only in a new pod. $(printf %s "$output" | head -n 1)"
+    ;;
+  *) serve_share "$1" ;;
+esac

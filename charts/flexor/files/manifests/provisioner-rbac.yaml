@@ -1,0 +1,37 @@
+# What the controller needs as the CSI provisioner. It is apart from the rest, so that an install with no drivers can leave it out.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: flexor-provisioner
+rules:
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [get, create, delete]}
+- {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [get]}
+# To ask the scheduler for another node, and to protect the source of a clone.
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: flexor-provisioner
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flexor-provisioner}
+subjects:
+- {kind: ServiceAccount, name: flexor-controller, namespace: flexor-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: flexor-provisioner
+  namespace: flexor-system
+rules:
+# The records of volumes that are being made.
+- {apiGroups: [""], resources: [configmaps], verbs: [create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: flexor-provisioner
+  namespace: flexor-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: flexor-provisioner}
+subjects:
+- {kind: ServiceAccount, name: flexor-controller, namespace: flexor-system}
