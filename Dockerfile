@@ -18,7 +18,7 @@ RUN case $TARGETARCH in \
       apt-get update && apt-get install -y --no-install-recommends $packages && rustup target add "$target"; \
     fi \
     && RUSTFLAGS="-C target-feature=+crt-static -C linker=$machine-linux-gnu-gcc" \
-      cargo build --release --locked --target "$target" \
+      cargo build --release --locked --bin flexor --target "$target" \
     && cp "target/$target/release/flexor" /flexor
 
 # scripts/image builds this stage too, with a folder in place of the one above.

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use flexor_api::{FlexAnswer, FlexAnswerSpec, FlexQuery, QUERY_LABEL, VolumeReport};
 use futures::{StreamExt, TryStreamExt};
 use kube::{
     Api, ResourceExt,
@@ -15,10 +16,13 @@ use kube::{
 
 use crate::{
     harness::{drivers::Driver, *},
+    percentile,
     usage::{leader_usage, stop_controller_manager, writes},
 };
 
 const DRIVERS: usize = 10;
+const LISTED_NODES: usize = 100;
+const VOLUMES_PER_NODE: usize = 50;
 const IDLE_PERIOD: Duration = Duration::from_secs(20);
 
 /// Acts as the agent of every simulated node. It reports all drivers in a FlexNode's spec as
@@ -48,7 +52,7 @@ async fn simulate_agents() {
             .into_iter()
             .map(ready)
             .collect();
-        let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers});
+        let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers, "features": ["queries"]});
         nodes
             .patch_status(
                 &node.name_any(),
@@ -62,6 +66,61 @@ async fn simulate_agents() {
         .filter_map(|node| std::future::ready(node.ok().filter(&mut has_changed)))
         .for_each_concurrent(16, report)
         .await;
+}
+
+/// Answers each query for the first simulated nodes, with [`VOLUMES_PER_NODE`] volumes.
+async fn simulate_answers() {
+    let queries = watcher(
+        Api::<FlexQuery>::all(api::CLIENT.clone()),
+        watcher::Config::default(),
+    );
+    let answers = Api::<FlexAnswer>::all(api::CLIENT.clone());
+    let answer = async |query: &FlexQuery, node: String| {
+        let volume = |number| VolumeReport {
+            namespace: "shop".to_owned(),
+            pod: format!("web-{node}-{number}"),
+            pod_uid: format!("{number:036}"),
+            volume: "data".to_owned(),
+            kind: "Flex".to_owned(),
+            driver: Some("example/share".to_owned()),
+            revision: Some(format!("{number:016}")),
+            state: "Ready".to_owned(),
+            ..Default::default()
+        };
+        let volumes = (0..VOLUMES_PER_NODE).map(volume).collect();
+        let mut answer = FlexAnswer::new(
+            &format!("{}-{node}", query.name_any()),
+            FlexAnswerSpec {
+                node,
+                volumes,
+                omitted: 0,
+            },
+        );
+        answer
+            .labels_mut()
+            .insert(QUERY_LABEL.to_owned(), query.name_any());
+        answers.create(&Default::default(), &answer).await.unwrap();
+    };
+    let mut queries = std::pin::pin!(queries.default_backoff().applied_objects());
+    while let Some(Ok(query)) = queries.next().await {
+        let nodes =
+            futures::stream::iter((0..LISTED_NODES).map(|number| format!("sim{number:04}")));
+        nodes
+            .for_each_concurrent(None, |node| answer(&query, node))
+            .await;
+    }
+}
+
+/// Times `kubectl flexor volumes -A`, from its start until it has printed the table.
+fn time_listing() -> Vec<Duration> {
+    let list = |_| {
+        let began = Instant::now();
+        let table = plugin::with_plugin("flexor volumes -A --no-headers").expect(0);
+        let took = began.elapsed();
+        assert_eq!(table.lines().count(), LISTED_NODES * VOLUMES_PER_NODE);
+        took
+    };
+    (0..10).map(list).collect()
 }
 
 /// Creates a Ready Node of about the size of a real one, and a Ready agent Pod for it.
@@ -96,6 +155,8 @@ pub fn run() {
     // It would mark the simulated nodes as dead, because they have no kubelet.
     stop_controller_manager();
     std::thread::spawn(|| api::RUNTIME.block_on(simulate_agents()));
+    std::thread::spawn(|| api::RUNTIME.block_on(simulate_answers()));
+    let mut listings = vec![];
     let selector = json!({"nodeSelector": {"matchLabels": {"simulated": "true"}}});
     let drivers: Vec<Driver> = (0..DRIVERS)
         .map(|n| case.declare(&format!("d{n}"), "#!/bin/sh\n", selector.clone()))
@@ -107,7 +168,7 @@ pub fn run() {
         IDLE_PERIOD.as_secs()
     );
     println!("|---|---|---|---|---|---|");
-    for nodes in [100, 1000] {
+    for nodes in [LISTED_NODES, 1000] {
         std::thread::scope(|scope| {
             for thread_index in 0..4 {
                 let agent = &agent;
@@ -125,7 +186,7 @@ pub fn run() {
         drivers[0].edit(json!({"source": {"script": format!("#!/bin/sh\n# {nodes}\n")}}));
         wait_for_rollouts(&drivers, nodes);
         let took = began.elapsed();
-        // The previous revision is deleted a moment later.
+        // The last status is written a moment later.
         std::thread::sleep(Duration::from_secs(2));
         let (after, (_, cpu_after)) = (writes(), leader_usage());
         std::thread::sleep(IDLE_PERIOD);
@@ -137,5 +198,13 @@ pub fn run() {
             writes() - after,
             leader_usage().0
         );
+        if nodes == LISTED_NODES {
+            listings = time_listing();
+        }
     }
+    println!(
+        "\nkubectl flexor volumes -A, for {LISTED_NODES} nodes with {VOLUMES_PER_NODE} volumes each: p50 {:.2?}, worst {:.2?}",
+        percentile(&listings, 50),
+        percentile(&listings, 100)
+    );
 }

@@ -31,6 +31,7 @@ mod live_parity;
 mod loop_driver;
 mod migration;
 mod monitoring;
+mod plugin;
 mod provisioned_drivers;
 mod provisioning;
 mod rclone_driver;

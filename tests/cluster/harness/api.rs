@@ -25,6 +25,7 @@ fn group_of(kind: &str) -> (&'static str, bool) {
         "Lease" => ("coordination.k8s.io/v1", true),
         "ControllerRevision" | "DaemonSet" | "Deployment" | "StatefulSet" => ("apps/v1", true),
         "Role" | "RoleBinding" => ("rbac.authorization.k8s.io/v1", true),
+        "ClusterRoleBinding" => ("rbac.authorization.k8s.io/v1", false),
         "Job" => ("batch/v1", true),
         _ => ("v1", true),
     }

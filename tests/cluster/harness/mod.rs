@@ -10,6 +10,7 @@ pub mod greedy;
 pub mod grpc;
 mod holders;
 pub mod node;
+pub mod plugin;
 mod pods;
 pub mod servers;
 

@@ -1,0 +1,3 @@
+fn main() {
+    kubectl_flexor::complete();
+}

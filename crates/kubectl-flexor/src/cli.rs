@@ -1,0 +1,36 @@
+//! Lists the commands. Each has its flags in its own file.
+
+use crate::{cluster::Connection, doctor, logs, output::Printer, rollout, volumes, wait};
+
+/// Look at Flexor's volumes and drivers, across the cluster
+#[derive(clap::Parser)]
+#[command(
+    name = "kubectl-flexor",
+    bin_name = "kubectl flexor",
+    version,
+    disable_help_subcommand = true
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub printer: Printer,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List volumes, with their states and last errors
+    #[command(alias = "volume")]
+    Volumes(volumes::Flags),
+    /// Print the recent driver calls of a pod's volumes, and the output of their daemons
+    Logs(logs::Flags),
+    /// Wait until every live volume has the current version of a Secret or a ConfigMap
+    Wait(wait::Flags),
+    /// Follow or undo the rollout of a FlexDriver
+    #[command(subcommand)]
+    Rollout(rollout::Command),
+    /// Check the installation, and say how to mend each fault
+    Doctor(doctor::Flags),
+}

@@ -1,0 +1,59 @@
+//! Defines why a command fails. Each message names the remedy, where there is one.
+
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the kubeconfig cannot be used: {0}")]
+    Config(String),
+    #[error("{0}. To read, you need the ClusterRole flexor-view")]
+    Forbidden(String),
+    #[error("the cluster has no {0}: install Flexor, or apply the manifests of this release")]
+    NotInstalled(String),
+    #[error("{0} was not found")]
+    NotFound(String),
+    #[error("{}", .0.message)]
+    Refused(Box<kube::core::Status>),
+    #[error("cannot reach the API server: {0}")]
+    Unreachable(String),
+    #[error("the API server gave no answer in time: raise --request-timeout")]
+    RequestTimeout,
+    #[error("{0}")]
+    Usage(String),
+    #[error("the result is not complete, since some nodes did not answer in full")]
+    Incomplete,
+    #[error("timed out waiting for {0}")]
+    Timeout(String),
+    #[error("the rollout has stopped: {0}")]
+    RolloutFailed(String),
+    #[error("cannot undo: {0}")]
+    CannotUndo(String),
+    #[error("{0}")]
+    Findings(String),
+    #[error("cannot encode or decode an object: {0}")]
+    Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Output(#[from] io::Error),
+}
+
+impl Error {
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(status) if status.code == 404)
+    }
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) if status.code == 403 => Self::Forbidden(status.message),
+            kube::Error::Api(status) => Self::Refused(status),
+            kube::Error::SerdeError(error) => Self::Json(error),
+            other => Self::Unreachable(root_cause(&other)),
+        }
+    }
+}
+
+/// The outer errors of an HTTP client only name its layers.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
