@@ -40,7 +40,12 @@ fn assert_the_example_works(case: &Case, driver: &str, replacements: &[(&str, &s
     run("ln -s ../other /data/link || :");
     let volume = case.bound(driver);
     case.delete("Pod", driver);
-    assert_eq!(VM.run(&format!("cd /srv/export/claims; cat {volume}/a/file; mkdir other; touch other/file")), "precious");
+    assert_eq!(
+        VM.run(&format!(
+            "cd /srv/export/claims; cat {volume}/a/file; mkdir other; touch other/file"
+        )),
+        "precious"
+    );
     case.delete_claim(driver);
     assert_eq!(
         VM.run("cd /srv/export; find claims media | sort | xargs"),
