@@ -18,8 +18,10 @@ fn flexor(arguments: &[&str]) -> (Option<i32>, String) {
 #[test]
 fn the_shipped_definitions_are_the_generated_ones() {
     let shipped = [
+        include_str!("../crds/flexanswers.yaml"),
         include_str!("../crds/flexdrivers.yaml"),
         include_str!("../crds/flexnodes.yaml"),
+        include_str!("../crds/flexqueries.yaml"),
     ]
     .concat();
     assert!(flexor(&["crds"]) == (Some(0), shipped), "run `just crds`");
