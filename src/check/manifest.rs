@@ -143,7 +143,8 @@ fn decode<T: serde::de::DeserializeOwned>(
 
 fn decode_spec(value: &Value) -> Result<FlexDriverSpec, ManifestError> {
     let definitions = flexor_api::definitions().unwrap_or_default();
-    let schema = definitions.first().map(|driver| {
+    let is_driver = |definition: &&Value| definition["spec"]["names"]["kind"] == "FlexDriver";
+    let schema = definitions.iter().find(is_driver).map(|driver| {
         &driver["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     });
     if let Some(field) = schema.and_then(|schema| unknown_field(value, schema)) {
