@@ -65,25 +65,20 @@ impl FromIterator<BlockDevice> for DiskSet {
 impl DiskSet {
     /// The disks whose filesystems are mounted at or beneath the folder.
     ///
-    /// The mount table lists mounts from the oldest to the newest. If a filesystem's oldest mount
-    /// is not in a volume's folder, it is the node's own or the driver's own, and it may be meant
-    /// to stay mounted.
+    /// If a filesystem's oldest mount is not in a volume's folder, it is the node's own or the
+    /// driver's own, and it may be meant to stay mounted.
     pub fn mounted_under(
         folder: &Path,
         is_volume_folder: impl Fn(&Path) -> bool,
     ) -> Result<Self, HostError> {
-        let (table, mut disks) = (mountinfo::read()?, Self::default());
-        for mount in table.iter().filter(|mount| mount.point.starts_with(folder)) {
+        let mut disks = Self::default();
+        for mount in &mountinfo::under(folder)? {
             let Some(device) = BlockDevice::of_mount(mount) else {
                 continue;
             };
-            match table
-                .iter()
-                .find(|other| other.device == mount.device)
-                .unwrap_or(mount)
-            {
+            match mountinfo::oldest(mount)? {
                 oldest if is_volume_folder(&oldest.point) => _ = disks.devices.insert(device),
-                oldest => _ = disks.bound.insert(oldest.point.clone(), device),
+                oldest => _ = disks.bound.insert(oldest.point, device),
             }
             if mount.fs_type == "btrfs" {
                 disks.btrfs_numbers.insert(mount.device.clone());

@@ -111,6 +111,9 @@ pub fn move_to(path: &Path, destination: &Path) -> Result<(), HostError> {
 }
 
 fn refuse_if_mounted(path: &Path, action: &'static str) -> Result<(), HostError> {
+    if !mount::exists_under(path)? {
+        return Ok(());
+    }
     let Some(mount) = mountinfo::under(path)?.into_iter().next() else {
         return Ok(());
     };
@@ -245,7 +248,7 @@ pub fn remove_foreign_tree(top: &Path) -> Result<(), HostError> {
 
 /// Whether there is more at the path than an empty folder: a mount, a file, a symlink or entries.
 pub fn is_occupied(path: &Path) -> Result<bool, HostError> {
-    if !mountinfo::under(path)?.is_empty() {
+    if mount::exists_under(path)? {
         return Ok(true);
     }
     match if_present(fs::symlink_metadata(path)).during("inspect", path)? {

@@ -122,18 +122,16 @@ pub fn probe(mounts: &[Mount]) -> Result<Option<Fault>, HostError> {
 /// Returns the fault of the disk filesystems at or beneath the folder. These answer from memory, so
 /// this cannot hang.
 pub fn disk_fault(folder: &Path) -> Result<Option<Fault>, HostError> {
-    let table = mountinfo::read()?;
-    let mut mounts = table
-        .iter()
-        .filter(|mount| mount.point.starts_with(folder) && is_on_disk(mount));
+    let mounts = mountinfo::under(folder)?;
     // A probe reaches the topmost mount, which may be of another kind.
-    let topmost = table.iter().rfind(|mount| mount.point == folder);
+    let topmost = mounts.iter().rfind(|mount| mount.point == folder);
     let gives_errors =
         topmost.is_some_and(is_on_disk) && matches!(mount::probe(folder), Ok(State::Broken(_)));
-    Ok(
-        (gives_errors || mounts.any(|mount| is_shut_down(mount, &table)))
-            .then_some(Fault::ShutDown),
-    )
+    let mut is_stopped = gives_errors;
+    for mount in mounts.iter().filter(|mount| is_on_disk(mount)) {
+        is_stopped |= is_shut_down(mount, &[mountinfo::oldest(mount)?]);
+    }
+    Ok(is_stopped.then_some(Fault::ShutDown))
 }
 
 /// Returns the fault of the filesystems at or beneath the folder. Waits up to ten seconds for them

@@ -4,12 +4,12 @@
 use std::{
     ffi::CString,
     fs, io,
-    os::fd::{AsFd, AsRawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::Path,
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, Mode, OFlags, StatxFlags},
+    fs::{AtFlags, CWD, Dir, DirEntry, Mode, OFlags, StatxFlags},
     io::Errno,
     mount::{MountFlags, MountPropagationFlags as Propagation, UnmountFlags},
 };
@@ -37,15 +37,9 @@ impl State {
 ///
 /// A `stat` cannot do that. CIFS waits for its server even when it is asked for cached attributes.
 pub fn state(path: &Path) -> Result<State, HostError> {
-    let differs = || -> io::Result<bool> {
-        let own = mount_id(path, OFlags::NOFOLLOW)?;
-        path.parent().map_or(Ok(true), |parent| {
-            Ok(mount_id(parent, OFlags::empty())? != own)
-        })
-    };
-    match differs() {
-        Ok(true) => Ok(State::Mounted),
-        Ok(false) => Ok(State::NotMounted),
+    match open_unless_mounted(path) {
+        Ok(None) => Ok(State::Mounted),
+        Ok(Some(_)) => Ok(State::NotMounted),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(State::Missing),
         // The path lies inside another mount, which is dead or denies access.
         Err(_) if mountinfo::at(path)?.is_some() => Ok(State::Mounted),
@@ -53,10 +47,44 @@ pub fn state(path: &Path) -> Result<State, HostError> {
     }
 }
 
-/// Returns the line of `/proc` that identifies the mount on which a path lies. `O_PATH` does not
-/// open the file.
-fn mount_id(path: &Path, flags: OFlags) -> io::Result<String> {
-    let file = rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+/// Whether anything is mounted at or beneath a folder of Flexor's or the kubelet's.
+///
+/// Reading the mount table takes time for each mount on the node. So it is read only if the folder
+/// is not a mount point and has entries, which is rare. A mount that is hidden by a later one on a
+/// parent of the folder is not found, and Flexor never makes such a mount.
+pub fn exists_under(folder: &Path) -> Result<bool, HostError> {
+    // The descriptor refers to the folder itself, even if a filesystem is mounted on it meanwhile.
+    let has_entries = |folder: OwnedFd| -> io::Result<bool> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let entries = Dir::new(rustix::fs::openat(folder, ".", flags, Mode::empty())?)?;
+        let is_link = |entry: &DirEntry| [c".", c".."].contains(&entry.file_name());
+        Ok(entries
+            .into_iter()
+            .any(|entry| !entry.is_ok_and(|entry| is_link(&entry))))
+    };
+    match open_unless_mounted(folder).map(|folder| folder.map(has_entries)) {
+        Ok(None) => Ok(true),
+        Ok(Some(Ok(false))) => Ok(false),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        _ => Ok(!mountinfo::under(folder)?.is_empty()),
+    }
+}
+
+/// Returns a descriptor for the path, or `None` if it is a mount point. `O_PATH` does not open the
+/// file.
+fn open_unless_mounted(path: &Path) -> io::Result<Option<OwnedFd>> {
+    let open = |path: &Path, flags| {
+        rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+    };
+    let own = open(path, OFlags::NOFOLLOW)?;
+    let Some(parent) = path.parent() else {
+        return Ok(None);
+    };
+    Ok((mount_id(&own)? == mount_id(&open(parent, OFlags::empty())?)?).then_some(own))
+}
+
+/// Returns the line of `/proc` that identifies the mount on which a file lies.
+fn mount_id(file: &OwnedFd) -> io::Result<String> {
     // The caller must not take a missing /proc for a missing path.
     let details = fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()))
         .map_err(io::Error::other)?;
@@ -231,6 +259,14 @@ pub fn unmount_all(path: &Path, how: Unmount) -> Result<(), HostError> {
             Err(Errno::INVAL | Errno::NOENT) => Ok(()),
             outcome => outcome.during("unmount", point),
         };
+    // Most folders have a single mount, which needs no look at the mount table. If this fails, the
+    // loop tries again and reports why.
+    if how == Unmount::Gently {
+        let _ = unmount(path, UnmountFlags::empty());
+    }
+    if !exists_under(path)? {
+        return Ok(());
+    }
     for _ in 0..16 {
         let mut mounts = mountinfo::under(path)?;
         if mounts.is_empty() {
@@ -291,4 +327,39 @@ pub fn is_noexec(path: &Path) -> bool {
 /// Lazily unmounts everything at or beneath the path, and removes the mount point.
 pub fn detach_and_remove(path: &Path) -> Result<(), HostError> {
     unmount_all(path, Unmount::Detach).and_then(|()| super::files::remove_entry(path))
+}
+
+#[cfg(test)]
+#[cfg(feature = "privileged-tests")]
+mod tests {
+    use super::*;
+    use crate::host::testing::PrivateTmpfs;
+
+    #[test]
+    fn nested_hidden_and_stacked_mounts_are_all_found_and_unmounted() {
+        let top = PrivateTmpfs::new(1 << 20);
+        let layouts: [&[&str]; 6] = [&[], &[""], &["", ""], &["a/b"], &["", "a"], &["a", ""]];
+        for points in layouts {
+            let folder = tempfile::tempdir_in(&*top).unwrap().keep();
+            for point in points.iter().map(|point| folder.join(point)) {
+                fs::create_dir_all(&point).unwrap();
+                tmpfs(&point, 4096, 0o755, None).unwrap();
+            }
+            assert_eq!(exists_under(&folder).unwrap(), !points.is_empty());
+            unmount_all(&folder, Unmount::Gently).unwrap();
+            assert_eq!(mountinfo::under(&folder).unwrap(), [], "{points:?}");
+            assert!(!exists_under(&folder).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_symlink_to_a_mount_and_a_missing_path_have_no_mounts() {
+        let top = PrivateTmpfs::new(1 << 20);
+        std::os::unix::fs::symlink(&*top, top.join("link")).unwrap();
+        for name in ["link", "missing", "missing/deeper"] {
+            assert!(!exists_under(&top.join(name)).unwrap(), "{name}");
+            unmount_all(&top.join(name), Unmount::Gently).unwrap();
+        }
+        assert!(exists_under(&top).unwrap());
+    }
 }

@@ -10,7 +10,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use memchr::memmem;
+
 use super::{During, HostError, block_device::BlockDevice};
+
+const PATH: &str = "/proc/thread-self/mountinfo";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mount {
@@ -47,34 +51,54 @@ impl Mount {
 }
 
 pub fn read() -> Result<Vec<Mount>, HostError> {
-    select(|_| true)
+    select(b"", |_| true)
 }
 
-/// Returns the mounts that match. The table is read line by line, because it is large on a busy
-/// node and many calls read it at once.
-fn select(wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
-    const PATH: &str = "/proc/thread-self/mountinfo";
-    File::open(PATH)
-        .and_then(|table| parse(BufReader::new(table), wanted))
+/// Returns the mounts whose lines have the text, and that match.
+fn select(text: &[u8], wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
+    search(open()?, text, wanted)
+        .collect::<io::Result<_>>()
         .during("read", PATH)
 }
 
-/// The mounts at or beneath a canonical path, outermost first.
+fn open() -> Result<impl BufRead, HostError> {
+    File::open(PATH).map(BufReader::new).during("open", PATH)
+}
+
+/// The mounts at or beneath a canonical path, outermost first. Mounts on one point are in the order in
+/// which they were made.
 pub fn under(path: &Path) -> Result<Vec<Mount>, HostError> {
-    let mut mounts = select(|mount| mount.point.starts_with(path))?;
+    let mut mounts = select(plain_name(path), |mount| mount.point.starts_with(path))?;
     mounts.sort_by_key(|mount| mount.point.components().count());
     Ok(mounts)
 }
 
 /// The topmost mount at exactly this canonical path.
 pub fn at(path: &Path) -> Result<Option<Mount>, HostError> {
-    Ok(select(|mount| mount.point == path)?.pop())
+    Ok(select(plain_name(path), |mount| mount.point == path)?.pop())
+}
+
+/// The oldest mount of the same filesystem. The table lists mounts from the oldest to the newest.
+pub fn oldest(mount: &Mount) -> Result<Mount, HostError> {
+    let is_same = |other: &Mount| other.device == mount.device;
+    let first = search(open()?, mount.device.as_bytes(), is_same).next();
+    first.unwrap_or(Ok(mount.clone())).during("read", PATH)
+}
+
+/// Returns the path's last name, up to the first character that the kernel may escape. Each line of
+/// the table that has the path has this text.
+fn plain_name(path: &Path) -> &[u8] {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    let mut parts = name.split(|byte| b" \t\n\\#".contains(byte));
+    parts.next().unwrap_or_default()
 }
 
 /// The mounts of the filesystems on these devices, each with its device.
 pub fn of_devices(devices: &[BlockDevice]) -> Result<Vec<(BlockDevice, Mount)>, HostError> {
     let numbers: Vec<String> = devices.iter().map(BlockDevice::number).collect();
-    let mounts = select(|mount| mount.fs_type == "btrfs" || numbers.contains(&mount.device))?;
+    let mounts = select(b"", |mount| {
+        mount.fs_type == "btrfs" || numbers.contains(&mount.device)
+    })?;
     let with_device = mounts
         .into_iter()
         .filter_map(|mount| Some((BlockDevice::of_mount(&mount)?, mount)));
@@ -92,10 +116,33 @@ pub fn of_process(pid: i32) -> Vec<Mount> {
 }
 
 pub fn parse(table: impl BufRead, wanted: impl Fn(&Mount) -> bool) -> io::Result<Vec<Mount>> {
-    let mounts = table
-        .split(b'\n')
-        .map(|line| line.map(|line| parse_line(&line).filter(&wanted)));
-    mounts.filter_map(Result::transpose).collect()
+    search(table, b"", wanted).collect()
+}
+
+/// Reads the table line by line, because it is large on a busy node and many calls read it at once.
+/// Parsing a line costs more than reading it, so only the lines that have the text are parsed.
+fn search(
+    mut table: impl BufRead,
+    text: &[u8],
+    wanted: impl Fn(&Mount) -> bool,
+) -> impl Iterator<Item = io::Result<Mount>> {
+    let (finder, mut line) = (memmem::Finder::new(text), vec![]);
+    std::iter::from_fn(move || {
+        loop {
+            line.clear();
+            match table.read_until(b'\n', &mut line) {
+                Ok(0) => return None,
+                Ok(_) if finder.find(&line).is_none() => {}
+                Ok(_) => {
+                    let line = line.strip_suffix(b"\n").unwrap_or(&line);
+                    if let Some(mount) = parse_line(line).filter(&wanted) {
+                        return Some(Ok(mount));
+                    }
+                }
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    })
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
@@ -195,6 +242,23 @@ mod tests {
             line.extend(b" rw - tmpfs tmpfs rw\n");
             let mounts = parse(&line);
             prop_assert_eq!(&mounts[0].point.as_os_str().as_bytes()[1..], &name[..]);
+        }
+
+        #[test]
+        fn a_search_finds_what_a_full_parse_finds(
+            mounts in prop::collection::vec((1..12, "(/[ab #\\\\\n]{1,2}){0,3}"), 0..12),
+            path in "(/[ab #\\\\\n]{1,2}){0,2}",
+        ) {
+            let escape = |path: &str| -> String {
+                let escape = |c: char| if c.is_alphabetic() || c == '/' { c.to_string() } else { format!("\\{:03o}", c as u8) };
+                path.chars().map(escape).collect()
+            };
+            let line = |(id, (minor, point)): (usize, &(i32, String))| format!("{id} 1 0:{minor} /a /{} rw - tmpfs 0:1 rw\n", escape(point.trim_start_matches('/')));
+            let text: String = mounts.iter().enumerate().map(line).collect();
+            let path = Path::new("/").join(path);
+            let is_under = |mount: &Mount| mount.point.starts_with(&path);
+            let found: io::Result<Vec<Mount>> = search(text.as_bytes(), plain_name(&path), is_under).collect();
+            prop_assert_eq!(found.unwrap(), Vec::from_iter(parse(text.as_bytes()).into_iter().filter(is_under)));
         }
 
         #[test]

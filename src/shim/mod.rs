@@ -18,9 +18,7 @@ use serde_json::{Value, json};
 use crate::{
     cluster::{ApiError, Credentials, call},
     drivers::store::Store,
-    host::{
-        disk_set::DiskSet, files, kubelet, mount, mountinfo, namespaces, runner::Runner, unmount,
-    },
+    host::{disk_set::DiskSet, files, kubelet, mount, namespaces, runner::Runner, unmount},
     protocol::{
         StepError,
         call::{Answer, Call},
@@ -308,7 +306,7 @@ impl KubeletCall<'_> {
                 .await
             }
         };
-        if mountinfo::under(&folder)?.is_empty() {
+        if !mount::exists_under(&folder)? {
             self.wait_until_free(&*driver, &disks, call, &folder).await;
         }
         outcome?;

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     cluster::pod::PodId,
-    host::{files, health, mountinfo},
+    host::{files, health, mount},
     protocol::reports::ShimResult,
     state::shim::{
         Pin, {self},
@@ -114,7 +114,7 @@ pub async fn report_if_broken(cx: Arc<Context>, folder: PathBuf) {
 /// Marks a native volume as released. The shim does the work at the kubelet's next call, because
 /// only that call can make the kubelet wait while the disk is still in use.
 pub fn release_native(cx: &Context, folder: &Path) -> Result<(), VolumeError> {
-    if mountinfo::under(folder)?.is_empty() {
+    if !mount::exists_under(folder)? {
         return Err(SelectionError::NotMounted.into());
     }
     Ok(Pin::release(&cx.layout.state, folder)?)

@@ -29,7 +29,7 @@ use super::{
     stream::{Stream, push_within},
 };
 use crate::{
-    host::{daemon_log, mountinfo, root::Root},
+    host::{daemon_log, mount, root::Root},
     support::redact,
 };
 
@@ -148,7 +148,7 @@ impl Call {
         deadline: Instant,
         mut succeeded: bool,
     ) -> io::Result<End> {
-        while self.has_children && mountinfo::under(folder).is_ok_and(|mounts| mounts.is_empty()) {
+        while self.has_children && mount::exists_under(folder).is_ok_and(|exists| !exists) {
             self.read_for(2 * POLL_INTERVAL, |_| true)?;
             // Some FlexVolume drivers exit with 0 whatever they reply.
             succeeded = succeeded

@@ -11,7 +11,7 @@ use crate::{
         mount::{
             State, {self},
         },
-        mountinfo, off_thread_within,
+        off_thread_within,
     },
     protocol::{
         StepError,
@@ -91,7 +91,7 @@ async fn verify(folder: &Path, output: String, timeout: Duration) -> Result<(), 
                     cause: cause.into(),
                 });
             }
-            _ if !mountinfo::under(folder)?.is_empty() => return Ok(()),
+            _ if mount::exists_under(folder)? => return Ok(()),
             _ if began.elapsed() > VERIFY_TIMEOUT => {
                 return Err(StepError::NothingMounted {
                     folder: folder.to_owned(),

@@ -11,7 +11,7 @@ use crate::{
         mount::{
             State, {self},
         },
-        mountinfo, off_thread, off_thread_within, unmount,
+        off_thread, off_thread_within, unmount,
     },
     protocol::{
         StepError,
@@ -31,7 +31,7 @@ pub async fn unmount(driver: &dyn Driver, folder: &Path) -> Result<(), StepError
 
 /// Makes no call when nothing is mounted at or beneath the folder.
 pub async fn unmount_device(driver: &dyn Driver, folder: &Path) -> Result<(), StepError> {
-    if !mountinfo::under(folder)?.is_empty() {
+    if mount::exists_under(folder)? {
         release(driver, Call::UnmountDevice { folder }, folder).await?;
     }
     Ok(())
@@ -39,9 +39,9 @@ pub async fn unmount_device(driver: &dyn Driver, folder: &Path) -> Result<(), St
 
 /// Makes the call, and then makes sure that nothing is mounted at or beneath the folder.
 pub async fn release(driver: &dyn Driver, call: Call<'_>, folder: &Path) -> Result<(), StepError> {
-    let was_mounted = !mountinfo::under(folder)?.is_empty();
+    let was_mounted = mount::exists_under(folder)?;
     let outcome = driver.call(call).await;
-    if mountinfo::under(folder)?.is_empty() {
+    if !mount::exists_under(folder)? {
         return match outcome {
             // The driver may have had more work to do after unmounting, so the call must be
             // retried.
@@ -112,7 +112,7 @@ pub async fn remove_mount_files(
         {
             return Err(StepError::DaemonRuns);
         }
-        if !mountinfo::under(&state)?.is_empty() {
+        if mount::exists_under(&state)? {
             unmount::safely(&state, unmount::TIMEOUT).await?;
         }
     }

@@ -11,7 +11,7 @@ use super::{
     folders::{device_folder, recreate_device_folder, users_of},
 };
 use crate::{
-    host::{disk::DiskError, files, health, mountinfo, process},
+    host::{disk::DiskError, files, health, mount, mountinfo, process},
     protocol::{
         StepError,
         driver::Driver,
@@ -35,7 +35,7 @@ pub struct DeviceRequest<'a> {
 
 /// Also looks beneath the folder, because some drivers mount there.
 fn holds_a_mount(folder: &Path) -> Result<bool, VolumeError> {
-    Ok(!mountinfo::under(folder)?.is_empty())
+    Ok(mount::exists_under(folder)?)
 }
 
 fn is_ready(device: &Device) -> Result<bool, VolumeError> {

@@ -11,7 +11,7 @@ use std::{
 
 use super::{device_release::release_device, folders::users_of};
 use crate::{
-    host::mountinfo,
+    host::mount,
     state::volume::Device,
     volumes::{VolumeError, backend::Removal, context::Context, stuck::report_stuck_device},
 };
@@ -61,7 +61,7 @@ pub async fn release_inline_device(
     };
     // Mark the device as not ready. A pod that has not started yet may need it again, and a failed
     // detach may have done half of its work.
-    if mountinfo::under(&folder)?.is_empty() && device.progress.boot_id.take().is_some() {
+    if !mount::exists_under(&folder)? && device.progress.boot_id.take().is_some() {
         cx.table.save(device.clone()).await?;
     }
     // A pod waits for as long as its disk is in use. Only the driver's failures count towards the

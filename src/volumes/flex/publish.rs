@@ -19,7 +19,7 @@ use super::{
 use crate::{
     cluster::pod::PodId,
     host::{
-        files, health, mount, mountinfo, off_thread, off_thread_within,
+        files, health, mount, off_thread, off_thread_within,
         ownership::{
             FsGroup, {self},
         },
@@ -224,7 +224,7 @@ async fn mount_and_bind(
     if was_in_use && health::is_dead(&folder).await {
         steps::unmount(&*driver, &folder).await?;
     }
-    if mountinfo::under(&folder)?.is_empty() {
+    if !mount::exists_under(&folder)? {
         siblings::link(&cx.layout, &publication.pod.uid)?;
         // Some drivers fill the folder instead of mounting on it. Their files survive a reboot, and
         // such a driver may refuse to create them again. The folder may be a symlink into a

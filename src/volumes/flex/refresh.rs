@@ -17,7 +17,7 @@ use super::{
     origin,
 };
 use crate::{
-    host::mountinfo,
+    host::mount,
     protocol::{call::Call, options::Secrets},
     state::{
         mount_files::MountFiles,
@@ -289,7 +289,7 @@ impl Mount {
         };
         let driver = open_driver(cx, &used, &volume.spec, volume_id, Some(target)).await?;
         let folder = &pod_folder(cx, publication, volume);
-        if driver.settings().verify_mount && mountinfo::under(folder)?.is_empty() {
+        if driver.settings().verify_mount && !mount::exists_under(folder)? {
             return Err(VolumeError::NotMounted);
         }
         changes.mark_unchanged();
