@@ -14,6 +14,7 @@ use kube::ResourceExt;
 
 use super::{
     access::Policy,
+    lost_nodes::refuse_if_on_lost_node,
     routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on, is_gone},
     volume_ref::reference,
 };
@@ -251,6 +252,9 @@ fn begin<'a>(
             None => return Ok(None),
         },
     };
+    if !attaches && !matches!(policy, Policy::ManyNodes(_)) {
+        refuse_if_on_lost_node(attachment, &volume.handle, snapshot)?;
+    }
     let is_read_only = access != Access::Write;
     let own = Holder {
         node,

@@ -3,6 +3,7 @@
 
 mod access;
 mod attach;
+mod lost_nodes;
 mod resize;
 mod routes;
 mod volume_ref;

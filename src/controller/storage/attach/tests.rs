@@ -284,3 +284,29 @@ fn an_attachment_of_the_first_release_is_left_as_it_is_and_blocks_only_if_it_has
         );
     }
 }
+
+/// Sets the state of the node `one`, which has no attachment. Returns whether `two` then has the volume.
+fn second_node_gets_volume(cluster: &mut Cluster, node: Value) -> bool {
+    cluster.snapshot.attachments.remove("one");
+    cluster.snapshot.nodes.extend([object("one", node)]);
+    cluster.settle();
+    is_attached(&cluster.snapshot.attachments["two"])
+}
+
+#[test]
+fn a_volume_that_is_not_attached_waits_for_a_lost_node_that_has_it_mounted() {
+    let lost = || json!({"status": {"volumesInUse": ["disk"]}});
+    let ready = |handles: &[&str]| json!({"status": {"volumesInUse": handles, "conditions": [{"type": "Ready", "status": "True"}]}});
+    let new = |mode| Cluster::new(&[mode], &[mode], false, [WRITER; 2]);
+    let mut out_of_service = lost();
+    out_of_service["spec"] = json!({"taints": [{"key": OUT_OF_SERVICE}]});
+    for released in [ready(&["other"]), out_of_service] {
+        let mut cluster = new(RWO);
+        assert!(!second_node_gets_volume(&mut cluster, lost()));
+        assert!(!second_node_gets_volume(&mut cluster, ready(&["disk"])));
+        assert!(second_node_gets_volume(&mut cluster, released));
+    }
+    // A node that was never lost is only waiting for the volume, and a share may be on both nodes.
+    assert!(second_node_gets_volume(&mut new(RWO), ready(&["disk"])));
+    assert!(second_node_gets_volume(&mut new(RWX), lost()));
+}
