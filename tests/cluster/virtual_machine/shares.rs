@@ -9,7 +9,7 @@ pub const PASSWORD: &str = "s3cret, with a comma";
 
 pub struct Server {
     unit: &'static str,
-    port: u16,
+    ports: &'static str,
     /// The options of a volume on this server.
     options: Value,
 }
@@ -24,7 +24,7 @@ impl Server {
         let source = format!("{ADDRESS}:/srv/export");
         Self {
             unit: "nfs-server",
-            port: 2049,
+            ports: "2049",
             options: json!({"type": "nfs", "source": source, "options": "hard"}),
         }
     }
@@ -37,7 +37,8 @@ impl Server {
         let source = format!("//{ADDRESS}/export");
         Self {
             unit: "smbd",
-            port: 445,
+            // mount.cifs tries the second port if the first does not answer.
+            ports: "445, 139",
             // The client gives a silent server up after three echoes, which are a minute apart by default.
             options: json!({"type": "cifs", "source": source, "options": "echo_interval=10"}),
         }
@@ -52,8 +53,8 @@ impl Server {
     /// Makes the server silent until the result is dropped.
     pub fn hang(&self) -> Undo {
         let rule = format!(
-            "nft 'table inet hang {{ chain in {{ type filter hook input priority 0; tcp dport {} drop; }}; }}'",
-            self.port
+            "nft 'table inet hang {{ chain in {{ type filter hook input priority 0; tcp dport {{ {} }} drop; }}; }}'",
+            self.ports
         );
         Undo::after(VM, &rule, "nft delete table inet hang")
     }
