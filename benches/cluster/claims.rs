@@ -5,14 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
-    runtime::watcher::{self, Event},
-};
+use kube::{Resource, ResourceExt, api::DynamicObject};
 
 use crate::{
+    changes::Changes,
     harness::{claims::*, *},
     in_parallel, percentile, row,
 };
@@ -26,43 +22,10 @@ const FLOOR: &str = "floor.example";
 /// The provisioner that first makes the same writes as Flexor, and runs the same command.
 const SAME_WORK: &str = "same-work.example";
 
-/// A watch that has finished its list.
-struct Changes(BoxStream<'static, watcher::Result<Event<DynamicObject>>>);
-
-impl Changes {
-    fn of(group: &str, kind: &str) -> Self {
-        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
-        let mut events = watcher::watcher(
-            Api::all_with(api::CLIENT.clone(), &kind),
-            Default::default(),
-        )
-        .boxed();
-        api::RUNTIME.block_on(async {
-            while !matches!(events.try_next().await.unwrap(), Some(Event::InitDone)) {}
-        });
-        Self(events)
-    }
-
-    fn next_where(&mut self, is_wanted: impl Fn(&DynamicObject) -> bool) -> DynamicObject {
-        loop {
-            match api::RUNTIME.block_on(self.0.try_next()).unwrap() {
-                Some(Event::Apply(object)) if is_wanted(&object) => return object,
-                _ => {}
-            }
-        }
-    }
-}
-
 /// Installs the README's driver, and returns its `provision` command.
 pub fn install_example(case: &Case) -> String {
-    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
-    let yaml = readme
-        .split("```yaml\n")
-        .nth(1)
-        .unwrap()
-        .split("---\n")
-        .next()
-        .unwrap();
+    let example = std::fs::read_to_string(repository().join("docs/examples/scratch.yaml")).unwrap();
+    let yaml = example.split("---\n").next().unwrap();
     let driver = case.create(
         "FlexDriver",
         "scratch",

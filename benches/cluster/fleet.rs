@@ -168,7 +168,7 @@ pub fn run() {
         IDLE_PERIOD.as_secs()
     );
     println!("|---|---|---|---|---|---|");
-    for nodes in [LISTED_NODES, 1000] {
+    for nodes in [LISTED_NODES, 1000, 5000] {
         std::thread::scope(|scope| {
             for thread_index in 0..4 {
                 let agent = &agent;

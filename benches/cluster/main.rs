@@ -1,5 +1,5 @@
 //! Benchmarks the release image on a real cluster. `just bench` runs this program, and
-//! `docs/performance.md` has the results.
+//! `docs/reference/performance.md` has the results.
 
 #![allow(
     clippy::unwrap_used,
@@ -7,6 +7,9 @@
     reason = "a failed step ends the benchmark"
 )]
 
+mod attached;
+mod bare_writer;
+mod changes;
 mod claims;
 mod commands;
 mod edits;
@@ -15,6 +18,7 @@ mod fleet;
 #[path = "../../tests/cluster/harness/mod.rs"]
 mod harness;
 mod healing;
+mod mounts;
 mod node;
 mod socket;
 mod starts;
@@ -24,9 +28,12 @@ mod volumes;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 13] = [
+    ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
+    ("mounts", mounts::run),
+    ("attached", attached::run),
     ("healing", healing::run),
     ("node", node::run),
     ("starts", starts::pods),

@@ -12,26 +12,35 @@ use crate::{
 };
 
 const PODS: usize = 100;
+const EDITS: usize = 1000;
 /// This many pods also mount a native ConfigMap volume, to measure the kubelet's delay.
 const NATIVE_PODS: usize = 10;
 /// This is long enough for every watch to be renewed and every driver to be probed.
 const IDLE_PERIOD: Duration = Duration::from_secs(300);
 const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 
+/// Measures only one edit to one pod. It takes half a minute, so CI prints it.
+pub fn edit() {
+    let case = Case::exclusive("edit");
+    report_edits(&case, &start_single_pod(&case), "alone", 300);
+}
+
+fn start_single_pod(case: &Case) -> Pod<'_> {
+    case.config_map("lone", json!({KEY: "0"}));
+    let volumes = live("config", "configMap", json!({"name": "lone"}), json!({}));
+    case.run("lone", NODE1, &volumes)
+}
+
 pub fn run() {
     let case = Case::exclusive("node");
     NODE1.replace_agent();
     let _driver = case.declare("bind", starts::DRIVER, json!({})).ready();
     row("RSS, idle", usage::memory());
-    ["lone", "shared", "native"]
-        .iter()
-        .for_each(|name| case.config_map(name, json!({KEY: "0"})));
-    let single_pod = case.run(
-        "lone",
-        NODE1,
-        &live("config", "configMap", json!({"name": "lone"}), json!({})),
-    );
-    one_pod(&case, &single_pod, "alone");
+    for name in ["shared", "native"] {
+        case.config_map(name, json!({KEY: "0"}));
+    }
+    let single_pod = start_single_pod(&case);
+    report_edits(&case, &single_pod, "alone", EDITS);
 
     let mut pods = vec![];
     for count in [PODS / 4, PODS / 2, PODS] {
@@ -54,7 +63,7 @@ pub fn run() {
             ),
         );
     }
-    one_pod(&case, &single_pod, "beside 100 pods");
+    report_edits(&case, &single_pod, "beside 100 pods", EDITS);
     row("RSS, 100 pods and 200 volumes", usage::memory());
     measure_idle(&case, &pods[..NATIVE_PODS]);
     measure_idle_without_stats();
@@ -102,8 +111,8 @@ fn one_pod_timings(case: &Case, pod: &Pod, count: usize) -> edits::Timings {
     )
 }
 
-fn one_pod(case: &Case, pod: &Pod, setting: &str) {
-    let timings = one_pod_timings(case, pod, 1000);
+fn report_edits(case: &Case, pod: &Pod, setting: &str, count: usize) {
+    let timings = one_pod_timings(case, pod, count);
     for percent in [50, 99] {
         let [shown, floor] =
             [&timings.shown, &timings.floor].map(|samples| percentile(samples, percent));

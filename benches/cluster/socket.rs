@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::{
+    bare_writer::BareWriter,
     edits::{
         KEY, WatchedVolumes, fresh_value, {self},
     },
@@ -12,15 +13,17 @@ use crate::{
 };
 
 const DRIVER: &str = "projected.flexor.dev";
+/// Flexor has removed the old generations after this long.
+const PAUSE: Duration = Duration::from_secs(3);
 const BURST_EDITS: u32 = 500;
 const BURST_STEP: Duration = Duration::from_millis(10);
 
 pub fn run() {
     let case = Case::exclusive("socket");
     println!(
-        "| Volumes | Object | Publish | One edit | Burst | Swaps per volume | Last edit shown | Peak RSS | Unpublish |"
+        "| Volumes | Object | Publish | One edit | Against a bare writer | Burst | Swaps per volume | Last edit shown | Peak RSS | Unpublish |"
     );
-    println!("|---|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
     // An object may hold 1 MiB, keys included.
     for (size, bytes) in [("1 KiB", 1024), ("1 MiB", (1 << 20) - 64)] {
         let name = format!("of-{bytes}");
@@ -34,14 +37,14 @@ pub fn run() {
             NODE1.replace_agent();
             println!(
                 "| {count} | {size} | {} |",
-                measure(&case, &pod, count).join(" | ")
+                measure(&case, &pod, count, bytes).join(" | ")
             );
         }
         pod.delete();
     }
 }
 
-fn measure(case: &Case, pod: &Pod, count: usize) -> [String; 7] {
+fn measure(case: &Case, pod: &Pod, count: usize, bytes: usize) -> [String; 8] {
     let request = |number| NodePublishVolumeRequest {
         readonly: true,
         ..grpc::request(
@@ -62,10 +65,16 @@ fn measure(case: &Case, pod: &Pod, count: usize) -> [String; 7] {
     usage::reset_peak_memory();
     let publish = call_all(grpc::publish);
     let volumes = WatchedVolumes::watch(requests.iter().map(|request| request.target_path.clone()));
-    let one_edit = percentile(
-        &edits::time(case, &pod.name, &volumes, 5, Duration::from_secs(3)).shown,
-        50,
-    );
+    // Flexor and the bare writer take turns, each after the same pause.
+    let bare_writer = BareWriter::new(count, bytes);
+    let round = |_| {
+        let timings = edits::time(case, &pod.name, &volumes, 1, PAUSE);
+        std::thread::sleep(PAUSE);
+        (timings.shown[0], timings.floor[0] + bare_writer.time())
+    };
+    let (shown, bare): (Vec<_>, Vec<_>) = (0..5).map(round).unzip();
+    let [one_edit, bare] = [shown, bare].map(|times| percentile(&times, 50));
+    drop(bare_writer);
 
     let swaps = || {
         metric(
@@ -99,6 +108,7 @@ fn measure(case: &Case, pod: &Pod, count: usize) -> [String; 7] {
     [
         publish,
         format!("{one_edit:.1?}"),
+        format!("{:.2} times {bare:.1?}", one_edit.div_duration_f64(bare)),
         burst,
         swaps,
         last,

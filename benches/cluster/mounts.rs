@@ -1,0 +1,78 @@
+//! Measures how the agent's work for one flex volume grows with the number of mounts on the node.
+
+use crate::{
+    harness::{drivers::Driver, *},
+    row, usage,
+};
+
+const CSI_DRIVER: &str = "flex.flexor.dev";
+const MOUNTS: [usize; 2] = [10, 1000];
+const ROUNDS: usize = 3;
+const CYCLES: usize = 200;
+const FOLDER: &str = "/run/other-pods";
+
+pub fn run() {
+    let case = Case::exclusive("mounts");
+    // BusyBox's `mount` does not read the mount table, so any growth is Flexor's.
+    let script = r#"#!/bin/sh
+case $1 in
+  mount) busybox mount -t tmpfs tmpfs "$2" ;;
+  unmount) echo '{"status": "Not supported"}'; exit 1 ;;
+esac && echo '{"status": "Success", "capabilities": {"attach": false}}'
+"#;
+    let bind = json!({"mount": r#"busybox mount --bind /srv "$FLEXOR_DIR""#});
+    let drivers = [
+        (
+            "a FlexVolume driver",
+            case.declare("flex", script, json!({})),
+        ),
+        ("commands", case.declare_commands("bind", bind, json!({}))),
+    ]
+    .map(|(name, driver)| (name, driver.ready()));
+    let pod = case.run("pod", NODE1, &[]);
+    let cpu_seconds = |driver: &Driver| {
+        let attributes =
+            json!({"flexor.dev/driver": driver.name, "csi.storage.k8s.io/ephemeral": "true"});
+        let (request, before) = (
+            grpc::request(&pod, "data", attributes),
+            usage::cpu_seconds(),
+        );
+        for _ in 0..CYCLES {
+            grpc::publish(NODE1, CSI_DRIVER, &request).unwrap();
+            grpc::unpublish(NODE1, CSI_DRIVER, &request).unwrap();
+        }
+        usage::cpu_seconds() - before
+    };
+    let mut totals = [[0.0; 2]; 2];
+    // The two sizes take turns, so that a change in the machine's speed affects both.
+    for _ in 0..ROUNDS {
+        for (size, count) in MOUNTS.into_iter().enumerate() {
+            add_mounts(count);
+            for (total, (_, driver)) in totals.iter_mut().zip(&drivers) {
+                total[size] += cpu_seconds(driver);
+            }
+            NODE1.run(&format!("umount --lazy {FOLDER}"));
+        }
+    }
+    let own = NODE1.mounts("").len();
+    for ((name, _), total) in drivers.iter().zip(totals) {
+        let [few, many] = total.map(|seconds| 1000.0 * seconds / (ROUNDS * CYCLES) as f64);
+        row(
+            format!(
+                "CPU for a publish and an unpublish through {name}, with {own} mounts and {MOUNTS:?} more"
+            ),
+            format!("{few:.1} and {many:.1} ms: {:.2} times", many / few),
+        );
+    }
+}
+
+/// Mounts that many filesystems, on paths as long as the kubelet's.
+fn add_mounts(count: usize) {
+    NODE1.run(&format!(
+        "mkdir -p {FOLDER}; mount -t tmpfs --make-private tmpfs {FOLDER}
+        for number in $(seq -f %036g {count}); do
+          point={FOLDER}/$number/volumes/kubernetes.io~projected/kube-api-access
+          mkdir -p $point; busybox mount -t tmpfs tmpfs $point
+        done"
+    ));
+}
