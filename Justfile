@@ -31,16 +31,17 @@ driver-tools:
 package:
     scripts/package
 
-# Regenerate crds/, and the chart's copies of the manifests
+# Regenerate crds/, the field reference, and the chart's copies of the manifests
 crds:
     cargo run --quiet -- crds --write-to crds
+    FLEXOR_WRITE_DOCS=1 cargo test --quiet --test docs fields
     scripts/chart-files
 
 # Mix churn, edits, upgrades and faults, then check that nothing is wrong or left over
 soak seconds="900" seed="1":
     FLEXOR_SOAK_SECONDS={{seconds}} FLEXOR_SOAK_SEED={{seed}} scripts/test soak
 
-# Measure Flexor beside the kubelet and a bare watch; or only drivers, starts, node, socket, tenants or fleet
+# Measure Flexor beside the kubelet and a bare watch; or only the parts that scripts/bench names
 bench *parts:
     scripts/bench {{parts}}
 

@@ -59,7 +59,7 @@ fn help_and_version_describe_the_program() {
             ][..]
         )
     );
-    let manual = include_str!("../docs/install.md");
+    let manual = include_str!("../docs/reference/configuration.md");
     for command in ["agent", "controller"] {
         for flag in flexor(&[command, "--help"])
             .1
@@ -68,7 +68,7 @@ fn help_and_version_describe_the_program() {
         {
             assert!(
                 ["--help", "--version"].contains(&flag) || manual.contains(&format!("`{flag}`")),
-                "{flag} is not in docs/install.md"
+                "{flag} is not in docs/reference/configuration.md"
             );
         }
     }

@@ -5,7 +5,7 @@ metadata:
   name: flex
 spec:
   nodeSelector:
-    ready.flexor.dev/example-scratch: "true"
+    ready.flexor.dev/example-greeting: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main
@@ -17,9 +17,9 @@ spec:
   volumes:
   - name: native
     flexVolume:
-      driver: example/scratch
+      driver: example/greeting
       options: {greeting: mounted for the kubelet}
   - name: csi
     csi:
       driver: flex.flexor.dev
-      volumeAttributes: {flexor.dev/driver: example/scratch, greeting: mounted through CSI}
+      volumeAttributes: {flexor.dev/driver: example/greeting, greeting: mounted through CSI}

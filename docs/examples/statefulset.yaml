@@ -21,6 +21,6 @@ spec:
   volumeClaimTemplates:
   - metadata: {name: data}
     spec:
-      storageClassName: folders
+      storageClassName: scratch
       accessModes: [ReadWriteOnce]
       resources: {requests: {storage: 1Gi}}

@@ -1,4 +1,4 @@
-# Ready-made drivers: see docs/ready-made-drivers.md. A node that lacks a driver's commands says so in its status.
+# Ready-made drivers: see docs/reference/ready-made-drivers.md. A node that lacks a driver's commands says so in its status.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

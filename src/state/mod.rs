@@ -1,6 +1,6 @@
 //! Defines the location and format of everything that Flexor keeps on a node's disk.
 //!
-//! `docs/node.md` describes the format. Every later release must be able to read it.
+//! `docs/reference/node.md` describes the format. Every later release must be able to read it.
 
 pub mod format;
 pub mod installation;

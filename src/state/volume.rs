@@ -1,4 +1,4 @@
-//! The volume records that are kept on disk. `docs/node.md` describes the format, which later
+//! The volume records that are kept on disk. `docs/reference/node.md` describes the format, which later
 //! releases must still be able to read.
 
 use std::{collections::BTreeMap, path::PathBuf};

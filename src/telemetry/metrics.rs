@@ -1,4 +1,4 @@
-//! Defines the Prometheus metrics. `docs/monitoring.md` lists them, and their names and labels must
+//! Defines the Prometheus metrics. `docs/reference/monitoring.md` lists them, and their names and labels must
 //! stay stable.
 
 use std::{

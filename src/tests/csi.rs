@@ -1,5 +1,5 @@
 //! Checks the Identity and Node services against what the CSI specification, version 1.12, says that
-//! a plugin must do. `docs/testing.md` lists where Flexor departs from it.
+//! a plugin must do. `docs/reference/testing.md` lists where Flexor departs from it.
 
 use std::fs;
 

@@ -57,10 +57,10 @@ fn example_spec(file: &str) -> Value {
 }
 
 #[test]
-fn the_readmes_driver_works_and_says_what_is_missing_without_its_root() {
+fn a_driver_with_a_root_works_and_says_what_is_missing_without_its_root() {
     let case = bare_case("readme");
     let spec = merged(
-        example_spec("driver.yaml"),
+        example_spec("greeting.yaml"),
         json!({"driver": format!("{}/scratch", case.name)}),
     );
     let driver = case

@@ -157,8 +157,9 @@ fn a_stuck_device_is_listed_and_an_administrator_can_release_it() {
             "cannot detach"
         };
         assert_has(&text(&entry["lastError"]["text"]), cause);
+        let variables = format!("NODE={} VOLUME={name}", NODE1.name);
         assert_has(
-            &NODE1.flexor(&format!("release {name}")).unwrap(),
+            &(case.shell()).run_block("docs/how-to/find-a-broken-volume.md", 0, &variables),
             "Released",
         );
     }

@@ -1,69 +1,98 @@
-//! Runs the commands of the tutorials exactly as they are written.
-
-use std::{fs, process::Command};
+//! Runs the pages of the manual that can share the cluster with other tests.
 
 use crate::harness::*;
 
-/// Runs each `$` line in the page's `console` blocks. The lines below a command must appear in its
-/// output, where `...` matches any text.
-fn run_tutorial(page: &str) {
-    let _case = Case::new("docs");
-    let page = fs::read_to_string(repository().join("docs").join(page)).unwrap();
-    let blocks = page
-        .split("```console")
-        .skip(1)
-        .map(|rest| rest.split("```").next().unwrap());
-    let steps: Vec<&str> = blocks
-        .flat_map(|block| block.split("\n$ ").skip(1))
-        .collect();
-    assert!(!steps.is_empty());
-    let programs = std::path::Path::new(env!("CARGO_BIN_EXE_flexor"))
-        .parent()
-        .unwrap();
-    let path = format!("{}:{}", programs.display(), std::env::var("PATH").unwrap());
-    let collapse_spaces = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
-    for step in steps {
-        let (command, expected) = step.split_once('\n').unwrap_or((step, ""));
-        let run = || {
-            let mut shell = Command::new("sh");
-            let output = shell
-                .args(["-c", command])
-                .env("PATH", &path)
-                .current_dir(repository())
-                .output()
-                .unwrap();
-            (
-                command,
-                output.status.success(),
-                String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-            )
-        };
-        let has_all = |output: &str| {
-            let output = collapse_spaces(output);
-            expected
-                .lines()
-                .flat_map(|line| line.split("..."))
-                .all(|part| output.contains(&collapse_spaces(part)))
-        };
-        // Retry the command. A person is slow enough for the cluster to catch up between steps, but
-        // this test is not.
-        until(run, |(_, has_passed, output)| {
-            *has_passed && has_all(output)
-        });
-    }
+fn case() -> Case {
+    Case::new("docs")
 }
 
 #[test]
 fn getting_started() {
-    run_tutorial("getting-started.md");
+    case().shell().run_console("docs/getting-started.md");
 }
 
 #[test]
-fn writing_a_driver() {
-    run_tutorial("writing-a-driver.md");
+fn write_a_driver() {
+    case().shell().run_console("docs/how-to/write-a-driver.md");
 }
 
 #[test]
-fn the_flex_protocol() {
-    run_tutorial("flex-protocol.md");
+fn run_a_flexvolume_driver() {
+    case()
+        .shell()
+        .run_console("docs/how-to/run-a-flexvolume-driver.md");
+}
+
+#[test]
+fn statefulset_storage() {
+    case()
+        .shell()
+        .run_console("docs/how-to/statefulset-storage.md");
+}
+
+#[test]
+fn update_files_live() {
+    case()
+        .shell()
+        .run_console("docs/how-to/update-files-live.md");
+}
+
+#[test]
+fn rotate_credentials() {
+    case()
+        .shell()
+        .run_console("docs/how-to/rotate-credentials.md");
+}
+
+#[test]
+fn roll_out_and_back() {
+    case()
+        .shell()
+        .run_console("docs/how-to/roll-out-and-back.md");
+}
+
+#[test]
+fn find_a_broken_volume() {
+    case()
+        .shell()
+        .run_console("docs/how-to/find-a-broken-volume.md");
+}
+
+#[test]
+fn the_grants_let_the_agents_read_one_secret_each() {
+    let case = case();
+    case.shell().run_console("docs/reference/drivers.md");
+    case.shell().run_console("docs/reference/provisioning.md");
+    let can_get = |secret: &str, namespace: &str| {
+        let agent = "system:serviceaccount:flexor-system:flexor-agent";
+        let command = format!("kubectl auth can-i get secret/{secret} -n {namespace} --as {agent}");
+        case.shell().run(&command).is_ok()
+    };
+    for (secret, namespace) in [
+        ("my-registry", "flexor-system"),
+        ("array-login", &case.name),
+    ] {
+        becomes(
+            || [secret, "other"].map(|name| can_get(name, namespace)),
+            [true, false],
+        );
+    }
+    kubectl("delete -n flexor-system role,rolebinding pull");
+}
+
+/// These examples need a registry, a download site or Argo CD, so the API server only validates them.
+#[test]
+fn the_examples_that_cannot_run_here_are_valid() {
+    let case = case();
+    for source in [
+        "-f docs/examples/sources.yaml",
+        "-f docs/examples/argocd-cm.yaml",
+        "-k docs/examples/variants/live-only",
+        "-k docs/examples/variants/driver-tools",
+    ] {
+        let applied = case
+            .shell()
+            .run(&format!("kubectl apply --dry-run=server {source}"));
+        assert_has(&applied.unwrap(), "(server dry run)");
+    }
 }

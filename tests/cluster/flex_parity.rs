@@ -1,4 +1,4 @@
-//! Tests that a driver gets the same calls from Flexor as from the kubelet. `docs/flex-volumes.md`
+//! Tests that a driver gets the same calls from Flexor as from the kubelet. `docs/reference/flex-protocol.md`
 //! lists each difference that these tests ignore.
 
 use std::os::unix::fs::PermissionsExt;

@@ -1,5 +1,5 @@
 //! Generates volume specs, mounts each through both the kubelet and Flexor in one pod, and checks
-//! that the two look the same. `docs/live-volumes.md` lists each difference that these tests
+//! that the two look the same. `docs/reference/live-volumes.md` lists each difference that these tests
 //! ignore.
 
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, path::Path};

@@ -1,4 +1,4 @@
-//! Tests the steps of `docs/migration.md`.
+//! Tests the steps of `docs/how-to/run-a-flexvolume-driver.md`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

@@ -266,7 +266,7 @@ fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
     };
     let read = |file: &str| names(&fs::read_to_string(repository().join(file)).unwrap());
     let exported = names(&(agent + &controller));
-    assert_eq!(read("docs/monitoring.md"), exported);
+    assert_eq!(read("docs/reference/monitoring.md"), exported);
     assert!(read("docs/examples/alerts.yaml").is_subset(&exported));
     pod.delete();
 }

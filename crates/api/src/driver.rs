@@ -36,8 +36,8 @@ pub const REMOVAL_FINALIZER: &str = "flexor.dev/removal";
 )]
 #[serde(rename_all = "camelCase")]
 pub struct FlexDriverSpec {
-    /// The name that pods use, such as example/share. It cannot be changed. Of two FlexDrivers with one
-    /// driver name, the older keeps it.
+    /// The name that pods and StorageClasses use, such as example/share. It cannot be changed. If two FlexDrivers
+    /// have the same driver, the older one serves it.
     #[schemars(length(max = 253), extend("x-kubernetes-validations" = [
         {
             "rule": "self.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?\
@@ -56,9 +56,9 @@ pub struct FlexDriverSpec {
         },
     ]))]
     pub driver: String,
-    /// The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and
-    /// refresh. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source.
-    /// Beside a source, only provision, clone, delete and refresh are allowed.
+    /// Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and refresh.
+    /// Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a
+    /// source, only provision, clone, delete and refresh are allowed.
     #[serde(default, skip_serializing_if = "Commands::is_empty")]
     pub commands: Commands,
     /// Where a FlexVolume driver's executable comes from. Set exactly one field, or none for a driver that is made
@@ -70,55 +70,56 @@ pub struct FlexDriverSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub root: Option<Root>,
     /// A node label, such as kubernetes.io/hostname. A provisioned volume is usable only where that label has the
-    /// value that it had on the node that made the volume. Absent: on every node.
+    /// value that it had on the node that made the volume. Without this field, it is usable on every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 317), extend("x-kubernetes-validations" = [{
         "rule": "self.matches('^(([a-z0-9]([-.a-z0-9]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$')",
         "message": "write the key of one node label, such as kubernetes.io/hostname or topology.kubernetes.io/zone",
     }]))]
     pub topology_key: Option<String>,
-    /// More files to put beside the driver, all executable. Where Flexor runs the driver, they are first on its PATH.
+    /// Up to 16 more executables to put beside the driver. When Flexor runs the driver, they are first on its PATH.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub files: Vec<ExtraFile>,
-    /// Commands that the driver needs on the node or in its root, by name or absolute path. A node that lacks one does not
-    /// install the driver, and names the command in status.
+    /// Programs that the driver needs on the node or in its root, by name or absolute path. A node that lacks one
+    /// does not install the driver, and the status names the program.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(max = 255)), extend("x-kubernetes-validations" = [{
         "rule": "self.all(c, c.matches('^(/[^ ,]+|[^/ ,]+)$'))",
         "message": "write one command in each entry, as a name (jq) or an absolute path (/sbin/mount.cifs)",
     }]))]
     pub requires: Vec<String>,
-    /// The nodes that get the driver. Absent: every Linux node.
+    /// The nodes that get the driver. By default, every Linux node gets it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<Selector>,
     /// How a new revision replaces the old one across the nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<Rollout>,
-    /// What deleting the FlexDriver does. Delete: wait until no volume uses the driver, then remove it from the
-    /// nodes. Retain: leave it in the kubelet's plugin folder, and do not wait for native volumes.
+    /// What happens when you delete the FlexDriver. With Delete, Flexor waits until no volume uses the driver, and
+    /// then removes it from the nodes. With Retain, it leaves the driver in the kubelet's plugin folder, and does not
+    /// wait for native volumes.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
     /// Whether a node keeps its startup taint until this driver is ready on it.
     #[serde(default)]
     pub blocks_startup: bool,
-    /// How often each node probes the driver again. Three failures in a row make it not ready there. 0: only at
-    /// install and when the agent starts, for a driver whose init has side effects.
+    /// How often each node probes the driver again. Three failures in a row make it not ready there. With 0, it is
+    /// probed only at install and when the agent starts, which suits a driver whose init has side effects.
     #[serde(default = "default_probe_period_seconds")]
     #[schemars(range(max = 86400))]
     pub probe_period_seconds: u32,
-    /// What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it
-    /// with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies
-    /// inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone. For a driver
-    /// that is made of commands, Direct means None.
+    /// What goes into the kubelet's plugin folder. With Direct it is the driver, so native flexVolume pods can use it
+    /// with any options. With Supervised it is a shim, which runs the driver as Flexor does for CSI volumes, and
+    /// applies inlineVolumes if that is set. With None it is nothing, so the driver works only through CSI. For a
+    /// driver of commands, Direct means None.
     #[serde(default)]
     pub kubelet_plugin: KubeletPlugin,
-    /// What to do when another installer's file is in the plugin folder. Refuse: report it. Replace: once the
-    /// driver has passed its probe, back that file up and rename over it.
+    /// What to do if another installer's file is in the plugin folder. With Refuse, Flexor reports it. With Replace,
+    /// Flexor backs that file up and replaces it, after the driver has passed its probe.
     #[serde(default)]
     pub existing_file: ExistingFile,
-    /// How long each call that Flexor makes may run before its processes are killed. waitforattach gets ten
-    /// minutes.
+    /// How long each call may run before Flexor kills its processes. This includes the probe. waitforattach gets at
+    /// least ten minutes.
     #[serde(default = "default_timeout_seconds")]
     #[schemars(range(min = 1, max = 3600))]
     pub timeout_seconds: u32,
@@ -127,11 +128,12 @@ pub struct FlexDriverSpec {
     #[serde(default = "default_verify_mount")]
     pub verify_mount: bool,
     /// Whether a CSI volume whose FUSE daemon has died is mounted again, on the node and inside running containers.
-    /// Absent: true for commands, and false for a source, whose mount may not be safe to run twice.
+    /// The default is true for commands. It is false for a source, whose mount may not be safe to run twice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heal: Option<bool>,
-    /// Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the
-    /// pod author's options. Under Supervised it holds for native inline volumes too, when it is set.
+    /// Which pods may use the driver as an inline CSI volume. By default none may, because the driver runs as root
+    /// with the pod author's options. If this is set and kubeletPlugin is Supervised, it also applies to native
+    /// inline volumes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inline_volumes: Option<InlineVolumes>,
     /// Why some field could not be decoded. That field then has its default.
@@ -269,7 +271,7 @@ pub struct InlineVolumes {
     /// The namespaces whose pods may use the driver. {} is every namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<Selector>,
-    /// The options that pods may set. Absent: none. ["*"]: any.
+    /// The options that pods may set. By default they may set none. ["*"] allows all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allowed_options: Vec<String>,
 }

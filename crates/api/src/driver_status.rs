@@ -47,7 +47,7 @@ pub struct FlexDriverStatus {
     /// What may not work as expected, though nothing has failed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// Ready, Progressing and Degraded; and for Flux and other kstatus readers, Reconciling and Stalled.
+    /// Ready, Progressing and Degraded. Reconciling and Stalled are there for Flux and other readers of kstatus.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -86,10 +86,10 @@ pub struct FlexNodeStatus {
     /// The outcome of each task that has ended.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskResult>,
-    /// How the node's pods use the claims in spec.claims. Absent if the agent is too old to say.
+    /// How the node's pods use the claims in spec.claims. It is absent if the agent is too old to say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claims: Option<Vec<ClaimUse>>,
-    /// The node's volumes. Absent if the agent is too old to say.
+    /// The node's volumes. It is absent if the agent is too old to say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volumes: Option<NodeVolumes>,
     /// Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the
@@ -140,7 +140,7 @@ pub struct KubeletPaths {
     pub root_dir: String,
     /// The folder in which the kubelet looks for FlexVolume drivers.
     pub plugin_dir: String,
-    /// The kubeconfig with which the agent reads pods and their content. Absent: none was found.
+    /// The kubeconfig with which the agent reads pods and their content. It is absent if the agent found none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubeconfig: Option<String>,
 }

@@ -13,22 +13,23 @@ const DEFAULT_PERCENT: usize = 10;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
-    /// How many nodes may be changing revision at once: a count, or a percentage of the selected nodes, rounded
-    /// down but at least one. A node whose probe fails, or that becomes unreachable, holds its place, and so
-    /// halts the rollout. Absent: 10%.
+    /// How many nodes may change their revision at the same time, as a number or as a percentage of the selected
+    /// nodes. It is rounded down, to at least one. A node whose probe fails, or that becomes unreachable, still
+    /// counts, and so halts the rollout. The default is 10%.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("x-kubernetes-validations" = [{
         "rule": "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]{0,5}|(100|[1-9][0-9]?)%)$')",
         "message": "write a count from 1, or a percentage from 1% to 100%; to hold a rollout, set paused: true",
     }]))]
     pub max_unavailable: Option<IntOrString>,
-    /// How long a node must stay ready on the new revision before its place goes to the next.
+    /// How long a node must stay ready on the new revision before the next node gets it.
     #[serde(default)]
     pub min_ready_seconds: u32,
-    /// Whether to give the new revision to no further node. A return to the stable revision is never held.
+    /// If true, no more nodes get the new revision. A return to the stable revision is never paused.
     #[serde(default)]
     pub paused: bool,
-    /// A canary: only these nodes get the new revision, and the others hold the stable one. Absent: all nodes.
+    /// A canary. Only these nodes get the new revision, and the others keep the stable one. By default, all nodes get
+    /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<Selector>,
     /// A volume that each node mounts and unmounts with a new revision, before that revision serves there.

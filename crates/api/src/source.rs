@@ -61,7 +61,8 @@ pub struct ExtraFile {
 /// One download.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HttpSource {
-    /// The nodes' architecture, such as amd64 or arm64. Absent: any for which no other download is listed.
+    /// The nodes' architecture, such as amd64 or arm64. A download without this field is for all architectures that
+    /// have no download of their own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub arch: Option<String>,
     /// An http or https URL.
@@ -122,7 +123,8 @@ pub struct ConfigMapSource {
     /// The ConfigMap's name.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
-    /// The key that holds the executable. Absent: the only key, else the one named as the driver's file.
+    /// The key that holds the executable. By default it is the only key, or else the key with the name of the
+    /// driver's file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     /// The SHA-256 of the executable, in hex. Other content is refused.

@@ -82,7 +82,7 @@ pub struct SecretName {
 pub struct TaskResult {
     /// The task's id.
     pub id: String,
-    /// Why it failed. Absent: it succeeded.
+    /// Why it failed. It is absent if the task succeeded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// The command did not end in time, so the storage system may still be doing the work.

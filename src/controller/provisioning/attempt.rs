@@ -2,7 +2,7 @@
 //! namespace, so it outlives the leader, the claim and the node, and no tenant can change it.
 //!
 //! It is created before `provision` runs, and deleted only after a PersistentVolume has taken its place or
-//! `delete` has succeeded. `docs/provisioning.md` has the format, which later releases must be able to read.
+//! `delete` has succeeded. `docs/reference/provisioning.md` has the format, which later releases must be able to read.
 
 use std::sync::Arc;
 

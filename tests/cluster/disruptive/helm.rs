@@ -10,7 +10,7 @@ use crate::{
 const LIVE: &str = "projected.flexor.dev";
 
 /// A Helm release. Dropping it restores the kustomize install.
-struct Release;
+pub struct Release;
 
 impl Release {
     fn run(&self, command: &str, flags: &str) {
@@ -197,11 +197,10 @@ fn one_install_on_an_empty_cluster_gives_a_class_that_works_and_an_upgrade_keeps
     release.uninstall();
     kubectl("delete configmap -n flexor-system flexor-driver-scripts --ignore-not-found");
     kubectl(&format!("delete -k {}/crds", repository().display()));
-    let class = &case.name;
-    let values =
-        format!("--set drivers.local.enabled=true,storageClasses.{class}.driver=flexor/local");
+    let values = format!("-f {}/docs/examples/values.yaml", repository().display());
     release.run("install", &values);
-    case.request("data", class, "1Mi", json!({}));
+    // The claim names no class, so it gets the default one.
+    case.request("data", "", "1Mi", json!({"storageClassName": null}));
     let pod = case
         .schedule("user", NODE1, &[claimed("data", "data")], json!({}))
         .running();
@@ -210,7 +209,7 @@ fn one_install_on_an_empty_cluster_gives_a_class_that_works_and_an_upgrade_keeps
     let before = driver();
     release.run(
         "upgrade",
-        &format!("{values},drivers.local.spec.timeoutSeconds=77"),
+        &format!("{values} --set drivers.local.spec.timeoutSeconds=77"),
     );
     assert_eq!(
         (

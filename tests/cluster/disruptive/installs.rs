@@ -260,7 +260,7 @@ fn the_example_policy_demands_pinned_sources() {
     becomes(|| is_admitted(&json!({"preinstalled": {}}), false), true);
 }
 
-/// Runs the steps of `docs/install.md`.
+/// Runs the steps of `docs/how-to/install.md`.
 #[test]
 fn an_uninstall_in_the_wrong_order_is_recovered_from_and_the_right_one_leaves_nothing() {
     let case = Case::exclusive("uninstall");

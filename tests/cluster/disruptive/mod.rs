@@ -3,6 +3,7 @@
 mod api_faults;
 pub mod daemons;
 mod dead_mounts;
+mod docs;
 mod doctor;
 mod fail_points;
 mod healing;

@@ -66,10 +66,8 @@ fn a_node_loses_power_and_returns() {
     );
     case.delete("FlexDriver", &to_delete.resource);
 
-    let taints = |taints| case.patch("Node", "node2", json!({"spec": {"taints": taints}}));
-    taints(
-        json!([{"key": "node.kubernetes.io/out-of-service", "value": "nodeshutdown", "effect": "NoExecute"}]),
-    );
+    let shell = case.shell();
+    shell.run_block("docs/how-to/recover-from-a-lost-node.md", 0, "NODE=node2");
     let successor = successor.running();
     successor.shows("/disk/marker", "precious");
     assert_eq!(
@@ -77,8 +75,8 @@ fn a_node_loses_power_and_returns() {
         [["node1", "detach", &moving, "node2"]]
     );
 
-    taints(json!([]));
     lab(&["boot", "node2"]);
+    shell.run_block("docs/how-to/recover-from-a-lost-node.md", 1, "NODE=node2");
     survivor.shows(
         "/config/color /share/marker /disk/marker",
         "greenprecious\nprecious",

@@ -37,24 +37,7 @@ fn nothing_leaks_when_the_agent_is_killed_at_any_step() {
 #[test]
 fn the_readmes_driver_gives_a_statefulset_its_storage() {
     let case = Case::exclusive("readme");
-    let read = |file| std::fs::read_to_string(repository().join(file)).unwrap();
-    let readme = read("README.md");
-    let driver = readme
-        .split("```yaml\n")
-        .nth(1)
-        .unwrap()
-        .split("```")
-        .next()
-        .unwrap();
-    let workload = read("docs/examples/statefulset.yaml").replace("folders", "scratch");
-    for document in driver.split("---\n").chain([&*workload]) {
-        let object: Value = serde_saphyr::from_str(document).unwrap();
-        case.create(
-            &text(&object["kind"]),
-            &text(&object["metadata"]["name"]),
-            object.clone(),
-        );
-    }
+    case.shell().run_console("README.md");
     let log = || {
         try_lab(&[
             "kubectl",
@@ -75,4 +58,6 @@ fn the_readmes_driver_gives_a_statefulset_its_storage() {
     case.delete("StatefulSet", "web");
     api::delete(CLAIM, &case.name, "");
     becomes(|| (folders(), case.volumes()), (0, vec![]));
+    let remove = "kubectl delete -f docs/examples/scratch.yaml";
+    case.shell().run(remove).unwrap();
 }

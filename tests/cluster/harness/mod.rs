@@ -9,6 +9,7 @@ pub mod drivers;
 pub mod greedy;
 pub mod grpc;
 mod holders;
+mod manual;
 pub mod node;
 pub mod plugin;
 mod pods;

@@ -60,20 +60,24 @@ spec:
                   maxLength: 32768
                   minLength: 1
                   type: string
-                description: "The driver as shell text, by verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and refresh. Each is run by sh -eu -c, and succeeds with the exit code 0. A driver needs mount or attach, or else a source. Beside a source, only provision, clone, delete and refresh are allowed."
+                description: "Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and refresh. Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a source, only provision, clone, delete and refresh are allowed."
                 maxProperties: 16
                 type: object
               deletionPolicy:
                 default: Delete
-                description: "What deleting the FlexDriver does. Delete: wait until no volume uses the driver, then remove it from the nodes. Retain: leave it in the kubelet's plugin folder, and do not wait for native volumes."
+                description: >-
+                  What happens when you delete the FlexDriver. With Delete, Flexor waits until no
+                  volume uses the driver, and then removes it from the nodes. With Retain, it
+                  leaves the driver in the kubelet's plugin folder, and does not wait for native
+                  volumes.
                 enum:
                 - Delete
                 - Retain
                 type: string
               driver:
                 description: >-
-                  The name that pods use, such as example/share. It cannot be changed. Of two
-                  FlexDrivers with one driver name, the older keeps it.
+                  The name that pods and StorageClasses use, such as example/share. It cannot be
+                  changed. If two FlexDrivers have the same driver, the older one serves it.
                 maxLength: 253
                 type: string
                 x-kubernetes-validations:
@@ -86,14 +90,17 @@ spec:
                   rule: self == oldSelf
               existingFile:
                 default: Refuse
-                description: "What to do when another installer's file is in the plugin folder. Refuse: report it. Replace: once the driver has passed its probe, back that file up and rename over it."
+                description: >-
+                  What to do if another installer's file is in the plugin folder. With Refuse,
+                  Flexor reports it. With Replace, Flexor backs that file up and replaces it, after
+                  the driver has passed its probe.
                 enum:
                 - Refuse
                 - Replace
                 type: string
               files:
                 description: >-
-                  More files to put beside the driver, all executable. Where Flexor runs the
+                  Up to 16 more executables to put beside the driver. When Flexor runs the
                   driver, they are first on its PATH.
                 items:
                   description: A file that is put beside the driver.
@@ -115,7 +122,9 @@ spec:
                           nullable: true
                           properties:
                             key:
-                              description: "The key that holds the executable. Absent: the only key, else the one named as the driver's file."
+                              description: >-
+                                The key that holds the executable. By default it is the only key, or else the
+                                key with the name of the driver's file.
                               nullable: true
                               type: string
                             name:
@@ -140,7 +149,9 @@ spec:
                             description: One download.
                             properties:
                               arch:
-                                description: "The nodes' architecture, such as amd64 or arm64. Absent: any for which no other download is listed."
+                                description: >-
+                                  The nodes' architecture, such as amd64 or arm64. A download without this field
+                                  is for all architectures that have no download of their own.
                                 nullable: true
                                 type: string
                               path:
@@ -248,15 +259,21 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               heal:
-                description: "Whether a CSI volume whose FUSE daemon has died is mounted again, on the node and inside running containers. Absent: true for commands, and false for a source, whose mount may not be safe to run twice."
+                description: >-
+                  Whether a CSI volume whose FUSE daemon has died is mounted again, on the node
+                  and inside running containers. The default is true for commands. It is false for a
+                  source, whose mount may not be safe to run twice.
                 nullable: true
                 type: boolean
               inlineVolumes:
-                description: "Who may use the driver as an inline CSI volume. Absent: nobody, since the driver runs as root with the pod author's options. Under Supervised it holds for native inline volumes too, when it is set."
+                description: >-
+                  Which pods may use the driver as an inline CSI volume. By default none may,
+                  because the driver runs as root with the pod author's options. If this is set and
+                  kubeletPlugin is Supervised, it also applies to native inline volumes.
                 nullable: true
                 properties:
                   allowedOptions:
-                    description: "The options that pods may set. Absent: none. [\"*\"]: any."
+                    description: The options that pods may set. By default they may set none. ["*"] allows all.
                     items:
                       type: string
                     type: array
@@ -308,14 +325,19 @@ spec:
                   rule: has(self.namespaceSelector)
               kubeletPlugin:
                 default: Direct
-                description: "What the kubelet's plugin folder gets. Direct: the driver, so that native flexVolume pods can use it with any options. Supervised: a shim that runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if that is set. None: nothing, so that it is reached through CSI alone. For a driver that is made of commands, Direct means None."
+                description: >-
+                  What goes into the kubelet's plugin folder. With Direct it is the driver, so
+                  native flexVolume pods can use it with any options. With Supervised it is a shim,
+                  which runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if
+                  that is set. With None it is nothing, so the driver works only through CSI. For
+                  a driver of commands, Direct means None.
                 enum:
                 - Direct
                 - Supervised
                 - None
                 type: string
               nodeSelector:
-                description: "The nodes that get the driver. Absent: every Linux node."
+                description: The nodes that get the driver. By default, every Linux node gets it.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -358,16 +380,19 @@ spec:
                 type: object
               probePeriodSeconds:
                 default: 300
-                description: "How often each node probes the driver again. Three failures in a row make it not ready there. 0: only at install and when the agent starts, for a driver whose init has side effects."
+                description: >-
+                  How often each node probes the driver again. Three failures in a row make it
+                  not ready there. With 0, it is probed only at install and when the agent starts,
+                  which suits a driver whose init has side effects.
                 format: uint32
                 maximum: 86400.0
                 minimum: 0.0
                 type: integer
               requires:
                 description: >-
-                  Commands that the driver needs on the node or in its root, by name or absolute
-                  path. A node that lacks one does not install the driver, and names the command in
-                  status.
+                  Programs that the driver needs on the node or in its root, by name or absolute
+                  path. A node that lacks one does not install the driver, and the status names the
+                  program.
                 items:
                   maxLength: 255
                   type: string
@@ -383,7 +408,11 @@ spec:
                 nullable: true
                 properties:
                   maxUnavailable:
-                    description: "How many nodes may be changing revision at once: a count, or a percentage of the selected nodes, rounded down but at least one. A node whose probe fails, or that becomes unreachable, holds its place, and so halts the rollout. Absent: 10%."
+                    description: >-
+                      How many nodes may change their revision at the same time, as a number or as a
+                      percentage of the selected nodes. It is rounded down, to at least one. A node
+                      whose probe fails, or that becomes unreachable, still counts, and so halts the
+                      rollout. The default is 10%.
                     nullable: true
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -392,13 +421,15 @@ spec:
                   minReadySeconds:
                     default: 0
                     description: >-
-                      How long a node must stay ready on the new revision before its place goes to
-                      the next.
+                      How long a node must stay ready on the new revision before the next node gets
+                      it.
                     format: uint32
                     minimum: 0.0
                     type: integer
                   nodeSelector:
-                    description: "A canary: only these nodes get the new revision, and the others hold the stable one. Absent: all nodes."
+                    description: >-
+                      A canary. Only these nodes get the new revision, and the others keep the stable
+                      one. By default, all nodes get it.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -442,8 +473,8 @@ spec:
                   paused:
                     default: false
                     description: >-
-                      Whether to give the new revision to no further node. A return to the stable
-                      revision is never held.
+                      If true, no more nodes get the new revision. A return to the stable revision is
+                      never paused.
                     type: boolean
                   testVolume:
                     description: >-
@@ -500,7 +531,9 @@ spec:
                     nullable: true
                     properties:
                       key:
-                        description: "The key that holds the executable. Absent: the only key, else the one named as the driver's file."
+                        description: >-
+                          The key that holds the executable. By default it is the only key, or else the
+                          key with the name of the driver's file.
                         nullable: true
                         type: string
                       name:
@@ -525,7 +558,9 @@ spec:
                       description: One download.
                       properties:
                         arch:
-                          description: "The nodes' architecture, such as amd64 or arm64. Absent: any for which no other download is listed."
+                          description: >-
+                            The nodes' architecture, such as amd64 or arm64. A download without this field
+                            is for all architectures that have no download of their own.
                           nullable: true
                           type: string
                         path:
@@ -619,14 +654,17 @@ spec:
               timeoutSeconds:
                 default: 90
                 description: >-
-                  How long each call that Flexor makes may run before its processes are killed.
-                  waitforattach gets ten minutes.
+                  How long each call may run before Flexor kills its processes. This includes the
+                  probe. waitforattach gets at least ten minutes.
                 format: uint32
                 maximum: 3600.0
                 minimum: 1.0
                 type: integer
               topologyKey:
-                description: "A node label, such as kubernetes.io/hostname. A provisioned volume is usable only where that label has the value that it had on the node that made the volume. Absent: on every node."
+                description: >-
+                  A node label, such as kubernetes.io/hostname. A provisioned volume is usable
+                  only where that label has the value that it had on the node that made the volume.
+                  Without this field, it is usable on every node.
                 maxLength: 317
                 nullable: true
                 type: string
@@ -714,8 +752,8 @@ spec:
               conditions:
                 default: []
                 description: >-
-                  Ready, Progressing and Degraded; and for Flux and other kstatus readers,
-                  Reconciling and Stalled.
+                  Ready, Progressing and Degraded. Reconciling and Stalled are there for Flux and
+                  other readers of kstatus.
                 items:
                   description: One aspect of the resource's state.
                   properties:

@@ -290,8 +290,8 @@ spec:
                 type: string
               claims:
                 description: >-
-                  How the node's pods use the claims in spec.claims. Absent if the agent is too
-                  old to say.
+                  How the node's pods use the claims in spec.claims. It is absent if the agent is
+                  too old to say.
                 items:
                   description: How the pods on the node use a claim. A VolumeAttachment does not say.
                   properties:
@@ -450,7 +450,9 @@ spec:
                 description: The kubelet's paths, as the agent found them or was told them.
                 properties:
                   kubeconfig:
-                    description: "The kubeconfig with which the agent reads pods and their content. Absent: none was found."
+                    description: >-
+                      The kubeconfig with which the agent reads pods and their content. It is absent
+                      if the agent found none.
                     nullable: true
                     type: string
                   pluginDir:
@@ -495,7 +497,7 @@ spec:
                   description: The outcome of a task.
                   properties:
                     error:
-                      description: "Why it failed. Absent: it succeeded."
+                      description: Why it failed. It is absent if the task succeeded.
                       nullable: true
                       type: string
                     id:
@@ -516,7 +518,7 @@ spec:
                   type: object
                 type: array
               volumes:
-                description: The node's volumes. Absent if the agent is too old to say.
+                description: The node's volumes. It is absent if the agent is too old to say.
                 nullable: true
                 properties:
                   drivers:
