@@ -30,8 +30,6 @@ check_options() {
 mount_cifs() { # FOLDER MORE_OPTIONS PASSWORD_KEY
   # A session of its own keeps another volume's old login from standing in for this one's.
   options=nosharesock,dir_mode=0777,file_mode=0777$2
-  # Not every node has that character set's module, so it is asked for only when the login needs it.
-  ! printf %s "$source$username$password$domain" | LC_ALL=C grep -q '[^ -~]' || options=$options,iocharset=utf8
   if [ -n "$username" ]; then options=$options,credentials=/dev/stdin; elif ! has_mount_option 'sec=.*'; then options=$options,guest; fi
   {
     printf 'username=%s\npassword=\n%s=%s\n' "$username" "$3" "$password"
@@ -40,8 +38,12 @@ mount_cifs() { # FOLDER MORE_OPTIONS PASSWORD_KEY
 }
 
 mount_share() { # FOLDER
-  output=$(mount_cifs "$1" '' password) && return
-  case $?:$output in
+  # A remount cannot change the character set, so UTF-8 is chosen now, in case a later password needs it.
+  output=$(mount_cifs "$1" ,iocharset=utf8 password) && return
+  code=$?
+  # Error 79 means that the node lacks that character set's module.
+  case $output in *'error(79)'*) output=$(mount_cifs "$1" '' password) && return || code=$? ;; esac
+  case $code:$output in
     *'error(13)'* | *'error(127)'* | *'error(128)'*) cause="the server refuses the login: correct the username, password or domain in the volume's Secret" ;;
     *'error(2)'*) cause="the server has no such share: correct source" ;;
     124:* | 137:* | *'error(11'[0-5]')'* | *'error(101)'* | *'not resolve'* | *'not connect'* | *'suitable address'*)
