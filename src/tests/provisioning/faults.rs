@@ -145,6 +145,8 @@ fn a_name_is_not_used_again_after_its_clean_up_was_given_up() {
     let claim = storage.claim("data", "node1", json!({}));
     claim.event("delete the ConfigMap");
     claim.select("node2");
+    // Claims and ConfigMaps come by separate watches, and the next attempt must not go to node1.
+    storage.settle();
     cluster.delete(&format!(
         "configmaps/flexor-system/provisioning-{}",
         claim.uid
