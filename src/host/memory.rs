@@ -28,25 +28,48 @@ pub fn trim_heap() {
     }
 }
 
-/// Releases the code pages that were loaded during startup. Use this in a process that will only
-/// wait from now on.
+/// Releases the pages of code and constants that were loaded during startup. Use this in a process
+/// that will only wait from now on.
 #[allow(unsafe_code)]
 pub fn release_code_pages() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    for (start, end) in maps.lines().filter_map(code_range) {
+    for (start, end) in maps.lines().filter_map(unwritten_range) {
         // SAFETY: these are pages of a file that were never written, so the kernel maps them again
         // on demand.
         unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_DONTNEED) };
     }
 }
 
-fn code_range(mapping: &str) -> Option<(usize, usize)> {
+/// Returns the addresses of a line of `/proc/self/maps`, if it maps a program's code or constants.
+fn unwritten_range(mapping: &str) -> Option<(usize, usize)> {
     let (range, rest) = mapping.split_once(' ')?;
+    // The constants begin the file. Later read-only parts hold addresses that were written at startup.
+    let is_unwritten = rest.starts_with("r-xp") || rest.starts_with("r--p 00000000 ");
     let (start, end) = range
         .split_once('-')
-        .filter(|_| rest.starts_with("r-xp") && rest.contains('/'))?;
+        .filter(|_| is_unwritten && rest.contains('/'))?;
     Some((
         usize::from_str_radix(start, 16).ok()?,
         usize::from_str_radix(end, 16).ok()?,
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_pages_that_the_file_can_give_again_are_released() {
+        for (rest, is_released) in [
+            ("r--p 00000000 00:73 21 /flexor", true),
+            ("r-xp 00321000 00:73 21 /flexor", true),
+            ("r--p 00ec9000 00:73 21 /flexor", false),
+            ("rw-p 00f31000 00:73 21 /flexor", false),
+            ("r--p 00000000 00:00 0 [vvar]", false),
+            ("r-xp 00000000 00:00 0 [vdso]", false),
+        ] {
+            let range = unwritten_range(&format!("1000-2000 {rest}"));
+            assert_eq!(range, is_released.then_some((0x1000, 0x2000)), "{rest}");
+        }
+    }
 }
