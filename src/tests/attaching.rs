@@ -3,7 +3,7 @@
 use std::fs;
 
 use flexor_api::FLEX_CSI_DRIVER;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     cluster::Cluster,
@@ -45,4 +45,53 @@ fn a_volume_is_attached_and_detached_on_its_node_and_a_failed_detach_keeps_the_a
         || (status().is_null(), cluster.nodes[1].volumes.list().len()),
         (true, 0),
     );
+}
+
+#[test]
+fn a_new_leader_knows_that_a_lost_node_may_still_write_to_a_volume() {
+    let cluster = Cluster::start();
+    let _driver = cluster
+        .declare_commands("share", json!({"mount": "false"}), json!({}))
+        .ready();
+    let csi = json!({"driver": FLEX_CSI_DRIVER, "volumeHandle": "handle", "volumeAttributes": {"flexor.dev/driver": "example/share"}});
+    let spec = json!({"csi": csi, "accessModes": ["ReadWriteOnce"]});
+    cluster
+        .api
+        .apply("persistentvolumes/pv", json!({"spec": spec}));
+    let attach = |node: &str| {
+        let spec = json!({"attacher": FLEX_CSI_DRIVER, "nodeName": node, "source": {"persistentVolumeName": "pv"}});
+        let attachment = json!({"spec": spec, "status": {"attached": false}});
+        cluster
+            .api
+            .apply(&format!("volumeattachments/{node}"), attachment);
+    };
+    let set_in_use = |volumes: Value| {
+        cluster
+            .api
+            .apply("nodes/node1", json!({"status": {"volumesInUse": volumes}}));
+    };
+    let writer = || {
+        cluster.api.get("persistentvolumes/pv")["metadata"]["annotations"]["flexor.dev/writer-node"]
+            .take()
+    };
+    set_in_use(json!([format!(
+        "kubernetes.io/csi/{FLEX_CSI_DRIVER}^handle"
+    )]));
+    // A new leader lists the Nodes, so it has seen that change.
+    cluster.restart_controller();
+    attach("node1");
+    becomes(writer, json!("node1"));
+
+    cluster.api.delete("volumeattachments/node1");
+    cluster.restart_controller();
+    attach("node2");
+    let status = || cluster.api.get("volumeattachments/node2")["status"].take();
+    until(status, |status| {
+        status.to_string().contains("may still be mounted on node1")
+    });
+    set_in_use(json!([]));
+    until(status, |status| status["attached"] == true);
+    becomes(writer, json!("node2"));
+    cluster.api.delete("volumeattachments/node2");
+    becomes(writer, Value::Null);
 }

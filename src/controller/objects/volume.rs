@@ -9,6 +9,8 @@ use crate::{cluster::informer::Watchable, controller::store::Stored};
 
 /// This annotation names the node that the volume was last attached to.
 pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
+/// This annotation names the node that may write to a volume whose driver does not attach.
+pub const WRITER_NODE_ANNOTATION: &str = "flexor.dev/writer-node";
 pub const PROVISIONED_BY_ANNOTATION: &str = "pv.kubernetes.io/provisioned-by";
 /// This annotation names the node that has the storage of a node-local volume.
 pub const HOME_NODE_ANNOTATION: &str = "flexor.dev/home-node";
@@ -173,6 +175,7 @@ impl Stored for Volume {
     fn trim(&mut self) -> bool {
         let kept = [
             LAST_NODE_ANNOTATION,
+            WRITER_NODE_ANNOTATION,
             PROVISIONED_BY_ANNOTATION,
             HOME_NODE_ANNOTATION,
             SECRET_NAMESPACE_ANNOTATION,

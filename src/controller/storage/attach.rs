@@ -14,7 +14,7 @@ use kube::ResourceExt;
 
 use super::{
     access::Policy,
-    lost_nodes::refuse_if_on_lost_node,
+    lost_nodes::{record_writers, refuse_if_on_lost_node},
     routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on, is_gone},
     volume_ref::reference,
 };
@@ -39,8 +39,8 @@ const MESSAGE_LIMIT: usize = 1024;
 
 pub enum AttachStep<'a> {
     Begin(&'a VolumeAttachment, PersistentVolumeRef, Option<Access>),
-    /// Records on a PersistentVolume the node that it is attached to.
-    RecordLastNode(&'a Volume, &'a str),
+    /// Sets or removes an annotation of a PersistentVolume.
+    Annotate(&'a Volume, &'static str, Option<&'a str>),
     Report(&'a VolumeAttachment, VolumeAttachmentStatus),
     Release(&'a VolumeAttachment),
 }
@@ -112,14 +112,15 @@ fn has_only_writers_left(
 }
 
 /// A node that has a volume, or may have it.
-struct Holder<'a> {
-    node: &'a str,
-    is_read_only: bool,
-    shares: bool,
+pub struct Holder<'a> {
+    pub node: &'a str,
+    pub is_read_only: bool,
+    pub shares: bool,
+    pub has_finalizer: bool,
 }
 
 /// The holders of each volume, by volume handle.
-type Holders<'a> = BTreeMap<String, Vec<Holder<'a>>>;
+pub type Holders<'a> = BTreeMap<String, Vec<Holder<'a>>>;
 
 fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
     let mut holders = Holders::new();
@@ -156,6 +157,7 @@ fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
             node: &attachment.spec.node_name,
             is_read_only,
             shares,
+            has_finalizer: recorded_volume.is_some(),
         });
     }
     holders
@@ -198,6 +200,7 @@ pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'
             )
         }));
     }
+    steps.extend(record_writers(&holders, snapshot));
     steps
 }
 
@@ -252,16 +255,17 @@ fn begin<'a>(
             None => return Ok(None),
         },
     };
-    if !attaches && !matches!(policy, Policy::ManyNodes(_)) {
-        refuse_if_on_lost_node(attachment, &volume.handle, snapshot)?;
-    }
     let is_read_only = access != Access::Write;
     let own = Holder {
         node,
         is_read_only,
         shares: policy.shares(is_read_only),
+        has_finalizer: attaches,
     };
     let holders = holders.entry(volume.handle.clone()).or_default();
+    if !matches!(policy, Policy::ManyNodes(_)) {
+        refuse_if_on_lost_node(node, &volume.handle, holders, snapshot)?;
+    }
     if let Some(other) = holders
         .iter()
         .find(|other| other.node != node && !(other.shares && own.shares))
@@ -321,9 +325,10 @@ fn record_last_node<'a>(
         .get(&volume.handle)?
         .iter()
         .any(|holder| Some(holder.node) == last_node);
-    (!is_recorded).then_some(AttachStep::RecordLastNode(
+    (!is_recorded).then_some(AttachStep::Annotate(
         found,
-        &attachment.spec.node_name,
+        LAST_NODE_ANNOTATION,
+        Some(&attachment.spec.node_name),
     ))
 }
 

@@ -26,7 +26,6 @@ pub use self::{
 };
 use super::{
     context::{Context, Snapshot},
-    objects::LAST_NODE_ANNOTATION,
     reconcile::{Pass, Reconciler},
 };
 use crate::cluster::{ApiError, call, events::Events};
@@ -84,8 +83,8 @@ impl<'a> Storage<'a> {
                     )
                     .await
             }
-            AttachStep::RecordLastNode(volume, node) => {
-                let patch = json!({"metadata": {"annotations": {LAST_NODE_ANNOTATION: node}}});
+            AttachStep::Annotate(volume, key, value) => {
+                let patch = json!({"metadata": {"annotations": {key: value}}});
                 self.context.volumes.merge(&volume.name_any(), patch).await
             }
             AttachStep::Report(attachment, status) => {

@@ -120,11 +120,14 @@ impl Cluster {
                         edit(old, &|new| new.status = Some(status.clone()))
                     }
                     AttachStep::Release(old) => edit(old, &|new| new.finalizers_mut().clear()),
-                    AttachStep::RecordLastNode(old, node) => {
+                    AttachStep::Annotate(old, key, value) => {
                         let volume = Arc::make_mut(volumes.get_mut(&old.name_any()).unwrap());
-                        volume
-                            .annotations_mut()
-                            .insert(LAST_NODE_ANNOTATION.into(), node.into());
+                        match value {
+                            Some(value) => {
+                                volume.annotations_mut().insert(key.into(), value.into())
+                            }
+                            None => volume.annotations_mut().remove(key),
+                        };
                     }
                 }
             }
@@ -285,28 +288,69 @@ fn an_attachment_of_the_first_release_is_left_as_it_is_and_blocks_only_if_it_has
     }
 }
 
-/// Sets the state of the node `one`, which has no attachment. Returns whether `two` then has the volume.
-fn second_node_gets_volume(cluster: &mut Cluster, node: Value) -> bool {
-    cluster.snapshot.attachments.remove("one");
-    cluster.snapshot.nodes.extend([object("one", node)]);
+fn lost() -> Value {
+    json!({"status": {"volumesInUse": ["disk"]}})
+}
+
+fn ready(handles: &[&str]) -> Value {
+    json!({"status": {"volumesInUse": handles, "conditions": [{"type": "Ready", "status": "True"}]}})
+}
+
+/// Lets the node `one` mount the volume, and then deletes its attachment as Kubernetes does for a lost node.
+/// `two` asks for the volume only after `one` has been in each of the states. Returns whether it gets it.
+fn second_node_gets_volume(mut cluster: Cluster, states: &[Value]) -> bool {
+    let second = cluster.snapshot.attachments.remove_entry("two");
+    cluster
+        .snapshot
+        .nodes
+        .extend([object("one", ready(&["disk"]))]);
+    cluster.settle();
+    assert!(is_attached(
+        &cluster.snapshot.attachments.remove("one").unwrap()
+    ));
+    for state in states {
+        cluster
+            .snapshot
+            .nodes
+            .extend([object("one", state.clone())]);
+        cluster.settle();
+    }
+    cluster.snapshot.attachments.extend(second);
     cluster.settle();
     is_attached(&cluster.snapshot.attachments["two"])
 }
 
 #[test]
-fn a_volume_that_is_not_attached_waits_for_a_lost_node_that_has_it_mounted() {
-    let lost = || json!({"status": {"volumesInUse": ["disk"]}});
-    let ready = |handles: &[&str]| json!({"status": {"volumesInUse": handles, "conditions": [{"type": "Ready", "status": "True"}]}});
-    let new = |mode| Cluster::new(&[mode], &[mode], false, [WRITER; 2]);
+fn a_volume_that_is_not_attached_waits_for_a_lost_node_that_may_write_to_it() {
     let mut out_of_service = lost();
     out_of_service["spec"] = json!({"taints": [{"key": OUT_OF_SERVICE}]});
-    for released in [ready(&["other"]), out_of_service] {
-        let mut cluster = new(RWO);
-        assert!(!second_node_gets_volume(&mut cluster, lost()));
-        assert!(!second_node_gets_volume(&mut cluster, ready(&["disk"])));
-        assert!(second_node_gets_volume(&mut cluster, released));
+    for (modes, user, states, expected) in [
+        (&[RWO][..], WRITER, vec![lost()], false),
+        (&[RWO], WRITER, vec![lost(), ready(&["disk"])], false),
+        (&[RWO], WRITER, vec![lost(), ready(&["other"])], true),
+        (&[RWO], WRITER, vec![lost(), out_of_service], true),
+        // The node has unmounted the volume, so it now only waits for it.
+        (&[RWO], WRITER, vec![ready(&[]), lost()], true),
+        (&[RWX], WRITER, vec![lost()], true),
+        (&[RWO, ROX], WRITER, vec![lost()], false),
+        (&[RWO, ROX], READER, vec![lost()], true),
+    ] {
+        let cluster = Cluster::new(modes, modes, false, [user; 2]);
+        assert_eq!(
+            second_node_gets_volume(cluster, &states),
+            expected,
+            "{modes:?} {states:?}"
+        );
     }
-    // A node that was never lost is only waiting for the volume, and a share may be on both nodes.
-    assert!(second_node_gets_volume(&mut new(RWO), ready(&["disk"])));
-    assert!(second_node_gets_volume(&mut new(RWX), lost()));
+}
+
+#[test]
+fn a_node_cannot_hold_back_a_volume_that_it_never_had() {
+    for attaches in [false, true] {
+        let mut cluster = Cluster::new(&[RWO], &[RWO], attaches, [WRITER; 2]);
+        cluster.snapshot.attachments.remove("one");
+        cluster.snapshot.nodes.extend([object("one", lost())]);
+        cluster.settle();
+        assert!(is_attached(&cluster.snapshot.attachments["two"]));
+    }
 }
