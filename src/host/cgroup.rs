@@ -48,39 +48,41 @@ pub fn leave(agent: &str) -> Result<(), HostError> {
     let shared = own
         .lines()
         .filter(|line| !line.ends_with(":/") && agent.lines().any(|theirs| theirs == *line));
-    let mut shared = shared.filter_map(|line| line.split(':').nth(1)).peekable();
-    if shared.peek().is_none() {
-        return Ok(());
-    }
-    let mounts = mountinfo::under(Path::new("/sys/fs/cgroup"))?;
-    for controllers in shared {
-        // If the host has not mounted a hierarchy, nothing on the host manages it, so skip it.
-        let Some(hierarchy) = mounts.iter().find(|mount| serves(mount, controllers)) else {
-            continue;
-        };
-        let cgroup = hierarchy.point.join(DRIVERS_CGROUP);
-        files::create_folders(&cgroup, 0o755)?;
-        if controllers
-            .split(',')
-            .any(|controller| controller == "cpuset")
-        {
-            // A new v1 cpuset has no processors, and no process can join it until it has some.
-            for setting in ["cpuset.cpus", "cpuset.mems"] {
-                let all = fs::read(hierarchy.point.join(setting))
-                    .during("read", hierarchy.point.join(setting))?;
-                fs::write(cgroup.join(setting), all).during("write", cgroup.join(setting))?;
-            }
+    let mut shared: Vec<&str> = shared.filter_map(|line| line.split(':').nth(1)).collect();
+    // The hierarchies are mounted at boot, so the pods' many mounts need not be read. If the host has
+    // not mounted a hierarchy, nothing on the host manages it, and it is skipped.
+    let mut mounts = mountinfo::stream_under(Path::new("/sys/fs/cgroup"))?;
+    while !shared.is_empty()
+        && let Some(mount) = mounts.next().transpose()?
+    {
+        for controllers in shared.extract_if(.., |controllers| serves(&mount, controllers)) {
+            join_drivers_cgroup(&mount.point, controllers)?;
         }
-        // To move a whole process, the kernel blocks every fork on the node for milliseconds.
-        // Cgroup v1 can move a single thread instead.
-        let members = if controllers.is_empty() {
-            "cgroup.procs"
-        } else {
-            "tasks"
-        };
-        fs::write(cgroup.join(members), "0").during("join the cgroup", &cgroup)?;
     }
     Ok(())
+}
+
+fn join_drivers_cgroup(hierarchy: &Path, controllers: &str) -> Result<(), HostError> {
+    let cgroup = hierarchy.join(DRIVERS_CGROUP);
+    files::create_folders(&cgroup, 0o755)?;
+    if controllers
+        .split(',')
+        .any(|controller| controller == "cpuset")
+    {
+        // A new v1 cpuset has no processors, and no process can join it until it has some.
+        for setting in ["cpuset.cpus", "cpuset.mems"] {
+            let all = fs::read(hierarchy.join(setting)).during("read", hierarchy.join(setting))?;
+            fs::write(cgroup.join(setting), all).during("write", cgroup.join(setting))?;
+        }
+    }
+    // To move a whole process, the kernel blocks every fork on the node for milliseconds.
+    // Cgroup v1 can move a single thread instead.
+    let members = if controllers.is_empty() {
+        "cgroup.procs"
+    } else {
+        "tasks"
+    };
+    fs::write(cgroup.join(members), "0").during("join the cgroup", &cgroup)
 }
 
 fn serves(mount: &Mount, controllers: &str) -> bool {

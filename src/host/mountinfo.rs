@@ -68,9 +68,20 @@ fn open() -> Result<impl BufRead, HostError> {
 /// The mounts at or beneath a canonical path, outermost first. Mounts on one point are in the order in
 /// which they were made.
 pub fn under(path: &Path) -> Result<Vec<Mount>, HostError> {
-    let mut mounts = select(plain_name(path), |mount| mount.point.starts_with(path))?;
+    let mut mounts: Vec<Mount> = stream_under(path)?.collect::<Result<_, _>>()?;
     mounts.sort_by_key(|mount| mount.point.components().count());
     Ok(mounts)
+}
+
+/// Like [`under`], but yields the mounts from the oldest to the newest, and reads only as much of the
+/// table as the caller takes.
+pub fn stream_under(
+    path: &Path,
+) -> Result<impl Iterator<Item = Result<Mount, HostError>>, HostError> {
+    let found = search(open()?, plain_name(path), move |mount| {
+        mount.point.starts_with(path)
+    });
+    Ok(found.map(|mount| mount.during("read", PATH)))
 }
 
 /// The topmost mount at exactly this canonical path.

@@ -14,6 +14,9 @@ use rustix::{io::Errno, process::Pid};
 
 use crate::host::{mount, mountinfo, process};
 
+/// Most commands exit this soon after they have mounted. Waiting for that saves a read of the mount
+/// table, which is slow on a full node.
+const EXIT_TIME: Duration = Duration::from_millis(10);
 const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// A daemon that goes to the background starts a new session, and its parent exits within this time.
 const DAEMONISING_TIME: Duration = Duration::from_secs(1);
@@ -26,6 +29,8 @@ pub struct Foreground<'a> {
 
 enum Stage {
     NoFuseMount,
+    /// A filesystem of an unknown type was on the folder at this time.
+    Mounted(Instant),
     /// A thread waits for the filesystem's first answer. A daemon that goes to the background has
     /// done so before it answers.
     Asked(JoinHandle<bool>),
@@ -47,6 +52,7 @@ impl<'a> Foreground<'a> {
     pub fn next_look(&self) -> Option<Duration> {
         match self.stage {
             Stage::NoFuseMount | Stage::InBackground => None,
+            Stage::Mounted(since) => Some(EXIT_TIME.saturating_sub(since.elapsed())),
             Stage::Asked(_) => Some(ANSWER_POLL_INTERVAL),
             Stage::MayBeLeaving(since) => Some(DAEMONISING_TIME.saturating_sub(since.elapsed())),
         }
@@ -55,7 +61,12 @@ impl<'a> Foreground<'a> {
     /// Whether the command, or a process that it waits for, serves the mount on the folder.
     pub fn is_serving(&mut self) -> bool {
         self.stage = match std::mem::replace(&mut self.stage, Stage::InBackground) {
-            Stage::NoFuseMount if self.has_fuse_mount() => {
+            Stage::NoFuseMount if mount::state(self.folder).is_ok_and(mount::State::is_mount) => {
+                Stage::Mounted(Instant::now())
+            }
+            Stage::Mounted(since) if since.elapsed() < EXIT_TIME => Stage::Mounted(since),
+            Stage::Mounted(_) if !self.has_fuse_mount() => Stage::NoFuseMount,
+            Stage::Mounted(_) => {
                 let folder = self.folder.to_owned();
                 Stage::Asked(std::thread::spawn(move || {
                     !matches!(
@@ -87,9 +98,7 @@ impl<'a> Foreground<'a> {
     }
 
     fn has_fuse_mount(&self) -> bool {
-        mount::state(self.folder).is_ok_and(mount::State::is_mount)
-            && mountinfo::at(self.folder)
-                .is_ok_and(|mount| mount.is_some_and(|mount| mount.is_fuse()))
+        mountinfo::at(self.folder).is_ok_and(|mount| mount.is_some_and(|mount| mount.is_fuse()))
     }
 
     /// Returns those of the command and its descendants that have the FUSE device open.
