@@ -28,13 +28,14 @@ mod volumes;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 13] = [
+const PARTS: [(&str, fn()); 14] = [
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
     ("mounts", mounts::run),
     ("attached", attached::run),
     ("healing", healing::run),
+    ("pods", node::pods),
     ("node", node::run),
     ("starts", starts::pods),
     ("socket", socket::run),

@@ -13,14 +13,14 @@ const FOLDER: &str = "/run/other-pods";
 
 pub fn run() {
     let case = Case::exclusive("mounts");
-    // BusyBox's `mount` does not read the mount table, so any growth is Flexor's.
+    // With a source and a target, `mount` does not read the mount table. So any growth is Flexor's.
     let script = r#"#!/bin/sh
 case $1 in
-  mount) busybox mount -t tmpfs tmpfs "$2" ;;
+  mount) mount -t tmpfs tmpfs "$2" ;;
   unmount) echo '{"status": "Not supported"}'; exit 1 ;;
 esac && echo '{"status": "Success", "capabilities": {"attach": false}}'
 "#;
-    let bind = json!({"mount": r#"busybox mount --bind /srv "$FLEXOR_DIR""#});
+    let bind = json!({"mount": r#"mount --bind /srv "$FLEXOR_DIR""#});
     let drivers = [
         (
             "a FlexVolume driver",
@@ -72,7 +72,7 @@ fn add_mounts(count: usize) {
         "mkdir -p {FOLDER}; mount -t tmpfs --make-private tmpfs {FOLDER}
         for number in $(seq -f %036g {count}); do
           point={FOLDER}/$number/volumes/kubernetes.io~projected/kube-api-access
-          mkdir -p $point; busybox mount -t tmpfs tmpfs $point
+          mkdir -p $point; mount -t tmpfs tmpfs $point
         done"
     ));
 }

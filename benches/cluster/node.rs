@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::{
+    bare_writer::BareWriter,
     edits::{
         KEY, WatchedVolumes, fresh_value, {self},
     },
@@ -13,6 +14,8 @@ use crate::{
 
 const PODS: usize = 100;
 const EDITS: usize = 1000;
+const EDIT_PAUSE: Duration = Duration::from_millis(40);
+const SHARED_EDIT_PAUSE: Duration = Duration::from_millis(300);
 /// This many pods also mount a native ConfigMap volume, to measure the kubelet's delay.
 const NATIVE_PODS: usize = 10;
 /// This is long enough for every watch to be renewed and every driver to be probed.
@@ -31,40 +34,67 @@ fn start_single_pod(case: &Case) -> Pod<'_> {
     case.run("lone", NODE1, &volumes)
 }
 
-pub fn run() {
-    let case = Case::exclusive("node");
+/// Measures only the edits and the memory, which takes a fifth of the time of [`run`].
+pub fn pods() {
+    let case = Case::exclusive("pods");
+    let _driver = start_idle_agent(&case);
+    fill(&case);
+}
+
+fn start_idle_agent(case: &Case) -> drivers::Driver<'_> {
     NODE1.replace_agent();
-    let _driver = case.declare("bind", starts::DRIVER, json!({})).ready();
+    let driver = case.declare("bind", starts::DRIVER, json!({})).ready();
     row("RSS, idle", usage::memory());
+    driver
+}
+
+/// Starts the pods in three steps, and measures edits after each.
+fn fill(case: &Case) -> Vec<Pod<'_>> {
     for name in ["shared", "native"] {
         case.config_map(name, json!({KEY: "0"}));
     }
-    let single_pod = start_single_pod(&case);
-    report_edits(&case, &single_pod, "alone", EDITS);
-
+    let single_pod = start_single_pod(case);
+    report_edits(case, &single_pod, "alone", EDITS);
     let mut pods = vec![];
     for count in [PODS / 4, PODS / 2, PODS] {
-        let new: Vec<Pod> = (pods.len()..count)
-            .map(|number| launch(&case, number))
-            .collect();
-        starts::wait_for_ready_pods(&case, count + 1);
-        pods.extend(new);
-        let volumes = WatchedVolumes::watch(pods.iter().map(|pod| pod.target("config")));
-        let shown = edits::time(&case, "shared", &volumes, 60, Duration::from_millis(300)).shown;
-        // The plain watch is timed on separate edits, because the agent's work on the shared edits
-        // would slow that watch too.
-        let floor = percentile(&one_pod_timings(&case, &single_pod, 100).floor, 50);
-        let [median, worst] = [50, 100].map(|percent| percentile(&shown, percent));
-        let times = median.div_duration_f64(floor);
-        row(
-            format!("One edit until {count} pods show it"),
-            format!(
-                "p50 {median:.1?} ({times:.1} times the floor's {floor:.1?}), worst {worst:.1?}"
-            ),
-        );
+        pods.extend((pods.len()..count).map(|number| launch(case, number)));
+        starts::wait_for_ready_pods(case, count + 1);
+        report_shared_edits(case, &pods, &single_pod);
     }
-    report_edits(&case, &single_pod, "beside 100 pods", EDITS);
+    report_edits(case, &single_pod, "beside 100 pods", EDITS);
     row("RSS, 100 pods and 200 volumes", usage::memory());
+    pods
+}
+
+fn report_shared_edits(case: &Case, pods: &[Pod], single_pod: &Pod) {
+    let volumes = WatchedVolumes::watch(pods.iter().map(|pod| pod.target("config")));
+    let shown = edits::time(case, "shared", &volumes, 60, SHARED_EDIT_PAUSE).shown;
+    // The plain watch is timed on separate edits, because the agent's work on the shared edits
+    // would slow that watch too.
+    let single = WatchedVolumes::watch([single_pod.target("config")]);
+    let [floor, after_pause] = [EDIT_PAUSE, SHARED_EDIT_PAUSE]
+        .map(|pause| percentile(&edits::time(case, "lone", &single, 60, pause).floor, 50));
+    let bare_writer = BareWriter::new(pods.len(), 1024);
+    let write = |_| {
+        std::thread::sleep(SHARED_EDIT_PAUSE);
+        bare_writer.time()
+    };
+    let writing = percentile(&Vec::from_iter((0..15).map(write)), 50);
+    let [median, worst] = [50, 100].map(|percent| percentile(&shown, percent));
+    let times = median.div_duration_f64(floor);
+    row(
+        format!("One edit until {} pods show it", pods.len()),
+        format!(
+            "p50 {median:.1?} ({times:.2} times the floor's {floor:.1?}), worst {worst:.1?}. After the same \
+             pause, a bare watch takes {after_pause:.1?} and a bare writer {writing:.1?}"
+        ),
+    );
+}
+
+pub fn run() {
+    let case = Case::exclusive("node");
+    let _driver = start_idle_agent(&case);
+    let pods = fill(&case);
     measure_idle(&case, &pods[..NATIVE_PODS]);
     measure_idle_without_stats();
     let before = usage::memory();
@@ -101,18 +131,9 @@ fn launch(case: &Case, number: usize) -> Pod<'_> {
     case.launch(&name, NODE1, &volumes, json!({}))
 }
 
-fn one_pod_timings(case: &Case, pod: &Pod, count: usize) -> edits::Timings {
-    edits::time(
-        case,
-        "lone",
-        &WatchedVolumes::watch([pod.target("config")]),
-        count,
-        Duration::from_millis(40),
-    )
-}
-
 fn report_edits(case: &Case, pod: &Pod, setting: &str, count: usize) {
-    let timings = one_pod_timings(case, pod, count);
+    let volumes = WatchedVolumes::watch([pod.target("config")]);
+    let timings = edits::time(case, "lone", &volumes, count, EDIT_PAUSE);
     for percent in [50, 99] {
         let [shown, floor] =
             [&timings.shown, &timings.floor].map(|samples| percentile(samples, percent));

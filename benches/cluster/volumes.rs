@@ -1,7 +1,7 @@
 //! Measures the controller with many provisioned volumes at rest. The cluster cannot be used for anything
 //! else afterwards.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{
     claims::install_example,
@@ -58,6 +58,22 @@ pub fn run() {
             json!({"spec": {"claimRef": {"name": claim_name, "uid": uid}, "csi": {"volumeHandle": name}}}),
         );
     });
+    let (began, mut new) = (Instant::now(), claim.clone());
+    new["metadata"]["annotations"] =
+        json!({"volume.kubernetes.io/storage-provisioner": "flex.flexor.dev"});
+    let metadata = json!({"name": "new", "uid": null, "resourceVersion": null});
+    let new = merged(
+        new,
+        json!({"metadata": metadata, "spec": {"volumeName": null}}),
+    );
+    let uid = text(&api::create(&case.name, new).unwrap()["metadata"]["uid"]);
+    while api::get("PersistentVolume", "", &format!("pvc-{uid}")).is_null() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    row(
+        "A new claim right after those, until its PersistentVolume exists",
+        format!("{:.0?}", began.elapsed()),
+    );
     let measure = |how: &str| {
         std::thread::sleep(Duration::from_secs(10));
         let writes =
