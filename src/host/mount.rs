@@ -1,5 +1,5 @@
-//! Mounts and unmounts filesystems. Paths must be canonical, and any function here may block on a
-//! dead filesystem.
+//! Mounts and unmounts filesystems. Paths must be canonical, and a function may block on a dead
+//! filesystem unless its comment says otherwise.
 
 use std::{
     ffi::CString,
@@ -57,10 +57,10 @@ pub fn exists_under(folder: &Path) -> Result<bool, HostError> {
     let has_entries = |folder: OwnedFd| -> io::Result<bool> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let entries = Dir::new(rustix::fs::openat(folder, ".", flags, Mode::empty())?)?;
-        let is_link = |entry: &DirEntry| [c".", c".."].contains(&entry.file_name());
+        let is_dot = |entry: &DirEntry| [c".", c".."].contains(&entry.file_name());
         Ok(entries
             .into_iter()
-            .any(|entry| !entry.is_ok_and(|entry| is_link(&entry))))
+            .any(|entry| !entry.is_ok_and(|entry| is_dot(&entry))))
     };
     match open_unless_mounted(folder).map(|folder| folder.map(has_entries)) {
         Ok(None) => Ok(true),

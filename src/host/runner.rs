@@ -221,7 +221,7 @@ impl Runner {
         // The supervisor may wait one timeout for the lock and another for the call.
         match tokio::time::timeout(
             2 * timeout + Duration::from_secs(30),
-            self.supervise(&request),
+            self.run_under_supervisor(&request),
         )
         .await
         {
@@ -232,7 +232,7 @@ impl Runner {
     }
 
     /// The request travels on stdin, so that no secret reaches the supervisor's argv or systemd.
-    async fn supervise(&self, request: &Request) -> io::Result<Outcome> {
+    async fn run_under_supervisor(&self, request: &Request) -> io::Result<Outcome> {
         let own_binary = own_binary();
         let mut command = match self.isolation {
             Isolation::SystemdScope => {

@@ -172,7 +172,7 @@ impl Volumes {
             });
             let outcome = logged(
                 "publish",
-                volumes.publish_with_lock(plugin, &request, &target),
+                volumes.lock_and_publish(plugin, &request, &target),
             )
             .await;
             attempt.entry.failed_revision = driver
@@ -190,7 +190,7 @@ impl Volumes {
             .await
     }
 
-    async fn publish_with_lock(
+    async fn lock_and_publish(
         &self,
         plugin: Plugin,
         request: &Publish,
@@ -225,7 +225,7 @@ impl Volumes {
         let (volumes, job) = (self.clone(), format!("unpublish {volume_id} {target:?}"));
         let unpublish = async move {
             volumes
-                .unpublish_with_lock(plugin, &volume_id, &target)
+                .lock_and_unpublish(plugin, &volume_id, &target)
                 .await
         };
         self.jobs_of(plugin)
@@ -234,7 +234,7 @@ impl Volumes {
             .await
     }
 
-    async fn unpublish_with_lock(
+    async fn lock_and_unpublish(
         &self,
         plugin: Plugin,
         volume_id: &str,

@@ -1,4 +1,4 @@
-# Renames each Secret, ConfigMap, downwardAPI and projected volume, and adds a live volume under its old name.
+# Renames each Secret, ConfigMap, downwardAPI or projected volume that `chosen` selects, and adds a live volume under its old name.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingAdmissionPolicy
 metadata:

@@ -229,7 +229,7 @@ impl ShellCommands {
 
     async fn mount(&self, volume: &VolumeSpec, context: &MountContext, folder: &Path) -> Outcome {
         let commands = &self.0.program.commands;
-        if !self.gives_secrets() {
+        if !self.has_per_mount_commands() {
             return Ok(None);
         }
         let mut variables = self.variables(Verb::Mount, volume, &self.0.node)?;
@@ -444,7 +444,7 @@ impl ShellCommands {
             .await
     }
 
-    fn gives_secrets(&self) -> bool {
+    fn has_per_mount_commands(&self) -> bool {
         [Verb::Mount, Verb::Unmount, Verb::Refresh]
             .into_iter()
             .any(|verb| self.0.program.commands.has(verb))
@@ -456,9 +456,7 @@ impl ShellCommands {
         match mount.and_then(MountFiles::read_secrets) {
             _ if !self.0.redactor.withholds_all() => return self.0.redactor.clone(),
             Some(secrets) if !secrets.is_empty() => redactor.learn(&secrets),
-            _ if self.gives_secrets() => {
-                return self.0.redactor.clone();
-            }
+            _ if self.has_per_mount_commands() => return self.0.redactor.clone(),
             // No command of this driver is ever given a secret.
             _ => {}
         }

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::sync::Semaphore;
 
-use super::{adopted, sources::Feeds};
+use super::{adopted, sources::FeedContext};
 use crate::{
     support::{Locks, lock},
     telemetry::metrics,
@@ -32,7 +32,7 @@ pub struct LiveSettings {
 
 pub struct Projector {
     pub cx: Arc<Context>,
-    pub feeds: Feeds,
+    pub feeds: FeedContext,
     pub size_cap: u64,
     pub adopted: adopted::Contents,
     heavy_permits: Semaphore,
@@ -45,7 +45,7 @@ impl Projector {
     pub fn new(cx: Arc<Context>, settings: LiveSettings) -> Self {
         LazyLock::force(&metrics::UPDATE_DURATIONS);
         Self {
-            feeds: Feeds {
+            feeds: FeedContext {
                 watches: Watches::new(cx.reader.clone(), cx.budget.clone()),
                 node: cx.node.clone(),
                 token_client: settings.reads_as_node.then(|| cx.reader.clone()),

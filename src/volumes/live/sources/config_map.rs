@@ -8,15 +8,15 @@ use super::{
     keys::{
         Keyed, {self},
     },
-    reader::Reader,
+    parsing::ParseContext,
 };
 use crate::{
     cluster::pod::RawJson,
     volumes::feed::{Entries, binary_entries, text_entries},
 };
 
-pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
-    keys::parse::<ConfigMap>(json, reader)
+pub fn parse(json: &RawJson, cx: &ParseContext) -> Result<Box<dyn Source>, PlanError> {
+    keys::parse::<ConfigMap>(json, cx)
 }
 
 impl Keyed for ConfigMap {

@@ -9,8 +9,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use super::{
     error::{PlanError, SourceError},
     field_ref::{DownwardItem, Field},
-    interface::{Feeds, Input, Item, Source},
-    reader::{Reader, reject_unknown_fields},
+    interface::{FeedContext, Input, Item, Source},
+    parsing::{ParseContext, reject_unknown_fields},
 };
 use crate::{
     cluster::{
@@ -46,18 +46,18 @@ struct Downward {
     needs_node: bool,
 }
 
-pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
+pub fn parse(json: &RawJson, cx: &ParseContext) -> Result<Box<dyn Source>, PlanError> {
     let DownwardVolume { items, other, .. } = json.parse()?;
     reject_unknown_fields(&other)?;
     let mut fields = vec![];
     for item in &items {
         reject_unknown_fields(&item.other)?;
         fields.push((
-            Field::new(item, reader.pod)?,
-            reader.file_item(&item.path, item.mode, item.user)?,
+            Field::new(item, cx.pod)?,
+            cx.file_item(&item.path, item.mode, item.user)?,
         ));
     }
-    let needs_node = fields.iter().any(|(field, _)| field.needs_node(reader.pod));
+    let needs_node = fields.iter().any(|(field, _)| field.needs_node(cx.pod));
     Ok(Box::new(Downward { fields, needs_node }))
 }
 
@@ -73,7 +73,7 @@ impl Source for Downward {
 
     fn feed(
         &self,
-        feeds: &Feeds,
+        feeds: &FeedContext,
         adopted: Option<&Payload>,
     ) -> Result<Option<Feed>, ProjectionError> {
         let watch = |client, sink: WatchSink| {
@@ -97,7 +97,7 @@ impl Source for Downward {
             let value = field.value(input.pod, input.entries);
             room = room
                 .checked_sub(value.len() as u64)
-                .ok_or(SourceError::TooLarge)?;
+                .ok_or(SourceError::DownwardTooLarge)?;
             files.extend([input.file(item, value.into())]);
         }
         Ok(files)

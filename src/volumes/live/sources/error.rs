@@ -53,7 +53,7 @@ pub enum SourceError {
     #[error(transparent)]
     Path(#[from] InvalidPath),
     #[error("the downwardAPI files are past the volume's size cap: list fewer items")]
-    TooLarge,
+    DownwardTooLarge,
     #[error(transparent)]
     Memory(#[from] OverBudget),
 }

@@ -31,7 +31,7 @@ pub trait Source: Send + Sync {
     /// alone. If the volume is already mounted, `adopted` has this source's files.
     fn feed(
         &self,
-        feeds: &Feeds,
+        feeds: &FeedContext,
         adopted: Option<&Payload>,
     ) -> Result<Option<Feed>, ProjectionError>;
 
@@ -63,7 +63,7 @@ pub trait Source: Send + Sync {
 }
 
 /// Where sources get their content.
-pub struct Feeds {
+pub struct FeedContext {
     pub watches: Watches,
     pub node: String,
     /// `None` when the agent is not allowed to create tokens.

@@ -6,8 +6,8 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     error::{PlanError, SourceError},
-    interface::{Feeds, Input, Item, Source},
-    reader::{Reader, reject_unknown_fields},
+    interface::{FeedContext, Input, Item, Source},
+    parsing::{ParseContext, reject_unknown_fields},
 };
 use crate::{
     cluster::{
@@ -66,7 +66,7 @@ struct Keys<K> {
     kind: std::marker::PhantomData<fn() -> K>,
 }
 
-pub fn parse<K: Keyed>(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
+pub fn parse<K: Keyed>(json: &RawJson, cx: &ParseContext) -> Result<Box<dyn Source>, PlanError> {
     let KeyedVolume {
         name,
         items,
@@ -78,12 +78,9 @@ pub fn parse<K: Keyed>(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source
     let mut listed = vec![];
     for item in items {
         reject_unknown_fields(&item.other)?;
-        listed.push((
-            item.key,
-            reader.file_item(&item.path, item.mode, item.user)?,
-        ));
+        listed.push((item.key, cx.file_item(&item.path, item.mode, item.user)?));
     }
-    let (namespace, (mode, owner)) = (reader.pod.id().namespace, reader.mode_and_owner(None, None));
+    let (namespace, (mode, owner)) = (cx.pod.id().namespace, cx.mode_and_owner(None, None));
     Ok(Box::new(Keys::<K> {
         namespace,
         name,
@@ -106,7 +103,7 @@ impl<K: Keyed> Source for Keys<K> {
 
     fn feed(
         &self,
-        feeds: &Feeds,
+        feeds: &FeedContext,
         adopted: Option<&Payload>,
     ) -> Result<Option<Feed>, ProjectionError> {
         let (namespace, name) = (self.namespace.clone(), self.name.clone());

@@ -1,20 +1,20 @@
-//! Lists the kinds of source that a live volume can have. To add one, write a file that implements
-//! [`Source`], and list it in `kinds!` below.
+//! Lists the kinds of source that a live volume can have. To add one, write a file with a `parse`
+//! function and a type that implements [`Source`], and list it in `kinds!` below.
 
 mod error;
 mod field_ref;
 mod interface;
 mod keys;
-mod reader;
+mod parsing;
 
-use self::reader::{Defaults, Reader, reject_unknown_fields};
+use self::parsing::{Defaults, ParseContext, reject_unknown_fields};
 pub use self::{
     error::{PlanError, SourceError},
-    interface::{Feeds, Input, Source},
+    interface::{FeedContext, Input, Source},
 };
 use crate::cluster::pod::{Pod, RawJson, Volume};
 
-type Parse = fn(&RawJson, &Reader) -> Result<Box<dyn Source>, PlanError>;
+type Parse = fn(&RawJson, &ParseContext) -> Result<Box<dyn Source>, PlanError>;
 
 /// Declares each module, and registers its `parse` function under the field name that a projected
 /// volume uses for that kind of source.
@@ -88,10 +88,10 @@ pub fn of_volume(
             });
         }
     };
-    let reader = Reader::new(pod, defaults, attribute_user);
+    let cx = ParseContext::new(pod, defaults, attribute_user);
     let parse =
         |(kind, json): (&str, &RawJson)| match KINDS.iter().find(|(field, _)| *field == kind) {
-            Some((_, parse)) => parse(json, &reader),
+            Some((_, parse)) => parse(json, &cx),
             None => Err(PlanError::UnsupportedSource(kind.to_owned())),
         };
     sources.into_iter().map(parse).collect()

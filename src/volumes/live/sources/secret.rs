@@ -8,15 +8,15 @@ use super::{
     keys::{
         Keyed, {self},
     },
-    reader::Reader,
+    parsing::ParseContext,
 };
 use crate::{
     cluster::pod::RawJson,
     volumes::feed::{Entries, binary_entries},
 };
 
-pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
-    keys::parse::<Secret>(json, reader)
+pub fn parse(json: &RawJson, cx: &ParseContext) -> Result<Box<dyn Source>, PlanError> {
+    keys::parse::<Secret>(json, cx)
 }
 
 impl Keyed for Secret {

@@ -17,8 +17,8 @@ use serde::Deserialize;
 
 use super::{
     error::{PlanError, SourceError},
-    interface::{Feeds, Input, Item, Source},
-    reader::{Reader, reject_unknown_fields},
+    interface::{FeedContext, Input, Item, Source},
+    parsing::{ParseContext, reject_unknown_fields},
 };
 use crate::{
     cluster::{
@@ -50,7 +50,7 @@ struct Token {
     item: Item,
 }
 
-pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
+pub fn parse(json: &RawJson, cx: &ParseContext) -> Result<Box<dyn Source>, PlanError> {
     let TokenProjection {
         audience,
         expiration_seconds,
@@ -60,14 +60,14 @@ pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanErr
     } = json.parse()?;
     reject_unknown_fields(&other)?;
     let spec = TokenSpec {
-        pod: reader.pod.id(),
-        service_account: reader.pod.spec.service_account_name.clone(),
+        pod: cx.pod.id(),
+        service_account: cx.pod.spec.service_account_name.clone(),
         audience: audience.filter(|audience| !audience.is_empty()),
         seconds: expiration_seconds.unwrap_or(DEFAULT_SECONDS),
     };
     Ok(Box::new(Token {
         spec,
-        item: reader.credential_item(&path, user)?,
+        item: cx.credential_item(&path, user)?,
     }))
 }
 
@@ -81,7 +81,7 @@ impl Source for Token {
 
     fn feed(
         &self,
-        feeds: &Feeds,
+        feeds: &FeedContext,
         adopted: Option<&Payload>,
     ) -> Result<Option<Feed>, ProjectionError> {
         let token = adopted.and_then(|files| Some(files.get(&self.item.path)?.content.clone()));

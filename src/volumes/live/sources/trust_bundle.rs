@@ -15,8 +15,8 @@ use serde::Deserialize;
 
 use super::{
     error::{PlanError, SourceError},
-    interface::{Feeds, Input, Item, Source},
-    reader::{Reader, reject_unknown_fields},
+    interface::{FeedContext, Input, Item, Source},
+    parsing::{ParseContext, reject_unknown_fields},
 };
 use crate::{
     cluster::{
@@ -55,7 +55,7 @@ struct TrustBundle {
     optional: bool,
 }
 
-pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanError> {
+pub fn parse(json: &RawJson, cx: &ParseContext) -> Result<Box<dyn Source>, PlanError> {
     let TrustBundleProjection {
         name,
         signer_name,
@@ -72,7 +72,7 @@ pub fn parse(json: &RawJson, reader: &Reader) -> Result<Box<dyn Source>, PlanErr
     };
     Ok(Box::new(TrustBundle {
         bundles,
-        item: reader.credential_item(&path, user)?,
+        item: cx.credential_item(&path, user)?,
         optional,
     }))
 }
@@ -89,7 +89,7 @@ impl Source for TrustBundle {
 
     fn feed(
         &self,
-        feeds: &Feeds,
+        feeds: &FeedContext,
         adopted: Option<&Payload>,
     ) -> Result<Option<Feed>, ProjectionError> {
         let watch =

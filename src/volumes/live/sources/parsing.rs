@@ -20,7 +20,7 @@ pub struct Defaults {
 
 /// The context for parsing a source: its pod, and the volume's rules for the modes and owners of
 /// files.
-pub struct Reader<'a> {
+pub struct ParseContext<'a> {
     pub pod: &'a Pod,
     default_mode: i32,
     group: Option<u32>,
@@ -31,7 +31,7 @@ pub struct Reader<'a> {
     pod_user: Option<u32>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ParseContext<'a> {
     /// `attribute_user` is the volume attribute `defaultUser`.
     pub fn new(pod: &'a Pod, defaults: Defaults, attribute_user: Option<u32>) -> Self {
         Self {
