@@ -14,7 +14,7 @@ use kube::ResourceExt;
 
 use super::{
     access::Policy,
-    lost_nodes::{record_writers, refuse_if_on_lost_node},
+    lost_nodes::{Writers, awaits_record, record_writers},
     routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on, is_gone},
     volume_ref::reference,
 };
@@ -165,6 +165,7 @@ fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
 
 pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
     let (mut holders, mut steps) = (holders(snapshot, routes), vec![]);
+    let writers = Writers::of(snapshot);
     for attachment in snapshot
         .attachments
         .values()
@@ -189,7 +190,7 @@ pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'
             }
             None if status.attached => continue,
             Some(volume) => attach(attachment, volume, &holders, snapshot, routes),
-            None => begin(attachment, &mut holders, snapshot, routes),
+            None => begin(attachment, &mut holders, &writers, snapshot, routes),
         };
         steps.extend(outcome.unwrap_or_else(|message| {
             failure(
@@ -211,6 +212,7 @@ type Outcome<'a> = Result<Option<AttachStep<'a>>, String>;
 fn begin<'a>(
     attachment: &'a VolumeAttachment,
     holders: &mut Holders<'a>,
+    writers: &Writers,
     snapshot: &Snapshot,
     routes: &mut Routes,
 ) -> Outcome<'a> {
@@ -264,7 +266,7 @@ fn begin<'a>(
     };
     let holders = holders.entry(volume.handle.clone()).or_default();
     if !matches!(policy, Policy::ManyNodes(_)) {
-        refuse_if_on_lost_node(node, &volume.handle, holders, snapshot)?;
+        writers.refuse_if_on_lost_node(node, &volume.handle, holders)?;
     }
     if let Some(other) = holders
         .iter()
@@ -285,7 +287,11 @@ fn begin<'a>(
             other.node
         ));
     }
+    let must_wait = awaits_record(&own, found);
     holders.push(own);
+    if must_wait {
+        return Ok(None);
+    }
     let volume = PersistentVolumeRef {
         read_only: is_read_only,
         ..volume

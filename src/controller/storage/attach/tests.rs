@@ -354,3 +354,14 @@ fn a_node_cannot_hold_back_a_volume_that_it_never_had() {
         assert!(is_attached(&cluster.snapshot.attachments["two"]));
     }
 }
+
+#[test]
+fn a_writer_gets_the_volume_only_after_it_is_recorded() {
+    let mut cluster = Cluster::new(&[RWO], &[RWO], false, [WRITER; 2]);
+    cluster.snapshot.attachments.remove("two");
+    let steps = plan(&cluster.snapshot, &mut Routes::default());
+    let is_record = |step: &AttachStep| matches!(step, AttachStep::Annotate(_, _, Some("one")));
+    assert!(!steps.is_empty() && steps.iter().all(is_record));
+    cluster.settle();
+    assert!(is_attached(&cluster.snapshot.attachments["one"]));
+}
