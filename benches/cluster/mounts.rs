@@ -30,38 +30,43 @@ esac && echo '{"status": "Success", "capabilities": {"attach": false}}'
     ]
     .map(|(name, driver)| (name, driver.ready()));
     let pod = case.run("pod", NODE1, &[]);
-    let cpu_seconds = |driver: &Driver| {
+    // Returns the CPU seconds and the bytes read.
+    let measure = |driver: &Driver| {
         let attributes =
             json!({"flexor.dev/driver": driver.name, "csi.storage.k8s.io/ephemeral": "true"});
-        let (request, before) = (
-            grpc::request(&pod, "data", attributes),
-            usage::cpu_seconds(),
-        );
+        let request = grpc::request(&pod, "data", attributes);
+        let (cpu, bytes) = (usage::cpu_seconds(), usage::bytes_read());
         for _ in 0..CYCLES {
             grpc::publish(NODE1, CSI_DRIVER, &request).unwrap();
             grpc::unpublish(NODE1, CSI_DRIVER, &request).unwrap();
         }
-        usage::cpu_seconds() - before
+        (usage::cpu_seconds() - cpu, usage::bytes_read() - bytes)
     };
-    let mut totals = [[0.0; 2]; 2];
+    let (mut totals, mut table_sizes) = ([[(0.0, 0.0); 2]; 2], [0.0; 2]);
     // The two sizes take turns, so that a change in the machine's speed affects both.
     for _ in 0..ROUNDS {
         for (size, count) in MOUNTS.into_iter().enumerate() {
             add_mounts(count);
+            table_sizes[size] = NODE1.run("cat /proc/self/mountinfo").len() as f64;
             for (total, (_, driver)) in totals.iter_mut().zip(&drivers) {
-                total[size] += cpu_seconds(driver);
+                let (cpu, bytes) = measure(driver);
+                total[size] = (total[size].0 + cpu, total[size].1 + bytes);
             }
             NODE1.run(&format!("umount --lazy {FOLDER}"));
         }
     }
-    let own = NODE1.mounts("").len();
+    let (own, cycles) = (NODE1.mounts("").len(), (ROUNDS * CYCLES) as f64);
     for ((name, _), total) in drivers.iter().zip(totals) {
-        let [few, many] = total.map(|seconds| 1000.0 * seconds / (ROUNDS * CYCLES) as f64);
+        let [few, many] = total.map(|(seconds, _)| 1000.0 * seconds / cycles);
+        let reads = (total[1].1 - total[0].1) / cycles / (table_sizes[1] - table_sizes[0]);
         row(
             format!(
                 "CPU for a publish and an unpublish through {name}, with {own} mounts and {MOUNTS:?} more"
             ),
-            format!("{few:.1} and {many:.1} ms: {:.2} times", many / few),
+            format!(
+                "{few:.1} and {many:.1} ms: {:.2} times, with {reads:.1} reads of the whole mount table",
+                many / few
+            ),
         );
     }
 }

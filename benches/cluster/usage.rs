@@ -45,6 +45,11 @@ pub fn cpu_seconds() -> f64 {
     sum("awk '{ print ($14 + $15 + $16 + $17) / 100 }' $proc/stat")
 }
 
+/// Returns the number of bytes that the agent and its driver calls have read.
+pub fn bytes_read() -> f64 {
+    sum("awk '/^rchar:/ { print $2 }' $proc/io")
+}
+
 pub fn connections() -> f64 {
     sum(r#"ss -Htnp state established 'dport = :443' | grep -c "pid=$pid," || :"#)
 }

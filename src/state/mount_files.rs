@@ -185,6 +185,8 @@ impl MountFiles {
             files::move_to(&state, keep)?;
         }
         files::remove_foreign_tree(&self.on_disk)?;
+        // Removing a folder that is not empty needs a read of the mount table, and most mounts have no secrets.
+        let _ = files::remove_entry(&self.secrets());
         // The supervisor may write its last log at this moment.
         files::remove_foreign_tree(&self.in_memory)
             .or_else(|_| files::remove_foreign_tree(&self.in_memory))?;
