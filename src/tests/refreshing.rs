@@ -43,7 +43,10 @@ fn refresh_runs_once_for_each_real_change_even_while_the_agent_is_away() {
     );
     pod.set_password("second");
     becomes(|| pod.read("data/log"), "second\n");
-    becomes(|| cluster.nodes[0].run("find run -name needs-refresh"), "");
+    becomes(
+        || cluster.nodes[0].run("find run -name needs-refresh || echo changing"),
+        "",
+    );
 
     cluster.restart_agent(0);
     cluster.nodes[0].process = Process::new();
@@ -81,7 +84,8 @@ fn the_files_follow_with_no_refresh_and_outlast_a_deleted_or_oversized_secret() 
         .declare_commands("share", json!({"mount": MOUNT}), json!({}))
         .ready();
     let pod = Pod::with_login(&cluster, "first", json!({}));
-    let files = || cluster.nodes[0].run("cd run/mounts/*/secrets; grep -r '' .");
+    // grep fails if a file goes while it reads the folder.
+    let files = || cluster.nodes[0].run("cd run/mounts/*/secrets; grep -r '' . || echo changing");
     cluster.api.apply(
         "secrets/shop/login",
         json!({"data": {"password": null, "token": "dG9rZW4="}}),

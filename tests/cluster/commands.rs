@@ -172,7 +172,8 @@ fn one_command_serves_inline_persistent_and_native_volumes() {
         json!({"spec": {"resources": {"requests": {"storage": "2Mi"}}}}),
     );
     case.event(&csi, "has no expand command");
-    let secrets = NODE2.run("grep -rlx value /run/flexor/mounts");
+    // Other tests' files come and go meanwhile, which is an error to grep.
+    let secrets = NODE2.run("grep -rlx value /run/flexor/mounts || :");
     assert_eq!(secrets.lines().count(), 2);
     pod.delete();
     assert!(secrets.lines().all(|file| NODE2.read(file).is_none()));

@@ -109,7 +109,10 @@ fn an_image_leaves_only_when_its_loop_device_has_gone() {
     pod.event(&holder.name());
     drop(holder);
     pod.delete();
-    let links = format!("find /var/lib/flexor-loop/attached -name '{}~*'", case.name);
+    let links = format!(
+        "find /var/lib/flexor-loop/attached -ignore_readdir_race -name '{}~*'",
+        case.name
+    );
     assert_eq!(NODE1.run(&links), "");
 }
 

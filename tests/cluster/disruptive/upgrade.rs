@@ -283,7 +283,7 @@ impl<'a> Workload<'a> {
         kubectl("delete flexdrivers --all");
         for node in NODES {
             becomes(
-                || node.run("cd /var/lib/flexor; find . -type f"),
+                || node.run("cd /var/lib/flexor; find . -type f || echo changing"),
                 "./kubelet.json",
             );
             assert_eq!(node.mounts(&self.case.name), Vec::<String>::new());
