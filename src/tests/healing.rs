@@ -111,6 +111,7 @@ fn a_volume_that_cannot_be_mounted_again_is_broken_and_never_shows_another_mount
         &pod.event("VolumeBroken"),
         "cannot be healed yet: example/share mount failed: refused [redacted]",
     );
+    assert_has(&pod.event("VolumeBroken"), "Fix the cause and keep the pod");
     assert_eq!(state(&cluster), State::Broken);
     let error = fs::write(pod.target("data").join("file"), "").unwrap_err();
     assert_eq!(error.raw_os_error(), Some(libc::ENOTCONN));
@@ -121,6 +122,31 @@ fn a_volume_that_cannot_be_mounted_again_is_broken_and_never_shows_another_mount
         (state(&cluster), &*pod.read("data/password")),
         (State::Ready, "first-password")
     );
+    remove(&cluster, &pod);
+}
+
+#[test]
+fn a_broken_volume_is_tried_again_when_its_secret_is_edited() {
+    let cluster = private_cluster();
+    let driver = install(
+        &cluster,
+        r#"cp "$FLEXOR_SECRETS/password" @HOME@/tried; grep -q right @HOME@/tried"#,
+    );
+    let pod = Pod::with_login(&cluster, "right-password", json!({}));
+    pod.set_password("wrong-password");
+    signal(&cluster, "KILL", &pid_of(&driver));
+    pod.event("VolumeBroken");
+    // After these tries, the pause is longer than a test waits.
+    for round in 1..=8 {
+        let password = format!("wrong-password-{round}");
+        pod.set_password(&password);
+        becomes(
+            || fs::read_to_string(driver.home("tried")).unwrap(),
+            password,
+        );
+    }
+    pod.set_password("right-again");
+    becomes(|| pod.read("data/password"), "right-again");
     remove(&cluster, &pod);
 }
 

@@ -1,8 +1,12 @@
 //! Defines a row of the volume table, which holds everything that the agent knows about one volume.
 
-use std::{sync::Weak, time::Instant};
+use std::{
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
 use flexor_api::{Operation, Problem};
+use tokio::sync::Notify;
 
 use super::{
     budget::Charge,
@@ -47,6 +51,8 @@ pub struct Row {
     pub redactor: Option<Redactor>,
     /// The memory of the files in a command's `FLEXOR_SECRETS`.
     pub secret_files: Option<Charge>,
+    /// Tells the task that heals the volume that those files have changed.
+    pub secret_edited: Option<Arc<Notify>>,
     /// The volume is mounted, but stale, broken or stuck.
     pub is_unhealthy: bool,
     pub staleness: Staleness,
@@ -110,7 +116,8 @@ impl Row {
                 redactor: None, is_unhealthy: false, last_error: None, unmount_error: None, stuck_device: None,
                 stuck_detach: None, release_failures: None, secret_files: None,
                 staleness: Staleness { secret: None, refresh: None },
-                is_inherited: _, last_warning: _, failed_revision: _, calls: _, followed: _, released_detaches,
+                is_inherited: _, last_warning: _, failed_revision: _, calls: _, followed: _,
+                secret_edited: _, released_detaches,
             } if released_detaches.is_empty()
         )
     }

@@ -223,6 +223,11 @@ impl Mount {
         self.files.refresh_marker().set(true)?;
         self.files.write_secrets(&secrets.0)?;
         self.changes.send_replace(());
+        self.cx.table.with_row(&self.publication.target, |row| {
+            if let Some(healer) = &row.secret_edited {
+                healer.notify_one();
+            }
+        });
         Ok(())
     }
 

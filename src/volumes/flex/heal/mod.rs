@@ -75,6 +75,10 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
         return;
     };
     let span = listing::recorded(publication.clone()).entry.span();
+    let secret_edited = Arc::new(Notify::new());
+    cx.table.with_row(&target, |row| {
+        row.secret_edited = Some(secret_edited.clone())
+    });
     let mut healer = Healer {
         cx,
         publication,
@@ -85,7 +89,7 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
         backoff: Backoff::new(RETRY_DELAYS[0], RETRY_DELAYS[1]),
         last_problem: None,
     };
-    healer.run(&died).instrument(span).await;
+    healer.run(&died, &secret_edited).instrument(span).await;
 }
 
 struct Healer {
@@ -102,7 +106,7 @@ struct Healer {
 }
 
 impl Healer {
-    async fn run(&mut self, died: &Notify) {
+    async fn run(&mut self, died: &Notify, secret_edited: &Notify) {
         loop {
             self.notice_death().await;
             let Some(outcome) = self.try_once().await else {
@@ -128,8 +132,15 @@ impl Healer {
                     (self.backoff.next_delay(), !error.is_about_mounting())
                 }
             };
+            // A new password may be all that the mount lacks. The shortest pause still holds, since a
+            // tenant decides how often its Secret changes.
+            let new_secret = async {
+                tokio::time::sleep(RETRY_DELAYS[0]).await;
+                secret_edited.notified().await;
+            };
             tokio::select! {
                 () = died.notified(), if ends_at_death => {}
+                () = new_secret, if !ends_at_death => {}
                 () = tokio::time::sleep(pause) => {}
             }
         }
@@ -159,7 +170,7 @@ impl Healer {
         }
         self.deaths += 1;
         if self.deaths > QUICK_HEALINGS {
-            self.report_broken("is broken, since its daemon keeps dying. It is mounted again after a growing pause");
+            self.report_broken("is broken, since its daemon keeps dying. It is mounted again after a growing pause", None);
             self.backoff.wait().await;
         }
     }
@@ -228,18 +239,25 @@ impl Healer {
     fn report_failure(&mut self, error: &HealError) {
         let cause = describe(error);
         if error.is_about_a_part() {
-            self.report_broken(&format!("works again on the node, but {cause}"));
+            self.report_broken(&format!("works again on the node, but {cause}"), None);
             if self.cause.take().is_some() {
                 self.count("partial");
             }
         } else {
-            self.report_broken(&format!("is broken, and cannot be healed yet: {cause}"));
+            // The other errors say themselves what to do.
+            let advice = matches!(error, HealError::Volume(_)).then_some(
+                "Fix the cause and keep the pod, since Flexor tries again within about two minutes",
+            );
+            self.report_broken(
+                &format!("is broken, and cannot be healed yet: {cause}"),
+                advice,
+            );
             self.count("failed");
         }
     }
 
     /// `state` completes a sentence about the volume.
-    fn report_broken(&mut self, state: &str) {
+    fn report_broken(&mut self, state: &str, advice: Option<&str>) {
         let Self {
             cx,
             publication,
@@ -251,12 +269,14 @@ impl Healer {
         let diagnosis = cause.as_ref().map_or(&unknown, |(diagnosis, _)| diagnosis);
         let problem = Problem::new(
             "VolumeBroken",
-            diagnosis.message(&publication.name, state, None),
+            diagnosis.message(&publication.name, state, advice),
         );
         cx.table.set_unhealthy(&publication.target, true);
         if last_problem.replace(problem.clone()).as_ref() != Some(&problem) {
             cx.table
                 .warn(&publication.target, &publication.pod, problem);
+        } else {
+            cx.table.record_error(&publication.target, &problem.message);
         }
     }
 }
