@@ -140,7 +140,7 @@ fn wait_returns_when_each_live_volume_has_the_edit_and_names_the_rest() {
     assert_eq!(done.expect(0), "secret/db is current in all 2 live volumes");
     assert_has(
         &done.stderr,
-        "the pod plain has secret/db in the volume \"config\", which the kubelet updates",
+        "the pod plain uses secret/db in the volume \"config\", which the kubelet updates",
     );
     pods.iter()
         .for_each(|pod| assert_eq!(pod.exec("cat /config/password"), "second"));

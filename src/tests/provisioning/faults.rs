@@ -13,7 +13,10 @@ fn a_failed_provision_is_cleaned_up_before_the_scheduler_chooses_again() {
     claim.event("ProvisioningFailed: On node1, example/store provision failed: no room on node1 (exit code 1)");
     assert_has(
         &claim.event("delete failed: no room"),
-        &format!("delete the ConfigMap provisioning-{}", claim.uid),
+        &format!(
+            "delete the ConfigMap provisioning-{} in the namespace flexor-system",
+            claim.uid
+        ),
     );
     assert_eq!(claim.selected_node(), "node1");
 

@@ -146,7 +146,7 @@ async fn version_of(cluster: &Cluster, object: &Object) -> Result<u64, Error> {
 
 fn print(printer: &Printer, progress: &Progress, object: &Object) -> Result<(), Error> {
     for NotLive { pod, how } in &progress.not_live {
-        warn(&format!("the pod {pod} has {object} {how}"));
+        warn(&format!("the pod {pod} uses {object} {how}"));
     }
     for Behind {
         pod, volume, cause, ..

@@ -132,7 +132,7 @@ pub fn uses(spec: &PodSpec, object: &Object) -> Uses {
             ));
         } else if object.is_secret && for_driver.is_some_and(|secret| secret.name == object.name) {
             uses.not_live.push(format!(
-                "for the driver of the volume {name:?}, which this command does not check"
+                "as the nodePublishSecretRef of the volume {name:?}, which this command does not check"
             ));
         }
     }

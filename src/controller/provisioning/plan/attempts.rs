@@ -120,9 +120,11 @@ fn clean_up<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opti
     };
     planner.board.withdraw(TaskAction::Delete, uid);
     let message = format!(
-        "The claim waits until what its failed provision left on {node} is deleted. Fix the cause, or clean up by \
-         hand and delete the ConfigMap {} in Flexor's namespace: {error}",
-        attempt.record.name_any()
+        "The provision on {node} failed, and so does the delete that must clean up before the next try. An edit to \
+         the StorageClass does not reach that delete. Make it succeed, or clean up by hand and delete the ConfigMap \
+         {} in the namespace {}: {error}",
+        attempt.record.name_any(),
+        attempt.record.namespace().unwrap_or_default()
     );
     let problem = Problem::new(PROVISIONING_FAILED, message);
     planner.report_failure(
