@@ -1,12 +1,9 @@
 //! Defines a row of the volume table, which holds everything that the agent knows about one volume.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Instant,
-};
+use std::{sync::Weak, time::Instant};
 
 use flexor_api::{Operation, Problem};
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
 use super::{
     budget::Charge,
@@ -51,8 +48,8 @@ pub struct Row {
     pub redactor: Option<Redactor>,
     /// The memory of the files in a command's `FLEXOR_SECRETS`.
     pub secret_files: Option<Charge>,
-    /// Tells the task that heals the volume that those files have changed.
-    pub secret_edited: Option<Arc<Notify>>,
+    /// Gives the task that heals the volume a hash of the Secret's content, so that it notices an edit.
+    pub secret_hash: Option<watch::Sender<Option<u64>>>,
     /// The volume is mounted, but stale, broken or stuck.
     pub is_unhealthy: bool,
     pub staleness: Staleness,
@@ -117,7 +114,7 @@ impl Row {
                 stuck_detach: None, release_failures: None, secret_files: None,
                 staleness: Staleness { secret: None, refresh: None },
                 is_inherited: _, last_warning: _, failed_revision: _, calls: _, followed: _,
-                secret_edited: _, released_detaches,
+                secret_hash: _, released_detaches,
             } if released_detaches.is_empty()
         )
     }

@@ -1,6 +1,7 @@
 //! Keeps a mount's `FLEXOR_SECRETS` current, and runs the driver's `refresh` after a change and on a schedule.
 
 use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -190,6 +191,7 @@ impl Mount {
                 }
                 (Content::Present(entries), None) => {
                     let error = self.write(entries).err();
+                    self.tell_healer(entries);
                     retry = error
                         .is_some()
                         .then(|| Instant::now() + backoff.next_delay());
@@ -201,6 +203,15 @@ impl Mount {
                 Ok(()) = feed.known.changed() => {}
                 () = sleep_until(retry) => {}
             }
+        }
+    }
+
+    /// The files cannot show whether the Secret was edited, since a failing `mount` may change them too.
+    fn tell_healer(&self, entries: &Entries) {
+        let (table, target) = (&self.cx.table, &self.publication.target);
+        if let Some(healer) = table.with_row(target, |row| row.secret_hash.clone()) {
+            let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(entries);
+            healer.send_if_modified(|last| last.replace(hash) != Some(hash));
         }
     }
 
@@ -223,11 +234,6 @@ impl Mount {
         self.files.refresh_marker().set(true)?;
         self.files.write_secrets(&secrets.0)?;
         self.changes.send_replace(());
-        self.cx.table.with_row(&self.publication.target, |row| {
-            if let Some(healer) = &row.secret_edited {
-                healer.notify_one();
-            }
-        });
         Ok(())
     }
 

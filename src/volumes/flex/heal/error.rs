@@ -5,7 +5,7 @@ use std::{io, path::PathBuf};
 use crate::{
     host::{HostError, container_mounts::ReplaceError},
     protocol::StepError,
-    volumes::VolumeError,
+    volumes::{VolumeError, flex::OriginError},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +41,12 @@ impl HealError {
     /// Whether the volume itself works again on the node.
     pub fn is_about_a_part(&self) -> bool {
         matches!(self, Self::SubPath(..) | Self::Container(..))
+    }
+
+    /// Whether a later try can succeed for the same pod. Each of the other errors says itself what to do.
+    pub fn may_pass(&self) -> bool {
+        use OriginError::{PodGone, VolumeReplaced};
+        matches!(self, Self::Volume(error) if !matches!(error, VolumeError::Origin(PodGone | VolumeReplaced)))
     }
 
     /// Whether the next try would run the driver again. That must wait for its backoff.

@@ -14,7 +14,7 @@ use std::{
 };
 
 use flexor_api::Problem;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tracing::Instrument;
 
 use self::error::HealError;
@@ -39,6 +39,9 @@ const STABLE_TIME: Duration = Duration::from_secs(10);
 /// After this many deaths in a row, the next mount waits.
 const QUICK_HEALINGS: u32 = 3;
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(120)];
+/// How many pauses an edit to the Secret may end. A tenant decides how often its Secret changes, and must not
+/// keep the driver running with that.
+const EARLY_TRIES: u32 = 15;
 const STARTING_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Whether the volume's driver wants its mounts healed.
@@ -75,10 +78,9 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
         return;
     };
     let span = listing::recorded(publication.clone()).entry.span();
-    let secret_edited = Arc::new(Notify::new());
-    cx.table.with_row(&target, |row| {
-        row.secret_edited = Some(secret_edited.clone())
-    });
+    let (sender, secret_hash) = watch::channel(None);
+    cx.table
+        .with_row(&target, |row| row.secret_hash = Some(sender));
     let mut healer = Healer {
         cx,
         publication,
@@ -89,7 +91,7 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
         backoff: Backoff::new(RETRY_DELAYS[0], RETRY_DELAYS[1]),
         last_problem: None,
     };
-    healer.run(&died, &secret_edited).instrument(span).await;
+    healer.run(&died, secret_hash).instrument(span).await;
 }
 
 struct Healer {
@@ -106,7 +108,8 @@ struct Healer {
 }
 
 impl Healer {
-    async fn run(&mut self, died: &Notify, secret_edited: &Notify) {
+    async fn run(&mut self, died: &Notify, mut secret_hash: watch::Receiver<Option<u64>>) {
+        let mut early_tries = 0;
         loop {
             self.notice_death().await;
             let Some(outcome) = self.try_once().await else {
@@ -132,15 +135,14 @@ impl Healer {
                     (self.backoff.next_delay(), !error.is_about_mounting())
                 }
             };
-            // A new password may be all that the mount lacks. The shortest pause still holds, since a
-            // tenant decides how often its Secret changes.
+            // A new password may be all that the mount lacks.
             let new_secret = async {
                 tokio::time::sleep(RETRY_DELAYS[0]).await;
-                secret_edited.notified().await;
+                secret_hash.changed().await
             };
             tokio::select! {
                 () = died.notified(), if ends_at_death => {}
-                () = new_secret, if !ends_at_death => {}
+                Ok(()) = new_secret, if !ends_at_death && early_tries < EARLY_TRIES => early_tries += 1,
                 () = tokio::time::sleep(pause) => {}
             }
         }
@@ -244,8 +246,7 @@ impl Healer {
                 self.count("partial");
             }
         } else {
-            // The other errors say themselves what to do.
-            let advice = matches!(error, HealError::Volume(_)).then_some(
+            let advice = error.may_pass().then_some(
                 "Fix the cause and keep the pod, since Flexor tries again within about two minutes",
             );
             self.report_broken(
