@@ -16,8 +16,6 @@ kind: Pod
 metadata:
   name: reports
 spec:
-  nodeSelector:
-    ready.flexor.dev/example-reports: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main

@@ -26,8 +26,6 @@ kind: Pod
 metadata:
   name: client
 spec:
-  nodeSelector:
-    ready.flexor.dev/example-header: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main

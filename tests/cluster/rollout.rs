@@ -117,15 +117,24 @@ fn periodic_probes_move_the_label_and_a_pod_waits_for_it() {
 
     let term = json!({"matchExpressions": [{"key": format!("ready.flexor.dev/{}", driver.resource), "operator": "Exists"}]});
     let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
-    let pod = case.launch(
-        "user",
-        NODE2,
-        &[driver.inline("data", json!({}))],
-        json!({"spec": {"nodeName": null, "affinity": affinity}}),
-    );
-    pod.event("FailedScheduling");
+    let launch = |name| {
+        case.launch(
+            name,
+            NODE2,
+            &[driver.inline("data", json!({}))],
+            json!({"spec": {"nodeName": null, "affinity": affinity}}),
+        )
+    };
+    let waiting = launch("waiting");
+    waiting.event("FailedScheduling");
     NODE2.run(&format!("cp /bin/true {tool}"));
-    assert_eq!(pod.running().count_events("FailedMount"), 0);
+    waiting.event("Successfully assigned");
+    // The kubelet fails that pod if it gets it before it gets the label, so another pod shows the mount.
+    until(
+        || waiting.get()["status"].take(),
+        |status| !status["startTime"].is_null() || status["phase"] == "Failed",
+    );
+    assert_eq!(launch("user").running().count_events("FailedMount"), 0);
 }
 
 #[test]

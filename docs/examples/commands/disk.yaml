@@ -44,8 +44,6 @@ kind: Pod
 metadata:
   name: disk
 spec:
-  nodeSelector:
-    ready.flexor.dev/example-disk: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main

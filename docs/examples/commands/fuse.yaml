@@ -19,8 +19,6 @@ kind: Pod
 metadata:
   name: fuse
 spec:
-  nodeSelector:
-    ready.flexor.dev/example-fuse: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main

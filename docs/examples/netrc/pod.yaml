@@ -9,8 +9,6 @@ kind: Pod
 metadata:
   name: netrc
 spec:
-  nodeSelector:
-    ready.flexor.dev/example-netrc: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main
