@@ -209,7 +209,8 @@ impl Mount {
     /// The files cannot show whether the Secret was edited, since a failing `mount` may change them too.
     fn tell_healer(&self, entries: &Entries) {
         let (table, target) = (&self.cx.table, &self.publication.target);
-        if let Some(healer) = table.with_row(target, |row| row.secret_hash.clone()) {
+        let healer = table.with_row(target, |row| row.secret_hash.clone());
+        if let Some(healer) = healer.filter(|healer| !healer.is_closed()) {
             let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(entries);
             healer.send_if_modified(|last| last.replace(hash) != Some(hash));
         }

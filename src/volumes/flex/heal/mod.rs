@@ -5,6 +5,7 @@
 
 mod error;
 mod remount;
+mod secret_edits;
 mod spread;
 
 use std::{
@@ -14,11 +15,11 @@ use std::{
 };
 
 use flexor_api::Problem;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tracing::Instrument;
 
-use self::error::HealError;
 pub use self::remount::is_disconnected;
+use self::{error::HealError, secret_edits::SecretEdits};
 use super::{
     diagnosis::Diagnosis,
     folders::{device_folder, pod_folder},
@@ -39,9 +40,6 @@ const STABLE_TIME: Duration = Duration::from_secs(10);
 /// After this many deaths in a row, the next mount waits.
 const QUICK_HEALINGS: u32 = 3;
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(120)];
-/// How many pauses an edit to the Secret may end. A tenant decides how often its Secret changes, and must not
-/// keep the driver running with that.
-const EARLY_TRIES: u32 = 15;
 const STARTING_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Whether the volume's driver wants its mounts healed.
@@ -78,7 +76,7 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
         return;
     };
     let span = listing::recorded(publication.clone()).entry.span();
-    let (sender, secret_hash) = watch::channel(None);
+    let (sender, secret_edits) = SecretEdits::new();
     cx.table
         .with_row(&target, |row| row.secret_hash = Some(sender));
     let mut healer = Healer {
@@ -91,7 +89,7 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
         backoff: Backoff::new(RETRY_DELAYS[0], RETRY_DELAYS[1]),
         last_problem: None,
     };
-    healer.run(&died, secret_hash).instrument(span).await;
+    healer.run(&died, secret_edits).instrument(span).await;
 }
 
 struct Healer {
@@ -108,8 +106,7 @@ struct Healer {
 }
 
 impl Healer {
-    async fn run(&mut self, died: &Notify, mut secret_hash: watch::Receiver<Option<u64>>) {
-        let mut early_tries = 0;
+    async fn run(&mut self, died: &Notify, mut secret_edits: SecretEdits) {
         loop {
             self.notice_death().await;
             let Some(outcome) = self.try_once().await else {
@@ -135,14 +132,10 @@ impl Healer {
                     (self.backoff.next_delay(), !error.is_about_mounting())
                 }
             };
-            // A new password may be all that the mount lacks.
-            let new_secret = async {
-                tokio::time::sleep(RETRY_DELAYS[0]).await;
-                secret_hash.changed().await
-            };
             tokio::select! {
                 () = died.notified(), if ends_at_death => {}
-                Ok(()) = new_secret, if !ends_at_death && early_tries < EARLY_TRIES => early_tries += 1,
+                // A new password may be all that the mount lacks.
+                () = secret_edits.next(), if !ends_at_death => {}
                 () = tokio::time::sleep(pause) => {}
             }
         }
