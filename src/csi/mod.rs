@@ -12,7 +12,7 @@ mod sockets;
 mod status;
 
 pub use self::sockets::{Registered, deregister, serve};
-#[cfg(test)]
+#[cfg(all(test, feature = "privileged-tests"))]
 pub use self::{identity::Identity, node::Node, proto::csi as messages};
 
 #[allow(clippy::all, dead_code, reason = "generated")]

@@ -1,8 +1,8 @@
-//! A controller and two agents around one mock API server, and the FlexDrivers that tests declare in it.
+//! A controller and two agents around one mock API server.
 
 use std::{
     fs,
-    path::PathBuf,
+    path::Path,
     sync::{Arc, Mutex},
 };
 
@@ -10,19 +10,39 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
+    driver::Driver,
     mock_api::{Fuse, MockApi},
     node::{NAMESPACE, Node, Process},
-    waiting::{becomes, until},
+    waiting::becomes,
 };
 use crate::controller;
 
 pub const BIND: &str = include_str!("../../tests/drivers/bind.sh");
 
+/// The fields are dropped in this order, so nothing runs any more when the folder is removed.
 pub struct Cluster {
     pub api: MockApi,
+    /// Runs the stand-in for the kubelets.
+    #[cfg(feature = "privileged-tests")]
+    pub kubelets: super::kubelet::Kubelets,
     pub nodes: [Node; 2],
     controller: Mutex<Controller>,
-    folder: TempDir,
+    folder: Folder,
+}
+
+struct Folder(TempDir);
+
+/// The temporary folder can be removed only when nothing is mounted in it. Loop devices belong to the whole
+/// machine, so a failed test must not leave its own behind.
+#[cfg(feature = "privileged-tests")]
+impl Drop for Folder {
+    fn drop(&mut self) {
+        use crate::host::mount::{Unmount, unmount_all};
+        unmount_all(self.0.path(), Unmount::Detach).unwrap();
+        let detach = "find . -name '*.img' -exec losetup -nO NAME -j {} ';' | xargs -r losetup -d";
+        // A device that was only waiting for its unmount may have gone meanwhile.
+        let _ = super::node::try_run(self.0.path(), detach);
+    }
 }
 
 struct Controller {
@@ -65,12 +85,6 @@ impl Controller {
     }
 }
 
-pub struct Driver<'a> {
-    cluster: &'a Cluster,
-    /// The FlexDriver's name. The driver's own is `example/<name>`.
-    pub name: String,
-}
-
 /// `base` with `more` merged into it. Null removes a field.
 pub fn merged(mut base: Value, more: Value) -> Value {
     json_patch::merge(&mut base, &more);
@@ -95,10 +109,17 @@ impl Cluster {
             ["node1", "node2"].map(|name| Node::start(&api, name, &folder.path().join(name)));
         Self {
             controller: Controller::start(&api).into(),
+            #[cfg(feature = "privileged-tests")]
+            kubelets: super::kubelet::Kubelets::new(),
             api,
             nodes,
-            folder,
+            folder: Folder(folder),
         }
+    }
+
+    /// Has the nodes' folders, and the homes of the drivers.
+    pub fn folder(&self) -> &Path {
+        self.folder.0.path()
     }
 
     pub fn restart_controller(&self) {
@@ -114,33 +135,30 @@ impl Cluster {
     /// A driver that records its calls. `branches` of a `case` on the call come first, and `rest` gets the other calls.
     pub fn script(&self, branches: &str, rest: &str) -> String {
         let common = include_str!("../../tests/drivers/common.sh")
-            .replace("@SHARED@", self.folder.path().to_str().unwrap())
+            .replace("@SHARED@", self.folder().to_str().unwrap())
             .replace("$(hostname)", "$NODE");
         format!("{common}case $1 in\n{branches}\nesac\n{rest}")
     }
 
     /// Creates a FlexDriver that is open to inline use, and does not wait for it. `more` is merged into its spec.
-    pub fn declare(&self, name: &str, script: &str, more: Value) -> Driver<'_> {
+    pub fn declare(&self, name: &str, script: &str, more: Value) -> Driver {
         let open = json!({"namespaceSelector": {}, "allowedOptions": ["*"]});
         let spec = json!({"driver": format!("example/{name}"), "source": {"script": script}, "inlineVolumes": open});
         self.api.apply(
             &format!("flexdrivers/{name}"),
             json!({"spec": merged(spec, more)}),
         );
-        Driver {
-            cluster: self,
-            name: name.to_owned(),
-        }
+        Driver::new(self, name)
     }
 
     /// Like [`Self::declare`], for a driver that is made of commands. In them, `@HOME@` stands for [`Driver::home`].
-    pub fn declare_commands(&self, name: &str, commands: Value, mut more: Value) -> Driver<'_> {
-        let home = self.folder.path().join(format!("example~{name}"));
+    pub fn declare_commands(&self, name: &str, commands: Value, mut more: Value) -> Driver {
+        let home = Driver::new(self, name).home("");
         fs::create_dir_all(&home).unwrap();
         more["commands"] = serde_json::from_str(
             &commands
                 .to_string()
-                .replace("@HOME@", home.to_str().unwrap()),
+                .replace("@HOME@", home.to_str().unwrap().trim_end_matches('/')),
         )
         .unwrap();
         more["source"] = Value::Null;
@@ -148,15 +166,21 @@ impl Cluster {
     }
 
     #[track_caller]
-    pub fn install(&self, name: &str, branches: &str) -> Driver<'_> {
+    pub fn install(&self, name: &str, branches: &str) -> Driver {
         self.declare(name, &self.script(branches, BIND), json!({}))
             .ready()
     }
 
     #[cfg(feature = "privileged-tests")]
     pub fn restart_agent(&mut self, index: usize) {
+        self.while_agent_is_down(index, |_| {});
+    }
+
+    #[cfg(feature = "privileged-tests")]
+    pub fn while_agent_is_down(&mut self, index: usize, meanwhile: impl FnOnce(&Self)) {
+        self.nodes[index].process = Process::new();
+        meanwhile(self);
         let node = &mut self.nodes[index];
-        node.process = Process::new();
         *node = Node::start(&self.api, &node.name, &node.root);
     }
 
@@ -165,78 +189,5 @@ impl Cluster {
     pub fn delete(&self, path: &str) {
         self.api.delete(path);
         becomes(|| self.api.get(path), Value::Null);
-    }
-}
-
-impl Driver<'_> {
-    pub fn path(&self) -> String {
-        format!("flexdrivers/{}", self.name)
-    }
-
-    pub fn get(&self) -> Value {
-        self.cluster.api.get(&self.path())
-    }
-
-    pub fn edit(&self, spec: Value) {
-        self.cluster.api.apply(&self.path(), json!({"spec": spec}));
-    }
-
-    /// Waits until the Ready condition gives this reason for the present spec. Returns the status.
-    #[track_caller]
-    pub fn reports(&self, reason: &str) -> Value {
-        let is_right = |driver: &Value| {
-            let ready = condition(driver, "Ready");
-            ready["reason"] == reason
-                && ready["observedGeneration"] == driver["metadata"]["generation"]
-        };
-        until(|| merged(self.get(), json!({"spec": null})), is_right)["status"].take()
-    }
-
-    #[track_caller]
-    pub fn message(&self, reason: &str) -> String {
-        self.reports(reason)["conditions"][0]["message"]
-            .as_str()
-            .unwrap()
-            .to_owned()
-    }
-
-    #[track_caller]
-    pub fn ready(self) -> Self {
-        self.reports("Probed");
-        self
-    }
-
-    /// Its executable in a node's plugin folder.
-    pub fn file_on(&self, node: &Node) -> PathBuf {
-        node.root
-            .join(format!("plugins/example~{0}/{0}", self.name))
-    }
-
-    /// What each node has in its plugin folder, or nothing.
-    pub fn installed(&self) -> [String; 2] {
-        self.cluster
-            .nodes
-            .each_ref()
-            .map(|node| fs::read_to_string(self.file_on(node)).unwrap_or_default())
-    }
-
-    /// A path in the folder that the driver has on every node, as `$home`.
-    pub fn home(&self, path: &str) -> PathBuf {
-        self.cluster
-            .folder
-            .path()
-            .join(format!("example~{}/{path}", self.name))
-    }
-
-    /// The calls so far, apart from `init`, each as `node:call`.
-    pub fn calls(&self) -> String {
-        let all = fs::read_to_string(self.home("calls")).unwrap_or_default();
-        let calls = all
-            .lines()
-            .map(|line| line.split('\t').take(2).collect::<Vec<_>>().join(":"));
-        calls
-            .filter(|call| !call.ends_with(":init"))
-            .collect::<Vec<_>>()
-            .join(" ")
     }
 }

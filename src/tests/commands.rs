@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, fs};
 use serde_json::{Value, json};
 
 use super::{
-    cluster::{Cluster, Driver, merged},
+    cluster::{Cluster, merged},
+    driver::Driver,
     node::Node,
     pod::{Pod, private_cluster},
     waiting::{assert_has, until},
@@ -19,7 +20,7 @@ use crate::{
 const TMPFS: &str = r#"mount -t tmpfs tmpfs "$FLEXOR_DIR""#;
 
 /// A killed daemon stays dead here, so that a test can see what it has left.
-fn install(cluster: &Cluster, commands: Value) -> Driver<'_> {
+fn install(cluster: &Cluster, commands: Value) -> Driver {
     cluster
         .declare_commands("share", commands, json!({"heal": false}))
         .ready()

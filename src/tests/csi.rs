@@ -8,6 +8,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::{
     cluster::Cluster,
+    kubelet::mounts,
     pod::{Pod, private_cluster},
 };
 use crate::{
@@ -286,7 +287,7 @@ fn every_call_can_be_repeated_and_a_conflicting_one_is_refused() {
         });
         assert_eq!(server.expand(&volume), Code::Ok);
     }
-    assert_eq!(mountinfo::under(&pod.target("data")).unwrap().len(), 1);
+    assert_eq!(mounts(&pod.target("data")).len(), 1);
 
     let other_type = MountVolume {
         fs_type: "xfs".into(),
@@ -304,7 +305,7 @@ fn every_call_can_be_repeated_and_a_conflicting_one_is_refused() {
     );
     assert_eq!(server.unpublish(&other_volume), Code::Ok);
     assert_eq!(server.unstage(&volume), Code::FailedPrecondition);
-    assert_eq!(mountinfo::under(&pod.target("data")).unwrap().len(), 1);
+    assert_eq!(mounts(&pod.target("data")).len(), 1);
 
     for _ in 0..2 {
         assert_eq!(

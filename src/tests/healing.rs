@@ -5,8 +5,9 @@ use std::fs;
 use serde_json::json;
 
 use super::{
-    cluster::{BIND, Cluster, Driver},
+    cluster::{BIND, Cluster},
     commands::assert_nothing_is_left,
+    driver::Driver,
     node::Process,
     pod::{Pod, private_cluster},
     waiting::{assert_has, becomes, until},
@@ -17,7 +18,7 @@ use crate::{
 };
 
 /// Serves the driver's home. `first` runs before that.
-fn install<'a>(cluster: &'a Cluster, first: &str) -> Driver<'a> {
+fn install(cluster: &Cluster, first: &str) -> Driver {
     let mount = format!(
         r#"{first}
         cat "$FLEXOR_SECRETS/password" >@HOME@/password; echo $$ >@HOME@/pid; exec bindfs -f @HOME@ "$FLEXOR_DIR""#

@@ -3,33 +3,19 @@
 use std::{fs, os::unix::fs::MetadataExt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use flexor_api::LIVE_CSI_DRIVER;
 use serde_json::{Value, json};
 
 use super::{
     cluster::Cluster,
+    kubelet::live,
     pod::{Pod, private_cluster},
     waiting::{assert_has, becomes},
 };
-use crate::volumes::request::Plugin;
 
 /// A pod whose live volume `config` is mounted, with these sources.
 pub fn pod_with(cluster: &Cluster, sources: Value) -> Pod {
-    let attributes = json!({"sourceVolume": "source"});
-    let live = json!({"name": "config", "csi": {"driver": LIVE_CSI_DRIVER, "volumeAttributes": attributes}});
-    let pod = Pod::create(
-        cluster,
-        json!([live, {"name": "source", "projected": {"sources": sources}}]),
-    );
-    pod.publish(
-        &cluster.nodes[0],
-        Plugin::Live,
-        "config",
-        attributes,
-        Default::default(),
-    )
-    .unwrap();
-    pod
+    let source = json!({"sources": sources});
+    cluster.run("user", &live("config", "projected", source, json!({})))
 }
 
 pub fn set_map(cluster: &Cluster, data: Value) {
@@ -38,26 +24,30 @@ pub fn set_map(cluster: &Cluster, data: Value) {
         .apply("configmaps/shop/app", json!({"data": data}));
 }
 
-fn set_secret(cluster: &Cluster, key: &str, value: &str) {
+pub fn set_secret(cluster: &Cluster, key: &str, value: &str) {
     cluster.api.apply(
         "secrets/shop/db",
         json!({"data": {key: BASE64_STANDARD.encode(value)}}),
     );
 }
 
-fn app_and_db(cluster: &Cluster) -> Pod {
+/// Creates the ConfigMap `app` and the Secret `db`, and returns a live volume `config` that shows both.
+pub fn app_and_db(cluster: &Cluster, attributes: Value) -> [Value; 2] {
     set_map(cluster, json!({"color": "red"}));
     set_secret(cluster, "password", "first");
-    pod_with(
-        cluster,
-        json!([{"configMap": {"name": "app"}}, {"secret": {"name": "db"}}]),
+    let sources = json!([{"configMap": {"name": "app"}}, {"secret": {"name": "db"}}]);
+    live(
+        "config",
+        "projected",
+        json!({"sources": sources}),
+        attributes,
     )
 }
 
 #[test]
 fn a_missing_source_keeps_its_files_freezes_nothing_and_is_one_event() {
     let cluster = private_cluster();
-    let pod = app_and_db(&cluster);
+    let pod = cluster.run("user", &app_and_db(&cluster, json!({})));
     cluster.delete("secrets/shop/db");
     assert_has(
         &pod.event("SourceMissing"),
@@ -110,7 +100,7 @@ fn a_later_source_can_change_a_mode_alone() {
 #[test]
 fn a_full_tmpfs_keeps_the_last_generation_until_there_is_room() {
     let cluster = private_cluster();
-    let pod = app_and_db(&cluster);
+    let pod = cluster.run("user", &app_and_db(&cluster, json!({})));
     let resize = |size| {
         cluster.nodes[0].run(&format!(
             "mount -o remount,size={size} {}",
@@ -135,9 +125,10 @@ fn a_full_tmpfs_keeps_the_last_generation_until_there_is_room() {
 #[test]
 fn an_unpublished_volume_leaves_no_mount_record_or_row() {
     let cluster = private_cluster();
-    let (pod, node) = (app_and_db(&cluster), &cluster.nodes[0]);
+    let pod = cluster.run("user", &app_and_db(&cluster, json!({})));
+    let node = &cluster.nodes[0];
     assert_eq!(node.volumes.list().len(), 1);
-    pod.unpublish(node, Plugin::Live, "config").unwrap();
+    pod.end();
     assert!(node.volumes.list().is_empty() && !pod.target("config").exists());
     assert_eq!(
         fs::read_dir(node.root.join("state/volumes"))
@@ -145,4 +136,33 @@ fn an_unpublished_volume_leaves_no_mount_record_or_row() {
             .count(),
         0
     );
+}
+
+#[test]
+fn an_edit_to_metadata_writes_nothing() {
+    let cluster = private_cluster();
+    let items = json!([{"path": "all", "fieldRef": {"fieldPath": "metadata.labels"}}]);
+    let labels = live("labels", "downwardAPI", json!({"items": items}), json!({}));
+    let pod = cluster.run("user", &[app_and_db(&cluster, json!({})), labels].concat());
+    let generation = pod.exec("readlink config/..data");
+    for path in ["configmaps/shop/app", "secrets/shop/db", "pods/shop/user"] {
+        cluster
+            .api
+            .apply(path, json!({"metadata": {"labels": {"edited": "yes"}}}));
+    }
+    pod.shows("labels/all", "edited=\"yes\"");
+    assert_eq!(pod.exec("readlink config/..data"), generation);
+}
+
+#[test]
+fn a_problem_that_comes_back_is_one_event_with_a_count() {
+    let cluster = private_cluster();
+    let pod = cluster.run("user", &app_and_db(&cluster, json!({})));
+    for round in 1..=3 {
+        cluster.delete("secrets/shop/db");
+        becomes(|| pod.count_events("SourceMissing"), round);
+        set_secret(&cluster, "password", &round.to_string());
+        pod.shows("config/password", &round.to_string());
+    }
+    assert_eq!(pod.events("SourceMissing").len(), 1);
 }

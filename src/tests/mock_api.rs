@@ -111,6 +111,27 @@ impl MockApi {
             .collect()
     }
 
+    /// Waits for an event that has this part, about the object with this UID. Returns it as `reason: message`.
+    #[cfg(feature = "privileged-tests")]
+    #[track_caller]
+    pub fn event(&self, uid: &str, part: &str) -> String {
+        let events = || {
+            let mut all = self.list("events");
+            all.retain(|event| event["involvedObject"]["uid"] == uid);
+            let line = |event: &Value| {
+                ["reason", "message"]
+                    .map(|key| event[key].as_str().unwrap())
+                    .join(": ")
+            };
+            Vec::from_iter(all.iter().map(line))
+        };
+        let find = |events: &Vec<String>| events.iter().find(|own| own.contains(part)).cloned();
+        find(&super::waiting::until(events, |events| {
+            find(events).is_some()
+        }))
+        .unwrap()
+    }
+
     /// Creates the object, or merges this into it.
     pub fn apply(&self, path: &str, patch: Value) -> Value {
         self.change(|state| {
@@ -123,6 +144,11 @@ impl MockApi {
 
     pub fn delete(&self, path: &str) {
         self.change(|state| state.delete(key(path))).unwrap();
+    }
+
+    #[cfg(feature = "privileged-tests")]
+    pub fn delete_if_there(&self, path: &str) {
+        let _ = self.change(|state| state.delete(key(path)));
     }
 
     fn change(&self, work: impl FnOnce(&mut State) -> Outcome) -> Outcome {
@@ -246,7 +272,7 @@ impl State {
         let metadata = json!({"metadata": {
             "name": key[2],
             "namespace": Some(&key[1]).filter(|namespace| !namespace.is_empty()),
-            "uid": format!("uid-{}", self.changes.len()),
+            "uid": format!("uid-{:06}", self.changes.len()),
             "generation": 1,
             "creationTimestamp": Timestamp::now(),
         }});

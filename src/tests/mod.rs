@@ -7,22 +7,43 @@ mod cluster;
 mod commands;
 #[cfg(feature = "privileged-tests")]
 mod csi;
+#[cfg(feature = "privileged-tests")]
+mod detaching;
+#[cfg(feature = "privileged-tests")]
+mod devices;
 mod downloads;
+mod driver;
+#[cfg(feature = "privileged-tests")]
+mod filesystems;
 #[cfg(feature = "privileged-tests")]
 mod flex_volumes;
 #[cfg(feature = "privileged-tests")]
 mod healing;
 mod installing;
+#[cfg(feature = "privileged-tests")]
+mod kubelet;
 mod layers;
+#[cfg(feature = "privileged-tests")]
+mod live_attributes;
+#[cfg(feature = "privileged-tests")]
+mod live_errors;
 #[cfg(feature = "privileged-tests")]
 mod live_volumes;
 mod mock_api;
 mod node;
 #[cfg(feature = "privileged-tests")]
 mod pod;
+#[cfg(feature = "privileged-tests")]
+mod policy;
 mod provisioning;
 #[cfg(feature = "privileged-tests")]
+mod ready_made;
+#[cfg(feature = "privileged-tests")]
 mod refreshing;
+#[cfg(feature = "privileged-tests")]
+mod restarts;
+#[cfg(feature = "privileged-tests")]
+mod revisions;
 mod rollouts;
 #[cfg(feature = "privileged-tests")]
 mod test_volumes;

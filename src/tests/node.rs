@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
@@ -77,7 +78,13 @@ impl Node {
             run: root.join("run"),
             kubelet_root: root.join("kubelet"),
         };
-        fs::create_dir_all(&layout.state).unwrap();
+        // This is the harder of the two layouts that nodes have: the kubelet's root is a symlink, to a name that the
+        // mount table escapes.
+        if !layout.state.exists() {
+            fs::create_dir_all(root.join("real root")).unwrap();
+            symlink("real root", &layout.kubelet_root).unwrap();
+            fs::create_dir(&layout.state).unwrap();
+        }
         let runner = Runner::unisolated([("NODE".to_owned(), name.to_owned())].into());
         let process = Process::new();
         let volumes = process.runtime().block_on(async {
@@ -121,20 +128,29 @@ impl Node {
     /// Runs a shell script in the node's folder, and returns what it printed.
     #[track_caller]
     pub fn run(&self, script: &str) -> String {
-        let output = Command::new("sh")
-            .args(["-ec", script])
-            .current_dir(&self.root)
-            .output()
-            .unwrap();
-        assert!(
-            output.status.success(),
-            "{script}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout)
-            .unwrap()
-            .trim_end()
-            .to_owned()
+        try_run(&self.root, script)
+            .unwrap_or_else(|error| panic!("{script} on {}: {error}", self.name))
+    }
+
+    /// The names in one of the node's folders.
+    #[cfg(feature = "privileged-tests")]
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let names = self.run(&format!("[ ! -d '{folder}' ] || ls -A '{folder}'"));
+        names.lines().map(str::to_owned).collect()
+    }
+}
+
+/// Runs a shell script in the folder. Returns what it printed, or its errors.
+pub fn try_run(folder: &Path, script: &str) -> Result<String, String> {
+    let output = Command::new("sh")
+        .args(["-ec", script])
+        .current_dir(folder)
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).trim_end().to_owned();
+    match output.status.success() {
+        true => Ok(text(&output.stdout)),
+        false => Err(text(&output.stderr)),
     }
 }
 

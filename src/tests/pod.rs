@@ -1,19 +1,20 @@
-//! Plays the kubelet's part for one pod: it publishes the pod's volumes, in a mount namespace of the test's own.
+//! A pod whose volumes are mounted in a mount namespace of the test's own. A test either publishes each volume
+//! itself, or leaves that to the stand-in for the kubelet.
 
 use std::{fs, path::PathBuf};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use rustix::mount::MountPropagationFlags;
 use serde_json::{Value, json};
 
 use super::{
     cluster::{Cluster, merged},
     mock_api::MockApi,
     node::Node,
-    waiting::until,
 };
 use crate::{
     cluster::pod::PodId,
-    host::{mount, namespaces},
+    host::namespaces,
     protocol::options::{MountContext, Secrets},
     volumes::request::{Plugin, Publish},
 };
@@ -21,14 +22,18 @@ use crate::{
 /// Starts a cluster whose mounts only this thread, and the threads that it starts, can see.
 pub fn private_cluster() -> Cluster {
     namespaces::isolate_mounts().unwrap();
+    // As on a node, mounts propagate. The ties to the machine's own mounts stay cut.
+    let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", shared).unwrap();
     Cluster::start()
 }
 
+#[derive(Clone)]
 pub struct Pod {
-    api: MockApi,
+    pub api: MockApi,
     pub id: PodId,
     /// The folder of the pod's node.
-    root: PathBuf,
+    pub root: PathBuf,
 }
 
 impl Pod {
@@ -38,21 +43,34 @@ impl Pod {
     }
 
     pub fn create_named(cluster: &Cluster, name: &str, volumes: Value) -> Self {
-        let node = &cluster.nodes[0];
-        let created = cluster.api.apply(
-            &format!("pods/shop/{name}"),
-            json!({"spec": {"nodeName": node.name, "volumes": volumes}}),
-        );
-        let uid = created["metadata"]["uid"].as_str().unwrap().to_owned();
+        let body = json!({"spec": {"volumes": volumes}});
+        Self::create_on(cluster, 0, &format!("shop/{name}"), body)
+    }
+
+    /// `name` is `namespace/name`.
+    pub fn create_on(cluster: &Cluster, node: usize, name: &str, body: Value) -> Self {
+        let node = &cluster.nodes[node];
+        let body = merged(json!({"spec": {"nodeName": node.name}}), body);
+        let created = cluster.api.apply(&format!("pods/{name}"), body);
+        let field = |key: &str| created["metadata"][key].as_str().unwrap().to_owned();
         Self {
             api: cluster.api.clone(),
             id: PodId {
-                namespace: "shop".into(),
-                name: name.into(),
-                uid,
+                namespace: field("namespace"),
+                name: field("name"),
+                uid: field("uid"),
             },
             root: node.root.clone(),
         }
+    }
+
+    pub fn path(&self) -> String {
+        format!("pods/{}/{}", self.id.namespace, self.id.name)
+    }
+
+    /// Null once the pod has gone.
+    pub fn get(&self) -> Value {
+        self.api.get(&self.path())
     }
 
     /// Creates a pod with the inline volume `data` of `example/share`, and publishes that with the Secret `login`.
@@ -138,28 +156,18 @@ impl Pod {
             .sum()
     }
 
-    /// Waits for an event with this reason, and returns its message.
+    /// Waits for an event that has this part, and returns it as `reason: message`.
     #[track_caller]
-    pub fn event(&self, reason: &str) -> String {
-        until(|| self.events(reason), |events| !events.is_empty())[0]["message"]
-            .as_str()
-            .unwrap()
-            .to_owned()
+    pub fn event(&self, part: &str) -> String {
+        self.api.event(&self.id.uid, part)
     }
 
-    fn events(&self, reason: &str) -> Vec<Value> {
+    pub fn events(&self, reason: &str) -> Vec<Value> {
         let mut events = self.api.list("events");
         events.retain(|event| {
             event["involvedObject"]["uid"] == self.id.uid
                 && event["reason"].as_str().unwrap().starts_with(reason)
         });
         events
-    }
-}
-
-/// The temporary folder can be removed only when nothing is mounted in it.
-impl Drop for Pod {
-    fn drop(&mut self) {
-        mount::unmount_all(&self.root, mount::Unmount::Detach).unwrap();
     }
 }

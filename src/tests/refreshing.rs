@@ -5,8 +5,9 @@ use std::fs;
 use serde_json::json;
 
 use super::{
-    cluster::{BIND, Cluster, Driver},
+    cluster::{BIND, Cluster},
     commands::assert_nothing_is_left,
+    driver::Driver,
     node::Process,
     pod::{Pod, private_cluster},
     waiting::{assert_has, becomes, until},
@@ -21,7 +22,7 @@ const REFRESH: &str = r#"password=$(cat "$FLEXOR_SECRETS/password")
     [ ! -e "$FLEXOR_DIR/refuse" ] || { echo "the server refuses $password"; exit 1; }
     echo "$password$FLEXOR_REFRESH_SECONDS" >>"$FLEXOR_DIR/log""#;
 
-fn install(cluster: &Cluster) -> Driver<'_> {
+fn install(cluster: &Cluster) -> Driver {
     let commands = json!({"mount": MOUNT, "refresh": REFRESH});
     cluster
         .declare_commands("share", commands, json!({}))

@@ -5,13 +5,14 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::{
-    cluster::{Cluster, Driver},
+    cluster::Cluster,
     commands::assert_nothing_is_left,
+    driver::Driver,
     pod::{Pod, private_cluster},
     waiting::{assert_has, becomes},
 };
 
-fn install(cluster: &Cluster) -> Driver<'_> {
+fn install(cluster: &Cluster) -> Driver {
     let mount = r#"[ ! -e @HOME@/down ]; echo "$NODE $OPT_size" >>@HOME@/mounts; mount -t tmpfs tmpfs "$FLEXOR_DIR""#;
     let rollout = json!({"maxUnavailable": 1, "testVolume": {"options": {"size": "small"}}});
     // The test volume is an administrator's, so the rules for tenants do not apply to it.

@@ -172,6 +172,10 @@ fn one_command_serves_inline_persistent_and_native_volumes() {
         json!({"spec": {"resources": {"requests": {"storage": "2Mi"}}}}),
     );
     case.event(&csi, "has no expand command");
+    until(
+        || case.get("PersistentVolumeClaim", &csi)["status"]["conditions"].to_string(),
+        |conditions| conditions.contains("has no expand command"),
+    );
     // Other tests' files come and go meanwhile, which is an error to grep.
     let secrets = NODE2.run("grep -rlx value /run/flexor/mounts || :");
     assert_eq!(secrets.lines().count(), 2);
@@ -250,28 +254,4 @@ fn the_disk_example_gets_a_filesystem_fsck_raw_block_and_growth() {
         )),
         "clean"
     );
-}
-
-#[test]
-fn attach_runs_again_if_its_device_has_become_another_disk() {
-    let case = Case::new("replaced");
-    let attach = r#"truncate -s 8M @HOME@/disk; echo "device=$(losetup --find --show --nooverlap @HOME@/disk)" >"$FLEXOR_OUTPUT"; echo . >>@HOME@/calls"#;
-    let detach = "losetup -nO NAME -j @HOME@/disk | xargs -r losetup -d";
-    let driver = case
-        .declare_commands(
-            "disk",
-            json!({"attach": attach, "detach": detach}),
-            json!({}),
-        )
-        .ready();
-    // A volume with no Secret yet is attached, but is not mounted.
-    let secret = json!({"csi": {"nodePublishSecretRef": {"name": "late", "namespace": case.name}}});
-    let volume = case.claim("pv", &driver, "8Mi", secret);
-    let pod = case.launch("user", NODE1, &[claimed("data", &volume)], json!({}));
-    pod.event("failed to find the secret");
-    NODE1.run(&detach.replace("@HOME@/", driver.home("").to_str().unwrap()));
-    case.secret("late", json!({}));
-    let pod = pod.running();
-    assert_eq!(driver.read("calls"), ".\n.");
-    pod.delete();
 }

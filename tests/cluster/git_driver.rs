@@ -104,29 +104,14 @@ fn git_checks_out_a_revision_and_takes_options_as_text() {
         &case,
         vec![
             (private, "Authentication failed"),
-            (with(json!({"repository": null})), "write an https://"),
-            (
-                with(json!({"repository": "ext::sh -c id"})),
-                "write an https://",
-            ),
-            (
-                with(json!({"repository": format!("file://{root}/site.git")})),
-                "write an https://",
-            ),
-            (
-                with(json!({"repository": "https://me:pw@10.96.1.2/a"})),
-                "in the volume's Secret",
-            ),
             (
                 with(json!({"repository": "git://10.96.1.2:1/site.git"})),
                 "Connection refused",
             ),
-            (with(json!({"revision": "--orphan=x"})), "write a branch"),
             (
                 with(json!({"revision": "absent"})),
                 "has no revision 'absent'",
             ),
-            (with(json!({"directory": "a/../../b"})), "no '..'"),
         ],
     );
     assert_a_branch_is_followed(&case, &root);
@@ -253,10 +238,6 @@ fn assert_ssh_needs_the_key_and_the_known_host(case: &Case, root: &str) {
                     "ssh",
                 ),
                 "Connection refused",
-            ),
-            (
-                inline("git", json!({"repository": "git@-oProxyCommand=id:a"})),
-                "write an https://",
             ),
         ],
     );

@@ -146,24 +146,6 @@ fn the_api_server_refuses_a_bad_spec_and_says_what_to_write() {
 }
 
 #[test]
-fn a_foreign_file_is_reported_and_never_touched() {
-    let case = Case::new("foreign");
-    let file = format!("{}/{}~share/share", NODE1.plugin_folder, case.name);
-    let theirs = r#"#!/bin/sh
-echo {\"status\":\"Success\"}"#;
-    NODE1.run(&format!(
-        "mkdir -p $(dirname {file}); printf %s '{theirs}' >{file}; chmod +x {file}"
-    ));
-    let driver = case.declare("share", &script("", BIND), json!({}));
-    assert_has(&driver.message("FileConflict"), &file);
-    case.run("through-csi", NODE1, &[driver.inline("data", json!({}))])
-        .delete();
-    case.delete("FlexDriver", &driver.resource);
-    assert_eq!(NODE1.read(&file).unwrap(), theirs);
-    NODE1.run(&format!("rm -r $(dirname {file})"));
-}
-
-#[test]
 fn the_older_claimant_keeps_a_name_until_it_is_deleted() {
     let case = Case::new("claim");
     let older = case.install("z", "", BIND);

@@ -1,4 +1,4 @@
-//! Tests how live volumes are updated, and how they handle failing sources and invalid input.
+//! Tests how live volumes are updated under running containers, and sources that need a real API server.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
@@ -49,29 +49,6 @@ fn edits_arrive_by_a_swap_on_a_capped_read_only_tmpfs() {
         assert_has(&pod.try_exec("touch /config/new").unwrap_err(), "Read-only");
         pod.delete();
     }
-}
-
-#[test]
-fn an_edit_to_metadata_writes_nothing() {
-    let case = Case::new("metadata");
-    let mut volumes = app_and_db(&case, json!({})).to_vec();
-    volumes.extend(live(
-        "labels",
-        "downwardAPI",
-        json!({"items": [{"path": "all", "fieldRef": {"fieldPath": "metadata.labels"}}]}),
-        json!({}),
-    ));
-    let pod = case.run("user", NODE1, &volumes);
-    let generation = pod.exec("readlink /config/..data");
-    for (kind, name) in [("ConfigMap", "app"), ("Secret", "db"), ("Pod", "user")] {
-        case.patch(
-            kind,
-            name,
-            json!({"metadata": {"labels": {"edited": "yes"}}}),
-        );
-    }
-    pod.shows("/labels/all", "edited=\"yes\"");
-    assert_eq!(pod.exec("readlink /config/..data"), generation);
 }
 
 #[test]
@@ -216,87 +193,4 @@ fn a_token_is_valid_for_its_audience_and_bound_to_its_pod() {
         .unwrap(),
         r#""authenticated":true"#,
     );
-}
-
-#[test]
-fn bad_input_gets_an_event_and_leaves_nothing() {
-    let case = Case::new("bad");
-    case.config_map(
-        "app",
-        json!({"a": "1", "big": "x".repeat(1_000_000), "t.tmpl": "\n{{ file \"nothing\" }}"}),
-    );
-    let map = |items: Value| json!({"sources": [{"configMap": {"name": "app", "items": items}}]});
-    let with = |attributes| live("v", "configMap", json!({"name": "app"}), attributes);
-    let projected = |sources| live("v", "projected", sources, json!({}));
-    let [source, volume] = with(json!({}));
-    let certificate = json!({"podCertificate": {"signerName": "example.com/any", "keyType": "ED25519", "credentialBundlePath": "id"}});
-    let faults = [
-        (
-            with(json!({"sourcevolume": "x"})),
-            "unknown volume attribute \"sourcevolume\": the attributes are",
-        ),
-        (
-            with(json!({"sourceVolume": null})),
-            "has no sourceVolume: set it",
-        ),
-        (
-            with(json!({"sourceVolume": "typo"})),
-            "the pod has no volume of that name: add",
-        ),
-        (with(json!({"sourceVolume": "v"})), "of the kind csi"),
-        (
-            with(json!({"signal": "HUP", "signalContainer": "typo"})),
-            "no container of that name",
-        ),
-        (
-            with(json!({"render": ".tmpl"})),
-            "the template \"t.tmpl\", line 2",
-        ),
-        (
-            [source, merged(volume, json!({"csi": {"readOnly": null}}))],
-            "set readOnly: true",
-        ),
-        (
-            live("v", "emptyDir", json!({}), json!({})),
-            "of the kind emptyDir",
-        ),
-        (
-            projected(json!({"sources": [certificate]})),
-            "a podCertificate source cannot be live",
-        ),
-        (
-            projected(map(
-                json!([{"key": "a", "path": "a"}, {"key": "a", "path": "a/b"}]),
-            )),
-            "clash",
-        ),
-        (
-            projected(map(json!([{"key": "a", "path": "./..data"}]))),
-            "reserved for ..data",
-        ),
-        (
-            projected(map((0..17)
-                .map(|n| json!({"key": "big", "path": format!("copy{n}")}))
-                .collect())),
-            "past the size cap",
-        ),
-        (
-            projected(map(json!([{"key": "absent", "path": "a"}]))),
-            "has no key \"absent\"",
-        ),
-    ];
-    let pods: Vec<_> = faults
-        .iter()
-        .enumerate()
-        .map(|(n, (volumes, cause))| {
-            (
-                case.launch(&format!("p{n}"), NODES[n % 2], volumes, json!({})),
-                cause,
-            )
-        })
-        .collect();
-    for (pod, cause) in &pods {
-        pod.event(cause);
-        assert_eq!(pod.node.traces(&pod.uid), Vec::<String>::new());
-    }
 }

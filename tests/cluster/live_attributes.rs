@@ -1,5 +1,5 @@
-//! Tests the features that live volumes add to the kubelet's volumes: file owners, templates,
-//! in-place updates, signals, and updates spread over time.
+//! Tests the features that live volumes add to the kubelet's volumes: file owners, in-place
+//! updates and signals.
 
 use crate::{harness::*, live::app_and_db};
 
@@ -53,43 +53,6 @@ fn default_user_gives_a_private_key_its_owner() {
     case.edit("Secret", "key", json!({"id": "rotated"}));
     pod.shows("/ssh/id", "rotated");
     assert_eq!(pod.exec("stat -Lc '%a %u' /ssh/id"), "400 1000");
-}
-
-#[test]
-fn templates_follow_their_inputs_and_a_broken_one_keeps_its_output() {
-    let case = Case::new("render");
-    let volumes = app_and_db(&case, json!({"render": ".tmpl"}));
-    case.edit(
-        "ConfigMap",
-        "app",
-        json!({"app.conf.tmpl": "{{ .Other }} pw={{ file \"password\" | trim | json }}"}),
-    );
-    let pod = case.run("user", NODE1, &volumes);
-    assert_eq!(
-        pod.exec("cd /config; echo *; cat app.conf"),
-        "app.conf color password\n{{ .Other }} pw=\"first\""
-    );
-    case.edit(
-        "Secret",
-        "db",
-        json!({"password": "{{ file \"color\" }}\n"}),
-    );
-    let rendered = r#"{{ .Other }} pw="{{ file \"color\" }}""#;
-    pod.shows("/config/app.conf", rendered);
-
-    case.edit(
-        "ConfigMap",
-        "app",
-        json!({"color": "green", "app.conf.tmpl": "{{ file \"password\" }}\n{{ file \"password\" | rot13 }}"}),
-    );
-    assert_has(
-        &pod.event("TemplateBroken"),
-        "\"app.conf.tmpl\", line 2: a filter is unknown",
-    );
-    pod.shows(
-        "/config/color /config/app.conf",
-        &format!("green{rendered}"),
-    );
 }
 
 #[test]
@@ -227,37 +190,6 @@ fn only_the_right_containers_are_signalled_and_once() {
             )
         },
         ([3, 3, 1, 1, 3], 4, 2),
-    );
-}
-
-#[test]
-fn spread_seconds_gives_each_pod_its_own_moment() {
-    let case = Case::new("spread");
-    let volumes = app_and_db(&case, json!({"spreadSeconds": "6"}));
-    let slow = live(
-        "config",
-        "configMap",
-        json!({"name": "app"}),
-        json!({"spreadSeconds": "86400"}),
-    );
-    let pods = [&volumes, &volumes, &slow, &slow, &slow]
-        .into_iter()
-        .enumerate()
-        .map(|(n, volumes)| case.launch(&format!("p{n}"), NODES[n % 2], volumes, json!({})));
-    let pods: Vec<Pod> = pods
-        .collect::<Vec<_>>()
-        .into_iter()
-        .map(Pod::running)
-        .collect();
-    case.edit("ConfigMap", "app", json!({"color": "green"}));
-    pods[..2]
-        .iter()
-        .for_each(|pod| pod.shows("/config/color", "green"));
-    // This fails only if all three pods get a delay within the first minutes of the 24-hour spread.
-    assert!(
-        pods[2..]
-            .iter()
-            .any(|pod| pod.exec("cat /config/color") == "red")
     );
 }
 

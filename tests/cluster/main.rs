@@ -17,7 +17,6 @@ mod detaching;
 mod disks;
 mod disruptive;
 mod docs;
-mod filesystems;
 mod flex;
 mod flex_parity;
 mod git_driver;

@@ -108,35 +108,6 @@ fn flexor_volumes_shows_each_state_with_its_call_and_its_last_error() {
 }
 
 #[test]
-fn a_volume_that_cannot_be_mounted_again_is_not_listed_as_ready() {
-    let case = Case::new("again");
-    let driver = case.install(
-        "share",
-        r#"mount) [ ! -e "$home/away" ] || fail "no route" ;;"#,
-        BIND,
-    );
-    let pod = case.run("user", NODE1, &[]);
-    let attributes =
-        json!({"flexor.dev/driver": driver.name, "csi.storage.k8s.io/ephemeral": "true"});
-    let request = grpc::request(&pod, "data", attributes);
-    let publish = || grpc::publish(NODE1, "flex.flexor.dev", &request);
-    publish().unwrap();
-    // Simulate a reboot: the record says Ready, but nothing is mounted.
-    NODE1.run(&format!(
-        "umount {} /var/lib/flexor/pods/{}/volumes/*/data",
-        request.target_path, pod.uid
-    ));
-    fs::write(driver.home("away"), "").unwrap();
-    assert_has(publish().unwrap_err().message(), "no route");
-    assert_eq!(pod.listed("data")["state"], "Failed");
-    fs::remove_file(driver.home("away")).unwrap();
-    publish().unwrap();
-    assert_eq!(pod.listed("data")["state"], "Ready");
-    grpc::unpublish(NODE1, "flex.flexor.dev", &request).unwrap();
-    pod.delete();
-}
-
-#[test]
 fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
     let case = Case::new("metrics");
     let folders = case.folder_driver("folders");
@@ -272,25 +243,6 @@ fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
 }
 
 #[test]
-fn a_problem_that_comes_back_is_one_event_with_a_count() {
-    let case = Case::new("repeats");
-    let pod = case.run("user", NODE1, &app_and_db(&case, json!({})));
-    for round in 1..=3 {
-        case.delete("Secret", "db");
-        becomes(|| pod.count_events("SourceMissing"), round);
-        case.secret("db", json!({"password": round.to_string()}));
-        pod.shows("/config/password", &round.to_string());
-    }
-    assert_eq!(
-        pod.events()
-            .iter()
-            .filter(|event| event.starts_with("SourceMissing"))
-            .count(),
-        1
-    );
-}
-
-#[test]
 fn describe_explains_the_failures_that_the_kubelet_only_logs() {
     let case = Case::new("explained");
     let failing_script = |call: &str| {
@@ -344,23 +296,4 @@ fn describe_explains_the_failures_that_the_kubelet_only_logs() {
         .for_each(|driver| fs::write(driver.home("mended"), "").unwrap());
     [native, persistent].into_iter().for_each(Pod::delete);
     crate::disks::wait_until_released(&disk, &claim);
-}
-
-#[test]
-fn copies_of_a_pods_annotations_are_refused_before_they_are_made() {
-    let case = Case::new("copies");
-    let copy = |n| json!({"path": format!("copy-{n}"), "fieldRef": {"fieldPath": "metadata.annotations['large']"}});
-    let volumes = live(
-        "info",
-        "downwardAPI",
-        json!({"items": Vec::from_iter((0..1000).map(copy))}),
-        json!({}),
-    );
-    let pod = case.launch(
-        "greedy",
-        NODE1,
-        &volumes,
-        json!({"metadata": {"annotations": {"large": "x".repeat(250_000)}}}),
-    );
-    pod.event("the downwardAPI files are past the volume's size cap");
 }

@@ -84,27 +84,6 @@ fn a_failed_probe_halts_the_rollout_and_the_earlier_spec_rolls_back() {
 }
 
 #[test]
-fn a_volume_is_unmounted_by_the_revision_that_mounted_it() {
-    let case = Case::new("pinned");
-    let driver = declare(&case, json!({}));
-    let pod = case.run("user", NODE1, &[driver.inline("data", json!({}))]);
-    for number in 2..=5 {
-        driver.edit(version(number));
-        driver.reports("Probed");
-    }
-    let stored = || {
-        NODE1.run(&format!(
-            "ls -d /var/lib/flexor/drivers/*/{} | wc -l",
-            driver.folder()
-        ))
-    };
-    assert_eq!(stored(), "4");
-    pod.delete();
-    assert_eq!(driver.read("unmounted-by"), "1");
-    becomes(stored, "3");
-}
-
-#[test]
 fn periodic_probes_move_the_label_and_a_pod_waits_for_it() {
     let case = Case::new("probes");
     let tool = format!("/usr/local/bin/{}", case.name);
@@ -177,25 +156,6 @@ fn retain_leaves_the_plain_driver_and_waits_for_no_native_volume() {
         node.run(&format!("rm -r {}/{}", node.plugin_folder, driver.folder()));
         assert_eq!(remaining_files(&driver, node), "");
     }
-}
-
-#[test]
-fn a_node_that_is_no_longer_selected_keeps_the_driver_until_it_has_detached() {
-    let case = Case::new("unselected");
-    let driver = case.install("disk", "", DISK);
-    let claim = case.claim("pv", &driver, "8Mi", json!({}));
-    let pod = case.run("user", NODE1, &[claimed("data", &claim)]);
-    driver.edit(json!({"nodeSelector": {"matchLabels": {"kubernetes.io/hostname": "node2"}}}));
-    assert_eq!(
-        (
-            &driver.reports("Probed")["nodes"],
-            is_labelled(&driver, NODE1)
-        ),
-        (&json!("1/1"), false)
-    );
-    pod.delete();
-    crate::disks::wait_until_released(&driver, &claim);
-    becomes(|| remaining_files(&driver, NODE1), "");
 }
 
 #[test]

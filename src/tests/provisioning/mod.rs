@@ -12,7 +12,8 @@ use flexor_api::FLEX_CSI_DRIVER;
 use serde_json::{Value, json};
 
 use super::{
-    cluster::{Cluster, Driver, merged},
+    cluster::{Cluster, merged},
+    driver::Driver,
     waiting::{assert_has, becomes, until},
 };
 
@@ -28,7 +29,7 @@ const COMMAND: &str = r#"cd @HOME@; echo "$NODE\t$0" >>calls; env >"env-$0"
 /// A driver and its class, which have the same name.
 struct Storage<'a> {
     cluster: &'a Cluster,
-    driver: Driver<'a>,
+    driver: Driver,
 }
 
 fn commands() -> Value {

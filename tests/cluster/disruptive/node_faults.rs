@@ -1,4 +1,4 @@
-//! Tests nodes that lose power, that have just joined, or whose folders are read-only or noexec.
+//! Tests nodes that lose power, or that have just joined.
 
 use super::*;
 use crate::{disks::wait_until_released, live::app_and_db};
@@ -171,35 +171,4 @@ fn a_node_that_joins_or_cannot_run_the_agent_does_not_flap_a_driver() {
         &format!("?fieldSelector=spec.nodeName={linux}&gracePeriodSeconds=0"),
     );
     becomes(|| case.get("FlexNode", &linux), Value::Null);
-}
-
-fn restricted(folder: &str, option: &str) -> Undo {
-    Undo::after(
-        NODE1,
-        &format!(
-            "mkdir -p {folder}; mount --bind {folder} {folder}; mount -o remount,bind,{option} {folder}"
-        ),
-        &format!("umount -l {folder}"),
-    )
-}
-
-#[test]
-fn a_read_only_or_noexec_folder_is_reported_and_csi_still_works() {
-    let case = Case::exclusive("folders");
-    for (option, reason) in [("ro", "PluginFolderReadOnly"), ("noexec", "NoExec")] {
-        let restriction = restricted(NODE1.plugin_folder, option);
-        let driver = case.declare(option, &script("", BIND), json!({}));
-        assert_has(&driver.message(reason), NODE1.plugin_folder);
-        case.run(option, NODE1, &[driver.inline("data", json!({}))])
-            .delete();
-        drop(restriction);
-        driver.reports("Probed");
-    }
-    let _store = restricted("/var/lib/flexor/drivers", "noexec");
-    assert_has(
-        &case
-            .declare("store", &script("", BIND), json!({}))
-            .message("NoExec"),
-        "--state-dir",
-    );
 }

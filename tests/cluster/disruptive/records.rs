@@ -1,13 +1,7 @@
-//! Tests records that are lost, corrupt or from a newer version, orphaned volumes, and a full disk.
-
-use std::fs;
+//! Tests records that are lost, corrupt or from a newer version, and orphaned volumes.
 
 use super::*;
-use crate::{
-    csi,
-    disks::{MOUNTS_IN_SUBFOLDER, wait_until_released},
-    live::app_and_db,
-};
+use crate::{csi, disks::wait_until_released, live::app_and_db};
 
 #[test]
 fn every_kind_of_volume_is_removed_without_its_record() {
@@ -91,18 +85,6 @@ fn every_kind_of_volume_is_removed_without_its_record() {
 }
 
 #[test]
-fn a_mount_beneath_the_device_folder_is_undone_without_its_record() {
-    let case = Case::exclusive("beneath");
-    let driver = case.install("disk", MOUNTS_IN_SUBFOLDER, DISK);
-    let pod = case.run("user", NODE2, &[driver.inline("data", json!({}))]);
-    while_agent_is_stopped(NODE2, || {
-        drop(NODE2.run(&format!("rm {}", NODE2.records(&pod.uid).join(" "))))
-    });
-    pod.delete();
-    assert_has(&driver.sequence(), "unmount unmountdevice detach");
-}
-
-#[test]
 fn an_abandoned_volume_is_cleaned_up_only_once_the_pods_are_known() {
     let case = Case::exclusive("orphan");
     let (driver, host) = (case.install("disk", "", DISK), case.run("host", NODE1, &[]));
@@ -154,46 +136,4 @@ fn an_abandoned_volume_is_cleaned_up_only_once_the_pods_are_known() {
     assert!(!NODE1.volumes("json").contains("kept.json"));
     NODE1.run(&format!("rm {note}"));
     grpc::unpublish(NODE1, csi::FLEX, &kept).unwrap();
-}
-
-#[test]
-fn a_full_disk_refuses_what_is_new_and_harms_nothing_that_is_there() {
-    let case = Case::exclusive("full-disk");
-    let shrink = "for folder in drivers volumes; do cd /var/lib/flexor; mkdir -p $folder; cp -a $folder /run/; mount -t tmpfs -o size=1m small $folder; cp -a /run/$folder .; done";
-    let restore = "for folder in drivers volumes; do cd /var/lib/flexor; rm -rf /run/$folder $folder/filler; cp -a $folder /run/; umount -l $folder; rm -r $folder; mv /run/$folder .; done";
-    let _small = Undo::after(NODE1, shrink, restore);
-    let driver = case.install("share", "", BIND);
-    let volumes = [
-        &app_and_db(&case, json!({}))[..],
-        &[driver.inline("data", json!({}))],
-    ]
-    .concat();
-    let [stays, leaves] = ["stays", "leaves"]
-        .map(|name| case.launch(name, NODE1, &volumes, json!({})))
-        .map(Pod::running);
-    let fillers = ["drivers", "volumes"]
-        .map(|folder| NODE1.path(&format!("/var/lib/flexor/{folder}/filler")));
-    fillers
-        .iter()
-        .for_each(|filler| drop(fs::write(filler, vec![0; 1 << 20]).unwrap_err()));
-
-    driver.edit(json!({"source": {"script": script("# new", BIND)}}));
-    assert_has(&driver.message("InstallFailed"), "No space left");
-    let late = case.launch("late", NODE1, &volumes, json!({}));
-    late.event("No space left");
-    case.edit("ConfigMap", "app", json!({"color": "green"}));
-    stays.shows("/config/color", "green");
-    leaves.delete();
-    assert_eq!(
-        NODE1.read(&driver.file_on(NODE1)).unwrap(),
-        script("", BIND)
-    );
-
-    fillers
-        .iter()
-        .for_each(|filler| fs::remove_file(filler).unwrap());
-    driver.reports("Probed");
-    let late = late.running();
-    api::delete("Pod", &case.name, "");
-    [stays, late].into_iter().for_each(Pod::delete);
 }

@@ -58,34 +58,6 @@ fn pods_and_their_daemons_outlive_the_agents_pod() {
 }
 
 #[test]
-fn an_adopted_volume_catches_up_and_a_missing_source_keeps_its_own_files() {
-    let case = Case::exclusive("adopt");
-    let volumes = app_and_db(&case, json!({}));
-    case.edit(
-        "ConfigMap",
-        "app",
-        json!({"password": "shadowed", "revoked": "x"}),
-    );
-    let pod = case.run("user", NODE1, &volumes);
-    while_agent_is_stopped(NODE1, || {
-        case.delete("Secret", "db");
-        case.edit(
-            "ConfigMap",
-            "app",
-            json!({"color": "green", "revoked": null}),
-        );
-        NODE1.run(&format!(
-            "cd {}; mkdir ..2020_01_01_00_00_00.1; ln -s ..2020_01_01_00_00_00.1 ..data_tmp",
-            pod.target("config")
-        ));
-    });
-    becomes(
-        || pod.exec("cd /config; ls -A | wc -l; cat *"),
-        "4\ngreenfirst",
-    );
-}
-
-#[test]
 fn a_token_is_kept_across_a_restart_and_renewed_when_due_while_the_pod_terminates() {
     let case = Case::exclusive("renew");
     let token = |path| json!({"serviceAccountToken": {"path": path, "expirationSeconds": 600}});

@@ -1,0 +1,249 @@
+//! One try at each step that Kubernetes takes for a pod's CSI volume.
+
+use std::{collections::BTreeMap, fs, os::unix::fs::symlink, path::PathBuf, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use serde_json::{Value, json};
+use tokio::{net::UnixStream, sync::Mutex};
+use tonic::{Code, Status, body::Body};
+use tower::util::BoxService;
+
+use crate::{
+    csi::messages::{
+        node_client::NodeClient,
+        volume_capability::{AccessMode, AccessType, MountVolume, access_mode::Mode},
+        *,
+    },
+    tests::{cluster::merged, pod::Pod},
+};
+
+type Channel = BoxService<http::Request<Body>, http::Response<hyper::body::Incoming>, hyper::Error>;
+
+pub struct Volume {
+    pod: Pod,
+    node: Value,
+    driver: String,
+    /// The PersistentVolume's name, which is also its claim's.
+    claim: Option<String>,
+    /// The name of its nodePublishSecretRef, which is in the pod's namespace.
+    secret: Option<String>,
+    request: NodePublishVolumeRequest,
+    attaching: Arc<Mutex<()>>,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+fn decode<T: serde::de::DeserializeOwned + Default>(value: &Value) -> T {
+    serde_json::from_value::<Option<T>>(value.clone())
+        .unwrap()
+        .unwrap_or_default()
+}
+
+fn message(status: Status) -> String {
+    status.message().to_owned()
+}
+
+impl Volume {
+    /// Returns `None` for an entry of the pod's `volumes` that no CSI driver serves.
+    pub fn of(pod: &Pod, entry: &Value, attaching: &Arc<Mutex<()>>) -> Option<Self> {
+        let (id, used) = (&pod.id, &entry["persistentVolumeClaim"]);
+        let claim = used["claimName"].as_str().map(str::to_owned);
+        let spec = match &claim {
+            Some(name) => pod.api.get(&format!("persistentvolumes/{name}"))["spec"].take(),
+            None => entry.clone(),
+        };
+        let (csi, name) = (&spec["csi"], text(&entry["name"]));
+        let driver = csi["driver"].as_str()?.to_owned();
+        let target = pod.target(claim.as_ref().unwrap_or(&name));
+        symlink(&target, pod.container().join(&name)).unwrap();
+
+        let pod_info = json!({
+            "csi.storage.k8s.io/pod.namespace": id.namespace,
+            "csi.storage.k8s.io/pod.name": id.name,
+            "csi.storage.k8s.io/pod.uid": id.uid,
+            "csi.storage.k8s.io/ephemeral": claim.is_none().to_string(),
+        });
+        let mount = MountVolume {
+            fs_type: text(&csi["fsType"]),
+            mount_flags: decode(&spec["mountOptions"]),
+            ..Default::default()
+        };
+        let mut request = NodePublishVolumeRequest {
+            volume_id: format!("csi-{}-{name}", id.uid),
+            target_path: target.display().to_string(),
+            readonly: csi["readOnly"] == true || used["readOnly"] == true,
+            volume_context: decode(&merged(csi["volumeAttributes"].clone(), pod_info)),
+            volume_capability: Some(VolumeCapability {
+                access_type: Some(AccessType::Mount(mount)),
+                access_mode: Some(AccessMode {
+                    mode: Mode::SingleNodeWriter.into(),
+                }),
+            }),
+            ..Default::default()
+        };
+        if let Some(claim) = &claim {
+            let staging = format!("kubelet/plugins/kubernetes.io/csi/{driver}/{claim}/globalmount");
+            request.staging_target_path = pod.root.join(staging).display().to_string();
+            request.volume_id = text(&csi["volumeHandle"]);
+        }
+        Some(Self {
+            pod: pod.clone(),
+            node: pod.get()["spec"]["nodeName"].take(),
+            driver,
+            claim,
+            secret: decode(&csi["nodePublishSecretRef"]["name"]),
+            request,
+            attaching: attaching.clone(),
+        })
+    }
+
+    /// Like the kubelet, this opens a connection for each call.
+    async fn connect(&self) -> Result<NodeClient<Channel>, String> {
+        let path = format!("kubelet/plugins/{}/csi.sock", self.driver);
+        let socket = UnixStream::connect(self.pod.root.join(path))
+            .await
+            .map_err(|error| error.to_string())?;
+        let handshake =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(socket));
+        let (mut sender, connection) = handshake.await.map_err(|error| error.to_string())?;
+        tokio::spawn(connection);
+        let channel = BoxService::new(tower::service_fn(move |call| sender.send_request(call)));
+        Ok(NodeClient::with_origin(
+            channel,
+            "http://localhost".parse().unwrap(),
+        ))
+    }
+
+    /// The kubelet's own record. It exists as long as the volume may be mounted.
+    fn record(&self) -> PathBuf {
+        PathBuf::from(&self.request.target_path).with_file_name("vol_data.json")
+    }
+
+    fn forget(&self) {
+        fs::remove_file(self.record()).unwrap();
+        // The folder stays if the agent has left something in it.
+        let _ = fs::remove_dir(&self.request.target_path);
+        let _ = fs::remove_dir(self.record().parent().unwrap());
+    }
+
+    fn attachment(&self, claim: &str) -> String {
+        format!("volumeattachments/{claim}-{}", text(&self.node))
+    }
+
+    /// Attaches and stages the PersistentVolume. Returns the attachment's metadata.
+    async fn stage(&self, claim: &str) -> Result<BTreeMap<String, String>, String> {
+        let _lock = self.attaching.lock().await;
+        let (api, path) = (&self.pod.api, self.attachment(claim));
+        let found = api.get(&path);
+        if found.is_null() {
+            let spec = json!({"attacher": self.driver, "nodeName": self.node, "source": {"persistentVolumeName": claim}});
+            api.apply(&path, json!({"spec": spec, "status": {"attached": false}}));
+        }
+        let status = &found["status"];
+        if status["attached"] != true || !found["metadata"]["deletionTimestamp"].is_null() {
+            return Err(format!(
+                "not attached: {}",
+                text(&status["attachError"]["message"])
+            ));
+        }
+        let volume = api.get(&format!("persistentvolumes/{claim}"));
+        let request = NodeStageVolumeRequest {
+            volume_id: self.request.volume_id.clone(),
+            staging_target_path: self.request.staging_target_path.clone(),
+            volume_capability: self.request.volume_capability.clone(),
+            volume_context: decode(&volume["spec"]["csi"]["volumeAttributes"]),
+        };
+        self.connect()
+            .await?
+            .node_stage_volume(request)
+            .await
+            .map_err(message)?;
+        Ok(decode(&status["attachmentMetadata"]))
+    }
+
+    pub async fn mount(&self) -> Result<(), String> {
+        let mut request = self.request.clone();
+        if let Some(claim) = &self.claim {
+            request.publish_context = self.stage(claim).await?;
+        }
+        if let Some(name) = &self.secret {
+            let secret = self
+                .pod
+                .api
+                .get(&format!("secrets/{}/{name}", self.pod.id.namespace));
+            secret.as_object().ok_or("failed to find the secret")?;
+            let data: BTreeMap<String, String> = decode(&secret["data"]);
+            let plain = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());
+            request.secrets = data.into_iter().map(plain).collect();
+        }
+        let mut client = self.connect().await?;
+        let mode = if self.claim.is_some() {
+            "Persistent"
+        } else {
+            "Ephemeral"
+        };
+        let record = json!({"driverName": self.driver, "volumeHandle": request.volume_id, "volumeLifecycleMode": mode});
+        fs::create_dir_all(self.record().parent().unwrap()).unwrap();
+        fs::write(self.record(), record.to_string()).unwrap();
+        let Err(status) = client.node_publish_volume(request).await else {
+            return Ok(());
+        };
+        // After any other code the kubelet never unpublishes, so the agent must have cleaned up by itself.
+        let may_be_mounted = [
+            Code::Aborted,
+            Code::Cancelled,
+            Code::DeadlineExceeded,
+            Code::ResourceExhausted,
+            Code::Unavailable,
+        ];
+        if !may_be_mounted.contains(&status.code()) {
+            self.forget();
+        }
+        Err(message(status))
+    }
+
+    pub async fn unmount(&self) -> Result<(), String> {
+        if self.record().exists() {
+            let request = NodeUnpublishVolumeRequest {
+                volume_id: self.request.volume_id.clone(),
+                target_path: self.request.target_path.clone(),
+            };
+            self.connect()
+                .await?
+                .node_unpublish_volume(request)
+                .await
+                .map_err(message)?;
+            self.forget();
+        }
+        Ok(())
+    }
+
+    /// Unstages a PersistentVolume and asks for its detach, unless another pod on the node has it.
+    pub async fn release(&self) -> Result<(), String> {
+        let (Some(claim), api) = (&self.claim, &self.pod.api) else {
+            return Ok(());
+        };
+        let _lock = self.attaching.lock().await;
+        let has_it = |pod: &Value| {
+            let mut volumes = pod["spec"]["volumes"].as_array().into_iter().flatten();
+            pod["spec"]["nodeName"] == self.node
+                && volumes.any(|own| own["persistentVolumeClaim"]["claimName"] == *claim)
+        };
+        if !api.list("pods").iter().any(has_it) {
+            let request = NodeUnstageVolumeRequest {
+                volume_id: self.request.volume_id.clone(),
+                staging_target_path: self.request.staging_target_path.clone(),
+            };
+            self.connect()
+                .await?
+                .node_unstage_volume(request)
+                .await
+                .map_err(message)?;
+            api.delete_if_there(&self.attachment(claim));
+        }
+        Ok(())
+    }
+}
