@@ -51,15 +51,7 @@ pub fn example(
             None => case.create(&kind, &name, object.clone()),
         };
     }
-    until(
-        || {
-            (
-                api::condition(&case.get("Pod", driver), "Ready")["status"].take(),
-                case.events(driver),
-            )
-        },
-        |(ready, _)| ready == "True",
-    );
+    case.wait_for_pod(driver);
     let (namespace, pod) = (case.name.clone(), driver.to_owned());
     move |script| {
         lab(&[

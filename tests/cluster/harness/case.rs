@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use super::{Value, api, becomes, json, merged, text, until};
+use super::{Value, api, becomes, json, merged, text, until, until_or_explain};
 
 /// A test that disrupts the nodes or Flexor itself holds this lock for writing. Other tests hold it
 /// for reading.
@@ -131,8 +131,11 @@ impl Case {
     #[track_caller]
     pub fn delete(&self, kind: &str, name: &str) {
         api::delete(kind, &self.name, name);
-        let remains = || (!self.get(kind, name).is_null()).then(|| (name, self.events(name)));
-        becomes(remains, None);
+        until_or_explain(
+            || self.get(kind, name)["metadata"]["name"].take(),
+            Value::is_null,
+            || self.events(name).join("\n"),
+        );
     }
 
     /// Returns each event about the object, as "reason: message".

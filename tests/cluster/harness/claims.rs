@@ -1,6 +1,6 @@
 //! Creates StorageClasses, claims that Flexor provisions, and pods that the scheduler places.
 
-use super::{Case, Node, Pod, Value, api, becomes, drivers::Driver, json, merged, text, until};
+use super::{Case, Node, Pod, Value, api, drivers::Driver, json, merged, text, until_or_explain};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const CLAIM: &str = "PersistentVolumeClaim";
@@ -50,8 +50,12 @@ impl Case {
     /// Waits until the claim is bound, and returns its volume's name.
     #[track_caller]
     pub fn bound(&self, claim: &str) -> String {
-        let look = || (self.get(CLAIM, claim), self.events(claim));
-        text(&until(look, |(claim, _)| claim["status"]["phase"] == "Bound").0["spec"]["volumeName"])
+        let found = until_or_explain(
+            || self.get(CLAIM, claim),
+            |found| found["status"]["phase"] == "Bound",
+            || self.events(claim).join("\n"),
+        );
+        text(&found["spec"]["volumeName"])
     }
 
     /// Deletes the claim, and waits until its volume is gone.
@@ -121,8 +125,9 @@ pub fn volume_events(volume: &str) -> String {
 
 #[track_caller]
 pub fn wait_until_deleted(volume: &str) {
-    becomes(
-        || (!api::get("PersistentVolume", "", volume).is_null()).then(|| volume_events(volume)),
-        None,
+    until_or_explain(
+        || api::get("PersistentVolume", "", volume),
+        Value::is_null,
+        || volume_events(volume),
     );
 }

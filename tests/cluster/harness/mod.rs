@@ -47,7 +47,18 @@ pub fn lab_folder() -> PathBuf {
 
 /// Calls `observe` until `is_expected` accepts its result, and returns that result.
 #[track_caller]
-pub fn until<T: Debug>(mut observe: impl FnMut() -> T, is_expected: impl Fn(&T) -> bool) -> T {
+pub fn until<T: Debug>(observe: impl FnMut() -> T, is_expected: impl Fn(&T) -> bool) -> T {
+    until_or_explain(observe, is_expected, String::new)
+}
+
+/// Like [`until`], and adds what `explain` returns to the message of a failure. Events belong there and not in
+/// `observe`: the API server has no cache for them, so to list them at each look slows every test down.
+#[track_caller]
+pub fn until_or_explain<T: Debug>(
+    mut observe: impl FnMut() -> T,
+    is_expected: impl Fn(&T) -> bool,
+    explain: impl Fn() -> String,
+) -> T {
     let began = Instant::now();
     loop {
         let seen = observe();
@@ -56,7 +67,8 @@ pub fn until<T: Debug>(mut observe: impl FnMut() -> T, is_expected: impl Fn(&T) 
         }
         assert!(
             began.elapsed() < wait_timeout(),
-            "gave up waiting; last seen: {seen:#?}"
+            "gave up waiting; last seen: {seen:#?}\n{}",
+            explain()
         );
         std::thread::sleep(
             (began.elapsed() / 5).clamp(Duration::from_millis(20), Duration::from_millis(500)),

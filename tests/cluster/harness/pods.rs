@@ -1,6 +1,6 @@
 //! Creates test pods and their volumes, runs commands in them, and reads their events.
 
-use super::{Case, Node, Value, api, becomes, json, merged, text, try_lab, until};
+use super::{Case, Node, Value, api, becomes, json, merged, text, try_lab, until_or_explain};
 
 pub struct Pod<'a> {
     case: &'a Case,
@@ -59,6 +59,16 @@ impl Case {
         }
     }
 
+    /// Waits until the pod is Ready.
+    #[track_caller]
+    pub fn wait_for_pod(&self, name: &str) {
+        until_or_explain(
+            || api::condition(&self.get("Pod", name), "Ready"),
+            |ready| ready["status"] == "True",
+            || self.events(name).join("\n"),
+        );
+    }
+
     #[track_caller]
     pub fn run(&self, name: &str, node: Node, volumes: &[Value]) -> Pod<'_> {
         self.launch(name, node, volumes, json!({})).running()
@@ -72,15 +82,7 @@ impl Pod<'_> {
 
     #[track_caller]
     pub fn running(self) -> Self {
-        until(
-            || {
-                (
-                    api::condition(&self.get(), "Ready")["status"].clone(),
-                    self.events(),
-                )
-            },
-            |(ready, _)| ready == "True",
-        );
+        self.case.wait_for_pod(&self.name);
         self
     }
 
