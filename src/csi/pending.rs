@@ -91,6 +91,8 @@ mod tests {
         waiting.pop();
         assert!(Pending::take("greedy", PER_REQUEST).is_some());
         drop(waiting);
-        assert!(lock(&BY_NAMESPACE).is_empty());
+        // Other tests in this process have namespaces of their own.
+        let left = lock(&BY_NAMESPACE);
+        assert!(!left.contains_key("greedy") && !left.contains_key("modest"));
     }
 }

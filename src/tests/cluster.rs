@@ -7,10 +7,10 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use super::{
     driver::Driver,
+    folder::Folder,
     mock_api::{Fuse, MockApi},
     node::{NAMESPACE, Node, Process},
     waiting::becomes,
@@ -28,21 +28,6 @@ pub struct Cluster {
     pub nodes: [Node; 2],
     controller: Mutex<Controller>,
     folder: Folder,
-}
-
-struct Folder(TempDir);
-
-/// The temporary folder can be removed only when nothing is mounted in it. Loop devices belong to the whole
-/// machine, so a failed test must not leave its own behind.
-#[cfg(feature = "privileged-tests")]
-impl Drop for Folder {
-    fn drop(&mut self) {
-        use crate::host::mount::{Unmount, unmount_all};
-        unmount_all(self.0.path(), Unmount::Detach).unwrap();
-        let detach = "find . -name '*.img' -exec losetup -nO NAME -j {} ';' | xargs -r losetup -d";
-        // A device that was only waiting for its unmount may have gone meanwhile.
-        let _ = super::node::try_run(self.0.path(), detach);
-    }
 }
 
 struct Controller {
@@ -104,7 +89,7 @@ pub fn condition(object: &Value, kind: &str) -> Value {
 
 impl Cluster {
     pub fn start() -> Self {
-        let (api, folder) = (MockApi::default(), tempfile::tempdir().unwrap());
+        let (api, folder) = (MockApi::default(), Folder::new());
         let nodes =
             ["node1", "node2"].map(|name| Node::start(&api, name, &folder.path().join(name)));
         Self {
@@ -113,13 +98,13 @@ impl Cluster {
             kubelets: super::kubelet::Kubelets::new(),
             api,
             nodes,
-            folder: Folder(folder),
+            folder,
         }
     }
 
     /// Has the nodes' folders, and the homes of the drivers.
     pub fn folder(&self) -> &Path {
-        self.folder.0.path()
+        self.folder.path()
     }
 
     pub fn restart_controller(&self) {

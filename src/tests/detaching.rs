@@ -108,30 +108,3 @@ fn a_persistent_volume_is_not_detached_under_an_inline_volume_of_its_name() {
     becomes(|| cluster.api.list("volumeattachments").len(), 0);
     assert_eq!(driver.calls_of("detach").len(), 1);
 }
-
-#[test]
-fn a_holder_that_the_drivers_own_detach_removes_does_not_block_it() {
-    let cluster = private_cluster();
-    let device = r#"$(losetup -j "$home/$name.img" -nO NAME)"#;
-    // As with a LUKS mapping, the upper device exists and the lower device is held open exclusively
-    // until `detach`.
-    let mapping = format!(
-        r#"mountdevice) name=mapped; upper=$(losetup -f --show "{device}"); echo "$upper" >"$home/upper"
-             perl -MFcntl -e 'sysopen(F, $ARGV[0], O_EXCL) or die; sleep 999' "{device}" >/dev/null 2>&1 &
-             echo $! >"$home/claim"; try mkfs.ext4 -q "$upper"; try mount "$upper" "$2"; ok ;;
-           detach) kill "$(cat "$home/claim")"; try losetup -d "$(cat "$home/upper")" ;;"#
-    );
-    let own_mount = r#"waitforattach) try mkfs.ext4 -q "$2"; mkdir "$home/own"; try mount "$2" "$home/own" ;;
-           mountdevice) try mount --bind "$home/own" "$2"; ok ;;
-           detach) try umount "$home/own"; rmdir "$home/own" ;;"#;
-    let drivers = [("mapped", &*mapping), ("mounted", own_mount)]
-        .map(|(name, branches)| (name, cluster.install_disk(name, branches)));
-    let volumes = drivers
-        .each_ref()
-        .map(|(name, driver)| driver.inline(name, json!({"size": "8M"})));
-    cluster.run("user", &volumes).delete();
-    for (name, driver) in &drivers {
-        assert_eq!(driver.read(&format!("{name}.img.node")), "");
-        assert_eq!(driver.calls_of("detach").len(), 1);
-    }
-}

@@ -17,6 +17,7 @@ mod driver;
 mod filesystems;
 #[cfg(feature = "privileged-tests")]
 mod flex_volumes;
+mod folder;
 #[cfg(feature = "privileged-tests")]
 mod healing;
 mod installing;

@@ -53,10 +53,7 @@ fn a_refused_volume_gets_an_event_that_says_what_to_do() {
             "has no flexor.dev/driver",
         ),
         (
-            by_namespace.inline(
-                "v",
-                json!({"Kubernetes.IO/pod.id.namespace": "kube-system"}),
-            ),
+            by_namespace.inline("v", json!({"Kubernetes.IO/pod.namespace": "kube-system"})),
             "is reserved",
         ),
         (

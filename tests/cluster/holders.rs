@@ -135,6 +135,36 @@ fn a_raw_device_that_is_open_for_writing_is_not_detached() {
 }
 
 #[test]
+fn a_holder_that_the_drivers_own_detach_removes_does_not_block_it() {
+    let case = Case::new("stacked");
+    let device = r#"$(losetup -j "$home/$name.img" -nO NAME)"#;
+    // As with a LUKS mapping, the upper device exists and the lower device is held open exclusively
+    // until `detach`.
+    let mapping = format!(
+        r#"mountdevice) name=mapped; upper=$(losetup -f --show "{device}"); echo "$upper" >"$home/upper"
+             perl -MFcntl -e 'sysopen(F, $ARGV[0], O_EXCL) or die; sleep 999' "{device}" >/dev/null 2>&1 &
+             echo $! >"$home/claim"; try mkfs.ext4 -q "$upper"; try mount "$upper" "$2"; ok ;;
+           detach) kill "$(cat "$home/claim")"; try losetup -d "$(cat "$home/upper")" ;;"#
+    );
+    let own_mount = format!(
+        r#"waitforattach) try mkfs.ext4 -q "$2"; mkdir "/run/{0}"; try mount "$2" "/run/{0}" ;;
+           mountdevice) try mount --bind "/run/{0}" "$2"; ok ;;
+           detach) try umount "/run/{0}"; rmdir "/run/{0}" ;;"#,
+        case.name
+    );
+    let drivers = [("mapped", mapping), ("mounted", own_mount)]
+        .map(|(name, branches)| (name, case.install(name, &branches, DISK)));
+    let volumes = drivers
+        .each_ref()
+        .map(|(name, driver)| driver.inline(name, json!({"size": "8M"})));
+    case.run("user", NODE1, &volumes).delete();
+    for (name, driver) in &drivers {
+        assert_eq!(driver.read(&format!("{name}.img.node")), "");
+        assert_eq!(driver.calls_of("detach").len(), 1);
+    }
+}
+
+#[test]
 fn a_driver_that_mounts_a_disk_without_attaching_holds_its_pod_too() {
     let case = Case::new("own-disk");
     let branches = r#"mount) image=$home/$(option "$3" kubernetes.io/pvOrVolumeName).img

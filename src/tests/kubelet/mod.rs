@@ -26,7 +26,7 @@ use crate::{
 
 pub const DISK: &str = include_str!("../../../tests/drivers/disk.sh");
 
-/// They outlive a restart of an agent.
+/// The stand-ins for both nodes' kubelets. They outlive a restart of an agent.
 pub struct Kubelets {
     process: Process,
     /// Held while a PersistentVolume is attached or released, since several pods may share it.
@@ -74,6 +74,12 @@ impl Cluster {
 
     /// `more` is merged into the Pod.
     pub fn launch_with(&self, node: usize, name: &str, volumes: &[Value], more: Value) -> Pod {
+        let namespace = |of: &str| fs::read_link(format!("/proc/{of}/ns/mnt")).unwrap();
+        assert_ne!(
+            namespace("thread-self"),
+            namespace("self"),
+            "this would mount on the machine: use private_cluster"
+        );
         let name = if name.contains('/') {
             name.to_owned()
         } else {
@@ -270,6 +276,11 @@ impl Pod {
     pub fn delete(&self) {
         self.end();
         becomes(|| self.traces(), Vec::<String>::new());
+        let find = format!(
+            "find kubelet/ -path '*/{}/volumes/*/*/*' -prune -print || :",
+            self.id.uid
+        );
+        assert_eq!(try_run(&self.root, &find).unwrap(), "");
     }
 
     pub fn traces(&self) -> Vec<String> {

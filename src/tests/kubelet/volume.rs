@@ -1,6 +1,8 @@
 //! One try at each step that Kubernetes takes for a pod's CSI volume.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::symlink, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap, fs, io::ErrorKind, os::unix::fs::symlink, path::PathBuf, sync::Arc,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -122,11 +124,12 @@ impl Volume {
         PathBuf::from(&self.request.target_path).with_file_name("vol_data.json")
     }
 
-    fn forget(&self) {
-        fs::remove_file(self.record()).unwrap();
-        // The folder stays if the agent has left something in it.
-        let _ = fs::remove_dir(&self.request.target_path);
-        let _ = fs::remove_dir(self.record().parent().unwrap());
+    /// Fails if the agent has left something at the target. That holds a real pod for ever.
+    fn remove_target(&self) -> Result<(), String> {
+        match fs::remove_dir(&self.request.target_path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.to_string()),
+            _ => Ok(()),
+        }
     }
 
     fn attachment(&self, claim: &str) -> String {
@@ -200,7 +203,8 @@ impl Volume {
             Code::Unavailable,
         ];
         if !may_be_mounted.contains(&status.code()) {
-            self.forget();
+            fs::remove_file(self.record()).unwrap();
+            self.remove_target()?;
         }
         Err(message(status))
     }
@@ -216,7 +220,8 @@ impl Volume {
                 .node_unpublish_volume(request)
                 .await
                 .map_err(message)?;
-            self.forget();
+            self.remove_target()?;
+            fs::remove_file(self.record()).unwrap();
         }
         Ok(())
     }
