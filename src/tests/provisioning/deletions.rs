@@ -133,9 +133,11 @@ fn a_driver_stays_on_its_nodes_until_its_volumes_are_deleted() {
     first.wait_until_volume_is_gone();
 
     cluster.api.delete(&storage.driver.path());
-    assert_has(
-        &storage.driver.message("InUse"),
-        &format!("(1, such as {})", last.volume),
+    // The controller may not have seen yet that the first volume has gone.
+    let count = format!("(1, such as {})", last.volume);
+    until(
+        || storage.driver.message("InUse"),
+        |message| message.contains(&count),
     );
     storage
         .claim("late", "node2", json!({}))

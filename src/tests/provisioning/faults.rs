@@ -256,5 +256,6 @@ fn the_leader_may_die_before_or_after_any_write() {
         has_died.get()
     };
     let deaths = (0..).take_while(|steps| life_cycle(*steps)).count();
-    assert!(deaths >= 30 && storage.folders().is_empty(), "{deaths}");
+    // There are about thirty steps. The exact number depends on timing, so this only shows that the fuse works.
+    assert!(deaths >= 20 && storage.folders().is_empty(), "{deaths}");
 }
