@@ -111,25 +111,23 @@ impl MockApi {
             .collect()
     }
 
-    /// Waits for an event that has this part, about the object with this UID. Returns it as `reason: message`.
+    /// The events whose `involvedObject` is accepted, each as `reason: message`.
+    pub fn events(&self, is_about: impl Fn(&Value) -> bool) -> Vec<String> {
+        let mut all = self.list("events");
+        all.retain(|event| is_about(&event["involvedObject"]));
+        let line = |event: &Value| {
+            ["reason", "message"]
+                .map(|key| event[key].as_str().unwrap())
+                .join(": ")
+        };
+        all.iter().map(line).collect()
+    }
+
+    /// Waits for an event that has this part, about the object with this UID.
     #[cfg(feature = "privileged-tests")]
     #[track_caller]
     pub fn event(&self, uid: &str, part: &str) -> String {
-        let events = || {
-            let mut all = self.list("events");
-            all.retain(|event| event["involvedObject"]["uid"] == uid);
-            let line = |event: &Value| {
-                ["reason", "message"]
-                    .map(|key| event[key].as_str().unwrap())
-                    .join(": ")
-            };
-            Vec::from_iter(all.iter().map(line))
-        };
-        let find = |events: &Vec<String>| events.iter().find(|own| own.contains(part)).cloned();
-        find(&super::waiting::until(events, |events| {
-            find(events).is_some()
-        }))
-        .unwrap()
+        super::waiting::line_with(|| self.events(|object| object["uid"] == uid), part)
     }
 
     /// Creates the object, or merges this into it.

@@ -30,6 +30,13 @@ pub fn becomes<T: Debug + PartialEq<E>, E>(look: impl FnMut() -> T, expected: E)
     until(look, |seen| *seen == expected);
 }
 
+/// Waits until one of the lines has this part, and returns that line.
+#[track_caller]
+pub fn line_with(look: impl FnMut() -> Vec<String>, part: &str) -> String {
+    let find = |lines: &Vec<String>| lines.iter().find(|line| line.contains(part)).cloned();
+    find(&until(look, |lines| find(lines).is_some())).unwrap()
+}
+
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");

@@ -113,7 +113,7 @@ impl Cluster {
         };
         let pods = Vec::from_iter(refusals.iter().enumerate().map(launch));
         for (pod, (_, cause)) in pods.into_iter().zip(refusals) {
-            assert_has(&pod.event(cause), "Failed");
+            assert_has(&pod.event(cause), "FailedMount");
             pod.delete();
         }
     }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::{
     cluster::{Cluster, merged},
     driver::Driver,
-    waiting::{assert_has, becomes, until},
+    waiting::{assert_has, becomes, line_with, until},
 };
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -214,26 +214,13 @@ impl Claim<'_> {
 
     /// The events of the claim and of its volume, each as `reason: message`.
     fn events(&self) -> Vec<String> {
-        let is_own = |event: &Value| {
-            event["involvedObject"]["uid"] == self.uid
-                || event["involvedObject"]["name"] == self.volume
-        };
-        let events = self.cluster.api.list("events").into_iter().filter(is_own);
-        events
-            .map(|event| {
-                format!(
-                    "{}: {}",
-                    event["reason"].as_str().unwrap(),
-                    event["message"].as_str().unwrap()
-                )
-            })
-            .collect()
+        let is_own = |object: &Value| object["uid"] == self.uid || object["name"] == self.volume;
+        self.cluster.api.events(is_own)
     }
 
     #[track_caller]
     fn event(&self, part: &str) -> String {
-        let find = |events: &Vec<String>| events.iter().find(|event| event.contains(part)).cloned();
-        find(&until(|| self.events(), |events| find(events).is_some())).unwrap()
+        line_with(|| self.events(), part)
     }
 }
 
