@@ -13,7 +13,11 @@ mod status;
 
 pub use self::sockets::{Registered, deregister, serve};
 #[cfg(all(test, feature = "privileged-tests"))]
-pub use self::{identity::Identity, node::Node, proto::csi as messages};
+pub use self::{
+    identity::Identity,
+    node::Node,
+    proto::{csi as messages, registration as registration_messages},
+};
 
 #[allow(clippy::all, dead_code, reason = "generated")]
 mod proto {

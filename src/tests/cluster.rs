@@ -162,6 +162,17 @@ impl Cluster {
     }
 
     #[cfg(feature = "privileged-tests")]
+    pub fn restart_agent_with_reader(
+        &mut self,
+        index: usize,
+        reader: impl FnOnce(&MockApi) -> kube::Client,
+    ) {
+        let node = &mut self.nodes[index];
+        node.process = Process::new();
+        *node = Node::start_with_reader(&self.api, &node.name, &node.root, reader);
+    }
+
+    #[cfg(feature = "privileged-tests")]
     pub fn while_agent_is_down(&mut self, index: usize, meanwhile: impl FnOnce(&Self)) {
         self.nodes[index].process = Process::new();
         meanwhile(self);

@@ -185,7 +185,7 @@ fn a_mount_that_fails_hangs_or_mounts_nothing_is_reported_and_undone() {
         r#"case $OPT_case in
              late) {TMPFS}; sleep 0.3; echo first; echo then >&2; false ;;
              fuse) {bindfs}; sleep 1.5; echo after the daemon; exit 1 ;;
-             early) exec bindfs -f /nonexistent "$FLEXOR_DIR" ;;
+             early) exec bindfs -f @HOME@/absent "$FLEXOR_DIR" ;;
              hang) {TMPFS}; echo waiting; sleep 999 ;;
              unset) echo "$OPT_absent" ;;
            esac"#
@@ -201,7 +201,7 @@ fn a_mount_that_fails_hangs_or_mounts_nothing_is_reported_and_undone() {
     for (case, cause) in [
         ("late", "mount failed: first then (exit code 1)"),
         ("fuse", "after the daemon"),
-        ("early", "/nonexistent"),
+        ("early", "/absent"),
         (
             "hang",
             "did not finish in 8 s and was killed: fix the driver, or raise timeoutSeconds. Its output: waiting",

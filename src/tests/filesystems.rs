@@ -1,19 +1,70 @@
-//! Real filesystems on loop devices: which devices are formatted, and filesystems that are damaged or restored
-//! from a copy.
+//! Real filesystems on loop devices: which devices are formatted, growth, and filesystems that are damaged or
+//! restored from a copy.
+
+use std::io::Write;
 
 use serde_json::json;
 
 use super::{
     cluster::merged,
-    kubelet::claimed,
-    pod::{Pod, private_cluster},
-    waiting::becomes,
+    kubelet::{claimed, mounts},
+    node::Node,
+    pod::private_cluster,
+    waiting::{assert_has, becomes},
 };
 use crate::volumes::entry::State;
 
-fn mebibytes(pod: &Pod, volume: &str) -> u64 {
-    let found = rustix::fs::statvfs(pod.target(volume)).unwrap();
-    (found.f_blocks * found.f_frsize).div_ceil(1 << 20)
+fn may_grow_ext4(node: &Node) -> bool {
+    const CAP_SYS_RESOURCE: u64 = 1 << 24;
+    let own = node.run("awk '/^CapEff/ { print $2 }' /proc/self/status");
+    u64::from_str_radix(&own, 16).unwrap() & CAP_SYS_RESOURCE != 0
+}
+
+/// A cluster test does the same for xfs.
+fn formats_grows_and_moves(fs_type: &str) {
+    let cluster = private_cluster();
+    let driver = cluster.install_disk("disk", "");
+    let spec = json!({"csi": {"fsType": fs_type}, "mountOptions": ["noatime"]});
+    let claim = cluster.claim("pv", &driver, "320Mi", spec);
+    let run = |node, name| {
+        let pod = cluster.launch_with(node, name, &[claimed("data", &claim)], json!({}));
+        pod.running()
+    };
+    let first = run(0, "first");
+    first.exec("echo moved >data/file");
+    let mount = mounts(&first.target(&claim)).concat();
+    assert_has(&mount, &format!(" - {fs_type} "));
+    assert_has(&mount, "noatime");
+    first.delete();
+    cluster.wait_until_released(&driver, &claim);
+    let mut pod = run(1, "second");
+    pod.shows("data/file", "moved");
+
+    if fs_type == "ext4" && !may_grow_ext4(&cluster.nodes[1]) {
+        // The test harness would capture the output of `eprintln!`.
+        let notice = "NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE. It is grown at its next mount.";
+        writeln!(std::io::stderr(), "\n{notice}").unwrap();
+        let error = cluster.grow(&pod, &claim, "640Mi").unwrap_err();
+        assert_has(&error, "resize2fs: Permission denied");
+        pod.delete();
+        cluster.wait_until_released(&driver, &claim);
+        pod = run(1, "third");
+    }
+    cluster.grow(&pod, &claim, "640Mi").unwrap();
+    assert!(pod.mebibytes(&claim) > 500);
+    pod.shows("data/file", "moved");
+    pod.delete();
+    cluster.wait_until_released(&driver, &claim);
+}
+
+#[test]
+fn ext4_is_formatted_grows_and_moves() {
+    formats_grows_and_moves("ext4");
+}
+
+#[test]
+fn btrfs_is_formatted_grows_and_moves() {
+    formats_grows_and_moves("btrfs");
 }
 
 #[test]
@@ -141,9 +192,9 @@ fn a_restored_copy_grows_to_its_device_and_works_beside_its_original() {
     }
     let pod = cluster.run("user", &volumes);
     for (fs_type, size) in kinds {
-        assert!(mebibytes(&pod, fs_type) <= size, "{fs_type}");
+        assert!(pod.mebibytes(fs_type) <= size, "{fs_type}");
         assert!(
-            mebibytes(&pod, &format!("{fs_type}-copy")) > size * 3,
+            pod.mebibytes(&format!("{fs_type}-copy")) > size * 3,
             "{fs_type}"
         );
         assert_eq!(

@@ -2,7 +2,6 @@
 
 use std::{fs, os::unix::fs::MetadataExt};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use super::{
@@ -25,10 +24,7 @@ pub fn set_map(cluster: &Cluster, data: Value) {
 }
 
 pub fn set_secret(cluster: &Cluster, key: &str, value: &str) {
-    cluster.api.apply(
-        "secrets/shop/db",
-        json!({"data": {key: BASE64_STANDARD.encode(value)}}),
-    );
+    cluster.api.secret("db", json!({key: value}));
 }
 
 /// Creates the ConfigMap `app` and the Secret `db`, and returns a live volume `config` that shows both.

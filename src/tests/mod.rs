@@ -1,6 +1,8 @@
 //! Tests of the controller and the agent together, with no cluster. Both run in this process, against a mock API
 //! server and temporary folders. Drivers are real scripts, and the tests that need root make real mounts.
 
+#[cfg(feature = "privileged-tests")]
+mod api_faults;
 mod attaching;
 mod cluster;
 #[cfg(feature = "privileged-tests")]

@@ -63,6 +63,16 @@ pub struct Node {
 impl Node {
     /// Registers the node as Ready, and starts its agent on whatever is in the folder.
     pub fn start(api: &MockApi, name: &str, root: &Path) -> Self {
+        Self::start_with_reader(api, name, root, MockApi::client)
+    }
+
+    /// `reader` makes the client with which the agent reads pods and their sources.
+    pub fn start_with_reader(
+        api: &MockApi,
+        name: &str,
+        root: &Path,
+        reader: impl FnOnce(&MockApi) -> kube::Client,
+    ) -> Self {
         let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
         api.apply(
             &format!("nodes/{name}"),
@@ -103,7 +113,7 @@ impl Node {
                 runner: Arc::new(runner),
                 layout,
                 client: api.client(),
-                reader: api.client(),
+                reader: reader(api),
                 live: LiveSettings {
                     size_cap: 16 << 20,
                     reads_as_node: true,

@@ -28,6 +28,19 @@ pub fn private_cluster() -> Cluster {
     Cluster::start()
 }
 
+impl MockApi {
+    /// Creates a Secret in the namespace `shop`, or merges these texts into it.
+    pub fn secret(&self, name: &str, mut data: Value) {
+        for value in data.as_object_mut().unwrap().values_mut() {
+            *value = value
+                .as_str()
+                .map(|text| BASE64_STANDARD.encode(text))
+                .into();
+        }
+        self.apply(&format!("secrets/shop/{name}"), json!({"data": data}));
+    }
+}
+
 #[derive(Clone)]
 pub struct Pod {
     pub api: MockApi,
@@ -86,10 +99,7 @@ impl Pod {
     }
 
     pub fn set_password(&self, password: &str) {
-        self.api.apply(
-            "secrets/shop/login",
-            json!({"data": {"password": BASE64_STANDARD.encode(password)}}),
-        );
+        self.api.secret("login", json!({"password": password}));
     }
 
     pub fn target(&self, volume: &str) -> PathBuf {

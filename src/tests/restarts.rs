@@ -2,14 +2,15 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
-    cluster::BIND,
+    cluster::{BIND, condition},
     devices::MOUNTS_IN_SUBFOLDER,
+    kubelet::{claimed, mounts},
     live_volumes::{app_and_db, set_map},
     pod::{Pod, private_cluster},
-    waiting::{assert_has, becomes},
+    waiting::{assert_has, becomes, until},
 };
 
 #[test]
@@ -23,6 +24,79 @@ fn a_mount_beneath_the_device_folder_is_undone_without_its_record() {
     });
     pod.delete();
     assert_has(&driver.sequence(), "unmount unmountdevice detach");
+}
+
+#[test]
+fn every_kind_of_volume_is_removed_without_its_record() {
+    let mut cluster = private_cluster();
+    let (share, disk) = (
+        cluster.install("share", ""),
+        cluster.install_disk("disk", ""),
+    );
+    let config = app_and_db(&cluster, json!({}));
+    let harms = [
+        ("missing", "rm $file"),
+        ("corrupt", "truncate -s 99 $file"),
+        ("unreadable", "rm $file; mkdir $file"),
+        ("newer", r#"sed -i 's/"version": 1/"version": 2/' $file"#),
+    ];
+    let claim_of = |pod: &str| format!("pv-{pod}");
+    let pods = harms.map(|(name, _)| {
+        let others = [
+            share.inline("share", json!({})),
+            disk.inline(name, json!({"size": "8M"})),
+            claimed(
+                "pv",
+                &cluster.claim(&claim_of(name), &disk, "8Mi", json!({})),
+            ),
+        ];
+        cluster.launch(name, &[&config[..], &others].concat())
+    });
+    let pods = pods.map(Pod::running);
+    let records = pods.each_ref().map(|pod| {
+        let device = format!("mounts/{}", claim_of(&pod.id.name));
+        [&pod.id.uid, &device]
+            .map(|part| cluster.nodes[0].records(part))
+            .concat()
+    });
+    cluster.while_agent_is_down(0, |cluster| {
+        for (files, (_, harm)) in records.iter().zip(harms) {
+            assert_eq!(files.len(), 6);
+            for file in files {
+                cluster.nodes[0].run(&format!("file={file}; {harm}"));
+            }
+        }
+    });
+    let newer = &records[3];
+    let contents = || Vec::from_iter(newer.iter().map(|file| fs::read(file).unwrap()));
+    let (untouched, api) = (contents(), cluster.api.clone());
+    let warning = || condition(&api.get("flexnodes/node1"), "RecordsReadable");
+    let found = until(warning, |warning| !warning.is_null());
+    assert_has(found["message"].as_str().unwrap(), "6 records");
+
+    set_map(&cluster, json!({"color": "green"}));
+    pods.iter()
+        .for_each(|pod| pod.shows("config/color", "green"));
+    pods[0].exec("echo precious >share/marker");
+    pods.iter().for_each(Pod::terminate);
+    for pod in &pods {
+        pod.end();
+        becomes(|| mounts(&pod.root).concat().contains(&pod.id.uid), false);
+    }
+    becomes(|| disk.calls_of("detach").len(), 8);
+    assert_eq!(
+        (contents(), share.read("data/marker").as_str()),
+        (untouched, "precious")
+    );
+    cluster.nodes[0].run(&format!("rm {}", newer.join(" ")));
+    for pod in &pods {
+        cluster.wait_until_released(&disk, &pod.id.name);
+        cluster.wait_until_released(&disk, &claim_of(&pod.id.name));
+        pod.delete();
+    }
+    cluster.restart_agent(0);
+    becomes(warning, Value::Null);
+    assert_eq!(cluster.nodes[0].list("state/volumes"), Vec::<String>::new());
 }
 
 #[test]

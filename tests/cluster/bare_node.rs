@@ -6,7 +6,7 @@ use crate::{
     disks::{grow, mebibytes, run_raw},
     disruptive::Undo,
     harness::*,
-    rclone_driver::{S3Server, bucket},
+    rclone_driver::bucket,
     ready_made::{inline, persistent, serve_git, serve_glusterfs},
 };
 
@@ -179,7 +179,7 @@ fn the_ready_made_drivers_work_with_the_driver_tools_component() {
     grow(&case, &pod, &format!("{}-xfs", case.name), "640Mi");
     assert!(mebibytes(&pod, "/xfs") > 500);
 
-    let server = S3Server::new();
+    let server = s3::S3Server::new(servers::ADDRESS);
     let media = bucket(
         &case,
         "media",
@@ -187,10 +187,12 @@ fn the_ready_made_drivers_work_with_the_driver_tools_component() {
         server.config(""),
         json!({}),
     );
-    let healed = case.run("healed", NODE1, &[media]);
+    let as_user = json!({"spec": {"securityContext": {"runAsUser": 1000}}});
+    let healed = case.launch("healed", NODE1, &[media], as_user).running();
     NODE1.run(&format!("pkill -KILL -f '^rclone mount.*{}'", healed.uid));
     healed.event("VolumeHealed");
     healed.shows("/data/file", "static");
+    healed.exec("echo written >/data/new");
 
     // Two volumes of one image have to share a loop device, or each would have a cache of its own.
     let second = case.run("second", NODE1, &volumes[1..]);

@@ -84,29 +84,20 @@ pub fn run_raw<'a>(case: &'a Case, name: &str, claim: &str, read_only: bool) -> 
     .running()
 }
 
-fn may_grow_ext4() -> bool {
-    const CAP_SYS_RESOURCE: u64 = 1 << 24;
-    u64::from_str_radix(
-        &NODE2.run("awk '/^CapEff/ { print $2 }' /proc/self/status"),
-        16,
-    )
-    .unwrap()
-        & CAP_SYS_RESOURCE
-        != 0
-}
-
-fn formats_grows_and_moves(fs_type: &str) {
-    let case = Case::new(fs_type);
+/// `src/tests/filesystems.rs` does the same for ext4 and btrfs.
+#[test]
+fn xfs_is_formatted_grows_and_moves() {
+    let case = Case::new("xfs");
     let driver = case.install("disk", "", DISK);
     let claim = case.claim(
         "pv",
         &driver,
         "320Mi",
-        json!({"csi": {"fsType": fs_type}, "mountOptions": ["noatime"]}),
+        json!({"csi": {"fsType": "xfs"}, "mountOptions": ["noatime"]}),
     );
     let first = case.run("first", NODE1, &[claimed("data", &claim)]);
     let mount = first.exec("echo moved >/data/file; grep ' /data ' /proc/mounts");
-    [fs_type, "noatime"]
+    ["xfs", "noatime"]
         .iter()
         .for_each(|part| assert_has(&mount, part));
 
@@ -116,39 +107,11 @@ fn formats_grows_and_moves(fs_type: &str) {
     let second = second.running();
     second.shows("/data/file", "moved");
 
-    let grown = if fs_type != "ext4" || may_grow_ext4() {
-        second
-    } else {
-        print_uncaptured(
-            "NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE. It is grown at its next mount.",
-        );
-        grow_until(&case, &second, &claim, "640Mi", |status| {
-            status.to_string().contains("resize2fs: Permission denied")
-        });
-        second.delete();
-        wait_until_released(&driver, &claim);
-        case.run("third", NODE2, &[claimed("data", &claim)])
-    };
-    grow(&case, &grown, &claim, "640Mi");
-    assert!(mebibytes(&grown, "/data") > 500);
-    grown.shows("/data/file", "moved");
-    grown.delete();
+    grow(&case, &second, &claim, "640Mi");
+    assert!(mebibytes(&second, "/data") > 500);
+    second.shows("/data/file", "moved");
+    second.delete();
     wait_until_released(&driver, &claim);
-}
-
-#[test]
-fn ext4_is_formatted_grows_and_moves() {
-    formats_grows_and_moves("ext4");
-}
-
-#[test]
-fn xfs_is_formatted_grows_and_moves() {
-    formats_grows_and_moves("xfs");
-}
-
-#[test]
-fn btrfs_is_formatted_grows_and_moves() {
-    formats_grows_and_moves("btrfs");
 }
 
 #[test]

@@ -27,7 +27,6 @@ mod install;
 mod live;
 mod live_attributes;
 mod live_parity;
-mod loop_driver;
 mod migration;
 mod monitoring;
 mod plugin;

@@ -1,126 +1,51 @@
-//! Tests the claims of the ready-made drivers `flexor/local` and `flexor/loop`.
+//! Tests the ready-made drivers `flexor/local` and `flexor/loop` with the real scheduler and kubelets.
 
 use crate::{
     disks::{grow, mebibytes, run_raw},
-    disruptive::Undo,
     harness::{claims::*, drivers::claimed, *},
-    loop_driver::share_the_store,
     ready_made::{assert_passes_check, example, with_driver},
 };
 
 #[test]
-fn local_gives_each_claim_a_folder_and_deletes_nothing_else() {
+fn local_gives_each_claim_a_folder() {
     let case = with_driver(Case::new("local"), "local");
     example(&case, "local", &[])("touch /data/file");
     let top = format!("/srv/node/{}", case.name);
     assert_passes_check("local", &format!("-o path={top}/check --grow 1Gi:2Gi"));
-    let (parent, outside) = (format!("{top}/a b"), format!("{top}/outside"));
-    let class = |name, path: &str, options: Value| {
-        let more = json!({"parameters": {"path": path}, "mountOptions": options});
-        case.class(name, "flexor/local", merged(at_once_on(NODE1), more))
-    };
-    case.request(
-        "data",
-        &class("own", &parent, json!(["noexec"])),
-        "1Mi",
-        json!({}),
-    );
-    let volume = case.bound("data");
-    NODE1.run(&format!("mkdir {outside}; touch {outside}/precious"));
+    let parent = format!("{top}/a b");
+    let more = json!({"parameters": {"path": parent}, "mountOptions": ["noexec"]});
+    let class = case.class("own", "flexor/local", merged(at_once_on(NODE1), more));
+    case.request("data", &class, "1Mi", json!({}));
+    case.bound("data");
+    let as_user = json!({"spec": {"securityContext": {"runAsUser": 1000}}});
     let pod = case
-        .launch(
-            "user",
-            NODE1,
-            &[claimed("data", "data")],
-            json!({"spec": {"securityContext": {"runAsUser": 1000}}}),
-        )
+        .launch("user", NODE1, &[claimed("data", "data")], as_user)
         .running();
     assert_has(
-        &pod.exec(&format!(
-            "ln -s {outside} /data/link; mkdir /data/inner; grep ' /data ' /proc/mounts"
-        )),
+        &pod.exec("mkdir /data/inner; grep ' /data ' /proc/mounts"),
         "noexec",
     );
     assert_eq!(NODE1.run(&format!("stat -c %a '{parent}'")), "700");
     grow(&case, &pod, "data", "2Mi");
     pod.delete();
-
-    let inner = format!("'{parent}/{volume}/inner'");
-    let bound = Undo::after(
-        NODE1,
-        &format!("mount --bind {outside} {inner}"),
-        &format!("umount {inner}"),
-    );
-    case.delete(CLAIM, "data");
-    until(
-        || volume_events(&volume),
-        |events| events.contains("something is mounted"),
-    );
-    drop(bound);
-    wait_until_deleted(&volume);
-    assert_eq!(
-        (NODE1.list(&parent), NODE1.list(&outside)),
-        (vec![], vec!["precious".to_owned()])
-    );
-
-    a_folder_on_its_own_disk_is_deleted_only_when_that_is_there_and_free(
-        &case,
-        &top,
-        &class("disk", &format!("{top}/disk/volumes"), json!([])),
-    );
-
-    for (name, path, options, cause) in [
-        ("relative", "srv", json!([]), "write an absolute path"),
-        (
-            "climbing",
-            &format!("{parent}/../outside"),
-            json!([]),
-            "write an absolute path",
-        ),
-        ("options", &parent, json!(["uid=7"]), "a folder takes only"),
-    ] {
-        case.request(name, &class(name, path, options), "1Mi", json!({}));
-        case.event(name, cause);
-        case.delete(CLAIM, name);
-    }
+    case.delete_claim("data");
+    assert!(NODE1.list(&parent).is_empty());
 }
 
-fn a_folder_on_its_own_disk_is_deleted_only_when_that_is_there_and_free(
-    case: &Case,
-    top: &str,
-    class: &str,
-) {
-    let mount = |how: &str, point: &str| {
-        Undo::after(
-            NODE1,
-            &format!("cd {top}; mkdir -p {point}; mount {how} {point}"),
-            &format!("umount {top}/{point}"),
-        )
-    };
-    let _store = mount("-t tmpfs tmpfs", "store");
-    let disk = mount("--bind store", "disk");
-    case.request("data", class, "1Mi", json!({}));
-    let volume = case.bound("data");
-    let says = |part: &str| {
-        drop(until(
-            || volume_events(&volume),
-            |events| events.contains(part),
-        ))
-    };
-    let backup = mount(&format!("--bind disk/volumes/{volume}"), "backup");
-    case.delete(CLAIM, "data");
-    says(&format!("unmount {top}/backup"));
-    drop((disk, backup));
-    says("mount that disk");
-    let _disk = mount("--bind store", "disk");
-    wait_until_deleted(&volume);
-    assert!(NODE1.list(&format!("{top}/store/volumes")).is_empty());
+#[test]
+fn loop_runs_its_static_example_and_passes_the_check() {
+    let case = with_driver(Case::new("loop"), "loop");
+    example(&case, "loop", &[])("touch /data/file");
+    assert_passes_check(
+        "loop",
+        "--static -o size=320Mi --fs-type xfs --grow 320Mi:400Mi",
+    );
+    assert_passes_check("loop", "--fs-type xfs --grow 320Mi:400Mi");
 }
 
 #[test]
 fn loop_provisions_limits_grows_clones_and_deletes() {
     let case = with_driver(Case::new("images"), "loop");
-    share_the_store();
     example(&case, "loop-class", &[])("touch /data/file");
     let xfs =
         json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}, "mountOptions": ["noatime"]});
@@ -158,21 +83,13 @@ fn loop_provisions_limits_grows_clones_and_deletes() {
     case.bound("raw");
     let raw = run_raw(&case, "raw", "raw", false);
     assert_eq!(raw.exec("blockdev --getsize64 /dev/disk"), "8388608");
-    case.request("huge", &at_once, "2Ti", json!({}));
-    case.event("huge", "write a size from 1Mi to 1Ti");
-    let named = case.class(
-        "named",
-        "flexor/loop",
-        merged(at_once_on(NODE1), json!({"parameters": {"image": "one"}})),
-    );
-    case.request("named", &named, "8Mi", json!({}));
-    case.event("named", "remove the parameter image");
 
     let volumes = case.volumes();
     let files = || {
         Vec::from_iter(
-            NODE1
-                .run("find /var/lib/flexor-loop/ || :")
+            NODES
+                .map(|node| node.run("find /var/lib/flexor-loop/ || :"))
+                .join("\n")
                 .lines()
                 .filter(|file| volumes.iter().any(|own| file.contains(own)))
                 .map(str::to_owned),

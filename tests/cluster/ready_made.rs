@@ -11,9 +11,8 @@ pub fn with_driver(case: Case, driver: &str) -> Case {
     static APPLYING: Mutex<()> = Mutex::new(());
     let _lock = APPLYING.lock();
     if driver == "rclone" {
-        let tool = repository().join("target/tools/bin/rclone");
         for node in NODES {
-            node.run(&format!("ln -sfT {} /usr/local/bin/rclone", tool.display()));
+            node.run(&format!("ln -sfT {} /usr/local/bin/rclone", s3::RCLONE));
         }
     }
     kubectl(&format!(
@@ -130,8 +129,7 @@ pub fn serve_git(case: &Case) -> Undo {
     let root = format!("/srv/shared/{}", case.name);
     let start = format!("git init -qb main {root}/site.git; cd {root}/site.git; git config user.name test; git config user.email test@example.com
          commit() {{ echo $1 >page; git add page; git commit -qm $1; }}
-         commit first; git tag v1; commit second; git checkout -qb draft; commit third; git checkout -q --detach; commit fourth; git update-ref refs/pull/7/head HEAD
-         git checkout -q main; git update-server-info
+         commit first; commit second; git checkout -qb draft; commit third; git checkout -q main
          timeout 600 git daemon --export-all --base-path={root} --port=9418 --reuseaddr >/dev/null 2>&1 & echo $! >{root}/pid");
     let server = Undo::after(NODE2, &start, &format!("kill $(cat {root}/pid)"));
     until(
@@ -200,19 +198,6 @@ fn glusterfs_mounts_from_the_first_server_that_answers() {
     assert_all_refused(
         &case,
         vec![
-            (inline("glusterfs", json!({})), "closed to inline volumes"),
-            (
-                with("typo", json!({"server": "x"}), json!({})),
-                "unknown option 'server'",
-            ),
-            (
-                with("inject", json!({"servers": "a,-ox"}), json!({})),
-                "write host names",
-            ),
-            (
-                with("expand", json!({"volume": "$(id)"}), json!({})),
-                "write the name of a GlusterFS volume",
-            ),
             (
                 with("absent", json!({"volume": "absent"}), json!({})),
                 "cannot mount the volume absent from 10.96.1.2: ",

@@ -1,7 +1,10 @@
 //! A stand-in for the kubelet and for Kubernetes' attach-detach controller. It mounts a pod's CSI volumes through the
-//! agent's sockets, tries again after an error, and unmounts them when the pod is deleted. It runs no containers, and
-//! knows no native or block volumes: the cluster tests cover those, and all that depends on the kubelet's own habits.
+//! agent's sockets, tries again after an error, and unmounts them when the pod is deleted. It grows a claim when a
+//! test asks for that. It runs no containers, and knows no native or block volumes: the cluster tests cover those, and
+//! all that depends on the kubelet's own habits.
 
+mod growth;
+mod sockets;
 mod traces;
 mod volume;
 

@@ -5,12 +5,11 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value, json};
-use tokio::{net::UnixStream, sync::Mutex};
-use tonic::{Code, Status, body::Body};
-use tower::util::BoxService;
+use tokio::sync::Mutex;
+use tonic::Code;
 
+use super::sockets::{Channel, connect, message};
 use crate::{
     csi::messages::{
         node_client::NodeClient,
@@ -19,8 +18,6 @@ use crate::{
     },
     tests::{cluster::merged, pod::Pod},
 };
-
-type Channel = BoxService<http::Request<Body>, http::Response<hyper::body::Incoming>, hyper::Error>;
 
 pub struct Volume {
     pod: Pod,
@@ -42,10 +39,6 @@ fn decode<T: serde::de::DeserializeOwned + Default>(value: &Value) -> T {
     serde_json::from_value::<Option<T>>(value.clone())
         .unwrap()
         .unwrap_or_default()
-}
-
-fn message(status: Status) -> String {
-    status.message().to_owned()
 }
 
 impl Volume {
@@ -102,21 +95,8 @@ impl Volume {
         })
     }
 
-    /// Like the kubelet, this opens a connection for each call.
     async fn connect(&self) -> Result<NodeClient<Channel>, String> {
-        let path = format!("kubelet/plugins/{}/csi.sock", self.driver);
-        let socket = UnixStream::connect(self.pod.root.join(path))
-            .await
-            .map_err(|error| error.to_string())?;
-        let handshake =
-            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(socket));
-        let (mut sender, connection) = handshake.await.map_err(|error| error.to_string())?;
-        tokio::spawn(connection);
-        let channel = BoxService::new(tower::service_fn(move |call| sender.send_request(call)));
-        Ok(NodeClient::with_origin(
-            channel,
-            "http://localhost".parse().unwrap(),
-        ))
+        connect(&self.pod.root, &self.driver).await
     }
 
     /// The kubelet's own record. It exists as long as the volume may be mounted.

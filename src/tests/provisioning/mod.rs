@@ -5,6 +5,8 @@ mod claims;
 mod clones;
 mod deletions;
 mod faults;
+#[cfg(feature = "privileged-tests")]
+mod ready_made;
 
 use std::fs;
 

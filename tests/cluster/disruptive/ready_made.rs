@@ -1,9 +1,7 @@
 //! Tests the `flexor/block` driver, with loop devices behind a fake `/dev/disk` and `/sys`.
 
 use super::*;
-use crate::ready_made::{
-    assert_all_refused, assert_passes_check, example, persistent, with_driver,
-};
+use crate::ready_made::{assert_passes_check, example, persistent, with_driver};
 
 #[test]
 fn block_finds_a_disk_by_each_identity() {
@@ -65,21 +63,6 @@ echo $* >>/run/udev/calls' >/usr/local/bin/udevadm; chmod +x /usr/local/bin/udev
             &format!(" {} ", device.trim()),
         );
     }
-    assert_all_refused(
-        &case,
-        vec![
-            (with("none", json!({})), "set exactly one of"),
-            (
-                with("two", json!({"gcePD": "a", "lun": "1"})),
-                "set exactly one of",
-            ),
-            (
-                with("path", json!({"gcePD": "x/../../../vda"})),
-                "write letters, digits",
-            ),
-            (with("pattern", json!({"wwns": "*", "lun": "2"})), "in hex"),
-        ],
-    );
     absent.event("no disk with gcePD pd-2 appeared");
     // The first call is the driver's rescan. The second is Flexor's wait for udev before it
     // inspects a disk.

@@ -1,87 +1,38 @@
-//! Tests records that are lost, corrupt or from a newer version, and orphaned volumes.
+//! Tests lost records and orphaned volumes. `src/tests/restarts.rs` also has records that are corrupt or newer.
 
 use super::*;
 use crate::{csi, disks::wait_until_released, live::app_and_db};
 
 #[test]
-fn every_kind_of_volume_is_removed_without_its_record() {
+fn lost_records_are_rebuilt_from_the_kubelets_own_files() {
     let case = Case::exclusive("lost");
-    let (share, disk) = (
-        case.install("share", "", BIND),
-        case.install("disk", "", DISK),
-    );
-    let config = app_and_db(&case, json!({}));
-    let harms = [
-        ("missing", "rm $file"),
-        ("corrupt", "truncate -s 99 $file"),
-        ("unreadable", "rm $file; mkdir $file"),
-        ("newer", r#"sed -i 's/"version": 1/"version": 2/' $file"#),
+    let disk = case.install("disk", "", DISK);
+    let claim = case.claim("pv", &disk, "8Mi", json!({}));
+    let disks = [
+        disk.inline("own", json!({"size": "8M"})),
+        claimed("pv", &claim),
     ];
-    let pods = harms.map(|(name, _)| {
-        let inline_disk = disk.inline(name, json!({"size": "8M"}));
-        let others = [
-            share.inline("share", json!({})),
-            inline_disk,
-            claimed("pv", &case.claim(name, &disk, "8Mi", json!({}))),
-        ];
-        case.launch(name, NODE2, &[&config[..], &others].concat(), json!({}))
-    });
-    let pods = pods.map(Pod::running);
-    let records = |pod: &Pod| {
-        [
-            NODE2.records(&pod.uid),
-            NODE2.records(&format!("mounts/{}-{}", case.name, pod.name)),
-        ]
-        .concat()
-    };
-    let newer = records(&pods[3]);
+    let pod = case.run(
+        "user",
+        NODE2,
+        &[&app_and_db(&case, json!({}))[..], &disks].concat(),
+    );
     while_agent_is_stopped(NODE2, || {
-        for (pod, (_, harm)) in pods.iter().zip(harms) {
-            assert_eq!(records(pod).len(), 6);
-            records(pod)
-                .iter()
-                .for_each(|file| drop(NODE2.run(&format!("file={file}; {harm}"))));
-        }
+        let records = [
+            NODE2.records(&pod.uid),
+            NODE2.records(&format!("mounts/{claim}")),
+        ]
+        .concat();
+        assert_eq!(records.len(), 5);
+        NODE2.run(&format!("rm {}", records.join(" ")));
     });
-    let contents = || {
-        newer
-            .iter()
-            .map(|file| NODE2.read(file))
-            .collect::<Vec<_>>()
-    };
-    let untouched = contents();
-    let warning = || api::condition(&case.get("FlexNode", "node2"), "RecordsReadable");
-    assert_has(
-        &text(&until(warning, |warning| !warning.is_null())["message"]),
-        "6 records",
-    );
-
     case.edit("ConfigMap", "app", json!({"color": "green"}));
-    pods.iter()
-        .for_each(|pod| pod.shows("/config/color", "green"));
-    pods[0].exec("echo precious >/share/marker");
-    api::delete("Pod", &case.name, "");
-    pods.iter().for_each(|pod| {
-        becomes(
-            || (pod.get(), NODE2.mounts(&pod.uid)),
-            (Value::Null, vec![]),
-        )
-    });
-    becomes(|| disk.calls_of("detach").len(), 8);
-    assert_eq!(
-        (contents(), share.read("data/marker").as_str()),
-        (untouched, "precious")
-    );
-    NODE2.run(&format!("rm {}", newer.join(" ")));
-    for pod in pods {
-        [pod.name.clone(), format!("{}-{}", case.name, pod.name)]
-            .iter()
-            .for_each(|volume| wait_until_released(&disk, volume));
-        pod.delete();
+    pod.shows("/config/color", "green");
+    pod.delete();
+    for volume in ["own", &claim] {
+        wait_until_released(&disk, volume);
     }
-    NODE2.crash_agent();
-    becomes(warning, Value::Null);
-    assert_eq!(NODE2.list("/var/lib/flexor/volumes"), Vec::<String>::new());
+    assert_eq!(disk.calls_of("detach").len(), 2);
 }
 
 #[test]

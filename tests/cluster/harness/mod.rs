@@ -13,6 +13,8 @@ mod manual;
 pub mod node;
 pub mod plugin;
 mod pods;
+#[path = "../../servers/s3.rs"]
+pub mod s3;
 pub mod servers;
 
 use std::{

@@ -1,47 +1,21 @@
-//! The drivers in `manifests/drivers`, where they need no server. The cluster tests run their examples.
+//! The static and inline volumes of `flexor/loop`.
 
-use std::{fs, path::Path};
+use serde_json::json;
 
-use serde_json::{Value, json};
-
-use super::{
+use super::{ON_EACH_NODE, SHARED, install};
+use crate::tests::{
     cluster::{Cluster, merged},
-    driver::Driver,
     kubelet::claimed,
-    node::NAMESPACE,
     pod::{Pod, private_cluster},
     waiting::becomes,
 };
 
-/// Each node keeps the driver's data in its own folder.
-const ON_EACH_NODE: &str = "$FLEXOR_NODE";
-/// Both nodes keep it in the first one's folder.
-const SHARED: &str = "node1";
-
-/// Installs `flexor/NAME` as it is shipped, but as `example/NAME`. Its data goes to `NAME` in a node's folder, and not to
-/// the machine's `/var/lib`.
-fn install(cluster: &Cluster, name: &str, node: &str) -> Driver {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests/drivers");
-    let read = |file: &str| fs::read_to_string(folder.join(file)).unwrap();
-    let store = format!("{}/{node}/", cluster.folder().display());
-    for file in ["common.sh".to_owned(), format!("{name}.sh")] {
-        let script = read(&file).replace("/var/lib/flexor-", &store);
-        assert!(!script.contains("/var/lib"));
-        let path = format!("configmaps/{NAMESPACE}/flexor-driver-scripts");
-        cluster.api.apply(&path, json!({"data": {file: script}}));
-    }
-    let all: Vec<Value> = serde_saphyr::from_multiple(&read("drivers.yaml")).unwrap();
-    let shipped = all
-        .iter()
-        .find(|own| own["spec"]["driver"] == format!("flexor/{name}"));
-    let spec = merged(
-        shipped.unwrap()["spec"].clone(),
-        json!({"driver": format!("example/{name}")}),
+#[track_caller]
+fn wait_until_all_are_detached(cluster: &Cluster) {
+    becomes(
+        || cluster.nodes[0].list("loop/attached"),
+        Vec::<String>::new(),
     );
-    cluster
-        .api
-        .apply(&format!("flexdrivers/{name}"), json!({"spec": spec}));
-    Driver::new(cluster, name).ready()
 }
 
 #[test]
@@ -61,10 +35,7 @@ fn two_volumes_may_start_at_once_with_one_new_loop_image() {
     b.shows("b/file", "one");
     [b, a].iter().for_each(Pod::delete);
     cluster.nodes[0].run("e2fsck -fn loop/images/shop/twins.img");
-    becomes(
-        || cluster.nodes[0].list("loop/attached"),
-        Vec::<String>::new(),
-    );
+    wait_until_all_are_detached(&cluster);
 }
 
 #[test]
@@ -107,10 +78,7 @@ fn a_loop_image_stays_in_its_namespace_and_on_one_node_at_a_time() {
     );
     assert_eq!(cluster.nodes[0].list("loop/images/neighbour"), ["data.img"]);
     rival.delete();
-    becomes(
-        || cluster.nodes[0].list("loop/attached"),
-        Vec::<String>::new(),
-    );
+    wait_until_all_are_detached(&cluster);
 }
 
 #[test]
@@ -186,30 +154,56 @@ fn a_reader_and_a_writer_share_a_loop_image_whichever_comes_first() {
 }
 
 #[test]
-fn git_refuses_options_that_could_run_a_program_or_leave_the_volume() {
+fn a_loop_image_grows_and_moves() {
     let cluster = private_cluster();
-    let driver = install(&cluster, "git", ON_EACH_NODE);
-    let with = |more| {
-        driver.inline(
-            "data",
-            merged(json!({"repository": "git://127.0.0.1:1/site.git"}), more),
+    let driver = install(&cluster, "loop", SHARED);
+    let claim = cluster.claim("pv", &driver, "320Mi", json!({"csi": {"fsType": "xfs"}}));
+    let disk = [claimed("data", &claim)];
+    let first = cluster.run("first", &disk);
+    first.exec("echo moved >data/file");
+    cluster.grow(&first, &claim, "640Mi").unwrap();
+    first.delete();
+    let second = cluster.launch_with(1, "second", &disk, json!({})).running();
+    assert_eq!(second.exec("cat data/file"), "moved");
+    assert!(second.mebibytes(&claim) > 500);
+    second.delete();
+    wait_until_all_are_detached(&cluster);
+}
+
+#[test]
+fn sizes_and_filesystems_may_be_written_in_the_usual_ways() {
+    let cluster = private_cluster();
+    let driver = install(&cluster, "loop", ON_EACH_NODE);
+    let sized = |name, size| {
+        merged(
+            driver.inline(name, json!({"size": size})),
+            json!({"csi": {"fsType": "EXT4"}}),
         )
     };
-    let from = |repository: &str| with(json!({"repository": repository}));
-    cluster.assert_all_refused(
-        "shop",
+    // The API server writes 0.3Gi and 0.6Gi so, since they are not whole numbers of bytes.
+    let (small, large) = ("322122547200m", "644245094400m");
+    let csi = json!({"fsType": "XFS", "volumeAttributes": {"size": "0.3Gi"}});
+    let claim = cluster.claim("pv", &driver, small, json!({"csi": csi}));
+    let pod = cluster.run(
+        "user",
         &[
-            (with(json!({"repository": null})), "write an https://"),
-            (from("ext::sh -c id"), "write an https://"),
-            (from("file:///srv/site.git"), "write an https://"),
-            (from("git@-oProxyCommand=id:a"), "write an https://"),
-            (
-                from("https://me:pw@127.0.0.1:1/a"),
-                "in the volume's Secret",
-            ),
-            (with(json!({"revision": "--orphan=x"})), "write a branch"),
-            (with(json!({"directory": "a/../../b"})), "no '..'"),
+            sized("a", "100MB"),
+            sized("b", "1e8"),
+            claimed("data", &claim),
         ],
     );
-    assert_eq!(cluster.nodes[0].list("git"), Vec::<String>::new());
+    let image_size = |name: &str| {
+        let image = pod.root.join(format!("loop/images/shop/{name}.img"));
+        image.metadata().unwrap().len()
+    };
+    for name in ["a", "b"] {
+        assert!(
+            (100_000_000..101_000_000).contains(&image_size(name)),
+            "{name}"
+        );
+    }
+    cluster.grow(&pod, &claim, large).unwrap();
+    assert!(image_size(&claim) >= 644_245_095 && pod.mebibytes(&claim) > 500);
+    pod.delete();
+    wait_until_all_are_detached(&cluster);
 }

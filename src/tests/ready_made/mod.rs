@@ -1,0 +1,83 @@
+//! The drivers in `manifests/drivers`. The cluster tests run their examples.
+
+mod git;
+mod loop_images;
+mod options;
+mod rclone;
+#[path = "../../../tests/servers/s3.rs"]
+mod s3;
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+
+use super::{
+    cluster::{Cluster, merged},
+    driver::Driver,
+    node::NAMESPACE,
+    waiting::becomes,
+};
+
+/// Each node keeps the driver's data in its own folder.
+pub const ON_EACH_NODE: &str = "$FLEXOR_NODE";
+/// Both nodes keep it in the first one's folder.
+const SHARED: &str = "node1";
+
+/// The paths that the drivers use on a node. Here they lead into the node's folder.
+const ON_THE_MACHINE: [&str; 5] = [
+    "/var/lib/flexor-",
+    "/var/log/",
+    "/dev/disk/",
+    "/sys/",
+    "/run/udev/",
+];
+
+/// Installs `flexor/NAME` as it is shipped, but as `example/NAME`. Its data goes to `NAME` in a node's folder.
+pub fn install(cluster: &Cluster, name: &str, node: &str) -> Driver {
+    install_as(cluster, name, name, node, &[])
+}
+
+/// Installs `flexor/NAME` as `example/ALIAS`, with `files` added to its own.
+fn install_as(cluster: &Cluster, name: &str, alias: &str, node: &str, files: &[Value]) -> Driver {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests/drivers");
+    let read = |file: &str| fs::read_to_string(folder.join(file)).unwrap();
+    let store = format!("{}/{node}/", cluster.folder().display());
+    for file in ["common", "share", name].map(|stem| format!("{stem}.sh")) {
+        let script = ON_THE_MACHINE
+            .iter()
+            .fold(read(&file), |script, path| script.replace(path, "@STORE@"));
+        assert!(!script.contains("/var/"));
+        let script = script.replace("@STORE@", &store);
+        let path = format!("configmaps/{NAMESPACE}/flexor-driver-scripts");
+        cluster.api.apply(&path, json!({"data": {file: script}}));
+    }
+    let all: Vec<Value> = serde_saphyr::from_multiple(&read("drivers.yaml")).unwrap();
+    let shipped = all
+        .iter()
+        .find(|own| own["spec"]["driver"] == format!("flexor/{name}"));
+    let mut spec = merged(
+        shipped.unwrap()["spec"].clone(),
+        json!({"driver": format!("example/{alias}")}),
+    );
+    spec["files"]
+        .as_array_mut()
+        .unwrap()
+        .extend_from_slice(files);
+    cluster
+        .api
+        .apply(&format!("flexdrivers/{alias}"), json!({"spec": spec}));
+    Driver::new(cluster, alias).ready()
+}
+
+/// A static volume that has only these options. Its PersistentVolume and its claim have this name.
+fn persistent(
+    cluster: &Cluster,
+    name: &str,
+    driver: &Driver,
+    options: Value,
+    more: Value,
+) -> Value {
+    let attributes = merged(json!({"size": null}), options);
+    let spec = merged(json!({"csi": {"volumeAttributes": attributes}}), more);
+    super::kubelet::claimed("data", &cluster.claim(name, driver, "8Mi", spec))
+}

@@ -1,0 +1,185 @@
+//! `flexor/rclone`, against rclone's own S3 server.
+
+use std::{fs, net::Ipv4Addr};
+
+use serde_json::{Value, json};
+
+use super::{
+    ON_EACH_NODE, install_as, persistent,
+    s3::{RCLONE, S3Server, SECRET_KEY},
+};
+use crate::tests::{
+    cluster::Cluster,
+    driver::Driver,
+    pod::private_cluster,
+    waiting::{assert_has, becomes},
+};
+
+/// The driver finds rclone through a script, which leaves the process ID of the newest daemon in the cluster's folder.
+/// Without `RCLONE_CONFIG`, the probe would make a folder in the home of the machine's root.
+fn start(cluster: &Cluster) -> (Driver, S3Server) {
+    let pid = cluster.folder().join("pid");
+    let script = format!(
+        "#!/bin/sh\n[ $1 != mount ] || echo $$ >'{}'\nRCLONE_CONFIG=/dev/null exec '{RCLONE}' \"$@\"",
+        pid.display()
+    );
+    let file = json!({"name": "rclone", "source": {"script": script}});
+    let driver = install_as(cluster, "rclone", "bucket", ON_EACH_NODE, &[file]);
+    // With an address of its own, the server finds its port free after each outage.
+    let address = Ipv4Addr::new(
+        127,
+        fastrand::u8(1..),
+        fastrand::u8(..),
+        fastrand::u8(1..255),
+    );
+    (driver, S3Server::new(&address.to_string()))
+}
+
+/// A static volume that uses the Secret of the same name.
+fn bucket(
+    cluster: &Cluster,
+    name: &str,
+    driver: &Driver,
+    options: Value,
+    flag: Option<&str>,
+) -> Value {
+    let more = json!({"csi": {"nodePublishSecretRef": {"name": name, "namespace": "shop"}}, "mountOptions": Vec::from_iter(flag)});
+    persistent(cluster, name, driver, options, more)
+}
+
+#[test]
+fn writes_outlast_a_killed_daemon_an_outage_and_a_change_of_keys() {
+    let cluster = private_cluster();
+    let ((driver, mut server), node) = (start(&cluster), &cluster.nodes[0]);
+    cluster.api.secret("login", server.config(""));
+    let options = json!({"remote": "store:/my-bucket/a \"b\" é/"});
+    let volume = bucket(
+        &cluster,
+        "login",
+        &driver,
+        options,
+        Some("--vfs-write-back 1s"),
+    );
+    let pod = cluster.run("user", &[volume]);
+    let stored = |server: &S3Server, name| server.read(&format!("a \"b\" é/{name}"));
+    let daemon = || {
+        let pid = node.run("cat ../pid");
+        let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
+        assert_has(&command, cluster.folder().to_str().unwrap());
+        pid
+    };
+
+    pod.exec("ls data/");
+    server.stop();
+    pod.exec("echo cached >data/first");
+    node.run(&format!("kill -KILL {}", daemon()));
+    server.start(SECRET_KEY);
+    pod.event("VolumeHealed");
+    becomes(|| stored(&server, "first"), "cached\n");
+    pod.shows("data/first", "cached");
+
+    let (before, new_key) = (daemon(), r#"new/"key\+"#);
+    server.start(new_key);
+    cluster.api.secret(
+        "login",
+        server.config(&format!("secret_access_key = {new_key}")),
+    );
+    becomes(|| pod.try_exec("echo rotated >data/second").is_ok(), true);
+    becomes(|| stored(&server, "second"), "rotated\n");
+    assert_eq!(daemon(), before);
+    cluster
+        .api
+        .secret("login", server.config("endpoint = http://127.0.0.1:1"));
+    assert_has(
+        &pod.event("RefreshFailed"),
+        "only the keys of an S3 remote can change",
+    );
+    // A healing must not take the refused settings either.
+    node.run(&format!("kill -KILL {}", daemon()));
+    becomes(|| pod.count_events("VolumeHealed"), 2);
+    pod.shows("data/second", "rotated");
+
+    pod.exec("ls data/");
+    server.stop();
+    pod.exec("echo last >data/third");
+    pod.terminate();
+    becomes(
+        || json!(node.volumes.list())[0]["call"]["text"].take(),
+        "unmount",
+    );
+    server.start(new_key);
+    pod.delete();
+    assert_eq!(stored(&server, "third"), "last\n");
+}
+
+#[test]
+fn a_secret_cannot_name_a_program_a_file_or_the_nodes_identity() {
+    let cluster = private_cluster();
+    let (driver, server) = start(&cluster);
+    let faults = [
+        ("other:/absent", "", "has the type \"local\""),
+        ("store:my-bucket", "env_auth = true", "may not have line 12"),
+        (
+            "store:my-bucket",
+            "shared_credentials_file=/root/.aws/credentials",
+            "may not have line 12",
+        ),
+        (
+            "store:my-bucket",
+            "global.metadata_mapper = id",
+            "may not have line 12",
+        ),
+        (
+            "store:my-bucket",
+            "env_auth: true",
+            "has no key = value in line 12",
+        ),
+        (
+            "store:my-bucket",
+            "region = a\renv_auth = true",
+            "has no key = value in line 12",
+        ),
+        (
+            "web:",
+            "[web]\ntype = webdav\nbearer_token_command = id",
+            "may not have line 14",
+        ),
+        ("absent:my-bucket", "", "has no section [absent]"),
+        ("/absent", "", "write name:path"),
+        (":local:/absent", "", "write name:path"),
+        ("store,env_auth=true:my-bucket", "", "write name:path"),
+        ("store:my-bucket/../other", "", "has '..' in it"),
+        ("store:../other", "", "has '..' in it"),
+        ("store:absent", "", "no such bucket"),
+        (
+            "store:my-bucket",
+            "secret_access_key = wrong-key",
+            "refuses the login",
+        ),
+        (
+            "store:my-bucket",
+            "endpoint = http://127.0.0.1:1",
+            "cannot be reached",
+        ),
+    ];
+    // The pods take turns, because a refused pod keeps running rclone until it is deleted.
+    let assert_refused = |volume, cause| cluster.assert_all_refused("shop", &[(volume, cause)]);
+    let by_remote = faults.map(|(remote, more, cause)| (json!({"remote": remote}), more, cause));
+    let pinned = json!({"remote": "store:my-bucket", "endpoint": "http://127.0.0.1:1"});
+    let by_endpoint = [
+        (pinned.clone(), "", "names another server"),
+        (pinned, "endpoint = http://127.0.0.1:1", "cannot be reached"),
+    ];
+    for (number, (options, more, cause)) in by_remote.into_iter().chain(by_endpoint).enumerate() {
+        let name = format!("v{number}");
+        cluster.api.secret(&name, server.config(more));
+        assert_refused(bucket(&cluster, &name, &driver, options, None), cause);
+    }
+    cluster.api.secret("flag", server.config(""));
+    let options = json!({"remote": "store:my-bucket"});
+    assert_refused(
+        bucket(&cluster, "flag", &driver, options, Some("daemon")),
+        "mountOptions has 'daemon'",
+    );
+    assert_refused(driver.inline("data", json!({})), "closed to inline volumes");
+}
