@@ -1,5 +1,6 @@
 //! The growth of a claim, up to the call that the kubelet makes for it.
 
+use flexor_api::Amount;
 use serde_json::json;
 
 use super::sockets::{connect, message};
@@ -7,15 +8,6 @@ use crate::{
     csi::messages::{CapacityRange, NodeExpandVolumeRequest},
     tests::{cluster::Cluster, pod::Pod, waiting::until},
 };
-
-/// Reads a size in `Mi`, or in thousandths of a byte. The kubelet rounds those up.
-fn bytes(size: &str) -> i64 {
-    let number = |text: &str| text.parse::<i64>().unwrap();
-    match size.strip_suffix("Mi") {
-        Some(mebibytes) => number(mebibytes) << 20,
-        None => (number(size.strip_suffix('m').unwrap()) + 999) / 1000,
-    }
-}
 
 impl Cluster {
     /// Asks for a larger size. Once the controller hands the claim over, this tries the node's part one time.
@@ -35,7 +27,7 @@ impl Cluster {
             volume_id: volume["csi"]["volumeHandle"].as_str().unwrap().to_owned(),
             volume_path: pod.target(claim).display().to_string(),
             capacity_range: Some(CapacityRange {
-                required_bytes: bytes(size),
+                required_bytes: size.parse::<Amount>().unwrap().units(),
             }),
         };
         self.kubelets.process.runtime().block_on(async {
