@@ -40,6 +40,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="VolumesHealthy")].status
       name: VolumesHealthy
       type: string
+    - jsonPath: .status.localVolumes
+      name: LocalVolumes
+      type: integer
     - jsonPath: .status.kubelet.rootDir
       name: Kubelet root
       priority: 1
@@ -465,6 +468,14 @@ spec:
                 - pluginDir
                 - rootDir
                 type: object
+              localVolumes:
+                default: 0
+                description: >-
+                  How many PersistentVolumes have their data on this node alone, mounted or not.
+                  The controller counts them.
+                format: uint32
+                minimum: 0.0
+                type: integer
               operations:
                 description: The outcome of each operation that has been tried.
                 items:
@@ -512,6 +523,9 @@ spec:
                       description: >-
                         The command did not end in time, so the storage system may still be doing the
                         work.
+                      type: boolean
+                    wasMade:
+                      description: The command has succeeded for this volume before, so the storage may hold data.
                       type: boolean
                   required:
                   - id

@@ -17,4 +17,4 @@ images:
 - name: flexor
   # Name your own. No registry can have this name, so nodes never pull a stranger's image and run it as root.
   newName: flexor.invalid/flexor
-  newTag: 0.2.0
+  newTag: 0.3.0

@@ -25,7 +25,7 @@ metadata:
   namespace: flexor-system
 rules:
 # The records of volumes that are being made.
-- {apiGroups: [""], resources: [configmaps], verbs: [create, patch, delete]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -5,7 +5,7 @@ spec:
   driver: example/scratch
   topologyKey: kubernetes.io/hostname
   commands:
-    provision: mkdir -p -m 777 "/srv/scratch/$FLEXOR_VOLUME"
+    provision: install -d -m 700 /srv/scratch && mkdir -p -m 777 "/srv/scratch/$FLEXOR_VOLUME"
     mount: mount --bind "/srv/scratch/$FLEXOR_VOLUME" "$FLEXOR_DIR"
     delete: rm -rf --one-file-system "/srv/scratch/$FLEXOR_VOLUME"
 ---

@@ -68,3 +68,24 @@ run_control_plane() {
   control_daemon kube-scheduler "${client_flags[@]}"
   wait
 }
+
+# Runs in etcd's mount and PID namespaces, with the control host's folder as $0.
+on_control() { nsenter --target "$(init_pid control)" --mount --pid -- sh -ec "$1" "$LAB/control"; } # SCRIPT
+
+# A copy of a stopped etcd's folder is what a power cut would leave, which etcd can start from.
+# shellcheck disable=SC2016
+back_up_etcd() {
+  on_control 'cd "$0"; kill -STOP "$(cat etcd.pid)"; trap "kill -CONT $(cat etcd.pid)" EXIT; rm -rf backup; cp -a --sparse=always etcd backup'
+}
+
+# As Kubernetes' manual asks, its own components are started again. The revision is not raised.
+# shellcheck disable=SC2016
+restore_etcd() {
+  local node
+  [[ -d $LAB/control/backup ]] || die "there is no backup; run 'lab back-up'"
+  on_control 'cd "$0"; kill -STOP $(cat etcd.pid kube-*.pid); rm -r etcd/member; cp -a backup/member etcd; kill -KILL $(cat etcd.pid kube-*.pid)'
+  wait_for 90 api_is_ready_from_outside
+  for node in $(node_names); do is_halted "$node" || restart_kubelet "$node"; done
+}
+
+api_is_ready_from_outside() { in_cluster kubectl --request-timeout=10s get --raw /readyz; }

@@ -1,4 +1,4 @@
-# None is given to the kubelet, since a native volume would bypass inlineVolumes.
+# None is open to inline volumes, and none is given to the kubelet, since a native volume would bypass that.
 apiVersion: flexor.dev/v1alpha1
 kind: FlexDriver
 metadata:
@@ -15,9 +15,6 @@ spec:
   requires: [git, setpriv, timeout]
   kubeletPlugin: None
   timeoutSeconds: 110
-  inlineVolumes:
-    namespaceSelector: {}
-    allowedOptions: [repository, revision, directory, flexor.dev/refresh-seconds]
 ---
 apiVersion: flexor.dev/v1alpha1
 kind: FlexDriver
@@ -55,9 +52,6 @@ spec:
   kubeletPlugin: None
   # A clone copies the whole image.
   timeoutSeconds: 600
-  inlineVolumes:
-    namespaceSelector: {}
-    allowedOptions: [size, image]
 ---
 apiVersion: flexor.dev/v1alpha1
 kind: FlexDriver
@@ -170,8 +164,9 @@ spec:
     expand: "true"
   files:
   - {name: flexor-rclone, source: {configMap: {name: flexor-driver-scripts, key: rclone.sh}}}
+  - {name: flexor-rclone-cache.sh, source: {configMap: {name: flexor-driver-scripts, key: rclone-cache.sh}}}
   - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [awk, curl, fusermount3, rclone, timeout]
+  requires: [awk, cmp, curl, fusermount3, mkfifo, rclone, timeout]
   kubeletPlugin: None
   timeoutSeconds: 110

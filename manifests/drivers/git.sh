@@ -7,7 +7,8 @@ set -eu
 store=$FLEXOR_HOST/var/lib/flexor-git
 # An ID that owns nothing on the node.
 cloner=2147483000
-work=$store/$(printf %s "$FLEXOR_DIR" | sha256sum | cut -c 1-32)
+work_name=$(printf %s "$FLEXOR_DIR" | sha256sum | cut -c 1-32)
+work=$store/$work_name
 
 # The unprivileged ID cannot enter the folder of the secrets, so it gets the login as an open file.
 open_login() {
@@ -102,6 +103,11 @@ link_top_names() {
   xargs -0r sh -euc 'for name; do ln -sT -- "..data/$name" "links/$name"; mv -T "links/$name" "volume/$name"; done' sh <names
 }
 
+# The kubelet binds a subPath's tree on the node. The mount table has its path from the top of its filesystem.
+is_mounted() { # TREE
+  case $mounted in *"/$work_name/$1/"*) ;; *) return 1 ;; esac
+}
+
 # Checks the revision's newest commit out beside the old one, and then turns the link ..data to it.
 follow() {
   cd "$work"
@@ -121,8 +127,13 @@ follow() {
   [ "$directory" != . ] || link_top_names
   # A reader may still be in the tree that is replaced now, so that one stays until the next commit.
   mkdir outdated
-  find volume -mindepth 1 -maxdepth 1 -name '..*' ! -name ..data ! -name "$old" -exec mv -t outdated {} +
-  mv -T new "volume/..$commit"
+  mounted=$(cut -d ' ' -f 4 /proc/self/mountinfo | sed 's|$|/|')
+  for tree in volume/..?*; do
+    case $tree in volume/..data | "volume/$old") continue ;; esac
+    [ ! -e "$tree" ] || is_mounted "$tree" || mv -t outdated "$tree"
+  done
+  # The branch may have returned to a commit whose tree is still mounted.
+  if [ -e "volume/..$commit" ]; then mv new outdated; else mv -T new "volume/..$commit"; fi
   sync --file-system .
   put_link ..data "..$commit"
   if [ "$directory" = . ]; then
@@ -162,7 +173,10 @@ case $1 in
         ln -sT "$(printf %s "$directory" | tr -cd / | sed 's|/|../|g')..data" "$work/volume/$directory"
       fi
     fi
+    # After a power cut the mark must not stand without the files, or be missing under the pod's own.
+    sync --file-system "$work"
     touch "$work/done"
+    sync "$work"
     ;;
   refresh)
     [ -n "$FLEXOR_REFRESH_SECONDS" ] || exit 0
@@ -177,6 +191,7 @@ case $1 in
     ;;
   unmount)
     if mountpoint -q "$FLEXOR_DIR"; then umount "$FLEXOR_DIR"; fi
+    rm -f "$work/done"
     rm -rf --one-file-system "$work"
     ;;
 esac

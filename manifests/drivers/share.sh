@@ -34,6 +34,9 @@ mount_options() { # DEFAULTS
   [ "$FLEXOR_READ_ONLY" = false ] || printf ,ro
 }
 
+# Any error but a missing name must not pass for one.
+is_there() { [ -e "./$1" ] || ! LC_ALL=C stat "./$1" 2>&1 | grep -q 'No such file'; } # NAME
+
 # A pod may have put a symlink in the share, and this node would follow it to its own files or another claim's.
 # The working folder cannot be swapped afterwards.
 enter() { # TOP PATH [create]
@@ -45,14 +48,13 @@ enter() { # TOP PATH [create]
     expected=$PWD/$name
     [ $# = 2 ] || [ -e "./$name" ] || [ -L "./$name" ] || mkdir -p "./$name"
     [ ! -L "./$name" ] || fail "'$name' in '$2' is a symlink: put a folder there"
-    # Any error but a missing folder must not pass for one.
-    [ -e "./$name" ] || ! LC_ALL=C stat "./$name" 2>&1 | grep -q 'No such file' || return 1
+    is_there "$name" || return 1
     cd -P "./$name" || fail "cannot enter '$name' in '$2': see its owner and mode on the server"
     [ "$PWD" = "$expected" ] || fail "'$name' in '$2' is a symlink: put a folder there"
   done
 }
 
-# Runs a verb of a driver that has the functions check_options and mount_share FOLDER.
+# Runs a verb of a driver that has the functions check_options, mount_share FOLDER and remove_folder NAME.
 serve_share() { # VERB
   top=$(dirname "$FLEXOR_OUTPUT")/share
   case $1 in
@@ -99,5 +101,5 @@ change_folder() { # STEP
     return
   fi
   enter "$top" "$sub_dir" || return 0
-  if [ "$1" = remove-folder ]; then rm -rf --one-file-system "./$FLEXOR_VOLUME"; else rmdir "./$FLEXOR_VOLUME"; fi
+  if [ "$1" = remove-folder ]; then remove_folder "$FLEXOR_VOLUME"; else rmdir "./$FLEXOR_VOLUME"; fi
 }

@@ -1,17 +1,18 @@
 #!/bin/sh
 # flexor/smb: an SMB share, or a folder in it.
-# Options: source (//host/share), subDir. Secret: username, password, domain.
+# Options: source (//host/share), subDir, onDelete. Secret: username, password, domain.
 set -eu
 # shellcheck source-path=SCRIPTDIR source=share.sh
 . flexor-share.sh
-source=$(option source | tr '\134' /)
+source=$(option source | tr '\134' /) on_delete=$(option onDelete | tr -d ' ' | tr '[:upper:]' '[:lower:]')
 username=$(secret username) password=$(secret password) domain=$(secret domain)
 case $username in
   *\\*) domain=$(printf %s "$username" | cut -d "\\" -f 1) username=$(printf %s "$username" | cut -d "\\" -f 2-) ;;
 esac
 
 check_options() {
-  allow_options source subDir folder
+  allow_options source subDir folder onDelete
+  case $on_delete in '' | archive | delete) ;; *) fail "onDelete is '$(option onDelete)': write archive or delete" ;; esac
   check_path source "$source"
   # mount.cifs joins all but the password to its options as they are.
   case $source in
@@ -51,6 +52,15 @@ mount_share() { # FOLDER
     *) cause="check mountOptions, and see dmesg on the node" ;;
   esac
   fail "cannot mount $source: $cause. $(printf %s "$output" | head -n 1)"
+}
+
+# Samba shows a symlink as the folder that it leads to, so no client can tell where a recursive removal would go.
+remove_folder() { # NAME
+  is_there "$1" || return 0
+  if [ "$on_delete" = delete ]; then rm -rf --one-file-system "./$1"; return; fi
+  aside=archived-$1
+  ! is_there "$aside" || aside=$aside-$(date +%s)
+  rmdir "./$1" 2>/dev/null || mv -T "./$1" "./$aside"
 }
 
 case $1 in

@@ -87,10 +87,15 @@ impl Reporter {
         let api = Api::<FlexNode>::all(self.client.clone());
         let settled = tokio::time::Instant::now() + STARTUP_GRACE_PERIOD;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
-        let mut last_written: Option<FlexNode> = None;
+        let (mut last_written, mut last_lists) = (None::<FlexNode>, 0);
         loop {
             let is_starting = tokio::time::Instant::now() < settled;
-            let seen = self.assignment.borrow_and_update().node.clone();
+            let (seen, lists) = {
+                let assignment = self.assignment.borrow_and_update();
+                (assignment.node.clone(), assignment.node_lists)
+            };
+            // After a restore of etcd, a higher version is from the history that was undone.
+            last_written.take_if(|_| std::mem::replace(&mut last_lists, lists) != lists);
             // The watch may not have delivered this agent's own last write yet.
             let is_ahead = |written: &FlexNode| {
                 seen.as_ref()
@@ -196,6 +201,7 @@ impl Reporter {
             .map(|volumes| condition(VOLUMES_HEALTHY, volume_health(volumes)));
         FlexNodeStatus {
             volumes,
+            local_volumes: earlier.local_volumes,
             agent_version: env!("CARGO_PKG_VERSION").to_owned(),
             features: Feature::ALL.map(|feature| feature.name().to_owned()).into(),
             kubelet: self.paths.clone(),

@@ -61,6 +61,7 @@ async fn run_one(
         Ok(outputs) => result.outputs = outputs,
         Err(error) => {
             result.timed_out = error.is_timeout();
+            result.was_made = volumes.layout().made_marker(&task.volume.handle).exists();
             result.error = Some(Problem::new("", describe(&error)).message);
         }
     }

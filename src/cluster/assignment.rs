@@ -15,6 +15,8 @@ pub struct Assignment {
     /// `None` does not mean that the node should run no drivers. The controller may not have
     /// created the FlexNode yet.
     pub node: Option<FlexNode>,
+    /// How often the FlexNode was listed.
+    pub node_lists: u64,
     /// The FlexDrivers by name, without their sources, and with only `stableRevision` in their status. `None` until they have been
     /// listed.
     pub drivers: Option<BTreeMap<String, FlexDriver>>,
@@ -28,6 +30,7 @@ impl Assignment {
             Api::<FlexNode>::all(client.clone()),
             informer::named(node),
             move |change| {
+                let is_list = matches!(change, Change::Listed(_));
                 let node = match change {
                     Change::Listed(nodes) => nodes.into_iter().next(),
                     Change::Applied(node) => Some(node),
@@ -37,7 +40,10 @@ impl Assignment {
                         return tracing::warn!(%error, "cannot read this node's FlexNode");
                     }
                 };
-                for_node.send_modify(|assignment| assignment.node = node);
+                for_node.send_modify(|assignment| {
+                    assignment.node = node;
+                    assignment.node_lists += u64::from(is_list);
+                });
             },
         ));
         tokio::spawn(informer::run(

@@ -1,5 +1,6 @@
-//! This file lists objects and then watches them. After an error, the watch resumes from the last
-//! resource version that it received.
+//! This file lists objects and then watches them. When the API server ends a watch, it resumes from the last
+//! resource version that it received. After an error it lists again, because etcd may have been restored meanwhile, and
+//! that version would then belong to another history.
 //!
 //! kube's watcher is not used, for three reasons. It does not report when a resumed watch works
 //! again. It fails the whole list if one object cannot be decoded. And it holds a whole page of a
@@ -8,6 +9,7 @@
 use std::{
     collections::BTreeMap,
     fmt::Debug,
+    ops::Range,
     pin::pin,
     time::{Duration, Instant},
 };
@@ -24,7 +26,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::ApiError;
+use super::{ApiError, call};
 use crate::{support::Backoff, telemetry::metrics};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -43,7 +45,10 @@ const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(500), Duration::from_
 /// The first retry is quick. The node authorizer denies access to a new pod's Secret until it has
 /// seen that pod, which takes only a moment.
 const FIRST_LIST_RETRY_DELAY: Duration = Duration::from_millis(50);
+/// The API server ends a watch by itself within this range of times.
+const USUAL_DURATION: Range<Duration> = Duration::from_secs(285)..Duration::from_secs(295);
 const GONE: u16 = 410;
+const TOO_MANY_REQUESTS: u16 = 429;
 
 pub trait Watchable: Resource + Clone + DeserializeOwned + Debug + Send + 'static {
     /// Returns a replacement for an object that cannot be decoded. If it returns `None`, the watch
@@ -108,6 +113,8 @@ struct Position {
     /// is needed.
     version: Option<String>,
     has_failed: bool,
+    /// The last watch did not end in the usual way.
+    was_cut: bool,
 }
 
 impl<K: Watchable> Watch<'_, K> {
@@ -144,6 +151,7 @@ impl<K: Watchable> Watch<'_, K> {
             {
                 backoff = Backoff::new(RETRY_DELAYS[0], RETRY_DELAYS[1]);
             }
+            position.was_cut = outcome.is_err() || !USUAL_DURATION.contains(&began.elapsed());
             match outcome {
                 Ok(()) if was_healthy => continue,
                 Ok(()) => {}
@@ -152,6 +160,10 @@ impl<K: Watchable> Watch<'_, K> {
                 Err(error) => {
                     tracing::debug!(%error, url = self.api.resource_url(), "a watch failed");
                     position.has_failed = true;
+                    // A server that is only busy must not get a list from every node.
+                    position
+                        .version
+                        .take_if(|_| error.code() != Some(TOO_MANY_REQUESTS));
                     on_event(Event::Failed(error));
                 }
             }
@@ -164,6 +176,11 @@ impl<K: Watchable> Watch<'_, K> {
         position: &mut Position,
         on_event: &mut impl FnMut(Event<K>),
     ) -> Result<(), ApiError> {
+        if let Some(version) = position.version.as_deref().filter(|_| position.was_cut)
+            && self.is_from_the_future(version).await?
+        {
+            position.version = None;
+        }
         if position.version.is_none() && self.is_streaming() {
             match self.watch(position, on_event).await {
                 // This API server cannot send a list as a stream.
@@ -183,7 +200,7 @@ impl<K: Watchable> Watch<'_, K> {
                 .map_err(|_| ApiError::TimedOut)??;
             *position = Position {
                 version: Some(version),
-                has_failed: false,
+                ..Position::default()
             };
             on_event(Event::ListEnded);
         }
@@ -195,20 +212,34 @@ impl<K: Watchable> Watch<'_, K> {
             == kube::runtime::watcher::InitialListStrategy::StreamingList
     }
 
-    /// Returns the list's version.
-    async fn list(&self, on_event: &mut impl FnMut(Event<K>)) -> Result<String, ApiError> {
+    /// The API server accepts a watch from a version that it has not reached, and then sends nothing.
+    async fn is_from_the_future(&self, version: &str) -> Result<bool, ApiError> {
+        let request = Request::new(self.api.resource_url())
+            .list_metadata(&self.list_parameters().limit(1))
+            .map_err(kube::Error::BuildRequest)?;
+        let text = call(self.api.clone().into_client().request_text(request)).await?;
+        let number = |version: &str| version.parse::<u64>().ok();
+        Ok(number(version) > number(&parse::<Page>(&text)?.metadata.resource_version))
+    }
+
+    fn list_parameters(&self) -> ListParams {
         let Config {
             label_selector,
             field_selector,
             page_size: limit,
             ..
         } = self.config.clone();
-        let mut parameters = ListParams {
+        ListParams {
             label_selector,
             field_selector,
             limit,
             ..Default::default()
-        };
+        }
+    }
+
+    /// Returns the list's version.
+    async fn list(&self, on_event: &mut impl FnMut(Event<K>)) -> Result<String, ApiError> {
+        let mut parameters = self.list_parameters();
         on_event(Event::ListBegan);
         loop {
             let request = Request::new(self.api.resource_url())
@@ -299,15 +330,7 @@ fn handle_line<K: Watchable>(
     let Line { r#type, object } = parse(text)?;
     let is_listing = position.version.is_none();
     match r#type {
-        "ERROR" => {
-            let status: Status = parse(object.get())?;
-            // An API server that is behind this version, as after a restore of etcd, cannot resume
-            // from it.
-            if status.code == 504 {
-                position.version = None;
-            }
-            return Err(ApiError::Refused(Box::new(status)));
-        }
+        "ERROR" => return Err(ApiError::Refused(Box::new(parse::<Status>(object.get())?))),
         // In a list that is sent as a stream, the first bookmark marks the end.
         "BOOKMARK" => {
             position.version = Some(parse::<Bookmark>(object.get())?.metadata.resource_version);
@@ -318,9 +341,7 @@ fn handle_line<K: Watchable>(
         }
         _ if is_listing => on_event(Event::Found(decode(object)?)),
         _ => {
-            // If decoding fails, list again. Resuming would only deliver the same object, but a new
-            // list may return a corrected one.
-            let object: K = decode(object).inspect_err(|_| position.version = None)?;
+            let object: K = decode(object)?;
             position.version = object.meta().resource_version.clone();
             on_event(if r#type == "DELETED" {
                 Event::Deleted(object)

@@ -21,14 +21,16 @@ pub enum ApiError {
     Unreachable(String),
     #[error("the API server gave no answer in time")]
     TimedOut,
+    #[error("the API server has another version of the object than the one that was read before")]
+    Outdated,
 }
 
 impl ApiError {
     pub fn code(&self) -> Option<u16> {
-        if let Self::Refused(status) = self {
-            Some(status.code)
-        } else {
-            None
+        match self {
+            Self::Refused(status) => Some(status.code),
+            Self::Outdated => Some(409),
+            Self::Unreachable(_) | Self::TimedOut => None,
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct Snapshot {
     pub attachments: Objects<VolumeAttachment>,
     pub volumes: Objects<Volume>,
     pub claims: Objects<PersistentVolumeClaim>,
+    /// Grows with each list of the claims or the ConfigMaps.
+    pub lists: u64,
 }
 
 impl Context {
@@ -116,6 +118,7 @@ impl Context {
             attachments: self.attachments.snapshot()?,
             volumes: self.volumes.snapshot()?,
             claims: self.claims.snapshot()?,
+            lists: self.claims.lists() + self.config_maps.lists(),
         })
     }
 }

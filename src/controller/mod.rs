@@ -8,6 +8,7 @@ mod objects;
 mod provisioning;
 mod queries;
 mod reconcile;
+mod retries;
 mod settings;
 mod storage;
 mod store;

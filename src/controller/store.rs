@@ -50,6 +50,7 @@ struct State<K> {
     objects: Objects<K>,
     /// False before the first list, and while the watch fails.
     is_current: bool,
+    lists: u64,
 }
 
 impl<K: Stored> Store<K> {
@@ -57,6 +58,7 @@ impl<K: Stored> Store<K> {
         let state = Arc::new(Mutex::new(State {
             objects: Objects::new(),
             is_current: false,
+            lists: 0,
         }));
         let (shared, changes, url) = (
             state.clone(),
@@ -73,6 +75,7 @@ impl<K: Stored> Store<K> {
             let State {
                 objects,
                 is_current,
+                lists,
             } = &mut *lock(&shared);
             let has_changed = match event {
                 Event::ListBegan => return listed.clear(),
@@ -88,6 +91,7 @@ impl<K: Stored> Store<K> {
                 }
                 Event::ListEnded => {
                     (*objects, *is_current) = (std::mem::take(&mut listed), true);
+                    *lists += 1;
                     true
                 }
                 Event::Applied(object) => put(objects, object),
@@ -113,6 +117,21 @@ impl<K: Stored> Store<K> {
     pub fn snapshot(&self) -> Option<Objects<K>> {
         let state = lock(&self.state);
         state.is_current.then(|| state.objects.clone())
+    }
+
+    /// How often the objects were listed. Anything may have happened before a list, even a restore of etcd.
+    pub fn lists(&self) -> u64 {
+        lock(&self.state).lists
+    }
+
+    /// Fails unless the API server has this very version of the object. A cache can be stale and not know it, as
+    /// after a restore of etcd. Only a read of one object is sure to come from etcd itself.
+    pub async fn confirm(&self, cached: &K) -> Result<(), ApiError> {
+        let live = call(self.api.get_metadata_opt(&cached.key())).await?;
+        let is_same = live.is_some_and(|live| {
+            (live.uid(), live.resource_version()) == (cached.uid(), cached.resource_version())
+        });
+        is_same.then_some(()).ok_or(ApiError::Outdated)
     }
 
     /// Stores the object that a write returned, so that the next pass does not repeat the write.

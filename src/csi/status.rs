@@ -49,6 +49,8 @@ fn code(error: &VolumeError) -> Code {
         VolumeError::SecretOverBudget(_) => Code::ResourceExhausted,
         VolumeError::StillRunning => Code::Aborted,
         VolumeError::Origin(_)
+        | VolumeError::Unstored(_)
+        | VolumeError::Unconfirmed(_)
         | VolumeError::FailedWithoutCleanup(_)
         | VolumeError::NotUndone { .. } => Code::Unavailable,
     }

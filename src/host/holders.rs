@@ -7,10 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
 
 use super::{
-    container, files, mountinfo,
+    container, files, mount_tree, mountinfo,
     process::{
         Process, {self},
     },
@@ -60,11 +60,7 @@ impl Holders {
 
     /// Finds the processes that have a file open on one of these devices, given as `major:minor`.
     pub fn of_files_on(devices: &BTreeSet<String>) -> Self {
-        Self::with_open(|link| {
-            devices_of(link)
-                .next()
-                .is_some_and(|device| devices.contains(&device))
-        })
+        Self::with_open(|link| device_of(link).is_some_and(|device| devices.contains(&device)))
     }
 
     /// Finds the processes that have the device itself open for writing.
@@ -109,10 +105,37 @@ impl Holders {
         Self(process::all_ids().filter_map(holder).collect())
     }
 
+    /// Finds the pod's processes that have a file of a dead FUSE filesystem on one of these devices. This hangs if
+    /// another filesystem has got such a number since, and has stalled.
+    pub fn of_dead_files(pod_uid: &str, devices: &BTreeSet<String>) -> Self {
+        let is_dead = |link: &Path| {
+            let open = || rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+            device_of(link).is_some_and(|device| devices.contains(&device))
+                && open().is_ok_and(mount_tree::is_disconnected)
+        };
+        let processes = container::containers_of(pod_uid)
+            .into_iter()
+            .flat_map(|own| own.processes);
+        Self::among(processes.map(|own| own.pid), &["fd", "map_files"], is_dead)
+    }
+
     fn with_open(is_wanted: impl Fn(&Path) -> bool) -> Self {
+        Self::among(process::all_ids(), &["fd"], is_wanted)
+    }
+
+    /// `folders` are those of `/proc/PID` whose links count.
+    fn among(
+        pids: impl Iterator<Item = i32>,
+        folders: &[&str],
+        is_wanted: impl Fn(&Path) -> bool,
+    ) -> Self {
         let holds = |pid: &i32| {
             let own = Path::new("/proc").join(pid.to_string());
-            let descriptors = fs::read_dir(own.join("fd")).into_iter().flatten().flatten();
+            let descriptors = folders
+                .iter()
+                .flat_map(|folder| fs::read_dir(own.join(folder)))
+                .flatten()
+                .flatten();
             let others = ["cwd", "root", "exe"].map(|link| own.join(link));
             descriptors
                 .map(|entry| entry.path())
@@ -120,8 +143,7 @@ impl Holders {
                 .any(|link| is_wanted(&link))
         };
         Self(
-            process::all_ids()
-                .filter(holds)
+            pids.filter(holds)
                 .filter_map(|pid| Holder::new(pid, None))
                 .collect(),
         )
@@ -136,9 +158,29 @@ impl Holders {
         self
     }
 
+    /// Names the first processes, with no remedy.
+    pub fn names(&self) -> String {
+        let name = |holder: &Holder| format!("process {} ({:?})", holder.pid, holder.name);
+        let more = (self.0.len() > MAX_NAMED_PROCESSES)
+            .then(|| format!("{} more", self.0.len() - MAX_NAMED_PROCESSES));
+        Vec::from_iter(
+            self.0
+                .iter()
+                .take(MAX_NAMED_PROCESSES)
+                .map(name)
+                .chain(more),
+        )
+        .join(", ")
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+}
+
+/// Returns the number of the device that a file is on, without a call to its filesystem.
+pub fn device_of(file: &Path) -> Option<String> {
+    devices_of(file).next()
 }
 
 /// Returns the number of the device that an open file is on. If the file is itself a block device,

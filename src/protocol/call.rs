@@ -135,6 +135,8 @@ pub struct CallError {
 pub enum Fault {
     #[error("failed: {0}")]
     Refused(String),
+    #[error("has data that is not stored yet: {0}")]
+    Unstored(String),
     #[error(
         "replied with the status {status:?}, but only \"Success\" and \"Not supported\", spelled so, pass: {message}"
     )]

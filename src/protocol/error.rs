@@ -88,6 +88,10 @@ impl StepError {
         )
     }
 
+    pub fn is_about_unstored_data(&self) -> bool {
+        matches!(self, Self::Call(error) if matches!(error.fault, call::Fault::Unstored(_)))
+    }
+
     /// Whether the driver reported success but mounted nothing. The driver then considers the
     /// volume mounted, and may hold resources that only its `unmount` frees.
     pub fn is_false_success(&self) -> bool {

@@ -75,6 +75,7 @@ fn answer(config: &Config, arguments: &[&str]) -> anyhow::Result<Value> {
     let layout = Layout::without_kubelet(&config.node.state);
     // After a reboot the kubelet may call the shim before the agent has started.
     mount::ensure_private_tmpfs(&layout.run)?;
+    files::create_folders(&layout.locks(), 0o700)?;
     reports::send_to_agent(&layout);
     let runner = Runner::isolated(
         kubelet::environment_of(std::process::id().cast_signed()),
@@ -188,11 +189,11 @@ impl KubeletCall<'_> {
             .capacity
             .and_then(|mut capacity| capacity.remove("storage"));
         Ok(is_match.then(|| CommandInputs {
-            refresh_seconds: None,
             volume: name.to_owned(),
             claim: claim.name.unwrap_or_default(),
             mount_options: spec.mount_options.unwrap_or_default().join(","),
             bytes: size.and_then(|size| size.0.parse().ok()).map(Amount::units),
+            ..CommandInputs::default()
         }))
     }
 

@@ -142,12 +142,31 @@ impl Layout {
         self.state.join("tests")
     }
 
+    pub fn made_markers(&self) -> PathBuf {
+        self.state.join("made")
+    }
+
+    /// Exists if `provision` or `clone` has succeeded here for the volume.
+    pub fn made_marker(&self, volume_id: &str) -> PathBuf {
+        self.made_markers().join(&sha256_hex(volume_id)[..32])
+    }
+
+    /// The locks are in memory, because a full disk must not stop the calls that free it.
     pub fn locks(&self) -> PathBuf {
-        self.state.join("locks")
+        self.run.join("locks")
     }
 
     pub fn call_lock(&self, key: &str) -> PathBuf {
-        self.locks().join(&sha256_hex(key)[..32])
+        self.lock_named(&sha256_hex(key)[..32])
+    }
+
+    pub fn lock_named(&self, name: &str) -> PathBuf {
+        // 0.2.0 had the locks on disk, and one of its calls may outlast the upgrade.
+        let on_disk = self.state.join("locks").join(name);
+        match on_disk.exists() {
+            true => on_disk,
+            false => self.locks().join(name),
+        }
     }
 
     pub fn detach_marker(&self, driver: &DriverName, volume: &str, node: &str) -> PathBuf {

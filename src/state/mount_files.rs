@@ -46,7 +46,7 @@ impl Variables {
 }
 
 /// A file that says something by being there.
-pub struct Marker(PathBuf);
+pub struct Marker(pub PathBuf);
 
 impl Marker {
     pub fn is_set(&self) -> bool {
@@ -135,6 +135,11 @@ impl MountFiles {
     /// Containers may still have a dead mount, even if the node has a new one.
     pub fn healing_marker(&self) -> Marker {
         Marker(self.in_memory.join("healing"))
+    }
+
+    /// Lists the device numbers of the mounts that have died.
+    pub fn dead_devices(&self) -> PathBuf {
+        self.in_memory.join("dead-devices")
     }
 
     /// The secrets have changed since the last `refresh` that succeeded.

@@ -155,6 +155,9 @@ pub struct CommandInputs {
     pub bytes: Option<i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub refresh_seconds: Option<u32>,
+    /// The namespace of the Secret that the command gets, which says who can write that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_namespace: Option<String>,
 }
 
 impl CommandInputs {

@@ -48,6 +48,49 @@ fn a_volume_is_attached_and_detached_on_its_node_and_a_failed_detach_keeps_the_a
 }
 
 #[test]
+fn a_stale_cache_detaches_nothing() {
+    let cluster = Cluster::start();
+    let (api, branches) = (&cluster.api, r#"init | attach | detach) ok ;;"#);
+    let driver = cluster
+        .declare("disk", &cluster.script(branches, "unsupported"), json!({}))
+        .ready();
+    let attach = |name: &str, node: &str| {
+        let csi = json!({"driver": FLEX_CSI_DRIVER, "volumeHandle": name, "volumeAttributes": {"flexor.dev/driver": "example/disk"}});
+        api.apply(
+            &format!("persistentvolumes/{name}"),
+            json!({"spec": {"csi": csi, "accessModes": ["ReadWriteOnce"]}}),
+        );
+        let spec = json!({"attacher": FLEX_CSI_DRIVER, "nodeName": node, "source": {"persistentVolumeName": name}});
+        let path = format!("volumeattachments/{name}");
+        api.apply(&path, json!({"spec": spec, "status": {"attached": false}}));
+        becomes(|| api.get(&path)["status"]["attached"].take(), true);
+    };
+    attach("kept", "node1");
+    attach("freed", "node1");
+    // No node can make the call for now.
+    let taint =
+        json!({"spec": {"taints": [{"key": flexor_api::OUT_OF_SERVICE, "effect": "NoExecute"}]}});
+    ["node1", "node2"]
+        .iter()
+        .for_each(|node| drop(api.apply(&format!("nodes/{node}"), taint.clone())));
+    let has_error = |name: &str| {
+        api.get(&format!("volumeattachments/{name}"))["status"]["detachError"].is_object()
+    };
+    api.delete("volumeattachments/freed");
+    becomes(|| has_error("freed"), true);
+    let backup = api.back_up();
+    api.delete("volumeattachments/kept");
+    becomes(|| has_error("kept"), true);
+
+    api.restore_only(backup, &["volumeattachments"]);
+    api.apply("nodes/node2", json!({"spec": {"taints": []}}));
+    becomes(|| api.get("volumeattachments/freed"), Value::Null);
+    api.restart();
+    attach("later", "node2");
+    assert_eq!(driver.calls().matches("detach").count(), 1);
+}
+
+#[test]
 fn a_new_leader_knows_that_a_lost_node_may_still_write_to_a_volume() {
     let cluster = Cluster::start();
     let _driver = cluster

@@ -128,7 +128,7 @@ impl Cluster {
     /// Creates a FlexDriver that is open to inline use, and does not wait for it. `more` is merged into its spec.
     pub fn declare(&self, name: &str, script: &str, more: Value) -> Driver {
         let open = json!({"namespaceSelector": {}, "allowedOptions": ["*"]});
-        let spec = json!({"driver": format!("example/{name}"), "source": {"script": script}, "inlineVolumes": open});
+        let spec = json!({"driver": format!("example/{name}"), "source": {"script": script}, "kubeletPlugin": "Direct", "inlineVolumes": open});
         self.api.apply(
             &format!("flexdrivers/{name}"),
             json!({"spec": merged(spec, more)}),

@@ -42,8 +42,15 @@ impl Fuse {
     }
 }
 
-#[derive(Default)]
+/// A snapshot of etcd.
+pub struct Backup(State);
+
+#[derive(Clone, Default)]
 struct State {
+    restores: usize,
+    /// The resources whose open watches hear nothing until the next restart. Each is a prefix of a name.
+    silenced: Vec<&'static str>,
+    restarts: usize,
     objects: BTreeMap<Key, Value>,
     /// Every change so far. An object's resourceVersion is the length that this had after its last change.
     changes: Vec<(Key, &'static str, Value)>,
@@ -149,6 +156,40 @@ impl MockApi {
         let _ = self.change(|state| state.delete(key(path)));
     }
 
+    pub fn back_up(&self) -> Backup {
+        Backup(self.0.borrow().clone())
+    }
+
+    /// Puts the objects and their versions back. The open watches go silent, so each client's cache is stale.
+    pub fn restore(&self, Backup(saved): Backup) {
+        self.0.send_modify(|state| {
+            (state.objects, state.changes) = (saved.objects, saved.changes);
+            state.restores += 1;
+            state.silenced = vec![""];
+        });
+    }
+
+    /// Like [`Self::restore`], for a client whose other watches have already recovered.
+    pub fn restore_only(&self, Backup(saved): Backup, resources: &[&'static str]) {
+        let is_restored = |key: &Key| resources.contains(&&*key[0]);
+        self.0.send_modify(|state| {
+            state.objects.retain(|key, _| !is_restored(key));
+            (state.objects).extend(
+                saved
+                    .objects
+                    .into_iter()
+                    .filter(|(key, _)| is_restored(key)),
+            );
+            state.silenced = resources.to_vec();
+        });
+    }
+
+    /// Breaks the connections of the open watches.
+    pub fn restart(&self) {
+        self.0
+            .send_modify(|state| (state.restarts, state.silenced) = (state.restarts + 1, vec![]));
+    }
+
     fn change(&self, work: impl FnOnce(&mut State) -> Outcome) -> Outcome {
         let mut outcome = Err(500);
         self.0.send_modify(|state| outcome = work(state));
@@ -210,19 +251,24 @@ impl MockApi {
             self.0.subscribe(),
             query["resourceVersion"].parse::<usize>().unwrap(),
         );
-        let changes = futures::stream::unfold((state, version), async |(mut state, version)| {
-            let change = state
-                .wait_for(|state| state.changes.len() > version)
-                .await
-                .ok()?
-                .changes[version]
-                .clone();
-            Some((change, (state, version + 1)))
-        });
-        let lines = changes.filter_map(move |(key, kind, object)| {
-            let line = is_selected(&key, &object, &scope, &query)
-                .then(|| json!({"type": kind, "object": object}));
-            std::future::ready(line.map(|line| Ok::<_, Infallible>(format!("{line}\n"))))
+        let (start, restarts) = ((state, scope[0].clone(), version), self.0.borrow().restarts);
+        let changes =
+            futures::stream::unfold(start, move |(mut state, resource, version)| async move {
+                let has_news = |state: &State| {
+                    let is_silenced = state.silenced.iter().any(|own| resource.starts_with(own));
+                    state.restarts != restarts || !is_silenced && state.changes.len() > version
+                };
+                let now = state.wait_for(has_news).await.ok()?;
+                let change = (now.restarts == restarts).then(|| now.changes[version].clone());
+                drop(now);
+                Some((change, (state, resource, version + 1)))
+            });
+        let lines = changes.filter_map(move |change| {
+            std::future::ready(match change {
+                Some((key, kind, object)) => is_selected(&key, &object, &scope, &query)
+                    .then(|| Ok(format!("{}\n", json!({"type": kind, "object": object})))),
+                None => Some(Err("the connection was reset")),
+            })
         });
         Response::new(Body::from_stream(lines))
     }
@@ -270,7 +316,7 @@ impl State {
         let metadata = json!({"metadata": {
             "name": key[2],
             "namespace": Some(&key[1]).filter(|namespace| !namespace.is_empty()),
-            "uid": format!("uid-{:06}", self.changes.len()),
+            "uid": format!("uid-{}{:06}", self.restores, self.changes.len()),
             "generation": 1,
             "creationTimestamp": Timestamp::now(),
         }});

@@ -29,7 +29,7 @@ pub fn private_cluster() -> Cluster {
 }
 
 impl MockApi {
-    /// Creates a Secret in the namespace `shop`, or merges these texts into it.
+    /// Creates a Secret, or merges these texts into it. `name` may begin with a namespace other than `shop`.
     pub fn secret(&self, name: &str, mut data: Value) {
         for value in data.as_object_mut().unwrap().values_mut() {
             *value = value
@@ -37,7 +37,8 @@ impl MockApi {
                 .map(|text| BASE64_STANDARD.encode(text))
                 .into();
         }
-        self.apply(&format!("secrets/shop/{name}"), json!({"data": data}));
+        let namespace = if name.contains('/') { "" } else { "shop/" };
+        self.apply(&format!("secrets/{namespace}{name}"), json!({"data": data}));
     }
 }
 

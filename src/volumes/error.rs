@@ -7,6 +7,7 @@ use super::{
     selection::SelectionError,
 };
 use crate::{
+    cluster::ApiError,
     drivers::catalogue::CatalogueError,
     host::{HostError, disk::DiskError, holders::InUse, unmount::UnmountError},
     protocol::{
@@ -76,8 +77,14 @@ pub enum VolumeError {
     Origin(#[from] OriginError),
     #[error("its driver's mount has gone")]
     NotMounted,
+    #[error(
+        "its daemon has gone with data that is not stored yet, and a new one cannot start: {0}"
+    )]
+    Unstored(String),
     #[error("the controller has withdrawn the task")]
     Withdrawn,
+    #[error("the API server has to confirm this step first: {0}")]
+    Unconfirmed(ApiError),
     #[error("the provisioner's Secret {name} cannot be used: {cause}")]
     ProvisionerSecret { name: String, cause: String },
     #[error(transparent)]

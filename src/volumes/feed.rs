@@ -67,7 +67,8 @@ impl Followed {
     pub fn shown_version(&self) -> Option<(String, u64)> {
         let (known, written) = (self.known.borrow(), self.written.load(Ordering::Relaxed));
         let is_current = known.version.parse().is_ok_and(|edit: u64| edit <= written);
-        (written > 0).then(|| {
+        // A higher version is from a history that a restore of etcd has undone.
+        (written > 0 && written <= known.last_seen).then(|| {
             (
                 self.object.clone(),
                 if is_current { known.last_seen } else { written },
@@ -99,8 +100,9 @@ impl Publisher {
         });
         self.0.send_if_modified(|known| {
             let has_recovered = known.failure.take().is_some();
-            let is_new = known.content != content;
-            known.last_seen = version.parse().unwrap_or(0);
+            let last_seen = std::mem::replace(&mut known.last_seen, version.parse().unwrap_or(0));
+            // A restore of etcd takes the version back.
+            let is_new = known.content != content || known.last_seen < last_seen;
             if is_new {
                 (known.content, known.version, known.received_at) =
                     (content, version, Some(Instant::now()));

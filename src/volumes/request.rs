@@ -178,6 +178,7 @@ impl Publish {
                 mount_options: self.mount_options.join(","),
                 bytes: self.attachment.bytes,
                 refresh_seconds,
+                secret_namespace: None,
             },
         }
     }

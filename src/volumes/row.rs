@@ -40,7 +40,7 @@ pub struct Row {
     /// The revision whose driver failed the last mount.
     pub failed_revision: Option<String>,
     pub calls: CallLog,
-    /// The Secrets and ConfigMaps that a live volume shows.
+    /// The Secrets and ConfigMaps that a live volume shows, or the Secret that a flex volume's driver has.
     pub followed: Vec<Weak<Followed>>,
     /// The task that keeps a live volume current, or that refreshes a flex volume.
     pub updater: Option<Task>,

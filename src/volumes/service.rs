@@ -86,6 +86,7 @@ impl Volumes {
         cx.budget.export_metrics();
         flex_worker.spawn(clean_up_orphans(cx.clone(), backends.clone()));
         flex_worker.spawn(flex::resume_refreshing(cx.clone()));
+        flex_worker.spawn(flex::expire_made_markers(cx.layout.made_markers()));
         flex_worker.spawn(flex::watch_health(cx.clone()));
         let volumes = Arc::new(Self {
             cx,

@@ -7,7 +7,7 @@ use crate::{
     disruptive::Undo,
     harness::*,
     rclone_driver::bucket,
-    ready_made::{inline, persistent, serve_git, serve_glusterfs},
+    ready_made::{inline, open_to_inline_volumes, persistent, serve_git, serve_glusterfs},
 };
 
 const TOOLS: &str = concat!("flexor.invalid/driver-tools:", env!("CARGO_PKG_VERSION"));
@@ -131,6 +131,7 @@ fn the_ready_made_drivers_work_with_the_driver_tools_component() {
         "wait --for=condition=Ready --timeout=5m flexdriver flexor-git flexor-glusterfs flexor-loop flexor-block flexor-nfs flexor-smb flexor-rclone",
     );
 
+    open_to_inline_volumes(&case);
     let (_git, _glusterfs) = (serve_git(&case), serve_glusterfs(&case));
     let _disk = Undo::after(
         NODE1,

@@ -218,3 +218,39 @@ fn a_container_that_is_due_while_the_mount_is_dead_starts_with_the_new_one() {
     pod.shows("/data/marker", "here");
     pod.delete();
 }
+
+#[test]
+fn a_volume_is_unhealthy_while_a_process_has_its_dead_working_folder() {
+    let case = Case::new("heal-cwd");
+    let volumes = [case.bindfs_driver().inline("data", json!({}))];
+    let script =
+        "trap exit TERM; (cd /data; touch entered; exec sleep 86401) & while :; do sleep 1; done";
+    let container = merged(
+        case.container(&volumes),
+        json!({"command": ["sh", "-c", script]}),
+    );
+    let pod = case
+        .launch(
+            "user",
+            NODE1,
+            &volumes,
+            json!({"spec": {"containers": [container]}}),
+        )
+        .running();
+    pod.shows("/data/entered", "");
+    NODE1.run(&case.kill_script("user", "data"));
+    pod.event("VolumeHealed");
+    let event = pod.event("is still held by process");
+    assert!(
+        event.starts_with("VolumeBroken") && event.contains(r#"("sleep"). Restart that container"#),
+        "{event}"
+    );
+    pod.shows("/data/marker", "here");
+    // A second healing leaves the process on the first mount.
+    NODE1.run(&case.kill_script("user", "data"));
+    becomes(|| pod.count_events("VolumeHealed"), 2);
+    becomes(|| pod.listed("data")["state"].take(), "Broken");
+    pod.exec("pkill -fx 'sleep 86401'");
+    becomes(|| pod.listed("data")["state"].take(), "Ready");
+    pod.delete();
+}

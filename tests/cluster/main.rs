@@ -13,6 +13,7 @@ mod bare_node;
 mod chart;
 mod commands;
 mod csi;
+mod deleted_nodes;
 mod detaching;
 mod disks;
 mod disruptive;

@@ -161,6 +161,62 @@ fn wait_returns_when_each_live_volume_has_the_edit_and_names_the_rest() {
 }
 
 #[test]
+fn wait_ends_only_when_the_driver_of_a_claim_in_another_namespace_has_the_secret() {
+    let (case, owner) = (Case::new("login"), Case::additional("login-owner"));
+    let commands = json!({
+        "mount": r#"mount -t tmpfs tmpfs "$FLEXOR_DIR"; echo $FLEXOR_SECRET_NAMESPACE >"$FLEXOR_DIR/owner""#,
+        "refresh": r#"[ -e @HOME@/open ] || { echo not yet; exit 1; }; cp "$FLEXOR_SECRETS/token" "$FLEXOR_DIR""#,
+    });
+    let driver = case.declare_commands("login", commands, json!({})).ready();
+    owner.secret("api", json!({"token": "first"}));
+    let reference =
+        json!({"csi": {"nodePublishSecretRef": {"name": "api", "namespace": owner.name}}});
+    let claim = case.claim("pv", &driver, "1Mi", reference);
+    let pod = case.run("user", NODE2, &[drivers::claimed("data", &claim)]);
+    assert_eq!(pod.exec("cat /data/owner"), owner.name);
+    let wait = |timeout| {
+        with_plugin(&format!(
+            "flexor wait secret/api -n {} --timeout {timeout} --answer-timeout 2m",
+            owner.name
+        ))
+    };
+    assert_eq!(
+        wait("2m").expect(0),
+        "secret/api is current in its 1 volume"
+    );
+
+    owner.edit("Secret", "api", json!({"token": "second"}));
+    pod.event("RefreshFailed");
+    let late = wait("0").expect(1);
+    assert!(
+        late.contains(&format!("{}/user {claim} node2", case.name)) && late.contains("not yet"),
+        "{late}"
+    );
+    std::fs::write(driver.home("open"), "").unwrap();
+    wait("3m").expect(0);
+    assert_eq!(pod.exec("cat /data/token"), "second");
+    pod.delete();
+}
+
+#[test]
+fn a_missing_kubeconfig_in_a_list_is_skipped_and_a_bad_one_never_means_the_pods_cluster() {
+    let case = Case::new("kubeconfig");
+    let folder = tempfile::tempdir().unwrap();
+    let shell = case.shell().in_folder(folder.path());
+    shell
+        .run("KUBECONFIG=absent::$KUBECONFIG kubectl-flexor volumes")
+        .unwrap();
+    let in_pod = "mkdir .kube; echo 'clusters: [' >.kube/config; export HOME=$PWD KUBERNETES_SERVICE_HOST=10.96.0.1 KUBERNETES_SERVICE_PORT=443";
+    let errors = shell
+        .run(&format!(
+            "{in_pod}; for KUBECONFIG in '' .kube/config absent; do ! kubectl-flexor volumes; done"
+        ))
+        .unwrap();
+    assert_eq!(errors.matches(".kube/config: ").count(), 2, "{errors}");
+    assert_has(&errors, r#"no file of ["absent"] exists"#);
+}
+
+#[test]
 fn a_failed_rollout_is_reported_and_undone_even_after_an_edit_to_its_config_map() {
     let case = Case::new("undo");
     let flexor = case.viewer();

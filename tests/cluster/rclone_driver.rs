@@ -51,7 +51,7 @@ fn each_claim_gets_a_prefix_and_its_deletion_takes_nothing_else() {
     assert_passes_check(
         "rclone",
         &format!(
-            "-o remote=store:my-bucket --secret-file rclone.conf={}",
+            "-o remote=store:my-bucket -o endpoint={endpoint} --secret-file rclone.conf={}",
             file.display()
         ),
     );

@@ -22,7 +22,15 @@ pub fn with_driver(case: Case, driver: &str) -> Case {
     kubectl(&format!(
         "wait --for=condition=Ready --timeout=2m flexdriver/flexor-{driver}"
     ));
+    if ["git", "loop"].contains(&driver) {
+        open_to_inline_volumes(&case);
+    }
     case
+}
+
+pub fn open_to_inline_volumes(case: &Case) {
+    case.shell()
+        .run_block("docs/reference/ready-made-drivers.md", 0, "");
 }
 
 /// Applies a driver's example with these text replacements. Returns a function that runs commands
@@ -66,6 +74,7 @@ pub fn check(driver: &str, options: &str) -> Result<String, String> {
         &format!("{driver}.sh"),
         "common.sh",
         "share.sh",
+        "rclone-cache.sh",
         "drivers.yaml",
     ] {
         let text = std::fs::read_to_string(folder.join(file)).unwrap();

@@ -238,3 +238,28 @@ fn an_administrator_can_release_a_native_volume() {
     );
     pod.delete();
 }
+
+#[test]
+fn a_new_driver_is_supervised_and_a_stored_one_keeps_its_value() {
+    let case = Case::new("default");
+    let driver = case
+        .declare("new", &script("", BIND), json!({"kubeletPlugin": null}))
+        .ready();
+    let pod = case.run("user", NODE1, &[driver.native("data", json!({}))]);
+    let shim = || {
+        NODE1
+            .list(&format!("{}/{}", NODE1.plugin_folder, driver.folder()))
+            .contains(&"flexor-shim.json".to_owned())
+    };
+    assert!(shim());
+    pod.delete();
+
+    // The API server gave this value to each object of the earlier releases, and a manifest that lacks it leaves it.
+    driver.edit(json!({"kubeletPlugin": "Direct"}));
+    let manifest = json!({"apiVersion": "flexor.dev/v1alpha1", "kind": "FlexDriver", "metadata": {"name": driver.resource}, "spec": {"driver": driver.name}});
+    case.shell()
+        .run(&format!("echo '{manifest}' | kubectl apply -f -"))
+        .unwrap();
+    assert_eq!(driver.get()["spec"]["kubeletPlugin"], "Direct");
+    becomes(shim, false);
+}

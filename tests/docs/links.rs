@@ -43,7 +43,13 @@ fn anchors(page: &Path) -> Vec<String> {
 
 #[test]
 fn each_link_leads_to_a_file_and_a_heading() {
-    let others = ["ARCHITECTURE.md", "CONTRIBUTING.md", "lab/README.md"].map(PathBuf::from);
+    let others = [
+        "ARCHITECTURE.md",
+        "CHANGELOG.md",
+        "CONTRIBUTING.md",
+        "lab/README.md",
+    ]
+    .map(PathBuf::from);
     let mut broken = vec![];
     for page in manual().into_iter().chain(others) {
         for (file, anchor) in links(&page) {

@@ -108,12 +108,13 @@ pub struct FlexDriverSpec {
     #[serde(default = "default_probe_period_seconds")]
     #[schemars(range(max = 86400))]
     pub probe_period_seconds: u32,
-    /// What goes into the kubelet's plugin folder. With Direct it is the driver, so native flexVolume pods can use it
-    /// with any options. With Supervised it is a shim, which runs the driver as Flexor does for CSI volumes, and
-    /// applies inlineVolumes if that is set. With None it is nothing, so the driver works only through CSI. For a
-    /// driver of commands, Direct means None.
-    #[serde(default)]
-    pub kubelet_plugin: KubeletPlugin,
+    /// What goes into the kubelet's plugin folder. With Supervised it is a shim, which runs the driver as Flexor does
+    /// for CSI volumes, and applies inlineVolumes if that is set. With Direct it is the driver, so the kubelet logs
+    /// the secrets of a failed mount, and no detach is checked. With None it is nothing, so the driver works only
+    /// through CSI. The default is Supervised for a source, Direct for a preinstalled one, and None for commands,
+    /// for which Direct means None too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubelet_plugin: Option<KubeletPlugin>,
     /// What to do if another installer's file is in the plugin folder. With Refuse, Flexor reports it. With Replace,
     /// Flexor backs that file up and replaces it, after the driver has passed its probe.
     #[serde(default)]
@@ -131,6 +132,10 @@ pub struct FlexDriverSpec {
     /// The default is true for commands. It is false for a source, whose mount may not be safe to run twice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heal: Option<bool>,
+    /// Whether the storage itself keeps a node from writing once another node takes its volume, as with SCSI
+    /// reservations or a cloud's disks. The volumes of a deleted Node then move without kubectl flexor release.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub self_fencing: bool,
     /// Which pods may use the driver as an inline CSI volume. By default none may, because the driver runs as root
     /// with the pod author's options. If this is set and kubeletPlugin is Supervised, it also applies to native
     /// inline volumes.
@@ -197,11 +202,12 @@ impl FlexDriverSpec {
         self.source != Source::default()
     }
 
-    /// Returns `kubeletPlugin`, or `None` if there is no executable that the kubelet could be given.
+    /// Returns `kubeletPlugin` or its default. The CRD cannot give that, since it depends on the source.
     pub fn plugin_in_effect(&self) -> KubeletPlugin {
         match self.kubelet_plugin {
-            KubeletPlugin::Direct if !self.has_source() => KubeletPlugin::None,
-            plugin => plugin,
+            None | Some(KubeletPlugin::Direct) if !self.has_source() => KubeletPlugin::None,
+            None if self.source.preinstalled.is_some() => KubeletPlugin::Direct,
+            plugin => plugin.unwrap_or(KubeletPlugin::Supervised),
         }
     }
 
@@ -246,9 +252,8 @@ pub enum DeletionPolicy {
     Retain,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum KubeletPlugin {
-    #[default]
     Direct,
     Supervised,
     None,

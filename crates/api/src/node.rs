@@ -29,6 +29,7 @@ pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
     printcolumn = r#"{"name": "Volumes", "type": "integer", "jsonPath": ".status.volumes.total"}"#,
     printcolumn = r#"{"name": "Unhealthy", "type": "integer", "jsonPath": ".status.volumes.unhealthy"}"#,
     printcolumn = r#"{"name": "VolumesHealthy", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"VolumesHealthy\")].status"}"#,
+    printcolumn = r#"{"name": "LocalVolumes", "type": "integer", "jsonPath": ".status.localVolumes"}"#,
     printcolumn = r#"{"name": "Kubelet root", "type": "string", "priority": 1, "jsonPath": ".status.kubelet.rootDir"}"#,
     printcolumn = r#"{"name": "Plugin folder", "type": "string", "priority": 1, "jsonPath": ".status.kubelet.pluginDir"}"#,
     printcolumn = r#"{"name": "Kubeconfig", "type": "string", "priority": 1, "jsonPath": ".status.kubelet.kubeconfig"}"#,
@@ -92,6 +93,9 @@ pub struct FlexNodeStatus {
     /// The node's volumes. It is absent if the agent is too old to say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volumes: Option<NodeVolumes>,
+    /// How many PersistentVolumes have their data on this node alone, mounted or not. The controller counts them.
+    #[serde(default)]
+    pub local_volumes: u32,
     /// Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the
     /// agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault.
     #[serde(default)]

@@ -90,7 +90,7 @@ pub struct VolumeReport {
     /// The last error, which may have passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_error: Option<Aged>,
-    /// The resourceVersion that a live volume's files show, for each secret/NAME and configmap/NAME.
+    /// The resourceVersion that a live volume's files show, or that a flex volume's driver has taken, for each secret/NAME and configmap/NAME.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub versions: BTreeMap<String, String>,
     /// The driver's last calls, the oldest first.

@@ -21,6 +21,8 @@ pub fn rules() -> Vec<Rule> {
     let has = |verb: Verb| format!("(has(self.commands) && '{}' in self.commands)", verb.name());
     let (mount, attach, detach) = (has(Verb::Mount), has(Verb::Attach), has(Verb::Detach));
     let [provision, clone, delete] = [Verb::Provision, Verb::Clone, Verb::Delete].map(has);
+    let plugin_is = |value| format!("(has(self.kubeletPlugin) && self.kubeletPlugin == '{value}')");
+    let (supervised, no_plugin) = (plugin_is("Supervised"), plugin_is("None"));
     let verbs = Verb::ALL.map(Verb::name);
     let beside_a_source = Verb::BESIDE_A_SOURCE.map(Verb::name);
     vec![
@@ -30,10 +32,10 @@ pub fn rules() -> Vec<Rule> {
             "a file cannot have the driver's own name: rename it",
         ),
         rule(
-            "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised' && !has(self.root)".into(),
+            format!("!has(self.source.preinstalled) || !{supervised} && !has(self.root)"),
             |spec| {
                 spec.source.preinstalled.is_none()
-                    || spec.kubelet_plugin != KubeletPlugin::Supervised && spec.root.is_none()
+                    || spec.plugin_in_effect() != KubeletPlugin::Supervised && spec.root.is_none()
             },
             "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a \
              source, with existingFile: Replace",
@@ -74,15 +76,15 @@ pub fn rules() -> Vec<Rule> {
             "commands.clone would have nothing to copy without commands.provision: add it",
         ),
         rule(
-            format!("!{attach} || self.kubeletPlugin != 'Supervised'"),
-            |spec| !spec.commands.has(Verb::Attach) || spec.kubelet_plugin != KubeletPlugin::Supervised,
+            format!("!{attach} || !{supervised}"),
+            |spec| !spec.commands.has(Verb::Attach) || spec.plugin_in_effect() != KubeletPlugin::Supervised,
             "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove \
              kubeletPlugin, and use the driver through flex.flexor.dev",
         ),
         rule(
             format!(
-                "self.deletionPolicy != 'Retain' || self.kubeletPlugin == 'None' \
-                 || ({HAS_SOURCE} ? !has(self.root) : self.kubeletPlugin != 'Supervised')"
+                "self.deletionPolicy != 'Retain' || {no_plugin} \
+                 || ({HAS_SOURCE} ? !has(self.root) : !{supervised})"
             ),
             |spec| {
                 spec.deletion_policy != DeletionPolicy::Retain

@@ -88,6 +88,9 @@ pub struct TaskResult {
     /// The command did not end in time, so the storage system may still be doing the work.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub timed_out: bool,
+    /// The command has succeeded for this volume before, so the storage may hold data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_made: bool,
     /// What provision or clone wrote to FLEXOR_OUTPUT.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,

@@ -1,6 +1,6 @@
 //! Lists the commands. Each has its flags in its own file.
 
-use crate::{cluster::Connection, doctor, logs, output::Printer, rollout, volumes, wait};
+use crate::{cluster::Connection, doctor, logs, output::Printer, release, rollout, volumes, wait};
 
 /// Look at Flexor's volumes and drivers, across the cluster
 #[derive(clap::Parser)]
@@ -26,11 +26,13 @@ pub enum Command {
     Volumes(volumes::Flags),
     /// Print the recent driver calls of a pod's volumes, and the output of their daemons
     Logs(logs::Flags),
-    /// Wait until every live volume has the current version of a Secret or a ConfigMap
+    /// Wait until every volume has the current version of a Secret or a ConfigMap
     Wait(wait::Flags),
     /// Follow or undo the rollout of a FlexDriver
     #[command(subcommand)]
     Rollout(rollout::Command),
+    /// Say that a deleted Node's machine is off, so that its volumes may go elsewhere
+    Release(release::Flags),
     /// Check the installation, and say how to mend each fault
     Doctor(doctor::Flags),
 }

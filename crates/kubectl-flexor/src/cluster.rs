@@ -1,6 +1,11 @@
 //! Connects to the API server with kubectl's flags, and reads from it.
 
-use std::{fmt::Debug, path::PathBuf, time::Duration};
+use std::{
+    env,
+    fmt::Debug,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use k8s_openapi::{api::rbac::v1::ClusterRoleBinding, jiff::SignedDuration};
 use kube::{
@@ -46,6 +51,19 @@ pub struct Connection {
     answer_timeout: Duration,
 }
 
+#[derive(clap::Args)]
+pub struct DryRun {
+    /// Have the API server check the change, and do not make it
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "server", value_parser = ["none", "client", "server"])]
+    dry_run: Option<String>,
+}
+
+impl DryRun {
+    pub fn is_set(&self) -> bool {
+        self.dry_run.as_ref().is_some_and(|kind| kind != "none")
+    }
+}
+
 /// Reads a time such as `90`, `30s` or `1m30s`.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let with_unit = || text.parse::<SignedDuration>().ok()?.try_into().ok();
@@ -81,20 +99,20 @@ impl Cluster {
             cluster: flags.cluster.clone(),
             user: flags.user.clone(),
         };
-        let mut config = match flags
-            .kubeconfig
-            .as_ref()
-            .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
-        {
-            Ok(file) => Config::from_custom_kubeconfig(file, &options)
+        let mut config = match read_kubeconfig(flags.kubeconfig.as_deref())? {
+            Some(file) => Config::from_custom_kubeconfig(file, &options)
                 .await
                 .map_err(|error| unusable(&error))?,
-            Err(error) => {
-                let in_pod = Config::incluster()
-                    .ok()
-                    .filter(|_| flags.kubeconfig.is_none() && flags.context.is_none());
-                in_pod.ok_or_else(|| unusable(&error))?
-            }
+            None => (Config::incluster().ok())
+                .filter(|_| {
+                    options.context.is_none() && options.cluster.is_none() && options.user.is_none()
+                })
+                .ok_or_else(|| {
+                    Error::Config(
+                        "~/.kube/config does not exist: set KUBECONFIG, or pass --kubeconfig"
+                            .to_owned(),
+                    )
+                })?,
         };
         config.auth_info.impersonate = flags.as_user.clone().or(config.auth_info.impersonate);
         if !flags.as_group.is_empty() {
@@ -173,6 +191,34 @@ impl Cluster {
             .await?;
         (binding.and_then(|binding| binding.subjects?.into_iter().next()?.namespace))
             .ok_or_else(|| Error::NotInstalled("ClusterRoleBinding flexor-agent".to_owned()))
+    }
+}
+
+/// Returns `None` only if no file is named and the default one does not exist. After any other fault, a pod's own
+/// cluster must not stand in for the one that was meant.
+fn read_kubeconfig(flag: Option<&Path>) -> Result<Option<Kubeconfig>, Error> {
+    let list = env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+    let files = match (flag, &list) {
+        (Some(file), _) => vec![file.to_owned()],
+        (None, Some(list)) => env::split_paths(list).collect(),
+        (None, None) => Vec::from_iter(env::home_dir().map(|home| home.join(".kube/config"))),
+    };
+    let mut merged: Option<Kubeconfig> = None;
+    // Like kubectl, this skips the missing files of a list.
+    for file in files
+        .iter()
+        .filter(|file| !matches!(file.try_exists(), Ok(false)))
+    {
+        let merge = |next| merged.take().unwrap_or_default().merge(next);
+        let outcome = Kubeconfig::read_from(file).and_then(merge);
+        merged =
+            Some(outcome.map_err(|error| Error::Config(format!("{}: {error}", file.display())))?);
+    }
+    match merged.is_none() && (flag.is_some() || list.is_some()) {
+        true => Err(Error::Config(format!(
+            "no file of {files:?} exists: correct KUBECONFIG or --kubeconfig"
+        ))),
+        false => Ok(merged),
     }
 }
 

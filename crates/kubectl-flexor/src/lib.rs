@@ -10,7 +10,9 @@ mod doctor;
 mod error;
 mod logs;
 mod output;
+mod release;
 mod rollout;
+mod storage;
 mod volumes;
 mod wait;
 
@@ -74,6 +76,7 @@ async fn dispatch(
         Command::Logs(flags) => logs::run(&cluster, &printer, &flags).await,
         Command::Wait(flags) => wait::run(&cluster, &printer, &flags).await,
         Command::Rollout(command) => rollout::run(&cluster, &printer, &command).await,
+        Command::Release(flags) => release::run(&cluster, &printer, &flags).await,
         Command::Doctor(flags) => doctor::run(&cluster, &printer, &flags).await,
     }
 }

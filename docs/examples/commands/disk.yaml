@@ -9,6 +9,7 @@ spec:
   commands:
     attach: |
       image=$FLEXOR_HOST/var/lib/$FLEXOR_VOLUME.img
+      umask 077
       truncate --size ">$FLEXOR_SIZE" "$image"
       device=$(losetup --find --show --nooverlap "$image")
       echo "device=$device" >"$FLEXOR_OUTPUT"

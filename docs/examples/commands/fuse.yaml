@@ -10,6 +10,7 @@ spec:
     mount: |
       case $OPT_user in '' | *[!0-9]*) echo "user is '$OPT_user': write a number"; exit 1 ;; esac
       folder=$FLEXOR_HOST/srv/teams/$FLEXOR_NAMESPACE
+      install -d -m 700 "$FLEXOR_HOST/srv/teams"
       mkdir -p "$folder"
       exec bindfs -f --force-user="$OPT_user" "$folder" "$FLEXOR_DIR"
   inlineVolumes: {namespaceSelector: {}, allowedOptions: [user]}

@@ -1,5 +1,5 @@
 # The root of the ready-made drivers, for nodes that lack their tools. jq is for FlexVolume drivers.
-# docker build -t registry.example/driver-tools:0.2.0 manifests/components/driver-tools
+# docker build -t registry.example/driver-tools:0.3.0 manifests/components/driver-tools
 FROM docker.io/library/debian:13-slim
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \

@@ -10,4 +10,4 @@ patches:
   patch: |-
     - op: add
       path: /spec/root
-      value: {image: "flexor.invalid/driver-tools:0.2.0"}
+      value: {image: "flexor.invalid/driver-tools:0.3.0"}

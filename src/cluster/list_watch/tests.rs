@@ -43,6 +43,7 @@ where
                 .nth(1)
                 .and_then(|rest| rest.split('&').next())
             {
+                None if query.ends_with("limit=1") => "check".to_owned(),
                 None => "list".to_owned(),
                 Some("") => "stream".to_owned(),
                 Some(version) => format!("watch@{version}"),
@@ -112,18 +113,17 @@ fn status(code: u16) -> Value {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_error_resumes_from_the_last_version_and_only_a_lost_version_lists_again() {
+async fn a_watch_resumes_only_after_a_busy_server_or_a_clean_end() {
+    let first = vec![
+        event("ADDED", secret("b", 2)),
+        event("BOOKMARK", secret("", 3)),
+    ];
     let responses = vec![
         list(1, &[secret("a", 1)]),
-        (
-            200,
-            vec![
-                event("ADDED", secret("b", 2)),
-                event("BOOKMARK", secret("", 3)),
-                event("ERROR", status(500)),
-            ],
-        ),
+        (200, first),
+        list(3, &[]),
         (429, vec![status(429)]),
+        list(4, &[]),
         (
             200,
             vec![
@@ -133,14 +133,31 @@ async fn an_error_resumes_from_the_last_version_and_only_a_lost_version_lists_ag
         ),
         list(5, &[secret("b", 2)]),
         (503, vec![status(503)]),
-        (200, vec![event("MODIFIED", secret("b", 6)), Value::Null]),
+        list(6, &[secret("b", 6)]),
+        (429, vec![status(429)]),
+        list(7, &[]),
+        (200, vec![event("MODIFIED", secret("b", 7)), Value::Null]),
     ];
     assert_eq!(
         run(Config::default(), responses, Secret::name_any).await,
         [
-            "list watch@1 watch@3 watch@3 list watch@5 watch@5",
-            "[ a ] b failed(500) failed(429) -a [ b ] failed(503) b resumed"
+            "list watch@1 check watch@3 check watch@3 list watch@5 list watch@6 check watch@6",
+            "[ a ] b failed(429) -a [ b ] failed(503) [ b ] failed(429) b resumed"
         ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_version_from_the_future_lists_again() {
+    let responses = vec![
+        list(3000, &[secret("lost", 3000)]),
+        (200, vec![]),
+        list(7, &[]),
+        list(7, &[secret("a", 1)]),
+    ];
+    assert_eq!(
+        run(Config::default(), responses, Secret::name_any).await,
+        ["list watch@3000 check list watch@7", "[ lost ] [ a ]"]
     );
 }
 
@@ -152,7 +169,7 @@ async fn retries_back_off_while_the_server_keeps_failing() {
         .collect();
     let [requests, _] = run(Config::default(), responses, Secret::name_any).await;
     assert!(
-        (7..13).contains(&requests.matches("watch@1").count()),
+        (7..13).contains(&requests.matches("list").count()),
         "{requests}"
     );
 }
@@ -166,8 +183,8 @@ async fn a_list_comes_as_a_stream_where_the_server_can_send_one() {
         event("ADDED", secret("b", 8)),
     ];
     assert_eq!(
-        run(config(), vec![(200, lines)], Secret::name_any).await,
-        ["stream watch@8", "[ a ] b"]
+        run(config(), vec![(200, lines), list(8, &[])], Secret::name_any).await,
+        ["stream check watch@8", "[ a ] b"]
     );
     let responses = vec![(422, vec![status(422)]), list(1, &[secret("a", 1)])];
     assert_eq!(

@@ -56,6 +56,8 @@ pub struct Fleet<'a> {
     revisions: revisions::Revisions,
     driver_states: BTreeMap<String, DriverState>,
     liveness: Liveness,
+    /// When the FlexNodes' counts of local volumes may next be written.
+    next_count: Instant,
 }
 
 #[derive(Default)]
@@ -80,6 +82,7 @@ impl<'a> Fleet<'a> {
             revisions,
             driver_states: BTreeMap::new(),
             liveness: Liveness::default(),
+            next_count: Instant::now(),
         }
     }
 
@@ -185,6 +188,17 @@ impl<'a> Fleet<'a> {
                 .ready_since,
             pass,
         ))
+    }
+
+    async fn count_local_volumes(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
+        if self.next_count > Instant::now() {
+            return pass.requeue_at(self.next_count);
+        }
+        self.next_count = Instant::now() + STATUS_PERIOD;
+        let writes = (volumes::wrong_local_counts(snapshot).into_iter()).map(|(name, count)| {
+            (self.context.flex_nodes).merge_status(name, json!({"status": {"localVolumes": count}}))
+        });
+        pass.write_all("a FlexNode's status", writes).await;
     }
 
     async fn report(&mut self, driver: &FlexDriver, status: FlexDriverStatus, pass: &mut Pass) {
@@ -343,6 +357,7 @@ impl Reconciler for Fleet<'_> {
         for (driver, status) in statuses {
             self.report(driver, status, pass).await;
         }
+        self.count_local_volumes(snapshot, pass).await;
         self.driver_states
             .retain(|name, _| snapshot.drivers.contains_key(name));
         self.revisions.prune(snapshot, pass).await;

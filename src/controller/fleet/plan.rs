@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::{DriverReport, Feature, FlexDriver, FlexDriverStatus, FlexNode, Grant, Problem};
+use flexor_api::{
+    DriverReport, Feature, FlexDriver, FlexDriverStatus, FlexNode, Grant, OUT_OF_SERVICE, Problem,
+};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
@@ -18,7 +20,7 @@ use super::{
     },
     status::{NodeProgress, Summary, format_names},
 };
-use crate::controller::{objects::Node, reconcile::Pass, storage::OUT_OF_SERVICE};
+use crate::controller::{objects::Node, reconcile::Pass};
 
 /// For this long after a node joins the cluster, it may lack the driver without making the
 /// FlexDriver not Ready.

@@ -4,7 +4,7 @@
 pub mod claim;
 mod volume;
 
-use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode};
+use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode, SEEN_ANNOTATION};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
     core::v1::{self, ConfigMap, Taint},
@@ -169,7 +169,13 @@ impl Watchable for RootPod {}
 impl Watchable for StorageClass {}
 impl Watchable for StoredRevision {}
 
-impl Stored for ConfigMap {}
+impl Stored for ConfigMap {
+    fn trim(&mut self) -> bool {
+        self.annotations_mut()
+            .retain(|key, _| key == SEEN_ANNOTATION);
+        true
+    }
+}
 impl Stored for FlexDriver {}
 impl Stored for FlexNode {}
 impl Stored for RootPod {}

@@ -1,19 +1,15 @@
 //! This file defines the parts of a PersistentVolume that the controller reads.
 
-use flexor_api::{Amount, FLEX_CSI_DRIVER, SecretName};
+use flexor_api::{
+    Amount, FLEX_CSI_DRIVER, HOME_NODE_ANNOTATION, LAST_NODE_ANNOTATION, PROVISIONED_BY_ANNOTATION,
+    PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION, SecretName, WRITER_NODE_ANNOTATION,
+};
 use k8s_openapi::api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
 use crate::{cluster::informer::Watchable, controller::store::Stored};
 
-/// This annotation names the node that the volume was last attached to.
-pub const LAST_NODE_ANNOTATION: &str = "flexor.dev/last-node";
-/// This annotation names the node that may write to a volume whose driver does not attach.
-pub const WRITER_NODE_ANNOTATION: &str = "flexor.dev/writer-node";
-pub const PROVISIONED_BY_ANNOTATION: &str = "pv.kubernetes.io/provisioned-by";
-/// This annotation names the node that has the storage of a node-local volume.
-pub const HOME_NODE_ANNOTATION: &str = "flexor.dev/home-node";
 pub const SECRET_NAMESPACE_ANNOTATION: &str =
     "volume.kubernetes.io/provisioner-deletion-secret-namespace";
 pub const SECRET_NAME_ANNOTATION: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
@@ -115,6 +111,19 @@ impl Volume {
         provisioner.is_some_and(|name| name == FLEX_CSI_DRIVER) && self.handle() == self.name()
     }
 
+    /// The namespace and the name of the claim that `provision` was told of. A volume of 0.2.0 has no annotation for
+    /// that, but its name has the UID of its first claim.
+    pub fn first_claim(&self) -> Option<(&str, &str)> {
+        if let Some(recorded) = self.annotations().get(PROVISIONED_FOR_ANNOTATION) {
+            let parts = recorded.trim().split_once('/');
+            return parts.filter(|(namespace, name)| !namespace.is_empty() && !name.is_empty());
+        }
+        let claim = self.spec.claim_ref.as_ref()?;
+        let uid = claim.uid.as_deref().filter(|uid| !uid.is_empty())?;
+        self.name().strip_prefix("pvc-")?.strip_prefix(uid)?;
+        claim.namespace.as_deref().zip(claim.name.as_deref())
+    }
+
     pub fn has_delete_policy(&self) -> bool {
         self.spec.persistent_volume_reclaim_policy == "Delete"
     }
@@ -123,6 +132,18 @@ impl Volume {
         self.annotations()
             .get(HOME_NODE_ANNOTATION)
             .map(String::as_str)
+    }
+
+    /// The value of the hostname label that the volume's affinity asks for, if it allows only one.
+    pub fn hostname(&self) -> Option<&str> {
+        let terms = &self
+            .spec
+            .node_affinity
+            .as_ref()?
+            .required
+            .as_ref()?
+            .node_selector_terms;
+        flexor_api::only_hostname(terms.iter().map(|term| &*term.match_expressions))
     }
 
     pub fn provisioner_secret(&self) -> Option<SecretName> {
@@ -177,6 +198,8 @@ impl Stored for Volume {
             LAST_NODE_ANNOTATION,
             WRITER_NODE_ANNOTATION,
             PROVISIONED_BY_ANNOTATION,
+            PROVISIONED_FOR_ANNOTATION,
+            SEEN_ANNOTATION,
             HOME_NODE_ANNOTATION,
             SECRET_NAMESPACE_ANNOTATION,
             SECRET_NAME_ANNOTATION,

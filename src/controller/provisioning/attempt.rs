@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use flexor_api::TaskAction;
+use flexor_api::{TaskAction, was_seen_with};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::Value;
@@ -46,7 +46,7 @@ impl Attempt {
             Some(("node", node.to_owned())),
             source.map(|name| ("source", name.to_owned())),
         ];
-        // A record that came back from a backup would be out of date, and could lead to a delete.
+        // A record that came back from a backup would be of no use.
         let labels =
             [LABEL, "velero.io/exclude-from-backup"].map(|key| (key.to_owned(), "true".to_owned()));
         ConfigMap {
@@ -85,6 +85,11 @@ impl Attempt {
             source: data.get("source").cloned(),
             failure: data.get(FAILURE_KEY).cloned(),
         })
+    }
+
+    /// Whether the controller has marked this very record as its own. A copy from a backup is not marked.
+    pub fn is_marked(&self) -> bool {
+        was_seen_with(&self.record.metadata, self.claim_uid())
     }
 
     /// Whether `clone` may be reading this volume.

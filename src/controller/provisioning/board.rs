@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{StorageTask, TaskAction, TaskResult};
+use flexor_api::{PersistentVolumeRef, StorageTask, TaskAction, TaskResult};
 
 use crate::controller::{context::Snapshot, objects::Volume, storage::reference};
 
@@ -53,12 +53,18 @@ fn slot(task: &StorageTask) -> Slot {
     }
 }
 
-/// Returns a new try of the action. `None` means that the volume's attributes are invalid.
+/// Returns a new try of the action. `None` means that the volume's attributes are invalid, or that its first claim is
+/// not known.
 pub fn new_task(action: TaskAction, owner: &str, volume: &Volume) -> Option<StorageTask> {
+    let (namespace, claim) = volume.first_claim()?;
     Some(StorageTask {
         id: format!("{}/{:08x}", key(action, owner), fastrand::u32(..)),
         action,
-        volume: reference(volume).ok()?,
+        volume: PersistentVolumeRef {
+            namespace: Some(namespace.to_owned()),
+            claim: claim.to_owned(),
+            ..reference(volume).ok()?
+        },
         source: None,
         secret: volume.provisioner_secret(),
     })
@@ -93,6 +99,10 @@ impl<'a> Board<'a> {
             node,
             result,
         })
+    }
+
+    pub fn has(&self, action: TaskAction, owner: &str) -> bool {
+        self.listed.contains_key(&*key(action, owner))
     }
 
     pub fn withdraw(&mut self, action: TaskAction, owner: &str) {

@@ -7,17 +7,21 @@
 
 mod attempt;
 mod board;
+mod confirm;
+mod history;
 mod parameters;
 mod plan;
 mod request;
-mod retries;
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
 };
 
-use flexor_api::{FlexNode, MAX_OPTION_BYTES, Problem, StorageTask, option_bytes};
+use flexor_api::{
+    FlexNode, MAX_OPTION_BYTES, PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION, StorageTask,
+    option_bytes, seen_mark,
+};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference, PersistentVolume};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -30,15 +34,19 @@ pub use self::attempt::Attempt;
 pub use self::parameters::secret_name;
 use self::{
     attempt::FAILURE_KEY,
+    history::History,
     plan::{Backlog, PROVISIONING_FAILED, Planner, Step},
     request::VOLUME_FINALIZER,
-    retries::Retries,
 };
 use super::{
     Settings,
     context::{Context, Snapshot},
-    objects::claim::{self, CLONING_FINALIZER, Claim, SELECTED_NODE_ANNOTATION},
+    objects::{
+        Volume,
+        claim::{self, CLONING_FINALIZER, Claim, SELECTED_NODE_ANNOTATION},
+    },
     reconcile::{Pass, Reconciler},
+    retries::Retries,
     store::{finalizers_with, has_finalizer},
 };
 use crate::{
@@ -54,14 +62,15 @@ pub struct Provisioner<'a> {
     context: &'a Context,
     events: Events,
     retries: Retries,
+    history: History,
 }
 
-/// A write that the snapshot does not show yet is planned again, and then finds its work done. Returns whether
-/// this write did the work.
-fn unless_done<T>(outcome: Result<T, ApiError>, code: u16) -> Result<bool, ApiError> {
+/// A write that the snapshot does not show yet is planned again, and then finds its work done. Returns the
+/// answer if this write did the work.
+fn unless_done<T>(outcome: Result<T, ApiError>, code: u16) -> Result<Option<T>, ApiError> {
     match outcome {
-        Err(error) if error.code() == Some(code) => Ok(false),
-        other => other.map(|_| true),
+        Err(error) if error.code() == Some(code) => Ok(None),
+        other => other.map(Some),
     }
 }
 
@@ -91,6 +100,7 @@ impl<'a> Provisioner<'a> {
             context,
             events,
             retries: Retries::default(),
+            history: History::default(),
         }
     }
 
@@ -118,7 +128,9 @@ impl<'a> Provisioner<'a> {
                         Problem::new(PROVISIONING_FAILED, message),
                     );
                 };
-                if created.inspect_err(report)? {
+                if let Some(record) = created.inspect_err(report)? {
+                    self.mark_record(&record, &claim.uid().unwrap_or_default())
+                        .await?;
                     self.events
                         .normal(claim.object_ref(&()), Problem::new("Provisioning", message));
                 }
@@ -129,7 +141,16 @@ impl<'a> Provisioner<'a> {
                 took,
             } => self.create_volume(attempt, outputs, took).await?,
             Step::Fail(attempt, message) => self.fail(attempt, message).await?,
-            Step::Abandon(attempt) => self.abandon(attempt).await?,
+            Step::Abandon { attempt, is_empty } => self.abandon(attempt, is_empty).await?,
+            Step::MarkRecord(attempt, claim) => {
+                confirm::exists(claim, self.context).await?;
+                self.mark_record(&attempt.record, attempt.claim_uid())
+                    .await?;
+            }
+            Step::MarkVolume(volume, claim) => {
+                confirm::exists(claim, self.context).await?;
+                self.mark_volume(volume).await?;
+            }
             Step::Finish(attempt, claim) => {
                 if let Some(claim) =
                     claim.filter(|claim| claim::selected_node(claim) == Some(&attempt.node))
@@ -157,8 +178,29 @@ impl<'a> Provisioner<'a> {
                 )?;
             }
             Step::Warn(about, problem) => self.events.warning(*about, problem),
+            Step::Inform(about, problem) => self.events.normal(*about, problem),
         }
         Ok(())
+    }
+
+    async fn mark_record(&self, record: &ConfigMap, claim_uid: &str) -> Result<(), ApiError> {
+        let annotations = json!({SEEN_ANNOTATION: seen_mark(&record.metadata, claim_uid)});
+        let patch = json!({"metadata": {"annotations": annotations}});
+        self.context
+            .config_maps
+            .merge(&record.name_any(), patch)
+            .await
+    }
+
+    /// This also records the first claim of a volume of 0.2.0, while that is still known.
+    async fn mark_volume(&self, volume: &Volume) -> Result<(), ApiError> {
+        let mark = seen_mark(&volume.metadata, volume.claim_uid().unwrap_or_default());
+        let mut annotations = json!({SEEN_ANNOTATION: mark});
+        if let Some((namespace, name)) = volume.first_claim() {
+            annotations[PROVISIONED_FOR_ANNOTATION] = format!("{namespace}/{name}").into();
+        }
+        let patch = json!({"metadata": {"annotations": annotations}});
+        self.context.volumes.merge(volume.name(), patch).await
     }
 
     /// The write fails if the claim has changed.
@@ -189,7 +231,7 @@ impl<'a> Provisioner<'a> {
         .await
     }
 
-    async fn create(&self, manifest: Value) -> Result<bool, ApiError> {
+    async fn create(&self, manifest: Value) -> Result<Option<PersistentVolume>, ApiError> {
         let volume = serde_json::from_value(manifest).map_err(kube::Error::SerdeError)?;
         unless_done(
             call(self.volumes.create(&PostParams::default(), &volume)).await,
@@ -222,7 +264,7 @@ impl<'a> Provisioner<'a> {
         let left_out = add_outputs(&mut attributes, outputs);
         manifest["spec"]["csi"]["volumeAttributes"] = json!(attributes);
         match self.create(manifest).await {
-            Ok(true) => {
+            Ok(Some(_)) => {
                 let mut message =
                     format!("The volume {} was made on {}", volume.name(), attempt.node);
                 if !left_out.is_empty() {
@@ -266,14 +308,23 @@ impl<'a> Provisioner<'a> {
         Ok(())
     }
 
-    async fn abandon(&self, attempt: &Attempt) -> Result<(), ApiError> {
+    async fn abandon(&self, attempt: &Attempt, is_empty: bool) -> Result<(), ApiError> {
         let mut manifest = attempt.manifest.clone();
         // No claim has this UID, so Kubernetes releases the volume at once.
         manifest["spec"]["claimRef"]["uid"] = format!("abandoned-{}", attempt.claim_uid()).into();
         if attempt.failure.is_some() {
             manifest["spec"]["persistentVolumeReclaimPolicy"] = "Delete".into();
         }
-        if self.create(manifest).await? {
+        if let Some((namespace, name)) = attempt.volume.first_claim() {
+            manifest["metadata"]["annotations"][PROVISIONED_FOR_ANNOTATION] =
+                format!("{namespace}/{name}").into();
+        }
+        if let Some(created) = self.create(manifest).await? {
+            if is_empty {
+                let volume =
+                    serde_json::from_value(json!(created)).map_err(kube::Error::SerdeError)?;
+                self.mark_volume(&volume).await?;
+            }
             let message = format!(
                 "{} is gone, so the claim starts again. The Released volume {} stands for what that node may have made",
                 attempt.node,
@@ -287,8 +338,34 @@ impl<'a> Provisioner<'a> {
         Ok(())
     }
 
+    /// A new `delete` that the API server does not confirm is left out, and does not hold up the other tasks.
+    async fn assign(
+        &self,
+        node: &FlexNode,
+        tasks: Vec<StorageTask>,
+        snapshot: &Snapshot,
+        attempts: &[Attempt],
+    ) -> Result<(), ApiError> {
+        let checks = tasks
+            .iter()
+            .map(async |task| match node.spec.tasks.contains(task) {
+                true => Ok(()),
+                false => confirm::task(task, self.context, snapshot, attempts).await,
+            });
+        let outcomes = futures::future::join_all(checks).await;
+        let confirmed = tasks
+            .into_iter()
+            .zip(&outcomes)
+            .filter(|(_, outcome)| outcome.is_ok());
+        let confirmed = Vec::from_iter(confirmed.map(|(task, _)| task));
+        if confirmed != node.spec.tasks {
+            self.write_tasks(node, confirmed).await?;
+        }
+        outcomes.into_iter().collect()
+    }
+
     /// The write fails if the spec has changed, so that a late request cannot bring back an old `delete`.
-    async fn assign(&self, node: &FlexNode, tasks: Vec<StorageTask>) -> Result<(), ApiError> {
+    async fn write_tasks(&self, node: &FlexNode, tasks: Vec<StorageTask>) -> Result<(), ApiError> {
         let patch = json!([
             {"op": "test", "path": "/metadata/uid", "value": node.metadata.uid},
             {"op": "test", "path": "/metadata/generation", "value": node.metadata.generation},
@@ -342,6 +419,7 @@ impl Reconciler for Provisioner<'_> {
             &attempts,
             || context.classes(),
             &mut self.retries,
+            &mut self.history,
             Instant::now(),
         );
         export(&backlog);
@@ -351,7 +429,7 @@ impl Reconciler for Provisioner<'_> {
             .filter(|(node, tasks)| node.spec.tasks != *tasks);
         pass.write_all(
             "a FlexNode's tasks",
-            changed.map(|(node, tasks)| self.assign(node, tasks)),
+            changed.map(|(node, tasks)| self.assign(node, tasks, snapshot, &attempts)),
         )
         .await;
         pass.write_all(

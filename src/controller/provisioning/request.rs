@@ -1,7 +1,10 @@
 //! This file checks what a claim and its class ask for, and writes the PersistentVolume for it. It does
 //! no I/O.
 
-use flexor_api::{Capabilities, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, Verb, owner_of};
+use flexor_api::{
+    Capabilities, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, HOME_NODE_ANNOTATION,
+    HOSTNAME_LABEL, PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Verb, owner_of,
+};
 use k8s_openapi::api::{
     core::v1::{PersistentVolumeClaimSpec, TopologySelectorTerm},
     storage::v1::StorageClass,
@@ -13,16 +16,15 @@ use super::parameters::{ParameterError, Parameters};
 use crate::controller::{
     context::Snapshot,
     objects::{
-        HOME_NODE_ANNOTATION, Node, PROVISIONED_BY_ANNOTATION, SECRET_NAME_ANNOTATION,
-        SECRET_NAMESPACE_ANNOTATION, Volume, bytes,
+        Node, SECRET_NAME_ANNOTATION, SECRET_NAMESPACE_ANNOTATION, Volume, bytes,
         claim::{self, Claim},
     },
     storage::{capabilities_on, is_gone},
+    store::Stored,
 };
 
 /// This finalizer keeps a PersistentVolume that is deleted before its storage.
 pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
-const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 const LISTED_DRIVERS: usize = 20;
 
 /// Why a claim cannot get a volume on any node.
@@ -289,7 +291,7 @@ impl<'a, 'c> Request<'a, 'c> {
             ..
         } = self;
         let policy = class.reclaim_policy.as_deref().unwrap_or("Delete");
-        let mut annotations = json!({PROVISIONED_BY_ANNOTATION: FLEX_CSI_DRIVER});
+        let mut annotations = json!({PROVISIONED_BY_ANNOTATION: FLEX_CSI_DRIVER, PROVISIONED_FOR_ANNOTATION: claim.key()});
         if let Some(secret) = &parameters.provisioner_secret {
             annotations[SECRET_NAMESPACE_ANNOTATION] = json!(secret.namespace);
             annotations[SECRET_NAME_ANNOTATION] = json!(secret.name);

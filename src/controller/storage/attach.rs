@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use flexor_api::{
-    Access, Action, AttachmentMetadata, LAST_NODE_OPTION, Operation, PersistentVolumeRef, owner_of,
+    Access, Action, AttachmentMetadata, DETACH_FINALIZER, LAST_NODE_ANNOTATION, LAST_NODE_OPTION,
+    OUT_OF_SERVICE, Operation, PersistentVolumeRef, STOPPED_ANNOTATION, owner_of,
 };
 use k8s_openapi::{
     api::storage::v1::{VolumeAttachment, VolumeAttachmentStatus, VolumeError},
@@ -14,21 +15,17 @@ use kube::ResourceExt;
 
 use super::{
     access::Policy,
-    lost_nodes::{Writers, awaits_record, record_writers},
-    routes::{OUT_OF_SERVICE, Routes, any_node_for, capabilities_on, is_gone},
+    lost_nodes::{
+        Writers, awaits_record, held_volumes, is_held, mark_stopped, record_writers, remedy_for,
+    },
+    routes::{Routes, any_node_for, capabilities_on, is_gone},
     volume_ref::reference,
 };
 use crate::{
-    controller::{
-        context::Snapshot,
-        objects::{LAST_NODE_ANNOTATION, Volume},
-    },
+    controller::{context::Snapshot, objects::Volume},
     support::abbreviate,
 };
 
-/// This finalizer is added before the driver's `attach` is called, and removed after its `detach`
-/// has succeeded.
-pub const FINALIZER: &str = "flexor.dev/detach";
 /// Records the volume as it was given to the driver, so that the volume can be detached even after
 /// the PersistentVolume is deleted.
 pub const VOLUME_ANNOTATION: &str = "flexor.dev/volume";
@@ -42,15 +39,21 @@ pub enum AttachStep<'a> {
     /// Sets or removes an annotation of a PersistentVolume.
     Annotate(&'a Volume, &'static str, Option<&'a str>),
     Report(&'a VolumeAttachment, VolumeAttachmentStatus),
+    /// Sets or removes the reason why the attachment's node cannot write any more.
+    MarkStopped(&'a VolumeAttachment, Option<&'static str>),
     Release(&'a VolumeAttachment),
+    /// Says that this deleted Node keeps the volume.
+    Held(&'a Volume, &'a str),
 }
 
 /// Returns the volume that is recorded on the attachment, if the driver may have attached it.
 pub fn recorded_volume(attachment: &VolumeAttachment) -> Option<PersistentVolumeRef> {
-    let text = attachment
-        .annotations()
-        .get(VOLUME_ANNOTATION)
-        .filter(|_| attachment.finalizers().iter().any(|own| own == FINALIZER));
+    let text = attachment.annotations().get(VOLUME_ANNOTATION).filter(|_| {
+        attachment
+            .finalizers()
+            .iter()
+            .any(|own| own == DETACH_FINALIZER)
+    });
     serde_json::from_str(text?).ok()
 }
 
@@ -117,6 +120,10 @@ pub struct Holder<'a> {
     pub is_read_only: bool,
     pub shares: bool,
     pub has_finalizer: bool,
+    /// A pod on the node has been allowed to write.
+    pub may_write: bool,
+    /// The attachment has [`STOPPED_ANNOTATION`].
+    pub has_stopped: bool,
 }
 
 /// The holders of each volume, by volume handle.
@@ -143,6 +150,7 @@ fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
             volume.and_then(|volume| Policy::of(volume, recorded_volume.is_some(), snapshot));
         // The first release attached readers' volumes as writable. If those counted as writers, no
         // further reader could start after an upgrade until every one of them had ended.
+        let may_write = !is_read_only && (is_attached(attachment) || metadata.is_some());
         let is_old_reader = metadata.is_some_and(|metadata| metadata.access.is_none())
             && match policy.zip(volume) {
                 Some((Policy::ManyNodes(Access::Read), _)) => true,
@@ -158,6 +166,8 @@ fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
             is_read_only,
             shares,
             has_finalizer: recorded_volume.is_some(),
+            may_write,
+            has_stopped: attachment.annotations().contains_key(STOPPED_ANNOTATION),
         });
     }
     holders
@@ -165,7 +175,7 @@ fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
 
 pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
     let (mut holders, mut steps) = (holders(snapshot, routes), vec![]);
-    let writers = Writers::of(snapshot);
+    let writers = Writers::of(&holders, snapshot);
     for attachment in snapshot
         .attachments
         .values()
@@ -176,9 +186,15 @@ pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'
         // If the volume was attached for readers and the node now has only writers, the volume is
         // detached and then attached again.
         let is_changing = has_access(attachment, Access::Detaching);
+        let handle = volume_of(attachment, snapshot).map(Volume::handle);
+        steps.extend(
+            handle
+                .filter(|_| status.attached)
+                .and_then(|handle| mark_stopped(attachment, handle, snapshot)),
+        );
         let outcome = match recorded_volume(attachment) {
             Some(volume) if is_deleted || is_changing => {
-                detach(attachment, volume, snapshot, routes)
+                detach(attachment, volume, &holders, snapshot, routes)
             }
             _ if is_deleted => continue,
             None if is_changing => Ok(Some(revoke_access(attachment, Access::Detached))),
@@ -202,6 +218,8 @@ pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'
         }));
     }
     steps.extend(record_writers(&holders, snapshot));
+    let held = held_volumes(&holders, snapshot).into_iter();
+    steps.extend(held.map(|(volume, node)| AttachStep::Held(volume, node)));
     steps
 }
 
@@ -263,10 +281,12 @@ fn begin<'a>(
         is_read_only,
         shares: policy.shares(is_read_only),
         has_finalizer: attaches,
+        may_write: false,
+        has_stopped: false,
     };
     let holders = holders.entry(volume.handle.clone()).or_default();
     if !matches!(policy, Policy::ManyNodes(_)) {
-        writers.refuse_if_on_lost_node(node, &volume.handle, holders)?;
+        writers.refuse_if_on_lost_node(node, &volume.handle, holders, snapshot)?;
     }
     if let Some(other) = holders
         .iter()
@@ -282,8 +302,11 @@ fn begin<'a>(
         } else {
             "writing"
         };
+        let remedy = (!snapshot.nodes.contains_key(other.node))
+            .then(|| format!(". {}", remedy_for(other.node, snapshot)));
+        let remedy = remedy.unwrap_or_default();
         return Err(format!(
-            "the volume is still attached to {} for {purpose}, and its access modes allow {allowed}",
+            "the volume is still attached to {} for {purpose}, and its access modes allow {allowed}{remedy}",
             other.node
         ));
     }
@@ -403,6 +426,7 @@ fn attach<'a>(
 fn detach<'a>(
     attachment: &'a VolumeAttachment,
     volume: PersistentVolumeRef,
+    holders: &Holders,
     snapshot: &Snapshot,
     routes: &mut Routes,
 ) -> Outcome<'a> {
@@ -411,6 +435,15 @@ fn detach<'a>(
         operation(Action::Detach, attachment, volume),
     );
     let driver = &operation.volume.driver;
+    let mut holders = holders.get(&operation.volume.handle).into_iter().flatten();
+    if holders.any(|own| {
+        own.node == node && is_held(own, driver, volume_of(attachment, snapshot), snapshot)
+    }) {
+        return Err(format!(
+            "{node} may still write to the volume. {}",
+            remedy_for(node, snapshot)
+        ));
+    }
     let caller = match is_gone(node, snapshot) {
         true => any_node_for(&operation.id, driver, None, |_| true, snapshot)
             .ok_or_else(|| format!("{node} is gone, and no other node has the driver {driver}"))?,

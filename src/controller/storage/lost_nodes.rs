@@ -4,29 +4,94 @@
 //! driver attaches, a finalizer keeps it. Otherwise only the Node's `volumesInUse` shows the mount. But that
 //! list also has volumes that a node only waits for, and the node writes it itself. So it counts only for
 //! the writer that the controller has recorded on the PersistentVolume.
+//!
+//! To delete a Node does not stop its machine, and takes its taints and its `volumesInUse` away. So while the Node
+//! exists, the controller copies what shows that it has stopped onto its VolumeAttachments. Without that mark, a
+//! deleted Node keeps its volumes until `kubectl flexor release` sets it.
 
 use std::collections::BTreeMap;
 
+use flexor_api::{OUT_OF_SERVICE, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION, owner_of};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::ResourceExt;
 
-use super::{
-    attach::{AttachStep, Holder, Holders},
-    routes::{OUT_OF_SERVICE, is_gone},
-};
-use crate::controller::{
-    context::Snapshot,
-    objects::{Volume, WRITER_NODE_ANNOTATION},
-};
+use super::attach::{AttachStep, Holder, Holders};
+use crate::controller::{context::Snapshot, objects::Volume};
+
+/// Says how an administrator declares that the node has stopped.
+pub fn remedy_for(node: &str, snapshot: &Snapshot) -> String {
+    match snapshot.nodes.contains_key(node) {
+        true => format!("If that node is shut down, give it the taint {OUT_OF_SERVICE}:NoExecute"),
+        false => format!(
+            "That Node is deleted. When its machine is off, run kubectl flexor release --node {node}"
+        ),
+    }
+}
+
+fn fences_itself(driver: &str, snapshot: &Snapshot) -> bool {
+    let drivers = snapshot.drivers.values().map(|own| &**own);
+    owner_of(drivers, driver).is_some_and(|own| own.spec.self_fencing)
+}
+
+/// Whether the holder's Node is deleted, and its machine may still write to a volume that another node can reach.
+pub fn is_held(
+    holder: &Holder,
+    driver: &str,
+    volume: Option<&Volume>,
+    snapshot: &Snapshot,
+) -> bool {
+    !snapshot.nodes.contains_key(holder.node)
+        && holder.may_write
+        && !holder.has_stopped
+        && volume.is_none_or(|volume| volume.home_node().is_none())
+        && !fences_itself(driver, snapshot)
+}
+
+/// Keeps the attachment's mark current, for as long as its Node exists.
+pub fn mark_stopped<'a>(
+    attachment: &'a VolumeAttachment,
+    handle: &str,
+    snapshot: &Snapshot,
+) -> Option<AttachStep<'a>> {
+    let node = snapshot.nodes.get(&attachment.spec.node_name)?;
+    // A detach may be failing because some process on the node still has the disk.
+    let is_unmounted = || {
+        attachment.metadata.deletion_timestamp.is_some()
+            && (attachment.status.as_ref()).is_none_or(|status| status.detach_error.is_none())
+            && !node.volumes_in_use().iter().any(|own| own == handle)
+    };
+    // A drain begins with a taint. Other nodes are left out, to save a write for each detach.
+    let wanted = match node.has_taint(OUT_OF_SERVICE) {
+        true => Some("out-of-service"),
+        false => (!node.spec.taints.is_empty() && is_unmounted()).then_some("drained"),
+    };
+    let recorded = attachment.annotations().get(STOPPED_ANNOTATION);
+    (recorded.map(String::as_str) != wanted).then_some(AttachStep::MarkStopped(attachment, wanted))
+}
 
 fn recorded_writer(volume: &Volume) -> Option<&str> {
     let node = volume.annotations().get(WRITER_NODE_ANNOTATION);
     node.map(String::as_str)
 }
 
-fn may_have_mounted(name: &str, handle: &str, snapshot: &Snapshot) -> bool {
-    let node = snapshot.nodes.get(name);
-    node.is_some_and(|node| node.volumes_in_use().iter().any(|own| own == handle))
-        && !is_gone(name, snapshot)
+/// Returns the recorded writer, if it may still have the volume mounted.
+fn active_writer<'a>(
+    volume: &'a Volume,
+    holders: &Holders,
+    snapshot: &Snapshot,
+) -> Option<&'a str> {
+    let (name, handle) = (recorded_writer(volume)?, volume.handle());
+    let mut holders = holders.get(handle).into_iter().flatten();
+    let is_active = match snapshot.nodes.get(name) {
+        Some(node) => {
+            node.volumes_in_use().iter().any(|own| own == handle) && !node.has_taint(OUT_OF_SERVICE)
+        }
+        None => {
+            !fences_itself(volume.driver().unwrap_or_default(), snapshot)
+                && !holders.any(|holder| holder.node == name && holder.has_stopped)
+        }
+    };
+    is_active.then_some(name)
 }
 
 /// Whether the holder has to be recorded as the volume's writer. No second node can reach a node-local volume.
@@ -43,11 +108,9 @@ pub fn awaits_record(holder: &Holder, volume: &Volume) -> bool {
 pub fn record_writers<'a>(holders: &Holders<'a>, snapshot: &'a Snapshot) -> Vec<AttachStep<'a>> {
     let step = |volume: &'a Volume| {
         let (recorded, handle) = (recorded_writer(volume), volume.handle());
-        let writer =
-            (holders.get(handle).into_iter().flatten()).find(|holder| needs_record(holder, volume));
-        let wanted = recorded
-            .filter(|node| may_have_mounted(node, handle, snapshot))
-            .or(writer.map(|holder| holder.node));
+        let writer = (holders.get(handle).into_iter().flatten())
+            .find(|holder| needs_record(holder, volume) && !holder.has_stopped);
+        let wanted = active_writer(volume, holders, snapshot).or(writer.map(|holder| holder.node));
         (wanted != recorded).then_some(AttachStep::Annotate(volume, WRITER_NODE_ANNOTATION, wanted))
     };
     let volumes = snapshot.volumes.values();
@@ -59,12 +122,10 @@ pub fn record_writers<'a>(holders: &Holders<'a>, snapshot: &'a Snapshot) -> Vec<
 pub struct Writers<'a>(BTreeMap<&'a str, Vec<&'a str>>);
 
 impl<'a> Writers<'a> {
-    pub fn of(snapshot: &'a Snapshot) -> Self {
+    pub fn of(holders: &Holders, snapshot: &'a Snapshot) -> Self {
         let mut writers: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for volume in snapshot.volumes.values() {
-            if let Some(node) = recorded_writer(volume)
-                && may_have_mounted(node, volume.handle(), snapshot)
-            {
+            if let Some(node) = active_writer(volume, holders, snapshot) {
                 writers.entry(volume.handle()).or_default().push(node);
             }
         }
@@ -77,16 +138,44 @@ impl<'a> Writers<'a> {
         node: &str,
         handle: &str,
         holders: &[Holder],
+        snapshot: &Snapshot,
     ) -> Result<(), String> {
         let is_lost = |writer: &&&str| {
             **writer != node && holders.iter().all(|holder| holder.node != **writer)
         };
         let lost = self.0.get(handle).into_iter().flatten().find(is_lost);
         lost.map_or(Ok(()), |name| {
+            let running = match snapshot.nodes.contains_key(*name) {
+                true => ". If it is running, delete its pods that use the volume",
+                false => "",
+            };
             Err(format!(
-                "the volume may still be mounted on {name}. If that node is shut down, give it the taint \
-                 {OUT_OF_SERVICE}:NoExecute. If it is running, delete its pods that use the volume"
+                "the volume may still be mounted on {name}. {}{running}",
+                remedy_for(name, snapshot)
             ))
         })
     }
+}
+
+/// Returns each volume that a deleted Node keeps, with that node.
+pub fn held_volumes<'a>(
+    holders: &Holders<'a>,
+    snapshot: &'a Snapshot,
+) -> Vec<(&'a Volume, &'a str)> {
+    let held = |volume: &'a Volume| {
+        let driver = volume.driver().unwrap_or_default();
+        let mut attached = holders.get(volume.handle()).into_iter().flatten();
+        let attached = attached
+            .find(|holder| holder.has_finalizer && is_held(holder, driver, Some(volume), snapshot));
+        let writer = || {
+            active_writer(volume, holders, snapshot)
+                .filter(|node| !snapshot.nodes.contains_key(*node))
+        };
+        Some((volume, attached.map(|holder| holder.node).or_else(writer)?))
+    };
+    snapshot
+        .volumes
+        .values()
+        .filter_map(|volume| held(volume))
+        .collect()
 }

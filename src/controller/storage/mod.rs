@@ -8,9 +8,12 @@ mod resize;
 mod routes;
 mod volume_ref;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Instant};
 
-use flexor_api::Access;
+use flexor_api::{
+    Access, Action, DETACH_FINALIZER, FlexNode, OUT_OF_SERVICE, Operation, Problem,
+    STOPPED_ANNOTATION,
+};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -18,15 +21,22 @@ use kube::{
 };
 use serde_json::json;
 
-use self::{attach::AttachStep, resize::ResizeStep, routes::Routes};
+use self::{
+    attach::AttachStep,
+    resize::ResizeStep,
+    routes::{Requests, Routes},
+};
 pub use self::{
+    lost_nodes::remedy_for,
     resize::expansion_failures,
-    routes::{OUT_OF_SERVICE, capabilities_on, is_gone, is_inside},
+    routes::{capabilities_on, is_gone, is_inside},
     volume_ref::reference,
 };
 use super::{
     context::{Context, Snapshot},
+    objects::Volume,
     reconcile::{Pass, Reconciler},
+    retries::Retries,
 };
 use crate::cluster::{ApiError, call, events::Events};
 
@@ -34,6 +44,7 @@ pub struct Storage<'a> {
     client: Client,
     context: &'a Context,
     events: Events,
+    retries: Retries,
 }
 
 /// A PersistentVolume that is attached to a node, or may be.
@@ -63,7 +74,86 @@ impl<'a> Storage<'a> {
             client,
             context,
             events,
+            retries: Retries::default(),
         }
+    }
+
+    fn report_held(&mut self, volume: &Volume, node: &str, snapshot: &Snapshot, pass: &mut Pass) {
+        let message = format!(
+            "No other node gets the volume, since {node} may still write to it. {}",
+            remedy_for(node, snapshot)
+        );
+        let now = Instant::now();
+        let (is_due, next) = self
+            .retries
+            .of(volume.name(), now)
+            .is_event_due(&message, now);
+        pass.requeue_at(next);
+        let claim = volume.spec.claim_ref.as_deref().cloned();
+        for about in claim
+            .into_iter()
+            .chain([volume.object_ref(&())])
+            .filter(|_| is_due)
+        {
+            self.events
+                .warning(about, Problem::new("VolumeHeld", &message));
+        }
+    }
+
+    /// Asks the API server itself whether a `detach` is still right, since the plan was made from a cache.
+    async fn confirm(
+        &self,
+        operation: &Operation,
+        caller: &FlexNode,
+        snapshot: &Snapshot,
+    ) -> Result<(), ApiError> {
+        if operation.action != Action::Detach
+            || caller
+                .spec
+                .operations
+                .iter()
+                .any(|own| own.id == operation.id)
+        {
+            return Ok(());
+        }
+        let mut attachments = snapshot.attachments.values();
+        let attachment = attachments.find(|own| {
+            own.spec.node_name == operation.node
+                && own.spec.source.persistent_volume_name.as_ref() == Some(&operation.volume.name)
+        });
+        self.context
+            .attachments
+            .confirm(attachment.ok_or(ApiError::Outdated)?)
+            .await?;
+        if operation.node == caller.name_any() {
+            return Ok(());
+        }
+        let node = call(self.context.nodes.api.get_opt(&operation.node)).await?;
+        let is_gone = node.is_none_or(|node| node.has_taint(OUT_OF_SERVICE));
+        is_gone.then_some(()).ok_or(ApiError::Outdated)
+    }
+
+    /// A new `detach` that the API server does not confirm is left out, and does not hold up the other operations.
+    async fn assign(
+        &self,
+        node: &FlexNode,
+        mut wanted: Requests,
+        snapshot: &Snapshot,
+    ) -> Result<(), ApiError> {
+        let checks = wanted
+            .operations
+            .iter()
+            .map(|own| self.confirm(own, node, snapshot));
+        let outcomes = futures::future::join_all(checks).await;
+        let mut are_confirmed = outcomes.iter().map(Result::is_ok);
+        wanted
+            .operations
+            .retain(|_| are_confirmed.next() == Some(true));
+        self.context
+            .flex_nodes
+            .merge(&node.name_any(), json!({"spec": wanted}))
+            .await?;
+        outcomes.into_iter().collect()
     }
 
     async fn attach(&self, step: AttachStep<'_>) -> Result<(), ApiError> {
@@ -77,7 +167,7 @@ impl<'a> Storage<'a> {
                 attachments
                     .set_finalizer(
                         attachment,
-                        attach::FINALIZER,
+                        DETACH_FINALIZER,
                         true,
                         json!({"annotations": annotations}),
                     )
@@ -92,9 +182,16 @@ impl<'a> Storage<'a> {
                     .replace_status(&attachment.name_any(), &status)
                     .await
             }
+            AttachStep::MarkStopped(attachment, reason) => {
+                let metadata = json!({"resourceVersion": attachment.resource_version(), "annotations": {STOPPED_ANNOTATION: reason}});
+                attachments
+                    .merge(&attachment.name_any(), json!({"metadata": metadata}))
+                    .await
+            }
+            AttachStep::Held(..) => Ok(()),
             AttachStep::Release(attachment) => {
                 attachments
-                    .set_finalizer(attachment, attach::FINALIZER, false, json!({}))
+                    .set_finalizer(attachment, DETACH_FINALIZER, false, json!({}))
                     .await
             }
         }
@@ -144,6 +241,12 @@ impl Reconciler for Storage<'_> {
             attach::plan(snapshot, &mut routes),
             resize::plan(snapshot, &mut routes),
         );
+        for step in &attaching {
+            if let AttachStep::Held(volume, node) = step {
+                self.report_held(volume, node, snapshot, pass);
+            }
+        }
+        self.retries.forget_unused();
         pass.write_all(
             "a VolumeAttachment",
             attaching.into_iter().map(|step| self.attach(step)),
@@ -161,10 +264,9 @@ impl Reconciler for Storage<'_> {
         let changed = wanted.filter(|(_, node, wanted)| {
             node.spec.operations != wanted.operations || node.spec.claims != wanted.claims
         });
-        let flex_nodes = &self.context.flex_nodes;
         pass.write_all(
             "a FlexNode",
-            changed.map(|(name, _, wanted)| flex_nodes.merge(name, json!({"spec": wanted}))),
+            changed.map(|(_, node, wanted)| self.assign(node, wanted, snapshot)),
         )
         .await;
     }

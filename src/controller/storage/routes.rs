@@ -3,12 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{Capabilities, ClaimUse, Operation, OperationResult};
+use flexor_api::{Capabilities, ClaimUse, OUT_OF_SERVICE, Operation, OperationResult};
 use serde::Serialize;
 
 use crate::controller::{context::Snapshot, objects::Volume};
-
-pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// The requests for each node, by node name.
 #[derive(Default)]
@@ -78,8 +76,8 @@ pub fn capabilities_on(node: &str, driver: &str, snapshot: &Snapshot) -> Option<
         .capabilities
 }
 
-/// An unreachable node may still be at work. It counts as stopped only when an administrator has deleted
-/// it or tainted it as out of service.
+/// Whether an administrator has deleted the node or tainted it as out of service, so that it gets no more work. The
+/// machine of a deleted Node may still write: `lost_nodes.rs` has the rule for that.
 pub fn is_gone(node: &str, snapshot: &Snapshot) -> bool {
     (snapshot.nodes.get(node)).is_none_or(|node| node.has_taint(OUT_OF_SERVICE))
 }

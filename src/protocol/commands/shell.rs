@@ -32,6 +32,8 @@ use crate::{
 pub const SYNTAX_CHECK: &str = "syntax";
 /// The arguments are pairs of a verb and its text. The shell names the verb in its error.
 const SYNTAX_SCRIPT: &str = r#"while [ $# -gt 0 ]; do sh -n -c -- "$2" "$1"; shift 2; done"#;
+/// With this exit code, which is `EX_TEMPFAIL`, `unmount` says that it needs a working daemon to store its data.
+const UNSTORED: i32 = 75;
 const DEVICE: &str = "FLEXOR_DEVICE";
 
 type Outcome = Result<Option<Answer>, CallError>;
@@ -425,7 +427,7 @@ impl ShellCommands {
     }
 
     async fn execute(&self, execution: Execution<'_>, redactor: &Redactor) -> Outcome {
-        let timeout = execution.timeout;
+        let (timeout, is_unmount) = (execution.timeout, execution.verb == Verb::Unmount.name());
         execution
             .run(&self.0, |outcome| {
                 let output =
@@ -437,6 +439,9 @@ impl ShellCommands {
                         output: shown,
                         ..Answer::default()
                     })),
+                    _ if is_unmount && outcome.end == End::Exited(UNSTORED) => {
+                        Err(Fault::Unstored(shown))
+                    }
                     Some(output) => Err(Fault::Refused(format!("{output} ({end})"))),
                     None => Err(Fault::Refused(format!("{end}, and no output"))),
                 }

@@ -17,7 +17,7 @@ pub type Map = BTreeMap<String, String>;
 
 /// Every command has these, even if they are empty. `FLEXOR_VOLUME`, `FLEXOR_DIR` and `FLEXOR_STATE` are
 /// not among them: a command builds paths from those, and `sh -u` must stop it where they do not apply.
-const ALWAYS_SET: [&str; 11] = [
+const ALWAYS_SET: [&str; 12] = [
     "CLAIM",
     "DEVICE",
     "FS_GROUP",
@@ -28,6 +28,7 @@ const ALWAYS_SET: [&str; 11] = [
     "NODE",
     "POD",
     "REFRESH_SECONDS",
+    "SECRET_NAMESPACE",
     "SIZE",
 ];
 
@@ -74,6 +75,10 @@ pub fn of_volume(
         if let Some(seconds) = inputs.refresh_seconds {
             set("REFRESH_SECONDS", &seconds.to_string());
         }
+        set(
+            "SECRET_NAMESPACE",
+            inputs.secret_namespace.as_deref().unwrap_or_default(),
+        );
         set("MOUNT_OPTIONS", &inputs.mount_options);
         set(
             "SIZE",

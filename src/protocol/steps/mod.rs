@@ -16,6 +16,6 @@ pub use self::{
     mount::{bind_device_folder, call_mount, mount},
     unmount::{
         Cleanup, detach_mount_copies, holder_of, release, remove_mount_files, unmount,
-        unmount_device,
+        unmount_device, unmount_once_stored,
     },
 };

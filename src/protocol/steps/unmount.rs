@@ -15,7 +15,7 @@ use crate::{
     },
     protocol::{
         StepError,
-        call::{Call, CallError, Fault},
+        call::{Answer, Call, CallError, Fault},
         driver::Driver,
     },
     state::{layout::Layout, mount_files::MountFiles},
@@ -29,6 +29,16 @@ pub async fn unmount(driver: &dyn Driver, folder: &Path) -> Result<(), StepError
     Ok(())
 }
 
+/// Like [`unmount`], for a caller that can mount the volume again. So it fails for data that is not stored yet, even
+/// if the mount is dead or gone.
+pub async fn unmount_once_stored(driver: &dyn Driver, folder: &Path) -> Result<(), StepError> {
+    let was_mounted = mount::exists_under(folder)?;
+    match driver.call(Call::Unmount { folder }).await {
+        Err(error) if matches!(error.fault, Fault::Unstored(_)) => Err(error.into()),
+        outcome => clear_after(driver, outcome, folder, was_mounted).await,
+    }
+}
+
 /// Makes no call when nothing is mounted at or beneath the folder.
 pub async fn unmount_device(driver: &dyn Driver, folder: &Path) -> Result<(), StepError> {
     if mount::exists_under(folder)? {
@@ -40,7 +50,15 @@ pub async fn unmount_device(driver: &dyn Driver, folder: &Path) -> Result<(), St
 /// Makes the call, and then makes sure that nothing is mounted at or beneath the folder.
 pub async fn release(driver: &dyn Driver, call: Call<'_>, folder: &Path) -> Result<(), StepError> {
     let was_mounted = mount::exists_under(folder)?;
-    let outcome = driver.call(call).await;
+    clear_after(driver, driver.call(call).await, folder, was_mounted).await
+}
+
+async fn clear_after(
+    driver: &dyn Driver,
+    outcome: Result<Option<Answer>, CallError>,
+    folder: &Path,
+    was_mounted: bool,
+) -> Result<(), StepError> {
     if !mount::exists_under(folder)? {
         return match outcome {
             // The driver may have had more work to do after unmounting, so the call must be

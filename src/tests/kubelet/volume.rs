@@ -25,7 +25,7 @@ pub struct Volume {
     driver: String,
     /// The PersistentVolume's name, which is also its claim's.
     claim: Option<String>,
-    /// The name of its nodePublishSecretRef, which is in the pod's namespace.
+    /// Its nodePublishSecretRef, as `namespace/name`.
     secret: Option<String>,
     request: NodePublishVolumeRequest,
     attaching: Arc<Mutex<()>>,
@@ -89,7 +89,10 @@ impl Volume {
             node: pod.get()["spec"]["nodeName"].take(),
             driver,
             claim,
-            secret: decode(&csi["nodePublishSecretRef"]["name"]),
+            secret: (csi["nodePublishSecretRef"]["name"].as_str()).map(|name| {
+                let namespace = csi["nodePublishSecretRef"]["namespace"].as_str();
+                format!("{}/{name}", namespace.unwrap_or(&id.namespace))
+            }),
             request,
             attaching: attaching.clone(),
         })
@@ -153,10 +156,7 @@ impl Volume {
             request.publish_context = self.stage(claim).await?;
         }
         if let Some(name) = &self.secret {
-            let secret = self
-                .pod
-                .api
-                .get(&format!("secrets/{}/{name}", self.pod.id.namespace));
+            let secret = self.pod.api.get(&format!("secrets/{name}"));
             secret.as_object().ok_or("failed to find the secret")?;
             let data: BTreeMap<String, String> = decode(&secret["data"]);
             let plain = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());

@@ -121,6 +121,27 @@ fn a_delete_waits_for_a_node_that_is_away_or_gone() {
 }
 
 #[test]
+fn a_flexnode_counts_the_volumes_that_live_on_its_node() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let counts = || {
+        ["node1", "node2"].map(|node| {
+            cluster.api.get(&format!("flexnodes/{node}"))["status"]["localVolumes"].take()
+        })
+    };
+    let [first, _second] = ["a", "b"].map(|name| storage.bound(name));
+    let term =
+        json!({"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": ["node2"]}]});
+    let spec = json!({"csi": {"driver": FLEX_CSI_DRIVER, "volumeHandle": "static"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+    cluster
+        .api
+        .apply("persistentvolumes/static", json!({"spec": spec}));
+    becomes(counts, [2, 1]);
+    first.release();
+    becomes(counts, [1, 1]);
+}
+
+#[test]
 fn a_driver_stays_on_its_nodes_until_its_volumes_are_deleted() {
     let cluster = Cluster::start();
     let storage = Storage::new(&cluster);

@@ -35,6 +35,7 @@ fn a_failed_provision_is_cleaned_up_before_the_scheduler_chooses_again() {
     );
     assert!(storage.folders().is_empty());
     claim.select("node2");
+    let claim = claim.with_later_volume();
     claim.bind();
     assert_eq!(storage.folders(), [format!("{}@node2", claim.volume)]);
 
@@ -42,6 +43,7 @@ fn a_failed_provision_is_cleaned_up_before_the_scheduler_chooses_again() {
     for name in ["a", "b", "c", "d"] {
         storage
             .claim(name, "", json!({"spec": {"storageClassName": "now"}}))
+            .with_later_volume()
             .bind();
     }
     assert!(
@@ -242,7 +244,8 @@ fn the_leader_may_die_before_or_after_any_write() {
         let claim = storage.claim(&steps.to_string(), "node1", json!({}));
         wait(&|| claim.selected_node().is_null() && claim.attempt().is_null());
         claim.select("node2");
-        wait(&|| claim.volume().is_object() && claim.attempt().is_null());
+        wait(&|| claim.find_volume().is_some() && claim.attempt().is_null());
+        let claim = claim.with_later_volume();
         assert_eq!(storage.folders(), [format!("{}@node2", claim.volume)]);
         claim.bind();
         claim.release();

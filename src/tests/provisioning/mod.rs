@@ -7,6 +7,7 @@ mod deletions;
 mod faults;
 #[cfg(feature = "privileged-tests")]
 mod ready_made;
+mod restores;
 
 use std::fs;
 
@@ -132,7 +133,9 @@ impl<'a> Storage<'a> {
 
     /// Takes another volume through its whole life, so that the controller has seen all earlier changes.
     fn settle(&self) {
-        let other = self.claim(&format!("other-{}", fastrand::u32(..)), "node2", json!({}));
+        let other = self
+            .claim(&format!("other-{}", fastrand::u32(..)), "node2", json!({}))
+            .with_later_volume();
         other.bind();
         other.release();
         other.wait_until_volume_is_gone();
@@ -160,6 +163,22 @@ impl Claim<'_> {
             &self.path,
             json!({"metadata": {"annotations": {SELECTED_NODE: node}}}),
         );
+    }
+
+    /// Waits for a volume that may have another name, as that of a later try has.
+    #[track_caller]
+    fn with_later_volume(self) -> Self {
+        let name = until(|| self.find_volume(), Option::is_some).unwrap();
+        Self {
+            volume: name,
+            ..self
+        }
+    }
+
+    fn find_volume(&self) -> Option<String> {
+        let mut all = self.cluster.api.list("persistentvolumes").into_iter();
+        let own = all.find(|volume| volume["spec"]["claimRef"]["uid"] == self.uid)?;
+        own["metadata"]["name"].as_str().map(str::to_owned)
     }
 
     fn volume_path(&self) -> String {

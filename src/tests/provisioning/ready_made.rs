@@ -5,8 +5,11 @@ use serde_json::{Value, json};
 use super::{Claim, Storage};
 use crate::tests::{
     cluster::Cluster,
+    kubelet::claimed,
+    node::try_run,
     pod::private_cluster,
     ready_made::{ON_EACH_NODE, install},
+    waiting::becomes,
 };
 
 fn storage<'a>(cluster: &'a Cluster, name: &str) -> Storage<'a> {
@@ -70,6 +73,88 @@ fn local_deletes_a_folder_on_its_own_disk_only_when_that_is_there_and_free() {
     node.run("mount --bind store disk");
     claim.wait_until_volume_is_gone();
     assert!(node.list("store/volumes").is_empty());
+}
+
+#[test]
+fn no_volume_is_made_on_the_root_disk_in_place_of_one_that_is_not_mounted() {
+    let cluster = private_cluster();
+    let node = &cluster.nodes[0];
+    node.run(r#"mkdir store 'known disk' listed loop; mount -t tmpfs tmpfs store; mount --bind store 'known disk'
+        printf '# %s\nUUID=1 %s/listed/ ext4 nofail 0 2\n' $PWD/other $PWD >fstab; mount --bind fstab /etc/fstab; mount --bind store loop"#);
+    let [local, images] = ["local", "loop"].map(|name| storage(&cluster, name));
+    local.bound_in("known disk/volumes");
+    let image = images.claim_of_class("image", json!({}), "8Mi");
+    image.bind();
+    assert_eq!(
+        node.run("umount 'known disk' loop; stat -c %a store/volumes"),
+        "700"
+    );
+
+    let at = |path: &str| json!({"parameters": {"path": node.root.join(path)}});
+    let refused = [
+        (&local, at("known disk/other")),
+        (&local, at("listed/volumes")),
+        (&images, json!({})),
+    ];
+    for (number, (storage, class)) in refused.into_iter().enumerate() {
+        let claim = storage.claim_of_class(&format!("new{number}"), class, "8Mi");
+        claim.event("mount that disk");
+        becomes(|| claim.selected_node(), Value::Null);
+    }
+    image.release();
+    image.event("mount that disk");
+    // A node that was upgraded has no memory of the disk.
+    node.run("rm disks");
+    image.event("mount its disk");
+    assert_eq!(node.run("find 'known disk' listed loop -mindepth 1"), "");
+    node.run("mount --bind store loop");
+    image.wait_until_volume_is_gone();
+    assert!(node.list("store/images/_claims").is_empty());
+}
+
+#[test]
+fn local_closes_a_parent_that_has_only_volumes() {
+    let cluster = private_cluster();
+    let (node, local) = (&cluster.nodes[0], storage(&cluster, "local"));
+    node.run("install -d -m 755 own/lost+found own shared/other shared");
+    for name in ["own", "shared"] {
+        let class = json!({"parameters": {"path": node.root.join(name)}});
+        local.claim_of_class(name, class, "1Mi").bind();
+    }
+    assert_eq!(node.run("stat -c %a own shared"), "700\n755");
+}
+
+#[test]
+fn a_loop_volume_is_detached_and_deleted_on_a_full_disk() {
+    for kind in ["ext4", "xfs"] {
+        let mut cluster = private_cluster();
+        // As by default, the images and Flexor's own files are on one disk.
+        cluster.while_agent_is_down(0, |cluster| {
+            let script = format!(
+                "truncate -s 300M disk.img; mkfs.{kind} -q disk.img; mv node1 old; mkdir node1; mount -o loop disk.img node1
+                 cp -a old/. node1; mkdir -p node1/run; mount -t tmpfs tmpfs node1/run"
+            );
+            try_run(cluster.folder(), &script).unwrap();
+        });
+        cluster.register_drivers(0);
+        let (node, images) = (&cluster.nodes[0], storage(&cluster, "loop"));
+        let claim = images.claim_of_class("data", json!({}), "32Mi");
+        claim.bind();
+        let pod = cluster.run("user", &[claimed("data", &claim.volume)]);
+        pod.exec("head -c 20M /dev/urandom >data/file; sync data/file");
+        node.run(
+            "mkdir filler; cd filler; for size in 1M 4k; do dd if=/dev/zero of=$size bs=$size conv=fsync || sync -f .; done
+             while mkdir $((count += 1)); do :; done; while true >$((count += 1)); do [ $count -lt 5000 ] || break; done",
+        );
+        pod.end();
+        becomes(
+            || (kind, cluster.api.list("volumeattachments")),
+            (kind, vec![]),
+        );
+        claim.release();
+        claim.wait_until_volume_is_gone();
+        assert!(node.list("loop/images/_claims").is_empty(), "{kind}");
+    }
 }
 
 #[test]

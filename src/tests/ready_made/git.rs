@@ -221,6 +221,37 @@ fn a_branch_is_followed() {
     delete_and_find_nothing(&cluster, &pod);
 }
 
+#[test]
+fn a_tree_stays_for_as_long_as_a_sub_path_has_it_mounted() {
+    let cluster = private_cluster();
+    let ((driver, repository), url) = (driver_and_repository(&cluster), serve_git(&cluster));
+    let options =
+        json!({"repository": url, "directory": ".", "flexor.dev/refresh-seconds": "3600"});
+    cluster.api.secret("poke", json!({}));
+    let pod = cluster.run(
+        "user",
+        &[with_secret(driver.inline("data", options), "poke")],
+    );
+    let show = |script: &str, page: &str| {
+        change(&repository, script);
+        cluster.api.secret("poke", json!({"round": page}));
+        pod.shows("data/page", page);
+    };
+    let commit = |page: &str| show(&format!("echo {page} >page; git commit -qam {page}"), page);
+    pod.exec("mkdir part; mount --bind data/..data/ part");
+    change(&repository, "git tag mounted");
+    ["a", "b", "c"].into_iter().for_each(commit);
+    assert_eq!(pod.exec("cat part/page"), "second");
+    show("git reset -q --hard mounted", "second");
+    assert_eq!(pod.exec("cat part/page; umount part"), "second");
+    ["d", "e"].into_iter().for_each(commit);
+    becomes(
+        || pod.exec("ls -d data/..[0-9a-f][0-9a-f][0-9a-f]* | wc -l"),
+        "2",
+    );
+    delete_and_find_nothing(&cluster, &pod);
+}
+
 /// Starts a server that accepts the file `key` and not `other`. Returns its port.
 fn serve_ssh(cluster: &Cluster, folder: &Path) -> u16 {
     // The server has users and a home of its own, and no syslog, so that the machine's are not touched.

@@ -4,6 +4,7 @@ mod git;
 mod loop_images;
 mod options;
 mod rclone;
+mod rclone_faults;
 #[path = "../../../tests/servers/s3.rs"]
 mod s3;
 
@@ -42,7 +43,7 @@ fn install_as(cluster: &Cluster, name: &str, alias: &str, node: &str, files: &[V
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("manifests/drivers");
     let read = |file: &str| fs::read_to_string(folder.join(file)).unwrap();
     let store = format!("{}/{node}/", cluster.folder().display());
-    for file in ["common", "share", name].map(|stem| format!("{stem}.sh")) {
+    for file in ["common", "share", "rclone-cache", name].map(|stem| format!("{stem}.sh")) {
         let script = ON_THE_MACHINE
             .iter()
             .fold(read(&file), |script, path| script.replace(path, "@STORE@"));
@@ -59,6 +60,10 @@ fn install_as(cluster: &Cluster, name: &str, alias: &str, node: &str, files: &[V
         shipped.unwrap()["spec"].clone(),
         json!({"driver": format!("example/{alias}")}),
     );
+    if ["git", "loop"].contains(&name) {
+        assert!(spec["inlineVolumes"].is_null());
+        spec["inlineVolumes"] = opening(name)["spec"]["inlineVolumes"].take();
+    }
     spec["files"]
         .as_array_mut()
         .unwrap()
@@ -67,6 +72,15 @@ fn install_as(cluster: &Cluster, name: &str, alias: &str, node: &str, files: &[V
         .api
         .apply(&format!("flexdrivers/{alias}"), json!({"spec": spec}));
     Driver::new(cluster, alias).ready()
+}
+
+/// The patch with which the manual opens a driver to inline volumes.
+fn opening(name: &str) -> Value {
+    let manual = include_str!("../../../docs/reference/ready-made-drivers.md");
+    let line = manual
+        .lines()
+        .find(|line| line.contains(&format!("kubectl patch flexdriver flexor-{name}")));
+    serde_json::from_str(line.unwrap().split('\'').nth(1).unwrap()).unwrap()
 }
 
 /// A static volume that has only these options. Its PersistentVolume and its claim have this name.

@@ -1,7 +1,13 @@
 //! `flexor/rclone`, against rclone's own S3 server.
 
-use std::{fs, net::Ipv4Addr};
+use std::{
+    fs,
+    net::Ipv4Addr,
+    sync::{Arc, Mutex},
+};
 
+use flexor_api::{FLEX_CSI_DRIVER, SEEN_ANNOTATION};
+use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::{
@@ -9,7 +15,7 @@ use super::{
     s3::{RCLONE, S3Server, SECRET_KEY},
 };
 use crate::tests::{
-    cluster::Cluster,
+    cluster::{Cluster, merged},
     driver::Driver,
     pod::private_cluster,
     waiting::{assert_has, becomes},
@@ -17,7 +23,7 @@ use crate::tests::{
 
 /// The driver finds rclone through a script, which leaves the process ID of the newest daemon in the cluster's folder.
 /// Without `RCLONE_CONFIG`, the probe would make a folder in the home of the machine's root.
-fn start(cluster: &Cluster) -> (Driver, S3Server) {
+pub fn start(cluster: &Cluster) -> (Driver, S3Server) {
     let pid = cluster.folder().join("pid");
     let script = format!(
         "#!/bin/sh\n[ $1 != mount ] || echo $$ >'{}'\nRCLONE_CONFIG=/dev/null exec '{RCLONE}' \"$@\"",
@@ -35,23 +41,30 @@ fn start(cluster: &Cluster) -> (Driver, S3Server) {
     (driver, S3Server::new(&address.to_string()))
 }
 
-/// A static volume that uses the Secret of the same name.
-fn bucket(
+/// A static volume that uses the administrator's Secret of the same name.
+pub fn bucket(
     cluster: &Cluster,
     name: &str,
     driver: &Driver,
     options: Value,
     flag: Option<&str>,
 ) -> Value {
-    let more = json!({"csi": {"nodePublishSecretRef": {"name": name, "namespace": "shop"}}, "mountOptions": Vec::from_iter(flag)});
+    let more = json!({"csi": {"nodePublishSecretRef": {"name": name, "namespace": "storage"}}, "mountOptions": Vec::from_iter(flag)});
     persistent(cluster, name, driver, options, more)
+}
+
+pub fn daemon(cluster: &Cluster) -> String {
+    let pid = cluster.nodes[0].run("cat ../pid");
+    let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
+    assert_has(&command, cluster.folder().to_str().unwrap());
+    pid
 }
 
 #[test]
 fn writes_outlast_a_killed_daemon_an_outage_and_a_change_of_keys() {
     let cluster = private_cluster();
     let ((driver, mut server), node) = (start(&cluster), &cluster.nodes[0]);
-    cluster.api.secret("login", server.config(""));
+    cluster.api.secret("storage/login", server.config(""));
     let options = json!({"remote": "store:/my-bucket/a \"b\" é/"});
     let volume = bucket(
         &cluster,
@@ -62,12 +75,7 @@ fn writes_outlast_a_killed_daemon_an_outage_and_a_change_of_keys() {
     );
     let pod = cluster.run("user", &[volume]);
     let stored = |server: &S3Server, name| server.read(&format!("a \"b\" é/{name}"));
-    let daemon = || {
-        let pid = node.run("cat ../pid");
-        let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
-        assert_has(&command, cluster.folder().to_str().unwrap());
-        pid
-    };
+    let daemon = || daemon(&cluster);
 
     pod.exec("ls data/");
     server.stop();
@@ -81,15 +89,16 @@ fn writes_outlast_a_killed_daemon_an_outage_and_a_change_of_keys() {
     let (before, new_key) = (daemon(), r#"new/"key\+"#);
     server.start(new_key);
     cluster.api.secret(
-        "login",
+        "storage/login",
         server.config(&format!("secret_access_key = {new_key}")),
     );
     becomes(|| pod.try_exec("echo rotated >data/second").is_ok(), true);
     becomes(|| stored(&server, "second"), "rotated\n");
     assert_eq!(daemon(), before);
-    cluster
-        .api
-        .secret("login", server.config("endpoint = http://127.0.0.1:1"));
+    cluster.api.secret(
+        "storage/login",
+        server.config("endpoint = http://127.0.0.1:1"),
+    );
     assert_has(
         &pod.event("RefreshFailed"),
         "only the keys of an S3 remote can change",
@@ -172,14 +181,125 @@ fn a_secret_cannot_name_a_program_a_file_or_the_nodes_identity() {
     ];
     for (number, (options, more, cause)) in by_remote.into_iter().chain(by_endpoint).enumerate() {
         let name = format!("v{number}");
-        cluster.api.secret(&name, server.config(more));
+        cluster
+            .api
+            .secret(&format!("storage/{name}"), server.config(more));
         assert_refused(bucket(&cluster, &name, &driver, options, None), cause);
     }
-    cluster.api.secret("flag", server.config(""));
+    cluster.api.secret("storage/flag", server.config(""));
     let options = json!({"remote": "store:my-bucket"});
     assert_refused(
         bucket(&cluster, "flag", &driver, options, Some("daemon")),
         "mountOptions has 'daemon'",
     );
     assert_refused(driver.inline("data", json!({})), "closed to inline volumes");
+}
+
+#[test]
+fn a_tenants_secret_needs_a_server_that_the_administrator_has_named() {
+    let cluster = private_cluster();
+    let (driver, server) = start(&cluster);
+    cluster.api.secret("login", server.config(""));
+    let volume = |name, options: Value, flags: &[String]| {
+        let more = json!({"csi": {"nodePublishSecretRef": {"name": "login", "namespace": "shop"}}, "mountOptions": flags});
+        persistent(
+            &cluster,
+            name,
+            &driver,
+            merged(json!({"remote": "store:my-bucket/media"}), options),
+            more,
+        )
+    };
+    let url = format!("http://{}", server.address);
+    cluster.assert_all_refused(
+        "shop",
+        &[
+            (
+                volume("open", json!({}), &[]),
+                "an administrator must name the server",
+            ),
+            (
+                volume("other", json!({}), &["endpoint=http://127.0.0.1:1".into()]),
+                "names another server",
+            ),
+        ],
+    );
+    for (name, options, flags) in [
+        ("new", json!({"endpoint": url}), vec![]),
+        ("old", json!({}), vec![format!("endpoint={url}")]),
+    ] {
+        let pod = cluster.run(name, &[volume(name, options, &flags)]);
+        assert_eq!(pod.exec("cat data/file"), "static");
+        pod.delete();
+    }
+}
+
+/// rclone's own server keeps no versions, so this one has a bucket with one object in two versions.
+#[test]
+fn delete_leaves_the_old_versions_of_a_bucket() {
+    let cluster = private_cluster();
+    let (_driver, server) = start(&cluster);
+    let (runtime, deleted) = (
+        cluster.nodes[0].process.runtime(),
+        Arc::new(Mutex::new(vec![])),
+    );
+    let listener = runtime
+        .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+        .unwrap();
+    let config = server.config(&format!(
+        "endpoint = http://{}",
+        listener.local_addr().unwrap()
+    ));
+    let log = deleted.clone();
+    let answer = async move |request: axum::extract::Request| {
+        let (query, log) = (
+            request.uri().query().unwrap_or_default(),
+            &mut *log.lock().unwrap(),
+        );
+        let object =
+            "<Key>pvc-1/file</Key><Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>";
+        let body = match request.method().as_str() {
+            "HEAD" => return (StatusCode::NOT_FOUND, String::new()),
+            "DELETE" => {
+                log.push(request.uri().to_string());
+                String::new()
+            }
+            _ if query.contains("versioning") => {
+                "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>".into()
+            }
+            _ if query.contains("versions") => format!(
+                "<ListVersionsResult><Version>{object}<VersionId>old</VersionId></Version></ListVersionsResult>"
+            ),
+            _ if log.is_empty() => {
+                format!("<ListBucketResult><Contents>{object}</Contents></ListBucketResult>")
+            }
+            _ => "<ListBucketResult/>".into(),
+        };
+        (StatusCode::OK, body)
+    };
+    runtime.spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
+    cluster.api.secret("storage/login", config);
+    let annotations = json!({
+        "pv.kubernetes.io/provisioned-by": FLEX_CSI_DRIVER,
+        "volume.kubernetes.io/provisioner-deletion-secret-namespace": "storage",
+        "volume.kubernetes.io/provisioner-deletion-secret-name": "login",
+    });
+    let attributes = json!({"flexor.dev/driver": "example/bucket", "remote": "store:my-bucket", "folder": "pvc-1"});
+    let spec = json!({
+        "csi": {"driver": FLEX_CSI_DRIVER, "volumeHandle": "pvc-1", "volumeAttributes": attributes},
+        "claimRef": {"namespace": "shop", "name": "data", "uid": "1"},
+        "persistentVolumeReclaimPolicy": "Delete",
+    });
+    let (api, path) = (&cluster.api, "persistentvolumes/pvc-1");
+    let volume = api.apply(path, json!({"metadata": {"annotations": annotations}, "spec": spec, "status": {"phase": "Released"}}));
+    let mark = format!("{}/1", volume["metadata"]["uid"].as_str().unwrap());
+    api.apply(
+        path,
+        json!({"metadata": {"annotations": {SEEN_ANNOTATION: mark}}}),
+    );
+    becomes(|| api.get(path), Value::Null);
+    assert_eq!(
+        *deleted.lock().unwrap(),
+        ["/my-bucket/pvc-1/file?x-id=DeleteObject"]
+    );
 }

@@ -34,7 +34,10 @@ impl Backend for FlexBackend {
     }
 
     async fn remove(&self, publication: Publication, how: Removal) -> Result<(), VolumeError> {
-        unpublish::remove(&self.0, publication, how).await
+        let target = publication.target.clone();
+        let outcome = unpublish::remove(&self.0, publication, how).await;
+        // A daemon that still has data to store may be waiting for new credentials.
+        outcome.inspect_err(|_| refresh::start(&self.0, &target, true))
     }
 
     async fn clear_target(&self, target: &Path) -> Result<(), VolumeError> {

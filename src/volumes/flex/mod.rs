@@ -32,7 +32,7 @@ pub use self::{
     inline_device::{is_retry_due, release_inline_device},
     operations::perform,
     origin::OriginError,
-    provisioning::{remove_left_secrets, run_task},
+    provisioning::{expire_made_markers, remove_left_secrets, run_task},
     rebuild::{rebuild_devices, targets_with_folders},
     refresh::resume_refreshing,
     resize::{expand, find_published, measure, mounted_publications},

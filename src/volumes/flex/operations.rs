@@ -1,6 +1,7 @@
 //! Makes the attach, detach and expand calls that the controller asks this node to make.
 
-use flexor_api::{Action, DriverName, Operation, PersistentVolumeRef};
+use flexor_api::{Action, DriverName, FlexNode, FlexNodeSpec, Operation, PersistentVolumeRef};
+use kube::Api;
 
 use super::{
     calls::{forget_secrets, open_driver},
@@ -9,6 +10,7 @@ use super::{
     unpublish::release_devices_of,
 };
 use crate::{
+    cluster::call,
     host::files,
     protocol::{call::Sizes, driver::Driver, options::OptionsError, steps},
     state::volume::{CommandInputs, DriverUse, Reattachment, VolumeSpec},
@@ -35,8 +37,23 @@ pub fn inputs_of(volume: &PersistentVolumeRef) -> CommandInputs {
         claim: volume.claim.clone(),
         mount_options: volume.mount_options.clone(),
         bytes: volume.bytes,
-        refresh_seconds: None,
+        ..CommandInputs::default()
     }
+}
+
+/// Asks the API server itself whether this node still has the work. The agent's cache can be stale and not know it, as
+/// after a restore of etcd.
+pub async fn confirm_assigned(
+    cx: &Context,
+    has_work: impl Fn(&FlexNodeSpec) -> bool,
+) -> Result<(), VolumeError> {
+    let api = Api::<FlexNode>::all(cx.catalogue.client.clone());
+    let node = call(api.get(&cx.node))
+        .await
+        .map_err(VolumeError::Unconfirmed)?;
+    has_work(&node.spec)
+        .then_some(())
+        .ok_or(VolumeError::Withdrawn)
 }
 
 /// Returns the device for an attach, and an empty string for other actions.
@@ -109,6 +126,10 @@ async fn attach(
 async fn detach(cx: &Context, operation: &Operation, name: &DriverName) -> Result<(), VolumeError> {
     let (volume, layout) = (&operation.volume, &cx.layout);
     let is_own = operation.node == cx.node;
+    confirm_assigned(cx, |spec| {
+        spec.operations.iter().any(|own| own.id == operation.id)
+    })
+    .await?;
     if is_own {
         release_devices_of(cx, &volume.handle).await?;
     }

@@ -83,12 +83,18 @@ pub async fn secret_name(
                 name: secret.name,
             }));
     }
+    persistent_secret_name(cx, &publication.name, &publication.volume_id).await
+}
+
+pub async fn persistent_secret_name(
+    cx: &Context,
+    name: &str,
+    volume_id: &str,
+) -> Result<Option<SecretName>, OriginError> {
     let api = Api::<PersistentVolume>::all(cx.reader.clone());
-    let spec = read("PersistentVolume", api.get(&publication.name))
-        .await?
-        .spec;
+    let spec = read("PersistentVolume", api.get(name)).await?.spec;
     let csi = spec.and_then(|spec| spec.csi);
-    let own = csi.filter(|csi| csi.volume_handle == publication.volume_id);
+    let own = csi.filter(|csi| csi.volume_handle == volume_id);
     let secret = own
         .ok_or(OriginError::VolumeReplaced)?
         .node_publish_secret_ref;

@@ -1,6 +1,6 @@
 //! Makes and removes the storage of claims, when the controller asks this node to.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use flexor_api::{DriverName, SecretName, StorageTask, TaskAction};
 use k8s_openapi::api::core::v1::Secret;
@@ -8,7 +8,7 @@ use kube::Api;
 
 use super::{
     disks::{forget_disks, refuse_if_held},
-    operations::{inputs_of, spec_of},
+    operations::{confirm_assigned, inputs_of, spec_of},
     unpublish::release_devices_of,
 };
 use crate::{
@@ -18,13 +18,20 @@ use crate::{
         call::Call,
         options::{OptionsError, Secrets},
     },
-    state::{layout::Layout, mount_files::MountFiles, volume::DriverUse},
+    state::{
+        layout::Layout,
+        mount_files::{Marker, MountFiles},
+        volume::{CommandInputs, DriverUse},
+    },
     support::{fail_point, redact::Redactor},
     volumes::{VolumeError, context::Context},
 };
 
 /// Every running task holds its Secret in memory.
 const MAX_SECRET_BYTES: u64 = 256 << 10;
+
+/// No snapshot of etcd that anyone restores is this old.
+const MARKER_LIFE: Duration = Duration::from_hours(90 * 24);
 
 /// Returns the options that the command adds to the volume. `is_wanted` turns false when the controller
 /// withdraws the task.
@@ -57,7 +64,10 @@ pub async fn run_task(
         pinned: Some(cx.catalogue.pin(&name).await?),
         name,
         saw_secrets: false,
-        inputs: Some(inputs_of(volume)),
+        inputs: Some(CommandInputs {
+            secret_namespace: task.secret.as_ref().map(|secret| secret.namespace.clone()),
+            ..inputs_of(volume)
+        }),
     };
     let (mut redactor, lock) = (Redactor::default(), cx.layout.call_lock(&volume.handle));
     redactor.learn(&secrets.0);
@@ -74,21 +84,45 @@ pub async fn run_task(
     }
     if task.action == TaskAction::Delete {
         check_unused(cx, &volume.handle).await?;
+        confirm_assigned(cx, |spec| spec.tasks.iter().any(|own| own.id == task.id)).await?;
     }
     if !is_wanted() {
         return Err(VolumeError::Withdrawn);
     }
     fail_point("task");
     let answer = driver.call(call).await?;
-    Ok(answer
-        .ok_or(VolumeError::NoCommand(task.action.name()))?
-        .options)
+    let answer = answer.ok_or(VolumeError::NoCommand(task.action.name()))?;
+    // A restore of etcd can bring a finished `provision` back. If that run fails, no clean-up may follow.
+    let (marker, is_made) = (
+        cx.layout.made_marker(&volume.handle),
+        task.action != TaskAction::Delete,
+    );
+    off_thread(move || Marker(marker).set(is_made)).await?;
+    Ok(answer.options)
+}
+
+/// Another node may delete a volume that this one has made, so the markers expire.
+pub async fn expire_made_markers(folder: PathBuf) {
+    loop {
+        let folder = folder.clone();
+        let expire = move || {
+            let age = |file: &PathBuf| file.metadata().ok()?.modified().ok()?.elapsed().ok();
+            let mut old = files::list(&folder)?
+                .into_iter()
+                .filter(|file| age(file) > Some(MARKER_LIFE));
+            old.try_for_each(|file| files::remove_file(&file))
+        };
+        if let Err(error) = off_thread(expire).await {
+            tracing::warn!(%error, "an old marker stays");
+        }
+        tokio::time::sleep(Duration::from_hours(24)).await;
+    }
 }
 
 /// Removes the Secrets of the tasks that were running when the last agent died. It runs before any new task.
 pub fn remove_left_secrets(layout: &Layout) -> Result<(), HostError> {
     for folder in files::list(&layout.call_folders())? {
-        if CallLock::holder(&layout.locks().join(files::name_of(&folder))).is_none() {
+        if CallLock::holder(&layout.lock_named(&files::name_of(&folder))).is_none() {
             secret_files::write(&folder.join("secrets"), &BTreeMap::new())?;
         }
     }
@@ -132,8 +166,6 @@ async fn read_secret(
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

@@ -13,7 +13,7 @@ use super::{
     device_setup::{DeviceRequest, prepare_device},
     disks::{persistent_volume_named, record_mounted_disks},
     folders::pod_folder,
-    refresh, siblings,
+    origin, refresh, siblings,
     unpublish::remove,
 };
 use crate::{
@@ -33,7 +33,10 @@ use crate::{
     },
     state::{
         layout::Target,
-        volume::{DriverUse, FlexVolume, Kind, Phase, Publication, RequestDetails, VolumeSpec},
+        volume::{
+            CommandInputs, DriverUse, FlexVolume, Kind, Phase, Publication, RequestDetails,
+            VolumeSpec,
+        },
     },
     support::fail_point,
     volumes::{
@@ -120,11 +123,18 @@ pub async fn publish(
         (None, Some(_)) => cx.catalogue.pin(&driver).await?,
         (None, None) => cx.catalogue.pin_for_new(&driver).await?,
     };
-    let command_inputs = || request.command_inputs(target, refresh_seconds);
-    let inputs = cx
-        .catalogue
-        .is_made_of_commands(&pinned)
-        .then(command_inputs);
+    let is_made_of_commands = cx.catalogue.is_made_of_commands(&pinned);
+    let secret_namespace = match is_made_of_commands && !request.context.secrets.0.is_empty() {
+        false => None,
+        true if request.is_inline => spec.namespace.clone(),
+        true => (origin::persistent_secret_name(cx, &target.name, &request.volume_id).await?)
+            .map(|secret| secret.namespace),
+    };
+    let command_inputs = || CommandInputs {
+        secret_namespace: secret_namespace.clone(),
+        ..request.command_inputs(target, refresh_seconds)
+    };
+    let inputs = is_made_of_commands.then(command_inputs);
     let details = RequestDetails {
         service_account: request.context.service_account.clone(),
         fs_group: request.context.fs_group,

@@ -3,7 +3,10 @@
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     path::Path,
-    sync::Arc,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -28,7 +31,7 @@ use crate::{
     volumes::{
         VolumeError,
         context::Context,
-        feed::{Cause, Content, Entries, Feed, binary_entries},
+        feed::{Cause, Content, Entries, Feed, Followed, binary_entries},
         request::{MAX_ARGUMENT_BYTES, RequestError},
         row::Staleness,
     },
@@ -78,7 +81,10 @@ pub fn start(cx: &Arc<Context>, target: &Path, is_resumed: bool) {
         publication,
         volume: *volume,
         files,
+        has_refresh,
         changes: watch::Sender::new(()),
+        version_of_files: AtomicU64::default(),
+        followed: OnceLock::new(),
     };
     let task = Task::spawn(async move {
         match has_refresh {
@@ -110,9 +116,21 @@ struct Mount {
     files: MountFiles,
     /// Marked after each change to the files.
     changes: watch::Sender<()>,
+    has_refresh: bool,
+    version_of_files: AtomicU64,
+    /// Tells `kubectl flexor wait` which version of the Secret the driver has taken.
+    followed: OnceLock<Arc<Followed>>,
 }
 
 impl Mount {
+    fn note_version(&self) {
+        let is_taken = !self.has_refresh || !self.files.refresh_marker().is_set();
+        if let Some(followed) = self.followed.get().filter(|_| is_taken) {
+            let version = self.version_of_files.load(Ordering::Relaxed);
+            followed.written.store(version, Ordering::Relaxed);
+        }
+    }
+
     /// Sends the pod an event when the problem is new, and clears the mark when there is none.
     fn report(&self, mark: fn(&mut Staleness) -> &mut Option<Problem>, problem: Option<Problem>) {
         let (table, Publication { target, pod, .. }) = (&self.cx.table, &self.publication);
@@ -166,6 +184,16 @@ impl Mount {
             }
             backoff.wait().await;
         };
+        let followed = self.followed.get_or_init(|| {
+            Arc::new(Followed {
+                object: format!("secret/{}", secret.name),
+                known: feed.known.clone(),
+                written: AtomicU64::default(),
+            })
+        });
+        (self.cx.table).with_row(&self.publication.target, |row| {
+            row.followed = vec![Arc::downgrade(followed)]
+        });
         loop {
             let known = feed.known.borrow_and_update().clone();
             let mut retry = None;
@@ -191,6 +219,11 @@ impl Mount {
                 }
                 (Content::Present(entries), None) => {
                     let error = self.write(entries).err();
+                    if error.is_none() {
+                        self.version_of_files
+                            .store(known.last_seen, Ordering::Relaxed);
+                        self.note_version();
+                    }
                     self.tell_healer(entries);
                     retry = error
                         .is_some()
@@ -315,6 +348,7 @@ impl Mount {
             .await?;
         if !changes.has_changed().unwrap_or_default() {
             self.files.refresh_marker().set(false)?;
+            self.note_version();
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use super::{
     device_release::release_persistent_device,
     disks::{forget_disks_unless_attached, record_mounted_disks, refuse_if_held},
     folders::{device_folder, pod_folder, remove_folder, remove_mount_files, users_of},
+    heal,
     inline_device::release_inline_device,
     refresh, siblings, target,
 };
@@ -15,6 +16,7 @@ use crate::{
     host::{disk_set::DiskSet, files, mount, unmount},
     protocol::steps,
     state::volume::{Device, FlexVolume, Kind, Mounter, Phase, Publication},
+    support::describe,
     volumes::{
         backend::{Removal, begin_removal},
         context::Context,
@@ -63,8 +65,7 @@ async fn tear_down(
     } else if files::is_occupied(&folder)?
         || (was != Phase::Making && mount::state(&folder)? != mount::State::Missing)
     {
-        let driver = open_pod_driver(cx, publication, volume).await?;
-        steps::unmount(&*driver, &folder).await?;
+        unmount(cx, publication, volume, device.as_ref()).await?;
     }
     refresh::stop(cx, &publication.target).await;
     remove_folder(cx, &folder, Some(publication)).await?;
@@ -92,6 +93,33 @@ async fn tear_down(
         forget_secrets(cx, publication.volume_id.as_ref());
     }
     Ok(())
+}
+
+/// Calls the driver's `unmount`. If that has data to store and its daemon has gone, a new daemon is started for it.
+async fn unmount(
+    cx: &Context,
+    publication: &Publication,
+    volume: &FlexVolume,
+    device: Option<&Device>,
+) -> Result<(), VolumeError> {
+    let folder = &pod_folder(cx, publication, volume);
+    let open = || open_pod_driver(cx, publication, volume);
+    match steps::unmount_once_stored(&*open().await?, folder).await {
+        Err(error) if error.is_about_unstored_data() && heal::needs_mount(folder).await? => {}
+        outcome => return Ok(outcome?),
+    }
+    // A device of an earlier boot may be another disk now.
+    if device.is_none_or(Device::is_of_this_boot) {
+        match heal::mount_again(cx, publication, volume).await {
+            Ok(()) => return Ok(steps::unmount_once_stored(&*open().await?, folder).await?),
+            // With no pod, this node will never get the Secret.
+            Err(error)
+                if error.is_about_origin() && cx.pods.is_known_deleted(&publication.pod.uid) => {}
+            Err(error) => return Err(VolumeError::Unstored(describe(&error))),
+        }
+    }
+    // This fails again, so the state is kept among the leftovers.
+    Ok(steps::unmount(&*open().await?, folder).await?)
 }
 
 /// A PersistentVolume's device is unmounted only after its last pod has gone. If a file is open on

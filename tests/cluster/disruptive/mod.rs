@@ -18,6 +18,7 @@ mod provisioning;
 mod ready_made;
 mod records;
 mod restarts;
+mod restores;
 mod soak;
 mod upgrade;
 

@@ -428,8 +428,13 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
         );
         becomes(
             || {
-                ["pods", "inline", "locks", "disks"]
-                    .map(|folder| node.list(&format!("/var/lib/flexor/{folder}")).len())
+                [
+                    "/var/lib/flexor/pods",
+                    "/var/lib/flexor/inline",
+                    "/run/flexor/locks",
+                    "/var/lib/flexor/disks",
+                ]
+                .map(|folder| node.list(folder).len())
             },
             [0; 4],
         );

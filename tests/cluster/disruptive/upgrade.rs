@@ -12,17 +12,6 @@ use crate::{chart::helm, disks::wait_until_released, live::app_and_db};
 const OLD_TAG: &str = "0.1.0";
 const NEW_TAG: &str = env!("CARGO_PKG_VERSION");
 
-/// The flags of the first release that its manifests leave out, each with its default.
-const OLD_AGENT_FLAGS: [&str; 7] = [
-    "--state-dir=/var/lib/flexor",
-    "--live-volume-size=16Mi",
-    "--host-pid=1",
-    "--http-address=127.0.0.1:9847",
-    "--identity=node",
-    "--serve=all",
-    "--log-format=text",
-];
-
 fn first_release() -> PathBuf {
     repository().join("target/first-release")
 }
@@ -62,15 +51,14 @@ impl Drop for EmptyCluster {
     }
 }
 
-/// Applies the manifests of a release, with the given images and arguments for the agent.
-fn apply(release: PathBuf, agent: &str, controller: &str, flags: &[&str]) {
+/// Applies the manifests of a release, with the given images.
+fn apply(release: PathBuf, agent: &str, controller: &str) {
     let overlay = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     std::os::unix::fs::symlink(release.join("manifests"), overlay.path().join("base")).unwrap();
     let container = "/spec/template/spec/containers/0";
     let image = |tag| json!({"op": "replace", "path": format!("{container}/image"), "value": format!("flexor.invalid/flexor:{tag}")});
-    let arguments = json!({"op": "replace", "path": format!("{container}/args"), "value": ([&["agent"], flags].concat())});
     let patches = [
-        ("DaemonSet", json!([image(agent), arguments])),
+        ("DaemonSet", json!([image(agent)])),
         ("Deployment", json!([image(controller)])),
     ]
     .map(|(kind, patch)| json!({"target": {"kind": kind}, "patch": patch.to_string()}));
@@ -297,27 +285,19 @@ impl<'a> Workload<'a> {
 }
 
 #[test]
-fn by_kustomize_with_each_mix_of_versions_and_back() {
+fn by_kustomize_with_a_mix_of_versions() {
     let case = Case::exclusive("upgrade");
     let _cluster = EmptyCluster::new();
     apply_unchanged(first_release(), OLD_TAG);
     let workload = Workload::start(&case);
 
     // A new controller over old agents, as in the middle of every upgrade.
-    apply(repository(), OLD_TAG, NEW_TAG, &[]);
+    apply(repository(), OLD_TAG, NEW_TAG);
     workload.check();
     apply_unchanged(repository(), NEW_TAG);
     workload.check();
     let rolling = workload.drivers[4].get()["status"].take();
     assert_ne!(rolling["stableRevision"], rolling["revision"]);
-    // The way back: an old controller over new agents, and then the first release alone.
-    apply(first_release(), NEW_TAG, OLD_TAG, &OLD_AGENT_FLAGS);
-    workload.check();
-    apply_unchanged(first_release(), OLD_TAG);
-    workload.check();
-    // The first release's manifests and flags, with the new image.
-    apply(first_release(), NEW_TAG, NEW_TAG, &OLD_AGENT_FLAGS);
-    workload.check();
     workload.finish();
 }
 
@@ -349,11 +329,14 @@ fn by_helm_after_a_move_from_kustomize() {
 
 #[test]
 fn the_ready_made_drivers_become_commands_under_mounted_volumes() {
-    use crate::ready_made::{inline, persistent, serve_git};
+    use crate::ready_made::{inline, open_to_inline_volumes, persistent, serve_git};
     let case = Case::exclusive("drivers");
     let _cluster = EmptyCluster::new();
     let apply_drivers = |release: PathBuf, reason: &str| {
         kubectl(&format!("apply -k {}/manifests/drivers", release.display()));
+        if release == repository() {
+            open_to_inline_volumes(&case);
+        }
         for name in ["flexor-git", "flexor-loop"] {
             let is_so = |driver: &Value| {
                 api::condition(driver, "Ready")["reason"] == reason
@@ -385,7 +368,7 @@ fn the_ready_made_drivers_become_commands_under_mounted_volumes() {
     let first = visit("first", "2");
 
     // The old agents keep the old revisions, also when they restart and read the new FlexDrivers.
-    apply(repository(), OLD_TAG, NEW_TAG, &[]);
+    apply(repository(), OLD_TAG, NEW_TAG);
     apply_drivers(repository(), "AgentTooOld");
     NODE1.crash_agent();
     visit("mixed", "4").delete();

@@ -37,7 +37,7 @@ impl Case {
         };
         let open = json!({"namespaceSelector": {}, "allowedOptions": ["*"]});
         let spec = merged(
-            json!({"driver": driver.name, "source": {"script": script}, "inlineVolumes": open}),
+            json!({"driver": driver.name, "source": {"script": script}, "kubeletPlugin": "Direct", "inlineVolumes": open}),
             more,
         );
         self.create("FlexDriver", &driver.resource, json!({"spec": spec}));

@@ -128,6 +128,18 @@ fn thin_volumes_are_made_grown_cloned_and_outlast_a_power_cut() {
     ));
     is_made_grown_cloned_and_deleted(&case, json!({"thinPool": "pool"}));
 
+    VM.run(&format!("lvchange --zero n {}/pool", case.name));
+    let parameters = json!({"parameters": {"volumeGroup": case.name, "thinPool": "pool"}});
+    case.request(
+        "leaky",
+        &case.class("now", "flexor/lvm", merged(at_once_on(VM), parameters)),
+        "8Mi",
+        json!({}),
+    );
+    case.event("leaky", "does not zero new blocks");
+    VM.run(&format!("lvchange --zero y {}/pool", case.name));
+    case.delete_claim("leaky");
+
     let run = example(
         &case,
         "lvm",

@@ -46,7 +46,16 @@ fn assert_the_example_works(case: &Case, driver: &str, replacements: &[(&str, &s
         )),
         "precious"
     );
+    // Samba shows such a link as the folder that it leads to.
+    VM.run(&format!(
+        "ln -s ../../media /srv/export/claims/{volume}/planted"
+    ));
     case.delete_claim(driver);
+    if driver == "smb" {
+        let archived =
+            format!("cd /srv/export/claims; cat archived-{volume}/a/file; rm -r archived-{volume}");
+        assert_eq!(VM.run(&archived), "precious");
+    }
     assert_eq!(
         VM.run("cd /srv/export; find claims media | sort | xargs"),
         "claims claims/other claims/other/file media media/file"
@@ -143,6 +152,26 @@ fn smb_serves_claims_takes_new_passwords_and_says_what_is_wrong() {
             ("my-password", PASSWORD),
         ],
     );
+    let login = format!("{}-smb", case.name);
+    let parameters = json!({
+        "source": format!("//{ADDRESS}/export"),
+        "subDir": "removed",
+        "onDelete": "Delete",
+        "csi.storage.k8s.io/provisioner-secret-name": login,
+        "csi.storage.k8s.io/provisioner-secret-namespace": "flexor-system",
+    });
+    let class = case.class(
+        "removing",
+        "flexor/smb",
+        merged(at_once_on(VM), json!({"parameters": parameters})),
+    );
+    case.request("removed", &class, "1Mi", json!({}));
+    VM.run(&format!(
+        "touch /srv/export/removed/{}/file",
+        case.bound("removed")
+    ));
+    case.delete_claim("removed");
+    VM.run("rmdir /srv/export/removed");
     case.secret(
         "login",
         json!({"username": "WORKGROUP\\root", "password": format!("{PASSWORD}\n")}),

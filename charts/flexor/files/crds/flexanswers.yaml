@@ -143,8 +143,8 @@ spec:
                       additionalProperties:
                         type: string
                       description: >-
-                        The resourceVersion that a live volume's files show, for each secret/NAME and
-                        configmap/NAME.
+                        The resourceVersion that a live volume's files show, or that a flex volume's
+                        driver has taken, for each secret/NAME and configmap/NAME.
                       type: object
                     volume:
                       default: ""

@@ -324,17 +324,19 @@ spec:
                 - message: set inlineVolumes.namespaceSelector; {} selects every namespace
                   rule: has(self.namespaceSelector)
               kubeletPlugin:
-                default: Direct
                 description: >-
-                  What goes into the kubelet's plugin folder. With Direct it is the driver, so
-                  native flexVolume pods can use it with any options. With Supervised it is a shim,
-                  which runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if
-                  that is set. With None it is nothing, so the driver works only through CSI. For
-                  a driver of commands, Direct means None.
+                  What goes into the kubelet's plugin folder. With Supervised it is a shim, which
+                  runs the driver as Flexor does for CSI volumes, and applies inlineVolumes if
+                  that is set. With Direct it is the driver, so the kubelet logs the secrets of a
+                  failed mount, and no detach is checked. With None it is nothing, so the driver works
+                  only through CSI. The default is Supervised for a source, Direct for a
+                  preinstalled one, and None for commands, for which Direct means None too.
                 enum:
                 - Direct
                 - Supervised
                 - None
+                - null
+                nullable: true
                 type: string
               nodeSelector:
                 description: The nodes that get the driver. By default, every Linux node gets it.
@@ -518,6 +520,12 @@ spec:
                 required:
                 - image
                 type: object
+              selfFencing:
+                description: >-
+                  Whether the storage itself keeps a node from writing once another node takes
+                  its volume, as with SCSI reservations or a cloud's disks. The volumes of a deleted
+                  Node then move without kubectl flexor release.
+                type: boolean
               source:
                 default: {}
                 description: >-
@@ -687,7 +695,7 @@ spec:
             - message: "a file cannot have the driver's own name: rename it"
               rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
             - message: "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a source, with existingFile: Replace"
-              rule: "!has(self.source.preinstalled) || self.kubeletPlugin != 'Supervised' && !has(self.root)"
+              rule: "!has(self.source.preinstalled) || !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised') && !has(self.root)"
             - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete, refresh"
               rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\", \"refresh\"])"
             - message: "commands.detach would never run without commands.attach: add attach, or use unmount"
@@ -707,9 +715,9 @@ spec:
             - message: "commands.clone would have nothing to copy without commands.provision: add it"
               rule: "!(has(self.commands) && 'clone' in self.commands) || (has(self.commands) && 'provision' in self.commands)"
             - message: "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove kubeletPlugin, and use the driver through flex.flexor.dev"
-              rule: "!(has(self.commands) && 'attach' in self.commands) || self.kubeletPlugin != 'Supervised'"
+              rule: "!(has(self.commands) && 'attach' in self.commands) || !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised')"
             - message: "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without Flexor: use Delete"
-              rule: "self.deletionPolicy != 'Retain' || self.kubeletPlugin == 'None' || ((has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) ? !has(self.root) : self.kubeletPlugin != 'Supervised')"
+              rule: "self.deletionPolicy != 'Retain' || (has(self.kubeletPlugin) && self.kubeletPlugin == 'None') || ((has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) ? !has(self.root) : !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised'))"
           status:
             description: Where the driver works, and why it does not elsewhere.
             nullable: true

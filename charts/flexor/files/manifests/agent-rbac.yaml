@@ -11,6 +11,8 @@ metadata:
   name: flexor-agent
 rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes], verbs: [list, watch]}
+# To confirm a delete or a detach just before it runs.
+- {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [get]}
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
 # For kubectl flexor. An agent cannot read another's answer.
 - {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [list, watch]}

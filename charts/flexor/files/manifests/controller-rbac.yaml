@@ -18,10 +18,10 @@ rules:
 # To delete what an interrupted kubectl flexor leaves.
 - {apiGroups: [flexor.dev], resources: [flexqueries, flexanswers], verbs: [list, delete]}
 # patch is for the ready labels and the startup taint.
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 # As the CSI attacher and resizer.
-- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch, patch]}
+- {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}

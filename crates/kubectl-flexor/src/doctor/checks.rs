@@ -25,7 +25,7 @@ const REINSTALL: &str = "Apply Flexor's manifests again, or run helm upgrade";
 
 type Check = fn(&Facts, &mut Findings);
 
-pub const CHECKS: [(&str, Check); 8] = [
+pub const CHECKS: [(&str, Check); 9] = [
     ("install", install),
     ("versions", versions),
     ("nodes", nodes),
@@ -34,6 +34,7 @@ pub const CHECKS: [(&str, Check); 8] = [
     ("classes", classes),
     ("attachments", attachments),
     ("volumes", volumes),
+    ("data", super::data::check),
 ];
 
 fn container(template: &PodTemplateSpec) -> Option<&Container> {

@@ -4,7 +4,8 @@ use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, LIVE_CSI_DRIVER, owner_of};
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Volume};
 use kube::ResourceExt;
 
-use super::{facts::Storage, report::Findings};
+use super::report::Findings;
+use crate::storage::Storage;
 
 pub fn find(pods: &[Pod], drivers: &[FlexDriver], storage: &Storage, found: &mut Findings) {
     let has_driver = |volume: &&PersistentVolume| {

@@ -1,19 +1,19 @@
 //! Reads all that `kubectl flexor doctor` judges.
 
-use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode, FlexQuerySpec};
+use flexor_api::{FlexDriver, FlexNode, FlexQuerySpec};
 use k8s_openapi::{
     api::{
         admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
         apps::v1::{DaemonSet, Deployment},
         coordination::v1::Lease,
-        core::v1::{Namespace, PersistentVolume},
-        storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment},
+        core::v1::{Namespace, Node},
+        storage::v1::{CSIDriver, CSINode},
     },
     jiff::Timestamp,
 };
 use kube::api::{ApiResource, GroupVersionKind};
 
-use crate::{ask::ask, cluster::Cluster, error::Error};
+use crate::{ask::ask, cluster::Cluster, error::Error, storage::Storage};
 
 pub const CONFINEMENT: &str = "flexor-agent-confinement";
 
@@ -27,6 +27,7 @@ pub struct Facts {
     pub csi_drivers: Vec<CSIDriver>,
     pub csi_nodes: Vec<CSINode>,
     pub nodes: Vec<FlexNode>,
+    pub machines: Vec<Node>,
     /// The nodes that do not answer a query, each with the cause.
     pub unanswered: Vec<(String, String)>,
     pub is_confined: bool,
@@ -34,48 +35,6 @@ pub struct Facts {
     pub namespaces: Vec<Namespace>,
     pub drivers: Vec<FlexDriver>,
     pub storage: Storage,
-}
-
-/// The objects that name `flex.flexor.dev`.
-#[derive(Default)]
-pub struct Storage {
-    pub classes: Vec<StorageClass>,
-    pub volumes: Vec<PersistentVolume>,
-    /// The native `flexVolume` ones, of any driver.
-    pub native_volumes: Vec<PersistentVolume>,
-    pub attachments: Vec<VolumeAttachment>,
-}
-
-impl Storage {
-    pub async fn read(cluster: &Cluster) -> Result<Self, Error> {
-        let (classes, volumes, attachments) =
-            tokio::try_join!(cluster.list(None), cluster.list(None), cluster.list(None))?;
-        let mut storage = Self {
-            classes,
-            native_volumes: vec![],
-            volumes,
-            attachments,
-        };
-        let is_native = |own: &mut PersistentVolume| {
-            own.spec
-                .as_ref()
-                .is_some_and(|spec| spec.flex_volume.is_some())
-        };
-        storage.native_volumes = storage.volumes.extract_if(.., is_native).collect();
-        storage
-            .classes
-            .retain(|own| own.provisioner == FLEX_CSI_DRIVER);
-        storage.volumes.retain(|own| {
-            own.spec
-                .iter()
-                .flat_map(|spec| &spec.csi)
-                .any(|csi| csi.driver == FLEX_CSI_DRIVER)
-        });
-        storage
-            .attachments
-            .retain(|own| own.spec.attacher == FLEX_CSI_DRIVER);
-        Ok(storage)
-    }
 }
 
 impl Facts {
@@ -111,6 +70,7 @@ impl Facts {
             namespaces: cluster.list(None).await?,
             drivers: cluster.list(None).await?,
             storage: Storage::read(cluster).await?,
+            machines: cluster.list(None).await?,
             // These two come last, since the Lease is compared with the time.
             lease: cluster.find(own, "flexor-controller").await?,
             now: Timestamp::now(),

@@ -1,17 +1,15 @@
 //! Implements `kubectl flexor doctor`.
 
 mod checks;
+mod data;
 mod dependents;
 mod facts;
 mod report;
 
 use serde_json::json;
 
-use self::{
-    facts::{Facts, Storage},
-    report::Findings,
-};
-use crate::{cluster::Cluster, error::Error, output::Printer};
+use self::{facts::Facts, report::Findings};
+use crate::{cluster::Cluster, error::Error, output::Printer, storage::Storage};
 
 #[derive(clap::Args)]
 pub struct Flags {

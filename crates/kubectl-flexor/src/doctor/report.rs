@@ -10,6 +10,8 @@ const NAMED_OBJECTS: usize = 20;
 pub enum Level {
     Error,
     Warning,
+    /// A fact to know, which is no fault.
+    Note,
 }
 
 #[derive(Serialize)]
@@ -47,6 +49,15 @@ impl Findings {
         );
     }
 
+    pub fn note(&mut self, object: impl ToString, fact: impl ToString) {
+        self.add(
+            Level::Note,
+            object.to_string(),
+            fact.to_string(),
+            String::new(),
+        );
+    }
+
     fn add(&mut self, level: Level, object: String, problem: String, remedy: String) {
         match (self.0.iter_mut())
             .find(|own| (own.level, &own.problem, &own.remedy) == (level, &problem, &remedy))
@@ -66,8 +77,8 @@ impl Findings {
     }
 
     pub fn print(&self, check: &str, names_all: bool) -> Result<(), Error> {
-        if self.0.is_empty() {
-            return line(&format!("OK       {check}"));
+        if self.0.iter().all(|own| own.level == Level::Note) {
+            line(&format!("OK       {check}"))?;
         }
         for Finding {
             level,
@@ -90,7 +101,9 @@ impl Findings {
                 more.unwrap_or_default()
             ))?;
             line(&format!("         {problem}"))?;
-            line(&format!("         Remedy: {remedy}"))?;
+            if !remedy.is_empty() {
+                line(&format!("         Remedy: {remedy}"))?;
+            }
         }
         Ok(())
     }

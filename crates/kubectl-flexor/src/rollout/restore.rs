@@ -63,7 +63,7 @@ pub fn restore(
         ..spec.clone()
     };
     if restored.plugin_in_effect() != revision.kubelet_plugin {
-        restored.kubelet_plugin = revision.kubelet_plugin;
+        restored.kubelet_plugin = Some(revision.kubelet_plugin);
     }
     dropped.sort();
     dropped.dedup();

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::restore::restore;
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, DryRun},
     error::Error,
     output::{Printer, line, warn},
 };
@@ -20,9 +20,8 @@ pub struct Flags {
     /// A revision of the history, or its beginning
     #[arg(long, value_name = "REVISION")]
     to_revision: Option<String>,
-    /// Have the API server check the change, and do not make it
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "server", value_parser = ["none", "client", "server"])]
-    dry_run: Option<String>,
+    #[command(flatten)]
+    dry_run: DryRun,
 }
 
 fn choose<'a>(status: &'a FlexDriverStatus, wanted: Option<&str>) -> Result<&'a str, Error> {
@@ -107,7 +106,7 @@ async fn undo(
         maps.extend(cluster.find::<ConfigMap>(Some(&namespace), name).await?);
     }
     let (spec, dropped) = restore(&driver.spec, &revision, &maps)?;
-    let is_dry = flags.dry_run.as_ref().is_some_and(|mode| mode != "none");
+    let is_dry = flags.dry_run.is_set();
     // The patch has only the fields that change, so it keeps any that this plugin does not know.
     let patch = json!({"metadata": {"uid": driver.uid()}, "spec": difference(&json!(driver.spec), &json!(spec))});
     let parameters = PatchParams {

@@ -1,5 +1,6 @@
 //! Implements `kubectl flexor wait`.
 
+mod logins;
 mod uses;
 
 use std::{
@@ -13,7 +14,10 @@ use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::{ResourceExt, api::ApiResource};
 use serde::Serialize;
 
-use self::uses::{Object, uses};
+use self::{
+    logins::Logins,
+    uses::{Object, uses},
+};
 use crate::{
     ask::{Answers, ask, nodes_with_agents},
     cluster::{Cluster, duration, not_found},
@@ -37,12 +41,25 @@ pub struct Flags {
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Progress {
-    /// How many live volumes have the version.
+    /// How many volumes have the version.
     current: usize,
+    /// Some of the volumes get the object through their driver.
+    #[serde(skip)]
+    has_logins: bool,
     behind: Vec<Behind>,
     /// These will start with the version, so they are not waited for.
     not_mounted: Vec<Behind>,
     not_live: Vec<NotLive>,
+}
+
+impl Progress {
+    fn noun(&self) -> &'static str {
+        if self.has_logins {
+            "volume"
+        } else {
+            "live volume"
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -68,6 +85,7 @@ struct Waiter<'a> {
     cluster: &'a Cluster,
     object: Object,
     version: u64,
+    logins: Logins,
     /// The pod's UID and the name of each volume that has been seen with the version.
     done: BTreeSet<(String, String)>,
 }
@@ -81,6 +99,7 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
     let mut waiter = Waiter {
         cluster,
         version: version_of(cluster, &object).await?,
+        logins: Logins::read(cluster, &object).await?,
         object,
         done: BTreeSet::new(),
     };
@@ -92,9 +111,10 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
         }
         if shows_progress {
             eprint!(
-                "\r{} of {} live volumes have {}\x1b[K",
+                "\r{} of {} {}s have {}\x1b[K",
                 progress.current,
                 progress.current + progress.behind.len(),
+                progress.noun(),
                 waiter.object
             );
         }
@@ -109,8 +129,9 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
     match progress.behind.len() {
         0 => Ok(()),
         behind => Err(Error::Timeout(format!(
-            "{object} in {behind} of {} live volumes",
-            progress.current + behind
+            "{object} in {behind} of {} {}s",
+            progress.current + behind,
+            progress.noun()
         ))),
     }
 }
@@ -161,10 +182,11 @@ fn print(printer: &Printer, progress: &Progress, object: &Object) -> Result<(), 
             .map(String::clone)
             .into()
     };
+    let noun = progress.noun();
     match (progress.behind.len(), progress.current) {
         (0, 0) => line(&format!("{object} is in no mounted live volume")),
-        (0, 1) => line(&format!("{object} is current in its 1 live volume")),
-        (0, count) => line(&format!("{object} is current in all {count} live volumes")),
+        (0, 1) => line(&format!("{object} is current in its 1 {noun}")),
+        (0, count) => line(&format!("{object} is current in all {count} {noun}s")),
         _ => printer.table(
             &["POD", "VOLUME", "NODE", "CAUSE"],
             progress.behind.iter().map(row),
@@ -176,11 +198,11 @@ impl Waiter<'_> {
     /// Lists the pods again each time, since they come and go meanwhile.
     async fn look(&mut self) -> Result<Progress, Error> {
         let mut progress = Progress::default();
-        for pod in self
-            .cluster
-            .list::<Pod>(Some(&self.cluster.namespace))
-            .await?
-        {
+        let mut namespaces = self.logins.namespaces();
+        namespaces.insert(&self.cluster.namespace);
+        // One list of all pods is quicker than many of one namespace.
+        let namespace = (namespaces.len() == 1).then(|| self.cluster.namespace.clone());
+        for pod in self.cluster.list::<Pod>(namespace.as_deref()).await? {
             self.add_pod(&pod, &mut progress);
         }
         if progress.behind.is_empty() {
@@ -190,7 +212,7 @@ impl Waiter<'_> {
         let mut nodes = nodes_with_agents(self.cluster).await?;
         nodes.retain(|node| wanted.contains(&node.name_any()));
         let query = FlexQuerySpec {
-            namespace: Some(self.cluster.namespace.clone()),
+            namespace,
             ..Default::default()
         };
         let Answers { items, unanswered } = ask(self.cluster, &nodes, query).await?;
@@ -218,7 +240,7 @@ impl Waiter<'_> {
             let is_unmounted = report
                 .is_none_or(|own| error.is_some() && matches!(&*own.state, "Mounting" | "Failed"));
             let usual = if report.is_some() {
-                "the edit has not reached it, or waits for spreadSeconds"
+                "the edit has not reached it, or waits for spreadSeconds or for refresh"
             } else {
                 "the node does not have the volume"
             };
@@ -245,11 +267,19 @@ impl Waiter<'_> {
         else {
             return;
         };
-        let (found, pod_uid) = (uses(spec, &self.object), pod.uid().unwrap_or_default());
+        let (mut found, pod_uid) = (uses(spec, &self.object), pod.uid().unwrap_or_default());
+        let mut name = pod.name_any();
+        if let Some(other) = pod.namespace().filter(|own| *own != self.cluster.namespace) {
+            name = format!("{other}/{name}");
+            (found.live_volumes, found.not_live) = Default::default();
+        }
+        let live = found.live_volumes.len();
+        self.logins.add_uses(pod, &mut found);
+        progress.has_logins |= found.live_volumes.len() > live;
         progress
             .not_live
             .extend(found.not_live.into_iter().map(|how| NotLive {
-                pod: pod.name_any(),
+                pod: name.clone(),
                 how,
             }));
         for volume in found.live_volumes {
@@ -258,7 +288,7 @@ impl Waiter<'_> {
                 continue;
             }
             progress.behind.push(Behind {
-                pod: pod.name_any(),
+                pod: name.clone(),
                 volume,
                 node: node.clone(),
                 cause: String::new(),

@@ -69,6 +69,8 @@ pub struct Uses {
     pub live_volumes: Vec<String>,
     /// Each completes the sentence "The pod has the object ...".
     pub not_live: Vec<String>,
+    /// The volumes that some container mounts. The kubelet does not set up the others.
+    pub mounted: Vec<String>,
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -112,15 +114,12 @@ pub fn uses(spec: &PodSpec, object: &Object) -> Uses {
         let is_kubelets = object.is_in(volume) && mounts().next().is_some();
         let is_in_place =
             attribute("update").is_some_and(|update| !update.eq_ignore_ascii_case("atomic"));
-        let for_driver = (csi
+        let for_native_driver = flex_volume
             .as_ref()
-            .and_then(|csi| csi.node_publish_secret_ref.as_ref()))
-        .or(flex_volume
-            .as_ref()
-            .and_then(|flex| flex.secret_ref.as_ref()));
-        // The kubelet does not set up a volume that no container mounts.
-        if is_live && mounts().next().is_some() {
-            uses.live_volumes.push(name.clone());
+            .and_then(|flex| flex.secret_ref.as_ref());
+        if mounts().next().is_some() {
+            uses.mounted.push(name.clone());
+            uses.live_volumes.extend(is_live.then(|| name.clone()));
         }
         if has_sub_path && (is_kubelets || is_live && !is_in_place) {
             uses.not_live.push(format!(
@@ -130,9 +129,11 @@ pub fn uses(spec: &PodSpec, object: &Object) -> Uses {
             uses.not_live.push(format!(
                 "in the volume {name:?}, which the kubelet updates within about two minutes"
             ));
-        } else if object.is_secret && for_driver.is_some_and(|secret| secret.name == object.name) {
+        } else if object.is_secret
+            && for_native_driver.is_some_and(|secret| secret.name == object.name)
+        {
             uses.not_live.push(format!(
-                "as the nodePublishSecretRef of the volume {name:?}, which this command does not check"
+                "for the native volume {name:?}, whose driver gets it only at the mount"
             ));
         }
     }
@@ -152,7 +153,7 @@ mod tests {
                 {"name": "source", "projected": {"sources": [{"secret": {"name": "db"}}, {"configMap": {"name": "app"}}]}},
                 live("frozen", "atomic"), live("followed", "in-place"), live("unused", "atomic"),
                 {"name": "plain", "secret": {"secretName": "db"}},
-                {"name": "share", "csi": {"driver": "other", "nodePublishSecretRef": {"name": "db"}}},
+                {"name": "share", "flexVolume": {"driver": "other", "secretRef": {"name": "db"}}},
             ],
             "initContainers": [{"name": "init", "envFrom": [{"secretRef": {"name": "db"}}]}],
             "containers": [{
@@ -178,7 +179,8 @@ mod tests {
             (of("cm/db").live_volumes.len(), of("cm/db").not_live.len()),
             (0, 1)
         );
-        assert_eq!(of("secret/app"), Uses::default());
+        let other = of("secret/app");
+        assert!(other.live_volumes.is_empty() && other.not_live.is_empty());
     }
 
     #[test]

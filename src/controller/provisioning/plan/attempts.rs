@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flexor_api::{Problem, StorageTask, TaskAction};
+use flexor_api::{OUT_OF_SERVICE, Problem, SEEN_ANNOTATION, StorageTask, TaskAction};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt};
 
@@ -14,12 +14,14 @@ use crate::controller::{
         attempt::Attempt,
         board::{Progress, new_task},
     },
-    storage::{OUT_OF_SERVICE, capabilities_on, is_gone},
+    storage::{capabilities_on, is_gone},
 };
 
 /// A storage system may go on with a request after its command was killed, and `delete` would then come
 /// too early. So `provision` gets this many tries to finish.
 const TRIES_AFTER_TIMEOUT: usize = 3;
+/// The mark of a new record reaches the cache within this time.
+const MARK_DELAY: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE_AFTER_CLONE: Duration = Duration::from_secs(30 * 60);
 
 pub fn plan(planner: &mut Planner) {
@@ -28,25 +30,48 @@ pub fn plan(planner: &mut Planner) {
         let claim = claim_of(attempt, snapshot);
         // The count of timeouts has to last while the next try runs.
         planner.retry(attempt.uid());
+        let is_own = attempt.is_marked() || claim.is_some();
         if let Some(volume) = snapshot.volumes.get(attempt.volume.name()) {
             let is_abandoned = volume.claim_uid() != Some(attempt.claim_uid());
-            if is_abandoned {
-                set_delete_possible(planner, attempt, true);
-            } else {
+            if !is_abandoned {
                 // The result lasts as long as the record, so the command never runs again on storage that is in use.
                 planner.board.follow(attempt.action(), attempt.uid());
             }
-            planner
-                .steps
-                .push(Step::Finish(attempt, claim.filter(|_| is_abandoned)));
+            // The claim may go before it is ever bound, and the volume is then released with no data in it.
+            let needs_mark =
+                is_own && !is_abandoned && !volume.annotations().contains_key(SEEN_ANNOTATION);
+            planner.steps.push(match needs_mark {
+                true => Step::MarkVolume(volume, claim.filter(|_| !attempt.is_marked())),
+                false => Step::Finish(attempt, claim.filter(|_| is_abandoned)),
+            });
+        } else if !is_own {
+            report_copy(planner, attempt);
+        } else if !attempt.is_marked() {
+            planner.board.follow(attempt.action(), attempt.uid());
+            planner.board.follow(TaskAction::Delete, attempt.uid());
+            planner.steps.push(Step::MarkRecord(attempt, claim));
         } else if is_gone(&attempt.node, snapshot) {
-            planner.steps.push(Step::Abandon(attempt));
+            let is_empty = attempt.failure.is_some() || !planner.history.has_past(attempt.uid());
+            planner.steps.push(Step::Abandon { attempt, is_empty });
         } else if attempt.failure.is_some() {
             planner.backlog.cleanups += 1;
             clean_up(planner, attempt, claim);
         } else {
             provision(planner, attempt, claim);
         }
+    }
+}
+
+fn report_copy(planner: &mut Planner, attempt: &Attempt) {
+    if planner.has_waited(attempt.uid(), MARK_DELAY) {
+        let message = format!(
+            "No command is run for this record, since it may be from a backup. If {} has the storage {} and nobody needs \
+             that, remove it by hand. Then delete this ConfigMap",
+            attempt.node,
+            attempt.volume.name()
+        );
+        let problem = Problem::new(PROVISIONING_FAILED, message);
+        planner.warn(attempt.uid(), subject(attempt, None), problem);
     }
 }
 
@@ -83,13 +108,18 @@ fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opt
     let is_new = planner.retry(uid).record_failure(&result.id, node, now);
     let failures = planner.retry(uid).failures;
     // A second try follows only a timeout. Its error may only mean that the first request is still in progress.
-    if (!result.timed_out && failures == 1) || failures >= TRIES_AFTER_TIMEOUT {
+    let is_final = (!result.timed_out && failures == 1) || failures >= TRIES_AFTER_TIMEOUT;
+    if is_final && !result.was_made {
         return planner
             .steps
             .push(Step::Fail(attempt, format!("On {node}, {error}")));
     }
     planner.board.withdraw(action, uid);
-    let message = format!("The volume may exist, so the command is run again. On {node}, {error}");
+    let cause = match result.was_made {
+        true => "The node has made this volume before, and it may hold data",
+        false => "The volume may exist",
+    };
+    let message = format!("{cause}, so the command is run again. On {node}, {error}");
     let warning = Step::Warn(
         subject(attempt, claim).into(),
         Problem::new(PROVISIONING_FAILED, message),
@@ -99,14 +129,12 @@ fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opt
 
 fn clean_up<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Option<&'a Claim>) {
     let (uid, node) = (attempt.uid(), &attempt.node);
-    set_delete_possible(planner, attempt, true);
     let Progress::Ended { result, .. } =
         start_or_follow(planner, attempt, claim, TaskAction::Delete)
     else {
         return;
     };
     let Some(error) = &result.error else {
-        set_delete_possible(planner, attempt, false);
         let now = planner.now;
         let took = now - planner.retry(uid).since;
         let retry = planner.retry(attempt.claim_uid());
@@ -134,15 +162,6 @@ fn clean_up<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opti
         subject(attempt, claim),
         problem,
     );
-}
-
-/// Notes whether a `delete` for the attempt's volume may still run, even after the record has gone.
-fn set_delete_possible(planner: &mut Planner, attempt: &Attempt, is_possible: bool) {
-    let names = &mut planner.retry(attempt.claim_uid()).spent_names;
-    match is_possible {
-        true => names.insert(attempt.volume.name().to_owned()),
-        false => names.remove(attempt.volume.name()),
-    };
 }
 
 /// The clean-up has a backoff of its own, so that its first try does not wait.

@@ -153,8 +153,9 @@ fn begin<'a>(
     if waits_for_pod && selected.is_none() {
         return Ok(());
     }
+    // No two tries share a name, so the clean-up of one can never delete what another has made.
     let mut name = format!("pvc-{uid}");
-    if planner.retry(&uid).spent_names.contains(&name) || snapshot.volumes.contains_key(&name) {
+    if planner.history.has_past(&uid) || snapshot.volumes.contains_key(&name) {
         name = format!("{name}-{:06x}", fastrand::u32(..1 << 24));
     }
     let request = Request::check(name, claim, class, snapshot)?;
@@ -201,6 +202,7 @@ fn begin<'a>(
         return Ok(());
     }
     if task.secret.is_some() || planner.board.reserve(node, &task) {
+        planner.history.record_try(&uid);
         planner.steps.push(Step::Begin {
             claim,
             source: request.source.map(|(claim, _)| claim),

@@ -1,20 +1,30 @@
-//! This file deletes the storage of released volumes. `delete` runs only for storage that Flexor has
-//! provisioned, whose claim is gone, whose policy is `Delete`, and which no node has mounted.
+//! This file deletes the storage of released volumes. `delete` runs only for storage that Flexor has provisioned,
+//! whose policy is `Delete`, which was seen bound to a claim that has gone, and which no node has mounted.
 
-use std::{cell::LazyCell, collections::BTreeMap, time::Duration};
+use std::{
+    cell::LazyCell,
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use flexor_api::{Problem, TaskAction};
 use kube::{Resource, ResourceExt};
 
-use super::planner::{Planner, Step};
+use super::{
+    kept,
+    planner::{Planner, Step},
+};
 use crate::controller::{
     context::Snapshot,
-    objects::{Volume, claim},
+    objects::{
+        Volume,
+        claim::{self, Claim},
+    },
     provisioning::{
         board::{Progress, new_task},
         request::VOLUME_FINALIZER,
     },
-    storage::{OUT_OF_SERVICE, capabilities_on, is_gone, is_inside},
+    storage::{capabilities_on, is_gone, is_inside, remedy_for},
     store::has_finalizer,
 };
 
@@ -29,16 +39,33 @@ type Topologies<'a> = BTreeMap<String, (usize, Vec<&'a str>)>;
 pub fn plan(planner: &mut Planner) {
     let (snapshot, attempts) = (planner.snapshot, planner.attempts);
     let (users, mut topologies) = (LazyCell::new(|| users(snapshot)), Topologies::new());
-    for volume in snapshot
-        .volumes
-        .values()
-        .filter(|volume| volume.is_provisioned())
-    {
-        let (is_held, is_deleted) = (
+    let claimants = LazyCell::new(|| kept::claimants(snapshot));
+    let unfinished = BTreeSet::from_iter(attempts.iter().map(|attempt| attempt.volume.name()));
+    for volume in snapshot.volumes.values() {
+        let claim = || Some(&**snapshot.claims.get(&volume.claim()?)?);
+        // The phase lags behind when an administrator points `claimRef` at a new claim.
+        let has_its_claim = || claim().is_some_and(|claim| kept::is_claim_of(claim, volume));
+        let was_made_available = volume.claim_uid().is_none_or(str::is_empty);
+        let is_released =
+            volume.status.phase == "Released" && !was_made_available && !has_its_claim();
+        let is_deleted = volume.metadata.deletion_timestamp.is_some();
+        if is_released && !is_deleted && !(volume.is_provisioned() && volume.has_delete_policy()) {
+            kept::report_policy(planner, volume);
+        }
+        if !volume.is_provisioned() || unfinished.contains(volume.name()) {
+            continue;
+        }
+        if !kept::was_seen_bound(volume)
+            && has_its_claim()
+            && claim().and_then(claim::volume_name).is_some()
+        {
+            planner.steps.push(Step::MarkVolume(volume, claim()));
+            continue;
+        }
+        match (
+            volume.has_delete_policy(),
             has_finalizer(&**volume, VOLUME_FINALIZER),
-            volume.metadata.deletion_timestamp.is_some(),
-        );
-        match (volume.has_delete_policy(), is_held) {
+        ) {
             (true, true) => {}
             // The finalizer has gone from a deleted volume after its storage, or by an administrator's hand.
             (true, false) if is_deleted => continue,
@@ -48,16 +75,12 @@ pub fn plan(planner: &mut Planner) {
                 continue;
             }
         }
-        let was_made_available = volume.claim_uid().is_none_or(str::is_empty);
         if is_deleted && was_made_available {
             let message = "The volume was freed for a new claim, so someone may have meant to keep its data. Set its reclaim policy to \
                            Retain: it then goes, and its storage stays";
             warn(planner, volume, message);
         }
-        if volume.status.phase != "Released"
-            || was_made_available
-            || has_its_claim(volume, snapshot)
-        {
+        if !is_released || !is_given_up(planner, volume, claimants.get(volume.name())) {
             continue;
         }
         planner.backlog.released_volumes += 1;
@@ -80,6 +103,33 @@ pub fn plan(planner: &mut Planner) {
     }
 }
 
+/// Whether a person has given the released volume up. If not, an event says why it stays.
+fn is_given_up<'a>(
+    planner: &mut Planner<'a, '_>,
+    volume: &'a Volume,
+    claimants: Option<&Vec<&Claim>>,
+) -> bool {
+    match claimants {
+        Some(claims) => kept::report_claimant(planner, volume, claims),
+        // A task is stored only after these checks, or by 0.2.0, whose `delete` may be half done.
+        None if planner.board.has(TaskAction::Delete, &uid(volume)) => return true,
+        None if kept::was_seen_bound(volume) && volume.first_claim().is_some() => return true,
+        None if kept::was_seen_bound(volume) => kept::report_unknown_first_claim(planner, volume),
+        None if volume.metadata.deletion_timestamp.is_none() => {
+            kept::report_never_bound(planner, volume)
+        }
+        None => {
+            kept::warn(
+                planner,
+                volume,
+                "This object was never seen bound, so it is removed and its storage stays",
+            );
+            planner.steps.push(Step::SetFinalizer(volume, false));
+        }
+    }
+    false
+}
+
 fn uid(volume: &Volume) -> String {
     volume.uid().unwrap_or_default()
 }
@@ -92,20 +142,9 @@ fn warn(planner: &mut Planner, volume: &Volume, message: impl ToString) {
     );
 }
 
-/// The phase lags behind when an administrator points `claimRef` at a new claim. A claim that has bound
-/// another volume does not count, since Kubernetes releases this one then.
-fn has_its_claim(volume: &Volume, snapshot: &Snapshot) -> bool {
-    let found = volume.claim().and_then(|key| snapshot.claims.get(&key));
-    found.is_some_and(|found| {
-        found.metadata.uid.as_deref() == volume.claim_uid()
-            && claim::volume_name(found).is_none_or(|name| name == volume.name())
-    })
-}
-
 /// Returns what uses each volume, by its handle.
 fn users(snapshot: &Snapshot) -> BTreeMap<&str, String> {
     let mut users = BTreeMap::new();
-    let remedy = format!("If that node is shut down for good, taint it {OUT_OF_SERVICE}");
     // Kubernetes deletes the VolumeAttachment of a node that it has not heard from for six minutes, but that
     // node may still have the volume mounted.
     for (name, node) in snapshot
@@ -114,16 +153,14 @@ fn users(snapshot: &Snapshot) -> BTreeMap<&str, String> {
         .filter(|(name, _)| !is_gone(name, snapshot))
     {
         let handles = node.volumes_in_use().iter();
-        users.extend(handles.map(|handle| (&**handle, format!("{name} has it mounted. {remedy}"))));
+        let cause = || format!("{name} has it mounted. {}", remedy_for(name, snapshot));
+        users.extend(handles.map(|handle| (&**handle, cause())));
     }
     for attachment in snapshot.attachments.values() {
         let name = attachment.spec.source.persistent_volume_name.as_deref();
-        users.extend(name.map(|name| {
-            (
-                name,
-                format!("it is attached to {}. {remedy}", attachment.spec.node_name),
-            )
-        }));
+        let node = &attachment.spec.node_name;
+        let cause = || format!("it is attached to {node}. {}", remedy_for(node, snapshot));
+        users.extend(name.map(|name| (name, cause())));
     }
     for other in snapshot
         .volumes

@@ -3,6 +3,7 @@
 mod attempts;
 mod claims;
 mod deletions;
+mod kept;
 mod planner;
 
 use std::time::Instant;
@@ -10,8 +11,8 @@ use std::time::Instant;
 use k8s_openapi::api::storage::v1::StorageClass;
 
 pub use self::planner::{Backlog, PROVISIONING_FAILED, Planner, Step};
-use super::{attempt::Attempt, board::Board, retries::Retries};
-use crate::controller::{context::Snapshot, store::Objects};
+use super::{attempt::Attempt, board::Board, history::History};
+use crate::controller::{context::Snapshot, retries::Retries, store::Objects};
 
 /// `classes` is called only if a claim waits, and returns `None` while they cannot be read.
 pub fn plan<'a, 'r>(
@@ -19,13 +20,16 @@ pub fn plan<'a, 'r>(
     attempts: &'a [Attempt],
     classes: impl FnOnce() -> Option<Objects<StorageClass>>,
     retries: &'r mut Retries,
+    history: &'r mut History,
     now: Instant,
 ) -> Planner<'a, 'r> {
+    history.update(snapshot, attempts);
     let mut planner = Planner {
         snapshot,
         attempts,
         now,
         retries,
+        history,
         board: Board::new(snapshot),
         steps: vec![],
         backlog: Backlog::default(),
@@ -58,7 +62,7 @@ mod tests {
             "metadata": {
                 "name": "pvc-1",
                 "uid": "1",
-                "annotations": {"pv.kubernetes.io/provisioned-by": "flex.flexor.dev"},
+                "annotations": {"pv.kubernetes.io/provisioned-by": "flex.flexor.dev", "flexor.dev/provisioned-for": "a/b"},
                 "finalizers": ["external-provisioner.volume.kubernetes.io/finalizer"],
             },
             "spec": {"csi": csi, "claimRef": {"uid": "gone"}, "persistentVolumeReclaimPolicy": "Delete"},
@@ -78,10 +82,11 @@ mod tests {
             volumes,
             ..Snapshot::default()
         };
-        let (mut retries, began) = (Retries::default(), Instant::now());
+        let (mut retries, mut history, began) =
+            (Retries::default(), History::default(), Instant::now());
         let mut after = |seconds| {
             let now = began + Duration::from_secs(seconds);
-            let mut planner = plan(&snapshot, &[], || None, &mut retries, now);
+            let mut planner = plan(&snapshot, &[], || None, &mut retries, &mut history, now);
             (
                 planner.board.take_wanted("one").len(),
                 matches!(planner.steps[..], [Step::Warn(..)]),

@@ -11,11 +11,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
 use crate::controller::{
     context::Snapshot,
     objects::{Volume, claim::Claim},
-    provisioning::{
-        attempt::Attempt,
-        board::Board,
-        retries::{Retries, Retry},
-    },
+    provisioning::{attempt::Attempt, board::Board, history::History},
+    retries::{Retries, Retry},
 };
 
 pub const PROVISIONING_FAILED: &str = "ProvisioningFailed";
@@ -38,7 +35,15 @@ pub enum Step<'a> {
     /// Records that the attempt has failed, so that `delete` follows.
     Fail(&'a Attempt, String),
     /// Leaves the storage of an attempt whose node is gone to a PersistentVolume that no claim can bind.
-    Abandon(&'a Attempt),
+    /// Unless `is_empty` is true, that volume is kept.
+    Abandon {
+        attempt: &'a Attempt,
+        is_empty: bool,
+    },
+    /// Records that the controller has seen this very object together with its claim. A claim that is given is
+    /// first confirmed to exist.
+    MarkRecord(&'a Attempt, Option<&'a Claim>),
+    MarkVolume(&'a Volume, Option<&'a Claim>),
     /// Deletes the attempt's record. The scheduler is first asked to choose again for the claim, if there is one.
     Finish(&'a Attempt, Option<&'a Claim>),
     Reschedule(&'a Claim),
@@ -46,6 +51,7 @@ pub enum Step<'a> {
     SetFinalizer(&'a Volume, bool),
     DeleteVolume(&'a Volume),
     Warn(Box<ObjectReference>, Problem),
+    Inform(Box<ObjectReference>, Problem),
 }
 
 /// How many objects wait for the provisioner.
@@ -61,6 +67,7 @@ pub struct Planner<'a, 'r> {
     pub attempts: &'a [Attempt],
     pub now: Instant,
     pub retries: &'r mut Retries,
+    pub history: &'r mut History,
     pub board: Board<'a>,
     pub steps: Vec<Step<'a>>,
     pub backlog: Backlog,
@@ -117,11 +124,15 @@ impl Planner<'_, '_> {
 
     /// Sends an event about a problem that each pass finds again, less and less often.
     pub fn warn(&mut self, uid: &str, about: ObjectReference, problem: Problem) {
+        if self.is_event_due(uid, &problem) {
+            self.steps.push(Step::Warn(about.into(), problem));
+        }
+    }
+
+    pub fn is_event_due(&mut self, uid: &str, problem: &Problem) -> bool {
         let now = self.now;
         let (is_due, next) = self.retry(uid).is_event_due(&problem.message, now);
         self.has_come(next);
-        if is_due {
-            self.steps.push(Step::Warn(about.into(), problem));
-        }
+        is_due
     }
 }

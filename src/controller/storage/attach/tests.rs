@@ -29,6 +29,8 @@ struct Cluster {
     users: BTreeMap<&'static str, Users>,
     /// Each call that a node has made, such as `Attach one ro`.
     calls: Vec<String>,
+    /// A node whose agent does not answer.
+    silent: Option<&'static str>,
 }
 
 impl Cluster {
@@ -45,6 +47,7 @@ impl Cluster {
             },
             users: [].into(),
             calls: vec![],
+            silent: None,
         };
         for (name, users) in NODES.into_iter().zip(users) {
             let snapshot = &mut cluster.snapshot;
@@ -103,14 +106,16 @@ impl Cluster {
                 self.snapshot.volumes.clone(),
             );
             let steps = plan(&self.snapshot, &mut routes);
-            let has_steps = !steps.is_empty();
+            let has_steps = steps
+                .iter()
+                .any(|step| !matches!(step, AttachStep::Held(..)));
             for step in steps {
                 let mut edit = |old: &VolumeAttachment, edit: &dyn Fn(&mut VolumeAttachment)| {
                     edit(Arc::make_mut(attachments.get_mut(&old.name_any()).unwrap()));
                 };
                 match step {
                     AttachStep::Begin(old, volume, access) => edit(old, &|new| {
-                        new.finalizers_mut().push(FINALIZER.into());
+                        new.finalizers_mut().push(DETACH_FINALIZER.into());
                         new.annotations_mut()
                             .insert(VOLUME_ANNOTATION.into(), json!(volume).to_string());
                         new.annotations_mut()
@@ -120,6 +125,13 @@ impl Cluster {
                         edit(old, &|new| new.status = Some(status.clone()))
                     }
                     AttachStep::Release(old) => edit(old, &|new| new.finalizers_mut().clear()),
+                    AttachStep::MarkStopped(old, reason) => edit(old, &|new| {
+                        new.annotations_mut().remove(STOPPED_ANNOTATION);
+                        new.annotations_mut().extend(
+                            reason.map(|reason| (STOPPED_ANNOTATION.into(), reason.into())),
+                        );
+                    }),
+                    AttachStep::Held(..) => {}
                     AttachStep::Annotate(old, key, value) => {
                         let volume = Arc::make_mut(volumes.get_mut(&old.name_any()).unwrap());
                         match value {
@@ -143,6 +155,9 @@ impl Cluster {
     }
 
     fn perform(&mut self, name: &str, Requests { operations, claims }: Requests) {
+        if self.silent == Some(name) {
+            return;
+        }
         let node = Arc::make_mut(self.snapshot.flex_nodes.get_mut(name).unwrap());
         for Operation { action, volume, .. } in operations
             .iter()
@@ -274,7 +289,7 @@ fn an_attachment_of_the_first_release_is_left_as_it_is_and_blocks_only_if_it_has
         let mut cluster = Cluster::new(&[RWO, ROX], asked, true, [user, READER]);
         let volume = json!(reference(&cluster.snapshot.volumes["one"]).unwrap()).to_string();
         let old = Arc::make_mut(cluster.snapshot.attachments.get_mut("one").unwrap());
-        old.finalizers_mut().push(FINALIZER.into());
+        old.finalizers_mut().push(DETACH_FINALIZER.into());
         old.annotations_mut()
             .insert(VOLUME_ANNOTATION.into(), volume);
         let status = json!({"attached": true, "attachmentMetadata": {"device": "/dev/a", "readOnly": "false"}});
@@ -364,4 +379,121 @@ fn a_writer_gets_the_volume_only_after_it_is_recorded() {
     assert!(!steps.is_empty() && steps.iter().all(is_record));
     cluster.settle();
     assert!(is_attached(&cluster.snapshot.attachments["one"]));
+}
+
+/// Gives `one` the volume, takes it through the states, deletes the Node, and then its attachment as Kubernetes does.
+/// Returns the cluster, in which `two` asks for the volume.
+fn after_deleting_the_node(attaches: bool, states: &[Value], detaches_first: bool) -> Cluster {
+    let mut cluster = Cluster::new(&[RWO], &[RWO], attaches, [WRITER; 2]);
+    let second = cluster.snapshot.attachments.remove_entry("two");
+    cluster
+        .snapshot
+        .nodes
+        .extend([object("one", ready(&["disk"]))]);
+    cluster.snapshot.reachable.insert("two".into());
+    cluster.settle();
+    let delete_attachment = |cluster: &mut Cluster| match attaches {
+        true => {
+            cluster.attachment("one").metadata.deletion_timestamp = Some(Time(Timestamp::now()))
+        }
+        false => drop(cluster.snapshot.attachments.remove("one")),
+    };
+    // The node makes no more calls.
+    cluster.silent = Some("one");
+    if detaches_first {
+        delete_attachment(&mut cluster);
+    }
+    for state in states {
+        cluster
+            .snapshot
+            .nodes
+            .extend([object("one", state.clone())]);
+        cluster.settle();
+    }
+    cluster.snapshot.nodes.remove("one");
+    cluster.settle();
+    if !detaches_first {
+        delete_attachment(&mut cluster);
+    }
+    cluster.snapshot.attachments.extend(second);
+    cluster
+}
+
+impl Cluster {
+    fn attachment(&mut self, name: &str) -> &mut VolumeAttachment {
+        Arc::make_mut(self.snapshot.attachments.get_mut(name).unwrap())
+    }
+
+    fn has_moved(&mut self) -> bool {
+        self.settle();
+        let is_gone = |own: &VolumeAttachment| {
+            own.metadata.deletion_timestamp.is_some() && own.finalizers().is_empty()
+        };
+        self.snapshot.attachments.retain(|_, own| !is_gone(own));
+        self.settle();
+        is_attached(&self.snapshot.attachments["two"])
+    }
+}
+
+#[test]
+fn a_deleted_node_keeps_its_volume_unless_it_was_drained_or_out_of_service() {
+    let tainted = |key: &str, mut node: Value| {
+        node["spec"] = json!({"taints": [{"key": key}]});
+        node
+    };
+    let cordoned = |handles| tainted("node.kubernetes.io/unschedulable", ready(handles));
+    for attaches in [false, true] {
+        for (states, detaches_first, expected) in [
+            (vec![], false, false),
+            (vec![lost()], true, false),
+            (vec![cordoned(&["disk"])], false, false),
+            (vec![cordoned(&[])], true, true),
+            (vec![tainted(OUT_OF_SERVICE, lost())], false, true),
+            (
+                vec![tainted(OUT_OF_SERVICE, lost()), ready(&["disk"])],
+                false,
+                false,
+            ),
+        ] {
+            let mut cluster = after_deleting_the_node(attaches, &states, detaches_first);
+            assert_eq!(cluster.has_moved(), expected, "{attaches} {states:?}");
+            let steps = plan(&cluster.snapshot, &mut Routes::default());
+            assert_eq!(
+                steps
+                    .iter()
+                    .any(|step| matches!(step, AttachStep::Held(_, "one"))),
+                !expected
+            );
+        }
+    }
+}
+
+#[test]
+fn a_release_or_storage_that_fences_frees_the_volume_of_a_deleted_node() {
+    for attaches in [false, true] {
+        let mut fenced = after_deleting_the_node(attaches, &[], false);
+        Arc::make_mut(fenced.snapshot.drivers.get_mut("d").unwrap())
+            .spec
+            .self_fencing = true;
+        assert!(fenced.has_moved());
+
+        let mut released = after_deleting_the_node(attaches, &[], false);
+        assert!(!released.has_moved());
+        assert!(
+            json!(released.attachment("two").status)
+                .to_string()
+                .contains("kubectl flexor release --node one")
+        );
+        match attaches {
+            true => drop(
+                released
+                    .attachment("one")
+                    .annotations_mut()
+                    .insert(STOPPED_ANNOTATION.into(), "released".into()),
+            ),
+            false => (released.snapshot.volumes.values_mut())
+                .for_each(|own| Arc::make_mut(own).annotations_mut().clear()),
+        }
+        assert!(released.has_moved());
+    }
 }

@@ -3,6 +3,7 @@
 //! This file decides when to try, and tells the pod. Each step looks at the mounts as they are, so a try can
 //! follow a crash at any point.
 
+mod dead_files;
 mod error;
 mod remount;
 mod secret_edits;
@@ -18,7 +19,7 @@ use flexor_api::Problem;
 use tokio::sync::Notify;
 use tracing::Instrument;
 
-pub use self::remount::is_disconnected;
+pub use self::remount::{is_disconnected, mount_again, needs_mount};
 use self::{error::HealError, secret_edits::SecretEdits};
 use super::{
     diagnosis::Diagnosis,
@@ -40,6 +41,8 @@ const STABLE_TIME: Duration = Duration::from_secs(10);
 /// After this many deaths in a row, the next mount waits.
 const QUICK_HEALINGS: u32 = 3;
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(120)];
+/// The first pause lets a short command end, which is no fault.
+const DEAD_FILE_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
 const STARTING_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Whether the volume's driver wants its mounts healed.
@@ -115,7 +118,14 @@ impl Healer {
             let (pause, ends_at_death) = match outcome {
                 Ok(progress) => {
                     self.report_healed();
-                    match STABLE_TIME.checked_sub(self.mounted_at.elapsed()) {
+                    let rest = STABLE_TIME.checked_sub(self.mounted_at.elapsed());
+                    if progress == Progress::Done || rest.is_none() {
+                        tokio::select! {
+                            () = died.notified() => continue,
+                            () = self.report_dead_files() => {}
+                        }
+                    }
+                    match rest {
                         // A marker that stays costs only one more look.
                         None => {
                             return marker(&self.cx, &self.publication, &self.volume)
@@ -139,6 +149,34 @@ impl Healer {
                 () = tokio::time::sleep(pause) => {}
             }
         }
+    }
+
+    /// Keeps the volume unhealthy for as long as a process of the pod has a file of a dead mount.
+    async fn report_dead_files(&mut self) {
+        let mount = MountFiles::of(
+            &self.cx.layout,
+            &pod_folder(&self.cx, &self.publication, &self.volume),
+        );
+        let mut pauses = Backoff::new(DEAD_FILE_PAUSES[0], DEAD_FILE_PAUSES[1]);
+        for looks in 0.. {
+            match dead_files::holders(&self.publication, &mount).await {
+                Ok(holders) if holders.is_empty() => break,
+                Ok(holders) if looks > 0 => {
+                    let state = format!(
+                        "is mounted again, but a working folder or an open file of the dead mount is still held by {}. \
+                         Restart that container, or delete the pod",
+                        holders.names()
+                    );
+                    self.report_broken(&state, None);
+                }
+                Ok(_) => {}
+                // The mount has stalled, and the health check reports that.
+                Err(_) if looks == 0 => return,
+                Err(_) => {}
+            }
+            pauses.wait().await;
+        }
+        self.cx.table.set_unhealthy(&self.publication.target, false);
     }
 
     /// Notes a new death, and waits if the daemon keeps dying.

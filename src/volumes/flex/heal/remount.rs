@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use super::error::HealError;
+use super::{dead_files, error::HealError};
 use crate::{
     host::{
         HostError,
@@ -43,7 +43,7 @@ pub async fn is_disconnected(point: &Path) -> Result<bool, HostError> {
 }
 
 /// An earlier try may have removed the dead mount, and failed to make the new one.
-async fn needs_mount(folder: &Path) -> Result<bool, HostError> {
+pub async fn needs_mount(folder: &Path) -> Result<bool, HostError> {
     Ok(!mount::state(folder)?.is_mount() || is_disconnected(folder).await?)
 }
 
@@ -67,6 +67,7 @@ pub async fn remount(
         return Ok(false);
     }
     let files = MountFiles::of(&cx.layout, &folder);
+    dead_files::note_device(publication, &files).await?;
     if has_same_kind(&folder, &publication.target)? && !is_disconnected(&folder).await? {
         files.abandoned_marker().set(false)?;
         return Ok(false);
@@ -82,6 +83,24 @@ pub async fn remount(
     {
         return Err(HealError::NotMounted);
     }
+    let outcome = mount_again(cx, publication, volume).await;
+    refresh::start(cx, &publication.target, true);
+    outcome?;
+    if !has_same_kind(&folder, &publication.target)? {
+        files.abandoned_marker().set(true)?;
+        return Err(HealError::NotMounted);
+    }
+    Ok(true)
+}
+
+/// Starts a new daemon in place of one that has died. The caller holds the volume's lock, and starts `refresh` afterwards.
+pub async fn mount_again(
+    cx: &Context,
+    publication: &Publication,
+    volume: &FlexVolume,
+) -> Result<(), HealError> {
+    let folder = pod_folder(cx, publication, volume);
+    let files = MountFiles::of(&cx.layout, &folder);
     let device: Option<Device> = cx.table.get(&device_folder(cx, publication, volume));
     let dead_device = match &device {
         Some(device) if device.progress.mounted_by == Some(Mounter::Driver) => {
@@ -110,17 +129,12 @@ pub async fn remount(
     refresh::stop(cx, &publication.target).await;
     let device_folder = device.as_ref().map(|device| &*device.folder);
     let outcome = steps::mount(&*driver, &volume.spec, &context, &folder, device_folder).await;
-    refresh::start(cx, &publication.target, true);
     if let Err(error) = outcome {
         // Whatever a failed mount has left must never reach the pod.
         clear(cx, &folder).await?;
         return Err(error.into());
     }
-    if !has_same_kind(&folder, &publication.target)? {
-        return Err(HealError::NotMounted);
-    }
-    files.abandoned_marker().set(false)?;
-    Ok(true)
+    Ok(files.abandoned_marker().set(false)?)
 }
 
 /// A FlexVolume driver may start its daemon in `mountdevice`, for all of the volume's pods on the node.
@@ -180,7 +194,9 @@ async fn context_of(
     let context = origin::mount_context(cx, publication, volume).await?;
     let (current, kept) = (
         origin::secrets(cx, publication, volume),
-        files.read_secrets().map(Secrets),
+        // After a reboot, an `unmount` has made the folder again with no files.
+        (files.read_secrets().map(Secrets))
+            .filter(|kept| !kept.0.is_empty() || !volume.driver.saw_secrets),
     );
     let is_small =
         |secrets: &Secrets| secrets.0.values().map(Vec::len).sum::<usize>() <= MAX_ARGUMENT_BYTES;

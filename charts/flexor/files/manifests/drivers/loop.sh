@@ -59,7 +59,7 @@ read_options() {
 grow() { truncate --size ">$((($2 + 4095) / 4096 * 4096))" "$1"; } # FILE BYTES
 
 lock() {
-  install -d -m 700 "$store" "$store/attached"
+  [ -d "$store/attached" ] || install -d -m 700 "$store" "$store/attached"
   exec 9>"$store/lock"
   flock 9
 }
@@ -77,6 +77,20 @@ for that node, or copy the image here. To start again with an empty disk, remove
 
 is_in_use() { [ -n "$(losetup --associated "$store/images/$(basename "$1" | tr '~' /).img")" ]; }
 
+# The node keeps one link for as long as any of its volumes has the image mounted. That goes at a later detach.
+release() { # LINK
+  if [ "$(find "$attached" -name "$(basename "$1")" | wc -l)" = 1 ] && is_in_use "$1"; then
+    # A loop device goes a moment after its last unmount.
+    sleep 2
+    if is_in_use "$1"; then
+      mkdir -p "$attached/.detached"
+      [ "$(dirname "$1")" = "$attached/.detached" ] || mv -t "$attached/.detached" "$1"
+      return
+    fi
+  fi
+  rm "$1"
+}
+
 source_stamp() {
   for loop in $(losetup --noheadings --output NAME --associated "$source"); do blockdev --flushbufs "$loop"; done
   stat --format %y "$source"
@@ -88,6 +102,7 @@ case $1 in
   provision | clone)
     export OPT_provisioned=true
     read_options
+    require_disk "$store"
     # The image gets its name last, so one that exists is whole.
     if [ ! -e "$image" ]; then
       install -d -m 700 "$store" "$store/images/$claims"
@@ -103,14 +118,21 @@ case $1 in
     sync "$store/images/$claims"
     echo provisioned=true >"$FLEXOR_OUTPUT"
     ;;
-  # It reads no option, so it can reach only the image that provision made for this volume.
+  # No option chooses the image, so it can reach only the one that provision made for this volume.
   delete)
     locate $claims "$FLEXOR_VOLUME"
+    # An image that is missing may only be on a disk that is not mounted.
+    if is_provisioned && [ ! -e "$image" ]; then
+      require_disk "$store"
+      [ -d "$store/images/$claims" ] ||
+        fail "$FLEXOR_NODE does not have $on_host/images/$claims: mount its disk. If that is gone for good, create the folder"
+    fi
     [ ! -e "$image" ] || ! is_in_use "$link" || fail "$device is still on a loop device: end that use"
     rm -f "$image" "$image.new" "$store"/seen/*/"$link"
     ;;
   attach)
     read_options
+    [ -s "$image" ] || require_disk "$store"
     lock
     holder=$(find "$store/attached" -mindepth 3 -name "$link" ! -path "$attached/*" -printf '%P\n' | cut -d / -f 1)
     [ -z "$holder" ] || fail "the image $name is attached to $holder: it can be on one node at a time"
@@ -125,18 +147,16 @@ case $1 in
     install -D /dev/null "$store/seen/$FLEXOR_NODE/$link"
     echo "device=$device" >"$FLEXOR_OUTPUT"
     ;;
-  # It reads no option, since it also follows an attach that refused them.
+  # It reads no option, since it also follows an attach that refused them. It needs no space, since a delete waits for it.
   detach)
+    [ -d "$attached" ] || exit 0
     lock
-    # A link stays while another volume on the node has the image mounted, and goes at that one's detach.
-    mkdir -p "$attached/$FLEXOR_VOLUME" "$attached/.detached"
-    find "$attached/$FLEXOR_VOLUME" -type l -exec mv -t "$attached/.detached" {} +
-    for link in "$attached/.detached"/*; do
-      # A loop device goes a moment after its last unmount.
-      ! is_in_use "$link" || sleep 2
-      is_in_use "$link" || rm -f "$link"
+    for link in "$attached/$FLEXOR_VOLUME"/* "$attached/.detached"/*; do
+      [ ! -L "$link" ] || release "$link"
     done
-    rmdir --ignore-fail-on-non-empty "$attached/$FLEXOR_VOLUME" "$attached/.detached" "$attached"
+    for folder in "$attached/$FLEXOR_VOLUME" "$attached/.detached" "$attached"; do
+      [ ! -d "$folder" ] || rmdir --ignore-fail-on-non-empty "$folder"
+    done
     ;;
   # This may run on a node that does not have the file. Flexor then runs it again on the node of the pod.
   expand)

@@ -60,6 +60,9 @@ source_stamp() {
 copy_source() { dd if="/dev/$source" of="/dev/$volume" bs=4M iflag=direct oflag=direct conv=fsync,nocreat status=none; }
 
 make_thin() {
+  # A pool that does not zero would show this volume what deleted ones held.
+  [ "$(lvm lvs --noheadings --binary --options zero "$group/$pool" | tr -d ' ')" != 0 ] ||
+    fail "the thin pool $group/$pool does not zero new blocks: run lvchange --zero y $group/$pool on $FLEXOR_NODE"
   if [ -n "$bytes" ]; then
     :
   elif [ -n "$source" ]; then

@@ -31,4 +31,6 @@ mount_share() { # FOLDER
   fail "cannot mount $server:$share: $cause. $output"
 }
 
+remove_folder() { rm -rf --one-file-system "./$1"; } # NAME
+
 serve_share "$1"

@@ -10,10 +10,16 @@ if [ "$1" = probe ]; then
 fi
 # shellcheck source-path=SCRIPTDIR source=share.sh
 . flexor-share.sh
+# shellcheck source-path=SCRIPTDIR source=rclone-cache.sh
+! printenv FLEXOR_STATE >/dev/null || . flexor-rclone-cache.sh
 name=$(option remote | cut -s -d : -f 1) path=$(option remote | cut -s -d : -f 2- | sed 's|^/*||; s|/*$||')
 # The socket is as good as a root shell, so it is among the secrets. Its whole path could be too long for a socket.
 cd "$FLEXOR_SECRETS"
 socket=..control config=..config
+flags=$(mount_options '' | tr , '\n' | sed 's/^ *-*//; s/ *$//; s/  */=/')
+# A PersistentVolume's options cannot be edited, but its mountOptions can.
+endpoint=$(option endpoint)
+[ -n "$endpoint" ] || endpoint=$(printf '%s\n' "$flags" | sed -n 's/^endpoint=//p' | tail -n 1)
 
 check_options() {
   allow_options remote endpoint folder
@@ -21,12 +27,18 @@ check_options() {
   check_path remote "$name:/$path"
   check_folder
   [ -e rclone.conf ] || fail "the volume's Secret has no key rclone.conf: add it, or name a Secret that has it"
+  # Whoever chooses the server can make the node fetch any address, and read the answer as a file.
+  case $endpoint:$FLEXOR_SECRET_NAMESPACE in
+    : | ":$FLEXOR_NAMESPACE")
+      fail "the volume's own namespace can write its Secret, so an administrator must name the server: set the option endpoint, \
+or add endpoint=URL to the PersistentVolume's mountOptions" ;;
+  esac
 }
 
 # Prints the volume's remote alone, under a fixed name. A tenant may have written the Secret, and other settings
 # would run programs on the node, or use its files or its identity.
 allowed_config() {
-  NAME=$name ENDPOINT=$(option endpoint) awk '
+  NAME=$name ENDPOINT=$endpoint awk '
     function trim(text) { gsub(/^[ \t\r]+|[ \t\r]+$/, "", text); return text }
     function refuse(cause) { print "rclone.conf " cause >"/dev/stderr"; exit 1 }
     BEGIN {
@@ -81,12 +93,12 @@ place_of() { printf '%s\n' "$1" | grep -Ev '^(access_key_id|secret_access_key|se
 is_same_place() { [ "$(place_of "$1")" = "$(cat "$FLEXOR_STATE/place")" ]; }
 
 choose_config() {
-  if [ -d "$FLEXOR_STATE/cache" ]; then
+  if [ -d "$cache" ]; then
     if new=$(allowed_config) && is_same_place "$new"; then write_config "$new"; return; fi
     # A healing keeps the settings of the last daemon. A reboot has removed those.
     [ ! -e $config ] || return 0
     ! has_unsent_files || fail "rclone.conf has changed, and files still wait for the old server: put its old settings back"
-    rm -rf --one-file-system "$FLEXOR_STATE/cache"
+    rm -rf --one-file-system "$cache"
   fi
   use_secret
   place_of "$new" >"$FLEXOR_STATE/place"
@@ -99,6 +111,11 @@ set_location() { # FOLDER
 
 # One attempt of a short command. Flexor does the retries.
 try_rclone() { HOME=/nonexistent timeout -k 1 "$@" --config $config --contimeout 10s --retries 1 --low-level-retries 2 --log-format ''; }
+
+read_remote() { # COMMAND ARGUMENT...
+  try_rclone 90 rclone "$@" 2>..errors || [ $? = 3 ] ||
+    fail "a file that waits for its upload needs bytes from the server: check the server and the keys. $(tail -n 1 ..errors | tail -c 300)"
+}
 
 # rclone would mount a remote that it cannot use.
 check_access() {
@@ -118,7 +135,7 @@ mount_remote() {
   set -- --allow-other --umask 000 --vfs-cache-mode writes --vfs-cache-max-size 1G --dir-cache-time 30s
   while IFS= read -r flag; do
     case $flag in
-      '' | rw) ;;
+      '' | rw | endpoint=*) ;;
       ro) set -- "$@" --read-only ;;
       vfs-* | dir-cache-time=* | attr-timeout=* | uid=* | gid=* | umask=* | dir-perms=* | file-perms=* | buffer-size=* | \
         transfers=* | bwlimit=* | no-modtime | no-checksum | use-server-modtime | default-permissions | links | read-only)
@@ -126,13 +143,16 @@ mount_remote() {
       *) fail "mountOptions has '$flag': write rclone's flags for the cache and for files, such as vfs-cache-max-size=10G or uid=1000" ;;
     esac
   done <<END
-$(mount_options '' | tr , '\n' | sed 's/^ *-*//; s/ *$//; s/  */=/')
+$flags
 END
   # A cache must be resumed even while the server is away.
-  [ -d "$FLEXOR_STATE/cache" ] || check_access
-  rm -f $socket
+  [ -d "$cache" ] || check_access
+  prepare_cache
+  rm -f $socket ..log
+  mkfifo ..log
+  { guard_daemon $$ <..log || :; } &
   HOME=/nonexistent exec rclone mount "$location" "$FLEXOR_DIR" "$@" --config "$FLEXOR_SECRETS/$config" \
-    --cache-dir "$FLEXOR_STATE/cache" --rc --rc-no-auth --rc-addr unix://$socket
+    --cache-dir "$cache" --rc --rc-no-auth --rc-addr unix://$socket 2>..log
 }
 
 # The request is on stdin, since it may hold keys.
@@ -143,14 +163,18 @@ control() { # METHOD
 
 daemon_answers() { echo '{}' | control rc/noop >/dev/null 2>&1; }
 
-# rclone marks a file so from its first write until the end of its upload. Its queue shows a closed file only later.
-has_unsent_files() { grep -rqs '"Dirty": true' "$FLEXOR_STATE/cache/vfsMeta"; }
+# With this exit code, Flexor keeps the pod, and starts a new daemon if the old one has gone.
+fail_with_unsent_files() { printf '%s\n' "$1" >&2; exit 75; }
 
 wait_for_uploads() {
-  deadline=$(($(date +%s) + 90))
+  deadline=$(($(date +%s) + 80)) looks=0
   while has_unsent_files; do
-    daemon_answers || fail "rclone has ended with files that it has not uploaded"
-    [ "$(date +%s)" -lt $deadline ] || fail "rclone has files that it has not uploaded yet: wait, or check the server and the keys"
+    daemon_answers || fail_with_unsent_files "rclone has ended with files that it has not uploaded"
+    [ "$(date +%s)" -lt $deadline ] ||
+      fail_with_unsent_files "rclone has files that it has not uploaded yet: wait, or check the server and the keys"
+    # Flexor runs no refresh while this call runs.
+    [ $((looks % 10)) != 0 ] || "$0" refresh 2>/dev/null || :
+    looks=$((looks + 1))
     sleep 0.2
   done
 }
@@ -190,11 +214,19 @@ case $1 in
     ;;
   unmount)
     wait_for_uploads
-    daemon_answers || rm -rf --one-file-system "$FLEXOR_STATE/cache"
+    daemon_answers || rm -rf --one-file-system "$cache"
     ;;
   refresh)
     check_options
     give_new_keys
+    ;;
+  make-whole)
+    shift
+    for unsent; do make_whole "$unsent"; done
+    ;;
+  is-whole)
+    shift
+    for unsent; do is_whole "$unsent"; done
     ;;
   provision)
     refuse_given_folder
@@ -205,8 +237,10 @@ case $1 in
     if [ "$folder" = "$FLEXOR_VOLUME" ]; then
       check_options
       use_secret
-      # 3 says that the folder is not there.
-      try_rclone 100 rclone purge "$location" || [ $? = 3 ]
+      # purge would also erase the old versions in a bucket that keeps those. 3 says that the folder is not there.
+      try_rclone 90 rclone delete "$location" || [ $? = 3 ]
+      # A bucket that has old versions cannot be removed.
+      try_rclone 15 rclone rmdirs "$location" || :
     else
       # provision has failed, perhaps for lack of a server. It can have left only an empty folder.
       "$0" remove-empty-folder || :

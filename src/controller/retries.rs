@@ -2,7 +2,7 @@
 //! and a new leader simply tries at once.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
@@ -19,8 +19,6 @@ pub struct Retry {
     pub failures: usize,
     /// The last nodes on which a try has failed.
     pub failed_nodes: Vec<String>,
-    /// A `delete` may still run for these volumes of the claim, so their names must not be used again.
-    pub spent_names: BTreeSet<String>,
     pub next_try: Instant,
     try_backoff: Backoff,
     last_failure: String,
@@ -71,7 +69,6 @@ impl Retries {
             since: now,
             failures: 0,
             failed_nodes: vec![],
-            spent_names: BTreeSet::new(),
             next_try: now,
             try_backoff: Backoff::new(TRY_DELAYS[0], TRY_DELAYS[1]),
             last_failure: String::new(),

@@ -1,0 +1,190 @@
+//! Finds data that depends on one node, and volumes that wait for a person. It does no I/O.
+
+use std::collections::BTreeMap;
+
+use flexor_api::{
+    DETACH_FINALIZER, HOME_NODE_ANNOTATION, HOSTNAME_LABEL, OUT_OF_SERVICE,
+    PROVISIONED_BY_ANNOTATION, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION, only_hostname,
+};
+use k8s_openapi::{
+    api::core::v1::{Node, PersistentVolume},
+    jiff::SignedDuration,
+};
+use kube::ResourceExt;
+
+use super::{facts::Facts, report::Findings};
+
+/// A released volume is normally deleted within this time.
+const SLOW_DELETION: SignedDuration = SignedDuration::from_mins(2);
+
+type Nodes<'a> = BTreeMap<&'a str, &'a Node>;
+
+pub fn check(facts: &Facts, found: &mut Findings) {
+    let nodes = Nodes::from_iter(
+        (facts.machines.iter()).filter_map(|node| Some((node.metadata.name.as_deref()?, node))),
+    );
+    local_volumes(facts, &nodes, found);
+    held_volumes(facts, &nodes, found);
+    (facts.storage.volumes.iter()).for_each(|volume| released_volume(facts, volume, found));
+}
+
+fn object(volume: &PersistentVolume) -> String {
+    format!("persistentvolume/{}", volume.name_any())
+}
+
+fn local_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
+    let by_hostname = BTreeMap::from_iter(
+        nodes
+            .iter()
+            .filter_map(|(name, node)| Some((&**node.labels().get(HOSTNAME_LABEL)?, *name))),
+    );
+    let mut by_node = BTreeMap::<&str, Vec<_>>::new();
+    for volume in &facts.storage.volumes {
+        let by_affinity = || {
+            let terms = &volume
+                .spec
+                .as_ref()?
+                .node_affinity
+                .as_ref()?
+                .required
+                .as_ref()?
+                .node_selector_terms;
+            let hostname = only_hostname(
+                terms
+                    .iter()
+                    .map(|term| term.match_expressions.as_deref().unwrap_or_default()),
+            )?;
+            Some(by_hostname.get(hostname).copied().unwrap_or(hostname))
+        };
+        let home = volume.annotations().get(HOME_NODE_ANNOTATION);
+        if let Some(node) = home.map(String::as_str).or_else(by_affinity) {
+            by_node.entry(node).or_default().push(volume);
+        }
+    }
+    for (name, volumes) in by_node {
+        let count = match volumes.len() {
+            1 => "1 volume".to_owned(),
+            count => format!("{count} volumes"),
+        };
+        let spec = nodes
+            .get(name)
+            .map(|node| node.spec.clone().unwrap_or_default());
+        let is_tainted = |key| {
+            spec.iter()
+                .flat_map(|spec| spec.taints.iter().flatten())
+                .any(|taint| taint.key == key)
+        };
+        for volume in volumes
+            .iter()
+            .filter(|_| spec.is_none() || is_tainted(OUT_OF_SERVICE))
+        {
+            let problem = format!("Its data is only on {name}, which is gone");
+            found.error(object(volume), problem, "Bring that node back under its name, or give the volume up: delete its claim, and then the PersistentVolume");
+        }
+        match &spec {
+            Some(spec) if spec.unschedulable == Some(true) => found.warning(
+                format!("node/{name}"),
+                format!("It is cordoned, and has the only copy of {count}, such as {}", volumes[0].name_any()),
+                "Do not delete the node until you have copied that data, or have deleted its claims",
+            ),
+            Some(_) => found.note(format!("node/{name}"), format!("It has the only copy of {count}")),
+            None => {}
+        }
+    }
+}
+
+fn held_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
+    let attached = facts.storage.attachments.iter().filter_map(|own| {
+        let is_held = own.finalizers().iter().any(|name| name == DETACH_FINALIZER)
+            && !own.annotations().contains_key(STOPPED_ANNOTATION);
+        Some((
+            own.spec
+                .source
+                .persistent_volume_name
+                .clone()
+                .filter(|_| is_held)?,
+            &own.spec.node_name,
+        ))
+    });
+    let written = (facts.storage.volumes.iter()).filter_map(|own| {
+        Some((
+            own.name_any(),
+            own.annotations().get(WRITER_NODE_ANNOTATION)?,
+        ))
+    });
+    for (volume, node) in attached
+        .chain(written)
+        .filter(|(_, node)| !nodes.contains_key(node.as_str()))
+    {
+        found.error(
+            format!("persistentvolume/{volume}"),
+            format!("The deleted Node {node} may still write to it"),
+            format!("When that machine is off, run kubectl flexor release --node {node}"),
+        );
+    }
+}
+
+fn released_volume(facts: &Facts, volume: &PersistentVolume, found: &mut Findings) {
+    let Some(status) =
+        (volume.status.as_ref()).filter(|status| status.phase.as_deref() == Some("Released"))
+    else {
+        return;
+    };
+    let policy =
+        (volume.spec.as_ref()).and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
+    let since = status.last_phase_transition_time.as_ref();
+    if policy != Some("Delete") || !volume.annotations().contains_key(PROVISIONED_BY_ANNOTATION) {
+        found.note(
+            object(volume),
+            "It is Released, and stays because it is static or has the policy Retain",
+        );
+    } else if since.is_none_or(|since| facts.now.duration_since(since.0) > SLOW_DELETION) {
+        found.warning(
+            object(volume),
+            "It is Released, and its storage is not deleted",
+            "Its events say why: see kubectl describe pv",
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn data_on_a_cordoned_or_deleted_node_is_named() {
+        let mut facts = Facts::default();
+        for (name, is_cordoned) in [("busy", false), ("drained", true)] {
+            let node = json!({"metadata": {"name": name, "labels": {HOSTNAME_LABEL: format!("{name}.example")}}, "spec": {"unschedulable": is_cordoned}});
+            facts.machines.push(from_value(node).unwrap());
+        }
+        let term = json!({"matchExpressions": [{"key": HOSTNAME_LABEL, "operator": "In", "values": ["drained.example"]}]});
+        for volume in [
+            json!({"metadata": {"name": "a", "annotations": {HOME_NODE_ANNOTATION: "busy"}}}),
+            json!({"metadata": {"name": "b", "annotations": {HOME_NODE_ANNOTATION: "drained"}}}),
+            json!({"metadata": {"name": "c"}, "spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}}),
+            json!({"metadata": {"name": "d", "annotations": {HOME_NODE_ANNOTATION: "deleted"}}}),
+            json!({"metadata": {"name": "e", "annotations": {WRITER_NODE_ANNOTATION: "deleted"}}}),
+            json!({"metadata": {"name": "f", "annotations": {WRITER_NODE_ANNOTATION: "busy"}}, "status": {"phase": "Released"}}),
+        ] {
+            facts.storage.volumes.push(from_value(volume).unwrap());
+        }
+        let mut found = Findings::default();
+        check(&facts, &mut found);
+        let line = |own: &serde_json::Value| {
+            format!("{} {} {}", own["level"], own["objects"][0], own["problem"]).replace('"', "")
+        };
+        assert_eq!(
+            Vec::from_iter(json!(found).as_array().unwrap().iter().map(line)),
+            [
+                "Note node/busy It has the only copy of 1 volume",
+                "Error persistentvolume/d Its data is only on deleted, which is gone",
+                "Warning node/drained It is cordoned, and has the only copy of 2 volumes, such as b",
+                "Error persistentvolume/e The deleted Node deleted may still write to it",
+                "Note persistentvolume/f It is Released, and stays because it is static or has the policy Retain",
+            ]
+        );
+    }
+}

@@ -1,0 +1,73 @@
+//! Tests that the volumes of a deleted Node wait for `kubectl flexor release`. The node here never had a machine: the
+//! test writes what the controller would have left of it.
+
+use crate::harness::{drivers::*, plugin::with_plugin, *};
+
+#[test]
+fn a_deleted_node_keeps_its_volumes_until_it_is_released() {
+    let case = Case::new("deleted");
+    let (ghost, flexor) = (format!("{}-ghost", case.name), case.viewer());
+    let (share, disk) = (
+        case.install("share", "", BIND),
+        case.install("disk", "detach) ok ;;", DISK),
+    );
+    let [written, attached] = [("written", &share), ("attached", &disk)]
+        .map(|(name, driver)| case.claim(name, driver, "8Mi", json!({})));
+    case.patch(
+        "PersistentVolume",
+        &written,
+        json!({"metadata": {"annotations": {"flexor.dev/writer-node": ghost}}}),
+    );
+    let handle = case.get("PersistentVolume", &attached)["spec"]["csi"]["volumeHandle"].take();
+    let record = json!({"name": attached, "handle": handle, "driver": disk.name, "fsType": "", "readOnly": false, "hasSecrets": false});
+    let metadata = json!({"finalizers": ["flexor.dev/detach"], "annotations": {"flexor.dev/volume": record.to_string()}});
+    let spec = json!({"attacher": "flex.flexor.dev", "nodeName": ghost, "source": {"persistentVolumeName": attached}});
+    case.create(
+        "VolumeAttachment",
+        &ghost,
+        json!({"metadata": metadata, "spec": spec}),
+    );
+    case.patch(
+        "VolumeAttachment",
+        &format!("{ghost}/status"),
+        json!({"status": {"attached": true}}),
+    );
+    api::delete("VolumeAttachment", "", &ghost);
+
+    let pod = case.launch(
+        "successor",
+        NODE1,
+        &[claimed("a", &written), claimed("b", &attached)],
+        json!({}),
+    );
+    let remedy = format!("kubectl flexor release --node {ghost}");
+    for claim in [&written, &attached] {
+        assert_has(&case.event(claim, "VolumeHeld"), &remedy);
+    }
+    assert_has(&flexor("doctor").expect(1), &remedy);
+    assert_has(
+        &flexor(&format!("release --node {ghost}")).stderr,
+        "you need to patch",
+    );
+    assert_has(
+        &with_plugin("flexor release --node node1").stderr,
+        "kubectl taint node node1",
+    );
+    assert_eq!(
+        with_plugin(&format!("flexor release --node {ghost} --dry-run")).expect(0),
+        [&attached, &written]
+            .map(|name| format!("persistentvolume/{name} released from {ghost} (dry run)"))
+            .join("\n")
+    );
+    pod.event(&remedy);
+    assert_eq!(disk.calls_of("detach").len(), 0);
+
+    case.shell().run_block(
+        "docs/how-to/recover-from-a-lost-node.md",
+        2,
+        &format!("NODE={ghost}"),
+    );
+    let pod = pod.running();
+    assert_eq!(disk.calls_of("detach")[0][2..], [&*attached, &*ghost]);
+    pod.delete();
+}
