@@ -66,7 +66,12 @@ make_whole() { # NAME
   stored=$(number_in "$metadata" Fingerprint) fingerprint=$(grep '"Fingerprint":' "$metadata" || :)
   # No object has bytes that this file could replace.
   [ "$stored" != 0 ] || return 0
-  [ -e ..resumed ] || [ "$size" -ge "$(number_in "$metadata" Size)" ] || { send_beside "$1"; return; }
+  recorded=$(number_in "$metadata" Size)
+  # A power cut has shortened the file; or it was truncated, and was still being written again.
+  if { [ ! -e ..resumed ] && [ "$size" -lt "$recorded" ]; } || { [ "$recorded" -lt "$stored" ] && [ "$size" -gt "$recorded" ]; }; then
+    send_beside "$1"
+    return
+  fi
   end=$((stored < size ? stored : size)) found=
   while :; do
     start=$(whole_up_to "$metadata")
@@ -82,14 +87,22 @@ make_whole() { # NAME
     dd if="$cache/part" of="$file" bs=1M seek="$start" oflag=seek_bytes conv=notrunc,fsync status=none
     ranges_in "$metadata" | write_metadata "$metadata" $((start + count)) "$size" "$fingerprint"
   done
-  # After a power cut, the metadata can list ranges that never reached the disk.
-  [ -e ..resumed ] || [ $(($(stat --format '%b * %B' "$file"))) -ge "$size" ] || { send_beside "$1"; return; }
+  # After a power cut, the metadata can list ranges that never reached the disk. Those read as blocks of zeros.
+  if [ ! -e ..resumed ]; then
+    cp --sparse=always --reflink=never "$file" "$cache/part"
+    [ $(($(stat --format '%b * %B' "$cache/part"))) -ge "$size" ] || { send_beside "$1"; return; }
+  fi
   write_metadata "$metadata" "$size" "$size" "$fingerprint" </dev/null
 }
 
 # The mark is in memory, so it shows that the node has not lost its page cache since the last daemon started.
 prepare_cache() {
   list_unsent >..unsent || fail "rclone's cache in $cache cannot be read: check the node's disk"
+  # A clean file may have lost ranges too, which its next change would upload.
+  if [ ! -e ..resumed ] && [ -e "$cache/vfs" ]; then
+    (cd "$cache/vfsMeta" && { grep -rlZ '"Dirty": false' || [ $? = 1 ]; }) >..clean
+    for tree in vfs vfsMeta; do (cd "$cache/$tree" && xargs -0r rm -f --) <..clean; done
+  fi
   xargs -0r "$0" make-whole <..unsent
   rm -f "$cache/part"
   touch ..resumed

@@ -223,8 +223,7 @@ fn a_container_that_is_due_while_the_mount_is_dead_starts_with_the_new_one() {
 fn a_volume_is_unhealthy_while_a_process_has_its_dead_working_folder() {
     let case = Case::new("heal-cwd");
     let volumes = [case.bindfs_driver().inline("data", json!({}))];
-    let script =
-        "trap exit TERM; (cd /data; touch entered; exec sleep 86401) & while :; do sleep 1; done";
+    let script = "trap exit TERM; (cd /data; touch entered; exec sleep 86400) & echo $! >/dev/shm/pid; while :; do sleep 1; done";
     let container = merged(
         case.container(&volumes),
         json!({"command": ["sh", "-c", script]}),
@@ -250,7 +249,7 @@ fn a_volume_is_unhealthy_while_a_process_has_its_dead_working_folder() {
     NODE1.run(&case.kill_script("user", "data"));
     becomes(|| pod.count_events("VolumeHealed"), 2);
     becomes(|| pod.listed("data")["state"].take(), "Broken");
-    pod.exec("pkill -fx 'sleep 86401'");
+    pod.exec("kill $(cat /dev/shm/pid)");
     becomes(|| pod.listed("data")["state"].take(), "Ready");
     pod.delete();
 }

@@ -40,21 +40,24 @@ impl S3Server {
     }
 
     pub fn start(&mut self, key: &str) {
+        self.serve(&["s3", "--auth-key", &format!("my-key-id,{key}")]);
+    }
+
+    /// Serves the same files by this protocol, which comes first, and with this login.
+    pub fn serve(&mut self, arguments: &[&str]) {
         self.stop();
         // The server also ends when the tests are killed.
         let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "KILL", RCLONE]);
+        command
+            .args(["--pdeathsig", "KILL", RCLONE, "serve"])
+            .args(arguments);
         command.args([
-            "serve",
-            "s3",
             "--config=/dev/null",
             "--dir-cache-time=0",
             "--addr",
             &self.address,
         ]);
-        command
-            .args(["--auth-key", &format!("my-key-id,{key}")])
-            .arg(self.folder.path());
+        command.arg(self.folder.path());
         self.process = Some(command.stderr(Stdio::null()).spawn().unwrap());
         becomes(|| TcpStream::connect(&self.address).is_ok(), true);
     }

@@ -139,7 +139,8 @@ impl<'a> Provisioner<'a> {
                 attempt,
                 outputs,
                 took,
-            } => self.create_volume(attempt, outputs, took).await?,
+                is_empty,
+            } => self.create_volume(attempt, outputs, took, is_empty).await?,
             Step::Fail(attempt, message) => self.fail(attempt, message).await?,
             Step::Abandon { attempt, is_empty } => self.abandon(attempt, is_empty).await?,
             Step::MarkRecord(attempt, claim) => {
@@ -244,6 +245,7 @@ impl<'a> Provisioner<'a> {
         attempt: &Attempt,
         outputs: &BTreeMap<String, String>,
         took: Duration,
+        is_empty: bool,
     ) -> Result<(), ApiError> {
         // The agent checks this too, but the volume's tasks may later go to other nodes.
         if option_bytes(outputs) > MAX_OPTION_BYTES {
@@ -280,11 +282,15 @@ impl<'a> Provisioner<'a> {
                 Ok(())
             }
             Err(error) if matches!(error.code(), Some(400 | 403 | 422)) => {
-                self.fail(
-                    attempt,
-                    format!("The API server refused the PersistentVolume: {error}"),
-                )
-                .await
+                let message = format!("The API server refused the PersistentVolume: {error}");
+                if is_empty {
+                    return self.fail(attempt, message).await;
+                }
+                self.events.warning(
+                    claim_reference(attempt),
+                    Problem::new(PROVISIONING_FAILED, message),
+                );
+                Err(error)
             }
             other => other.map(drop),
         }

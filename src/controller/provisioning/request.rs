@@ -55,6 +55,11 @@ pub enum Refusal {
          the ProvisioningFailed events in Flexor's namespace"
     )]
     TooManyOrphans(usize),
+    #[error(
+        "This namespace has {0} claims that keep a released volume by naming it, and gets no new volume until one is \
+         deleted or bound: see the VolumeKept events of the PersistentVolumes"
+    )]
+    TooManyKept(usize),
     #[error("The claim has {0}, which Flexor does not support: create it again without that")]
     Unsupported(&'static str),
     #[error(

@@ -186,12 +186,8 @@ pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'
         // If the volume was attached for readers and the node now has only writers, the volume is
         // detached and then attached again.
         let is_changing = has_access(attachment, Access::Detaching);
-        let handle = volume_of(attachment, snapshot).map(Volume::handle);
-        steps.extend(
-            handle
-                .filter(|_| status.attached)
-                .and_then(|handle| mark_stopped(attachment, handle, snapshot)),
-        );
+        let attached = volume_of(attachment, snapshot).filter(|_| status.attached);
+        steps.extend(attached.and_then(|volume| mark_stopped(attachment, volume, snapshot)));
         let outcome = match recorded_volume(attachment) {
             Some(volume) if is_deleted || is_changing => {
                 detach(attachment, volume, &holders, snapshot, routes)

@@ -18,6 +18,8 @@ use kube::ResourceExt;
 use super::attach::{AttachStep, Holder, Holders};
 use crate::controller::{context::Snapshot, objects::Volume};
 
+const DRAINED: &str = "drained";
+
 /// Says how an administrator declares that the node has stopped.
 pub fn remedy_for(node: &str, snapshot: &Snapshot) -> String {
     match snapshot.nodes.contains_key(node) {
@@ -50,22 +52,28 @@ pub fn is_held(
 /// Keeps the attachment's mark current, for as long as its Node exists.
 pub fn mark_stopped<'a>(
     attachment: &'a VolumeAttachment,
-    handle: &str,
+    volume: &Volume,
     snapshot: &Snapshot,
 ) -> Option<AttachStep<'a>> {
     let node = snapshot.nodes.get(&attachment.spec.node_name)?;
+    let recorded = attachment.annotations().get(STOPPED_ANNOTATION);
     // A detach may be failing because some process on the node still has the disk.
     let is_unmounted = || {
         attachment.metadata.deletion_timestamp.is_some()
             && (attachment.status.as_ref()).is_none_or(|status| status.detach_error.is_none())
-            && !node.volumes_in_use().iter().any(|own| own == handle)
+            && !node
+                .volumes_in_use()
+                .iter()
+                .any(|own| own == volume.handle())
     };
+    // A node that is switched off after its drain gets an error for each detach.
+    let is_drained =
+        || is_unmounted() || !node.is_ready() && recorded.is_some_and(|reason| reason == DRAINED);
     // A drain begins with a taint. Other nodes are left out, to save a write for each detach.
     let wanted = match node.has_taint(OUT_OF_SERVICE) {
         true => Some("out-of-service"),
-        false => (!node.spec.taints.is_empty() && is_unmounted()).then_some("drained"),
+        false => (!node.spec.taints.is_empty() && is_drained()).then_some(DRAINED),
     };
-    let recorded = attachment.annotations().get(STOPPED_ANNOTATION);
     (recorded.map(String::as_str) != wanted).then_some(AttachStep::MarkStopped(attachment, wanted))
 }
 

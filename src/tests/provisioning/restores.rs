@@ -87,6 +87,28 @@ fn a_volume_stays_while_any_claim_names_it() {
 }
 
 #[test]
+fn a_namespace_cannot_keep_storage_outside_its_quota() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let keepers = ["a", "b"].map(|name| {
+        let large = storage.bound(&format!("greedy/{name}"));
+        let keeper = storage.claim(
+            &format!("greedy/keeps-{name}"),
+            "",
+            json!({"spec": {"volumeName": large.volume}}),
+        );
+        large.release();
+        large.event("names it");
+        keeper
+    });
+    let third = storage.claim("greedy/c", "node1", json!({}));
+    third.event("keep a released volume by naming it");
+    storage.settle();
+    cluster.delete(&keepers[0].path);
+    third.bind();
+}
+
+#[test]
 fn a_stale_cache_deletes_nothing_and_the_watches_recover() {
     let cluster = Cluster::start();
     let (storage, api) = (Storage::new(&cluster), &cluster.api);

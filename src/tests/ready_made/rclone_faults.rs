@@ -10,10 +10,11 @@ use serde_json::json;
 
 use super::{
     rclone::{bucket, daemon, start},
-    s3::{S3Server, SECRET_KEY},
+    s3::{RCLONE, S3Server, SECRET_KEY},
 };
 use crate::tests::{
     cluster::Cluster,
+    node::try_run,
     pod::{Pod, private_cluster},
     waiting::{becomes, until},
 };
@@ -201,6 +202,7 @@ fn a_file_that_a_power_cut_has_damaged_is_uploaded_beside_its_object() {
     let metadata = CACHED.replace("/vfs/", "/vfsMeta/");
     for damage in [
         format!("fallocate --punch-hole --length 64K {CACHED}"),
+        format!("fallocate --zero-range --length 64K {CACHED}"),
         format!("truncate --size 0 {metadata}"),
     ] {
         let mut bucket = Bucket::mount();
@@ -241,4 +243,65 @@ fn a_cache_that_cannot_be_read_keeps_its_pod() {
     bucket.cluster.nodes[0].run("cd state/mounts/*/state/cache; mv away vfsMeta");
     bucket.pod.delete();
     bucket.assert_gets("last\n");
+}
+
+#[test]
+fn a_clean_file_is_fetched_again_after_a_power_cut() {
+    let mut bucket = Bucket::mount();
+    drop(bucket.write(">>", "echo one >&3"));
+    let metadata = format!("cat {}", CACHED.replace("/vfs/", "/vfsMeta/"));
+    until(
+        || bucket.cluster.nodes[0].run(&metadata),
+        |text| text.contains(r#""Dirty": false"#),
+    );
+    // A file that is not uploaded makes the pod's end start a new daemon on this cache.
+    let node = bucket.cluster.nodes[0].root.clone();
+    bucket.server.stop();
+    bucket.pod.exec("echo new >data/new");
+    bucket.cut_power(&format!("fallocate --punch-hole --length 64K {CACHED}"));
+    bucket.pod.terminate();
+    let cached = || try_run(&node, &format!("ls {CACHED}")).is_ok();
+    becomes(cached, false);
+    bucket.server.start(SECRET_KEY);
+    bucket.pod.delete();
+    bucket.assert_gets("one\n");
+}
+
+#[test]
+fn truncated_bytes_do_not_come_back() {
+    let bucket = Bucket::mount();
+    let file = bucket.write(">", r#"truncate --size 4096 "$0""#);
+    bucket.kill_daemon();
+    drop(file);
+    assert_eq!(bucket.recovered(), "\0".repeat(4096));
+}
+
+#[test]
+fn a_pod_finishes_its_uploads_with_a_new_webdav_password() {
+    let cluster = private_cluster();
+    let (driver, mut server) = start(&cluster);
+    let serve = |server: &mut S3Server, password: &str| {
+        server.serve(&["webdav", "--user", "me", "--pass", password]);
+        let obscured =
+            cluster.nodes[0].run(&format!("{RCLONE} --config /dev/null obscure {password}"));
+        json!({"rclone.conf": format!("[store]\ntype = webdav\nurl = http://{}\nuser = me\npass = {obscured}", server.address)})
+    };
+    cluster
+        .api
+        .secret("storage/login", serve(&mut server, "first"));
+    let volume = bucket(
+        &cluster,
+        "login",
+        &driver,
+        json!({"remote": "store:my-bucket/media"}),
+        Some("vfs-write-back=100ms"),
+    );
+    let pod = cluster.run("user", &[volume]);
+    pod.exec("ls data/");
+    let corrected = serve(&mut server, "second");
+    pod.exec("echo new >data/new");
+    cluster.api.secret("storage/login", corrected);
+    pod.event("RefreshFailed");
+    pod.delete();
+    assert_eq!(server.read("media/new"), "new\n");
 }

@@ -112,9 +112,8 @@ async fn unmount(
     if device.is_none_or(Device::is_of_this_boot) {
         match heal::mount_again(cx, publication, volume).await {
             Ok(()) => return Ok(steps::unmount_once_stored(&*open().await?, folder).await?),
-            // With no pod, this node will never get the Secret.
-            Err(error)
-                if error.is_about_origin() && cx.pods.is_known_deleted(&publication.pod.uid) => {}
+            // With no pod, this node cannot read the Secret any more, so a correction would never arrive.
+            Err(_) if cx.pods.is_known_deleted(&publication.pod.uid) => {}
             Err(error) => return Err(VolumeError::Unstored(describe(&error))),
         }
     }

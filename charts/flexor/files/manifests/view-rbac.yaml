@@ -7,9 +7,9 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes, flexanswers], verbs: [get, list, watch]}
 # A query only makes the agents describe their volumes.
 - {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [create, delete]}
-- {apiGroups: [""], resources: [pods, persistentvolumeclaims], verbs: [get, list]}
+- {apiGroups: [""], resources: [nodes, pods, persistentvolumeclaims], verbs: [get, list]}
 # The rest is for doctor.
-- {apiGroups: [""], resources: [namespaces, nodes, persistentvolumes], verbs: [list]}
+- {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
 - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, storageclasses, volumeattachments], verbs: [list]}
 - {apiGroups: [apps], resources: [daemonsets, deployments], resourceNames: [flexor-agent, flexor-controller], verbs: [get]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flexor-controller], verbs: [get]}

@@ -102,6 +102,7 @@ fn provision<'a>(planner: &mut Planner<'a, '_>, attempt: &'a Attempt, claim: Opt
             attempt,
             outputs: &result.outputs,
             took,
+            is_empty: !planner.history.has_past(uid),
         });
     };
     let now = planner.now;

@@ -11,6 +11,7 @@ use kube::{Resource, ResourceExt};
 
 use super::{
     attempts::claim_of,
+    kept,
     planner::{PROVISIONING_FAILED, Planner, Step},
 };
 use crate::controller::{
@@ -34,6 +35,8 @@ const CLASSES_GRACE_PERIOD: Duration = Duration::from_secs(10);
 const QUICK_TRIES: usize = 3;
 /// A namespace gets no new volume while it has this many attempts whose claims are gone.
 const MAX_ORPHANS: usize = 32;
+/// The same, while its claims keep this many released volumes, which no ResourceQuota counts either.
+const MAX_KEPT: usize = 2;
 
 /// The nodes that can make a volume, or why none can. The key is the class, and the volume to copy.
 type Candidates<'a> = BTreeMap<(String, Option<&'a str>), Result<Vec<&'a str>, String>>;
@@ -47,7 +50,7 @@ pub fn plan(planner: &mut Planner, classes: impl FnOnce() -> Option<Objects<Stor
         return;
     }
     let (classes, mut candidates) = (classes(), Candidates::new());
-    let orphans = orphans_by_namespace(planner);
+    let (orphans, kept) = (orphans_by_namespace(planner), kept::by_namespace(snapshot));
     for claim in waiting {
         let uid = claim.uid().unwrap_or_default();
         // This also keeps the claim's backoff while its attempt runs.
@@ -60,6 +63,9 @@ pub fn plan(planner: &mut Planner, classes: impl FnOnce() -> Option<Objects<Stor
             Some(Some(class)) if class.provisioner != FLEX_CSI_DRIVER => Ok(()),
             Some(Some(_)) if orphans.get(&claim.namespace()) >= Some(&MAX_ORPHANS) => {
                 Err(Refusal::TooManyOrphans(MAX_ORPHANS))
+            }
+            Some(Some(_)) if kept.get(&claim.metadata.namespace) >= Some(&MAX_KEPT) => {
+                Err(Refusal::TooManyKept(MAX_KEPT))
             }
             Some(Some(class)) => begin(planner, claim, class, &mut candidates),
             Some(None) => Err(Refusal::NoClass(name.to_owned())),

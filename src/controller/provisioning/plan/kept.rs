@@ -33,6 +33,23 @@ pub fn claimants(snapshot: &Snapshot) -> Claimants<'_> {
     all
 }
 
+/// Counts the claims that keep a volume which would otherwise be deleted.
+pub fn by_namespace(snapshot: &Snapshot) -> BTreeMap<&Option<String>, usize> {
+    let mut counts = BTreeMap::new();
+    for claim in snapshot.claims.values() {
+        let named = claim::volume_name(claim).and_then(|name| snapshot.volumes.get(name));
+        if named.is_some_and(|volume| {
+            volume.status.phase == "Released"
+                && volume.has_delete_policy()
+                && was_seen_bound(volume)
+                && !is_claim_of(claim, volume)
+        }) {
+            *counts.entry(&claim.metadata.namespace).or_default() += 1;
+        }
+    }
+    counts
+}
+
 pub fn was_seen_bound(volume: &Volume) -> bool {
     volume
         .claim_uid()

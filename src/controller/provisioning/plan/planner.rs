@@ -31,6 +31,8 @@ pub enum Step<'a> {
         attempt: &'a Attempt,
         outputs: &'a BTreeMap<String, String>,
         took: Duration,
+        /// If this is false, the storage is not deleted when the API server refuses the volume.
+        is_empty: bool,
     },
     /// Records that the attempt has failed, so that `delete` follows.
     Fail(&'a Attempt, String),

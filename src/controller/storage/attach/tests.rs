@@ -448,6 +448,14 @@ fn a_deleted_node_keeps_its_volume_unless_it_was_drained_or_out_of_service() {
             (vec![lost()], true, false),
             (vec![cordoned(&["disk"])], false, false),
             (vec![cordoned(&[])], true, true),
+            (
+                vec![
+                    cordoned(&[]),
+                    tainted("node.kubernetes.io/unreachable", json!({})),
+                ],
+                true,
+                true,
+            ),
             (vec![tainted(OUT_OF_SERVICE, lost())], false, true),
             (
                 vec![tainted(OUT_OF_SERVICE, lost()), ready(&["disk"])],

@@ -43,10 +43,6 @@ impl HealError {
         matches!(self, Self::SubPath(..) | Self::Container(..))
     }
 
-    pub fn is_about_origin(&self) -> bool {
-        matches!(self, Self::Volume(VolumeError::Origin(_)))
-    }
-
     /// Whether a later try can succeed for the same pod. Each of the other errors says itself what to do.
     pub fn may_pass(&self) -> bool {
         use OriginError::{PodGone, VolumeReplaced};

@@ -86,11 +86,19 @@ use_secret() {
   write_config "$new"
 }
 
-# Prints a hash of the settings that say where the data is.
-place_of() { printf '%s\n' "$1" | grep -Ev '^(access_key_id|secret_access_key|session_token) ' | sha256sum; }
+s3_keys='access_key_id|secret_access_key|session_token'
+credentials="$s3_keys|key|pass|bearer_token"
 
-# Another server must not get the writes that were meant for this one.
-is_same_place() { [ "$(place_of "$1")" = "$(cat "$FLEXOR_STATE/place")" ]; }
+hash_without() { printf '%s\n' "$2" | grep -Ev "^($1) " | sha256sum; } # KEYS TEXT
+
+# Prints a hash of the settings that say where the data is.
+place_of() { hash_without "$credentials" "$(printf '%s\n' "$1" | sed '/^sas_url /s/?.*//')"; }
+
+# Another server must not get the writes that were meant for this one. A cache of 0.2.0 has a hash with the other types'
+# credentials in it, and perhaps without the endpoint that an administrator has added since.
+is_same_place() {
+  { place_of "$1"; hash_without "$s3_keys" "$1"; [ -z "$endpoint" ] || hash_without "$s3_keys|endpoint" "$1"; } | grep -qxFf "$FLEXOR_STATE/place"
+}
 
 choose_config() {
   if [ -d "$cache" ]; then
@@ -150,6 +158,7 @@ END
   prepare_cache
   rm -f $socket ..log
   mkfifo ..log
+  echo $$ >..pid
   { guard_daemon $$ <..log || :; } &
   HOME=/nonexistent exec rclone mount "$location" "$FLEXOR_DIR" "$@" --config "$FLEXOR_SECRETS/$config" \
     --cache-dir "$cache" --rc --rc-no-auth --rc-addr unix://$socket 2>..log
@@ -173,16 +182,18 @@ wait_for_uploads() {
     [ "$(date +%s)" -lt $deadline ] ||
       fail_with_unsent_files "rclone has files that it has not uploaded yet: wait, or check the server and the keys"
     # Flexor runs no refresh while this call runs.
-    [ $((looks % 10)) != 0 ] || "$0" refresh 2>/dev/null || :
+    [ $((looks % 10)) != 0 ] || "$0" use-new-keys 2>/dev/null || :
     looks=$((looks + 1))
     sleep 0.2
   done
 }
 
+is_s3() { printf '%s\n' "$1" | grep -qx 'type = s3'; } # CONFIG
+
 give_new_keys() {
   new=$(allowed_config)
   [ "$new" != "$(cat $config)" ] || return 0
-  is_same_place "$new" ||
+  { is_s3 "$new" && is_same_place "$new"; } ||
     fail "only the keys of an S3 remote can change under a mounted volume: delete the pod to use the new rclone.conf"
   printf '%s\n' "$new" | LOCATION=$location awk '
     function quote(text) { gsub(/["\\]/, "\\\\&", text); return "\"" text "\"" }
@@ -219,6 +230,16 @@ case $1 in
   refresh)
     check_options
     give_new_keys
+    ;;
+  # No pod has the volume any more, so a daemon that cannot take new credentials can be replaced.
+  use-new-keys)
+    check_options
+    new=$(allowed_config)
+    if is_s3 "$new"; then
+      give_new_keys
+    elif [ "$new" != "$(cat $config)" ] && is_same_place "$new" && daemon_answers; then
+      kill -KILL "$(cat ..pid)"
+    fi
     ;;
   make-whole)
     shift
