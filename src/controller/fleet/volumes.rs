@@ -25,7 +25,10 @@ pub fn wrong_local_counts(snapshot: &Snapshot) -> Vec<(&String, u32)> {
     }
     let wrong = snapshot.flex_nodes.iter().filter_map(|(name, node)| {
         let count = counts.get(&**name).copied().unwrap_or(0);
-        (node.status.as_ref()?.local_volumes != count).then_some((name, count))
+        // During an upgrade this waits, since an older agent would remove the count at each write.
+        let status =
+            (node.status.as_ref()).filter(|own| own.agent_version == env!("CARGO_PKG_VERSION"))?;
+        (status.local_volumes != count).then_some((name, count))
     });
     wrong.collect()
 }

@@ -20,6 +20,9 @@ pub const KEPT: &str = "VolumeKept";
 /// Claims and volumes come by separate watches, so a deleted claim may stay in the cache for a moment.
 const WATCH_DELAY: Duration = Duration::from_secs(2);
 
+/// A cluster may have thousands of retained volumes, and their events must not crowd out the others.
+const POLICY_EVENT_PAUSE: Duration = Duration::from_millis(250);
+
 /// The claims that name each volume.
 pub type Claimants<'a> = BTreeMap<&'a str, Vec<&'a Claim>>;
 
@@ -71,7 +74,10 @@ pub fn report_policy(planner: &mut Planner, volume: &Volume) {
         }
     };
     let problem = Problem::new(KEPT, format!("The storage stays, since {cause}"));
-    if planner.is_event_due(&volume.uid().unwrap_or_default(), &problem) {
+    let uid = volume.uid().unwrap_or_default();
+    planner.retry(&uid);
+    if planner.may_try(KEPT) && planner.is_event_due(&uid, &problem) {
+        planner.retry(KEPT).next_try = planner.now + POLICY_EVENT_PAUSE;
         planner
             .steps
             .push(Step::Inform(volume.object_ref(&()).into(), problem));
