@@ -2,9 +2,7 @@
 //! resource version that it received. After an error it lists again, because etcd may have been restored meanwhile, and
 //! that version would then belong to another history.
 //!
-//! kube's watcher is not used, for three reasons. It does not report when a resumed watch works
-//! again. It fails the whole list if one object cannot be decoded. And it holds a whole page of a
-//! list in memory.
+//! ARCHITECTURE.md says why kube's watcher is not used.
 
 use std::{
     collections::BTreeMap,

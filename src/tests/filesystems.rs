@@ -1,24 +1,15 @@
 //! Real filesystems on loop devices: which devices are formatted, growth, and filesystems that are damaged or
 //! restored from a copy.
 
-use std::io::Write;
-
 use serde_json::json;
 
 use super::{
     cluster::merged,
     kubelet::{claimed, mounts},
-    node::Node,
     pod::private_cluster,
     waiting::{assert_has, becomes},
 };
 use crate::volumes::entry::State;
-
-fn may_grow_ext4(node: &Node) -> bool {
-    const CAP_SYS_RESOURCE: u64 = 1 << 24;
-    let own = node.run("awk '/^CapEff/ { print $2 }' /proc/self/status");
-    u64::from_str_radix(&own, 16).unwrap() & CAP_SYS_RESOURCE != 0
-}
 
 /// A cluster test does the same for xfs.
 fn formats_grows_and_moves(fs_type: &str) {
@@ -40,10 +31,7 @@ fn formats_grows_and_moves(fs_type: &str) {
     let mut pod = run(1, "second");
     pod.shows("data/file", "moved");
 
-    if fs_type == "ext4" && !may_grow_ext4(&cluster.nodes[1]) {
-        // The test harness would capture the output of `eprintln!`.
-        let notice = "NOT TESTED: ext4's online growth needs CAP_SYS_RESOURCE. It is grown at its next mount.";
-        writeln!(std::io::stderr(), "\n{notice}").unwrap();
+    if fs_type == "ext4" {
         let error = cluster.grow(&pod, &claim, "640Mi").unwrap_err();
         assert_has(&error, "resize2fs: Permission denied");
         pod.delete();
@@ -57,8 +45,14 @@ fn formats_grows_and_moves(fs_type: &str) {
     cluster.wait_until_released(&driver, &claim);
 }
 
+/// The virtual machine's tests grow ext4 while it is mounted.
 #[test]
-fn ext4_is_formatted_grows_and_moves() {
+fn without_cap_sys_resource_ext4_grows_at_its_next_mount() {
+    // This reaches only the programs that this thread and its children start.
+    rustix::thread::remove_capability_from_bounding_set(
+        rustix::thread::CapabilitySet::SYS_RESOURCE,
+    )
+    .unwrap();
     formats_grows_and_moves("ext4");
 }
 

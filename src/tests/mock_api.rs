@@ -1,4 +1,5 @@
-//! An API server in memory. It has lists, watches, patches, generations and finalizers. It has no validation,
+//! An API server in memory. It has lists, watches, patches, generations, finalizers, preconditions and the status
+//! subresource. It has no validation,
 //! defaults, authorization or garbage collection: the cluster tests cover what depends on those.
 
 use std::{
@@ -58,6 +59,14 @@ struct State {
 
 /// The resource, the namespace and the name. The last two may be empty.
 type Key = [String; 3];
+/// What a patch may change. A test's own patch may change everything.
+#[derive(PartialEq)]
+enum Part {
+    All,
+    Status,
+    AllButStatus,
+}
+
 /// An error is an HTTP status code.
 type Outcome = Result<Value, u16>;
 
@@ -223,8 +232,11 @@ impl MockApi {
             Method::GET if query.contains_key("watch") => return self.watch(key, query),
             Method::GET => self.0.borrow().read(&key, &query),
             Method::POST => self.change(|state| state.create(key, body)),
-            Method::DELETE => self.change(|state| state.delete(key)),
-            _ => self.change(|state| state.patch(key, &body)),
+            Method::DELETE => self.change(|state| state.delete_if(key, &body["preconditions"])),
+            _ if rest.get(2) == Some(&"status") => {
+                self.change(|state| state.patch_part(key, &body, Part::Status))
+            }
+            _ => self.change(|state| state.patch_part(key, &body, Part::AllButStatus)),
         };
         let (code, body) = outcome.map_or_else(
             |code| {
@@ -324,8 +336,12 @@ impl State {
         Ok(self.store(key, "ADDED", object))
     }
 
-    /// An array is a JSON patch, and an object is a merge patch.
     fn patch(&mut self, key: Key, patch: &Value) -> Outcome {
+        self.patch_part(key, patch, Part::All)
+    }
+
+    /// An array is a JSON patch, and an object is a merge patch.
+    fn patch_part(&mut self, key: Key, patch: &Value, part: Part) -> Outcome {
         let old = self.objects.get(&key).ok_or(404_u16)?;
         let mut new = old.clone();
         match serde_json::from_value::<json_patch::Patch>(patch.clone()) {
@@ -338,12 +354,42 @@ impl State {
         {
             return Err(409);
         }
-        if new["spec"] != old["spec"] || after["deletionTimestamp"] != before["deletionTimestamp"] {
+        if part != Part::All {
+            let (rest, status) = if part == Part::Status {
+                (old, &new)
+            } else {
+                (&new, old)
+            };
+            let mut fields = rest.as_object().unwrap().clone();
+            fields.remove("status");
+            fields.extend(
+                status
+                    .get("status")
+                    .map(|own| ("status".to_owned(), own.clone())),
+            );
+            new = fields.into();
+        }
+        if new["spec"] != old["spec"]
+            || new["metadata"]["deletionTimestamp"] != before["deletionTimestamp"]
+        {
             new["metadata"]["generation"] = (before["generation"].as_u64().unwrap() + 1).into();
         }
         let is_gone = new["metadata"]["deletionTimestamp"].is_string()
             && new["metadata"]["finalizers"][0].is_null();
         Ok(self.store(key, if is_gone { "DELETED" } else { "MODIFIED" }, new))
+    }
+
+    fn delete_if(&mut self, key: Key, preconditions: &Value) -> Outcome {
+        let metadata = &self.objects.get(&key).ok_or(404_u16)?["metadata"];
+        let holds = |field: &&str| {
+            preconditions[field].is_null() || preconditions[field] == metadata[field]
+        };
+        ["uid", "resourceVersion"]
+            .iter()
+            .all(holds)
+            .then_some(())
+            .ok_or(409_u16)?;
+        self.delete(key)
     }
 
     fn delete(&mut self, key: Key) -> Outcome {
