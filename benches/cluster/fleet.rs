@@ -52,7 +52,7 @@ async fn simulate_agents() {
             .into_iter()
             .map(ready)
             .collect();
-        let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers, "features": ["queries"]});
+        let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers});
         nodes
             .patch_status(
                 &node.name_any(),

@@ -4,7 +4,6 @@ kind: Kustomization
 resources:
 - drivers.yaml
 configMapGenerator:
-# The first release's drivers read the ConfigMap flexor-drivers, and must not be given these scripts during an upgrade.
 - name: flexor-driver-scripts
   namespace: flexor-system
   files: [common.sh, git.sh, glusterfs.sh, loop.sh, block.sh, local.sh, lvm.sh, share.sh, nfs.sh, smb.sh, rclone.sh, rclone-cache.sh]

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use flexor_api::{
-    AGENT_UNREACHABLE, Condition, DriverReport, Feature, FlexNode, FlexNodeStatus, KubeletPaths,
+    AGENT_UNREACHABLE, Condition, DriverReport, FlexNode, FlexNodeStatus, KubeletPaths,
     NodeVolumes, Problem, VOLUMES_HEALTHY,
 };
 use futures::FutureExt;
@@ -203,19 +203,14 @@ impl Reporter {
             volumes,
             local_volumes: earlier.local_volumes,
             agent_version: env!("CARGO_PKG_VERSION").to_owned(),
-            features: Feature::ALL.map(|feature| feature.name().to_owned()).into(),
             kubelet: self.paths.clone(),
             driver_isolation: format!("{:?}", self.isolation),
             ready_drivers: format!("{ready_drivers}/{}", node.spec.drivers.len()),
             operations: operations.cloned().collect(),
             tasks: tasks.cloned().collect(),
-            claims: Some(
-                node.spec
-                    .claims
-                    .iter()
-                    .filter_map(|claim| self.pods.claim_use(claim))
-                    .collect(),
-            ),
+            claims: (node.spec.claims.iter())
+                .filter_map(|claim| self.pods.claim_use(claim))
+                .collect(),
             conditions: [ready].into_iter().chain(health).chain(records).collect(),
             drivers,
         }

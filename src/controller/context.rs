@@ -86,8 +86,8 @@ impl Context {
         (context, receiver)
     }
 
-    /// Returns `None` until the classes can be read. Their watch starts at the first call, because the
-    /// manifests of the first release give no right to it.
+    /// Returns `None` until the classes can be read. Their watch starts at the first call, because an
+    /// install with only live volumes gives no right to it.
     pub fn classes(&self) -> Option<Objects<StorageClass>> {
         let api = || Api::all(self.volumes.api.clone().into_client());
         (self

@@ -23,10 +23,7 @@ pub async fn delete_abandoned(client: &Client) {
             // A query can be deleted in a way that leaves its answers.
             delete_old::<FlexAnswer>(client).await
         };
-        // The manifests of the first release have neither these kinds nor the right to them.
-        if let Err(error) = outcome.await
-            && !matches!(error.code(), Some(403 | 404))
-        {
+        if let Err(error) = outcome.await {
             tracing::warn!(%error, "cannot delete old queries");
         }
         tokio::time::sleep(PERIOD).await;

@@ -40,7 +40,6 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::PersistentNameConflict
         | VolumeError::AttachedForReaders
         | VolumeError::NotAttached
-        | VolumeError::UnknownAction
         | VolumeError::NoCommand(_)
         | VolumeError::Withdrawn
         | VolumeError::NotMounted

@@ -69,8 +69,6 @@ pub enum VolumeError {
     NotAttached,
     #[error("the volume's Secret cannot be given to its driver, since {0}")]
     SecretOverBudget(#[from] OverBudget),
-    #[error("the controller asks for an action that this agent does not know: upgrade the agent")]
-    UnknownAction,
     #[error("the driver's revision on this node has no {0} command: see kubectl get flexdrivers")]
     NoCommand(&'static str),
     #[error(transparent)]

@@ -7,8 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Commands, ExtraFile, Feature, FlexDriverStatus, Problem, Rollout, Root, Selector, Source,
-    TestVolume,
+    Commands, ExtraFile, FlexDriverStatus, Problem, Rollout, Root, Selector, Source, TestVolume,
 };
 
 pub const DEFAULT_TIMEOUT_SECONDS: u32 = 90;
@@ -63,7 +62,7 @@ pub struct FlexDriverSpec {
     pub commands: Commands,
     /// Where a FlexVolume driver's executable comes from. Set exactly one field, or none for a driver that is made
     /// of commands.
-    // The first release cannot decode a FlexDriver without this field, so the API server has to add it.
+    // The API server adds an empty source, so that the rules need not test for one.
     #[serde(default)]
     pub source: Source,
     /// An image that is the read-only / of every call, so that the driver needs nothing on the nodes.
@@ -209,14 +208,6 @@ impl FlexDriverSpec {
             None if self.source.preinstalled.is_some() => KubeletPlugin::Direct,
             plugin => plugin.unwrap_or(KubeletPlugin::Supervised),
         }
-    }
-
-    /// What an agent must support to run the driver.
-    pub fn needed_features(&self) -> impl Iterator<Item = Feature> {
-        let commands = (!self.commands.is_empty()).then_some(Feature::Commands);
-        commands
-            .into_iter()
-            .chain(self.root.as_ref().map(|_| Feature::Root))
     }
 
     pub fn test_volume(&self) -> Option<&TestVolume> {

@@ -47,7 +47,6 @@ pub struct FlexNodeSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub claims: Vec<String>,
     /// Provision, clone and delete commands that the node is to run, each of them once.
-    // The first release ignores this field. It could not decode a new action among the operations.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<StorageTask>,
 }
@@ -69,9 +68,6 @@ pub struct Grant {
 pub struct FlexNodeStatus {
     /// The agent's version.
     pub agent_version: String,
-    /// What the agent supports beyond the first release. The controller gives it nothing else.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub features: Vec<String>,
     /// The kubelet's paths, as the agent found them or was told them.
     pub kubelet: KubeletPaths,
     /// Where drivers run, so that their daemons outlive the agent: SystemdScope, CgroupV1 or CgroupV2.
@@ -87,10 +83,10 @@ pub struct FlexNodeStatus {
     /// The outcome of each task that has ended.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskResult>,
-    /// How the node's pods use the claims in spec.claims. It is absent if the agent is too old to say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub claims: Option<Vec<ClaimUse>>,
-    /// The node's volumes. It is absent if the agent is too old to say.
+    /// How the node's pods use the claims in spec.claims.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<ClaimUse>,
+    /// The node's volumes. It is absent until the agent has counted them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volumes: Option<NodeVolumes>,
     /// How many PersistentVolumes have their data on this node alone, mounted or not. The controller counts them.
@@ -101,28 +97,6 @@ pub struct FlexNodeStatus {
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-}
-
-/// Something that the agents of the first release do not support.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Feature {
-    Commands,
-    Root,
-    Queries,
-    TestVolume,
-}
-
-impl Feature {
-    pub const ALL: [Self; 4] = [Self::Commands, Self::Root, Self::Queries, Self::TestVolume];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Commands => "commands",
-            Self::Root => "root",
-            Self::Queries => "queries",
-            Self::TestVolume => "testVolume",
-        }
-    }
 }
 
 /// How the pods on the node use a claim. A VolumeAttachment does not say.
@@ -189,11 +163,6 @@ impl FlexNode {
             .conditions
             .iter()
             .find(|condition| condition.kind == "Ready")
-    }
-
-    pub fn supports(&self, feature: Feature) -> bool {
-        let mut features = self.status.iter().flat_map(|status| &status.features);
-        features.any(|name| name == feature.name())
     }
 
     pub fn reports(&self) -> &[DriverReport] {

@@ -35,10 +35,6 @@ pub enum Action {
     Attach,
     Detach,
     Expand,
-    /// One that a newer controller asks for.
-    #[serde(other)]
-    #[schemars(skip)]
-    Unknown,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -41,10 +41,6 @@ pub enum TaskAction {
     Clone,
     Delete,
     CheckSecret,
-    /// One that a newer controller asks for.
-    #[serde(other)]
-    #[schemars(skip)]
-    Unknown,
 }
 
 impl TaskAction {
@@ -63,7 +59,6 @@ impl TaskAction {
             Self::Clone => "clone",
             Self::Delete => "delete",
             Self::CheckSecret => "check-secret",
-            Self::Unknown => "unknown",
         }
     }
 }

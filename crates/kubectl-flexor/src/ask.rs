@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flexor_api::{
-    AGENT_UNREACHABLE, Feature, FlexAnswer, FlexAnswerSpec, FlexNode, FlexQuery, FlexQuerySpec,
+    AGENT_UNREACHABLE, FlexAnswer, FlexAnswerSpec, FlexNode, FlexQuery, FlexQuerySpec,
     MAX_NAMED_NODES, QUERY_LABEL, VolumeReport,
 };
 use futures::StreamExt;
@@ -52,8 +52,6 @@ fn obstacle(node: &FlexNode) -> Option<&'static str> {
         .is_some_and(|ready| ready.reason == AGENT_UNREACHABLE)
     {
         Some("its agent is unreachable")
-    } else if !node.supports(Feature::Queries) {
-        Some("its agent is too old to answer: upgrade it")
     } else {
         None
     }

@@ -20,14 +20,11 @@ const GRACE_PERIOD: Duration = Duration::from_secs(60);
 pub struct Liveness {
     /// The time when each node's agent became unreachable.
     since: BTreeMap<String, Instant>,
-    /// The time when the controller last wrote each node's condition.
-    written: BTreeMap<String, Instant>,
 }
 
 impl Liveness {
     pub fn keep_only(&mut self, is_node: impl Fn(&String) -> bool) {
         self.since.retain(|name, _| is_node(name));
-        self.written.retain(|name, _| is_node(name));
     }
 
     /// Whether the agent has been unreachable for longer than a restart takes.
@@ -40,7 +37,6 @@ impl Liveness {
     ) -> bool {
         if is_reachable {
             self.since.remove(name);
-            self.written.remove(name);
             return false;
         }
         let due = *self
@@ -51,73 +47,52 @@ impl Liveness {
         if due > Instant::now() {
             pass.requeue_at(due);
         }
-        // The write is repeated if it failed, or if an agent of the first release has undone it.
-        if let Some(again) = self
-            .written
-            .get(name)
-            .map(|written| *written + GRACE_PERIOD)
-            .filter(|again| *again > Instant::now())
-        {
-            pass.requeue_at(again + Duration::from_secs(1));
-        }
         // If the condition is already set, an earlier leader has waited for the grace period.
         due <= Instant::now()
             || flex_node
                 .and_then(FlexNode::ready)
                 .is_some_and(|ready| ready.reason == AGENT_UNREACHABLE)
     }
+}
 
-    /// Returns the status to write if the FlexNode's `Ready` condition is out of date.
-    pub fn correction(
-        &mut self,
-        name: &str,
-        is_lost: bool,
-        flex_node: &FlexNode,
-    ) -> Option<FlexNodeStatus> {
-        let (ready, mut status) = (flex_node.ready()?, flex_node.status.clone()?);
-        status
-            .conditions
-            .retain(|condition| condition.kind != ready.kind);
-        match (is_lost, ready.reason == AGENT_UNREACHABLE) {
-            // Only the agent knows the current state. It writes the condition again when it finds
-            // the condition missing.
-            (false, true) => Some(status),
-            (true, false) if ready.holds("Ready") => {
-                // An agent of the first release restores its own condition at once. Limit the rate
-                // of writes, so that the two do not overwrite each other in a loop.
-                let is_due = |written: &Instant| written.elapsed() > GRACE_PERIOD;
-                if !self.written.get(name).is_none_or(is_due) {
-                    return None;
-                }
-                self.written.insert(name.to_owned(), Instant::now());
-                status.ready_drivers = format!("0/{}", flex_node.spec.drivers.len());
-                let message = "The node or its agent's pod has not been Ready for a minute: see kubectl get pods -n \
+/// Returns the status to write if the FlexNode's `Ready` condition is out of date.
+pub fn correction(is_lost: bool, flex_node: &FlexNode) -> Option<FlexNodeStatus> {
+    let (ready, mut status) = (flex_node.ready()?, flex_node.status.clone()?);
+    status
+        .conditions
+        .retain(|condition| condition.kind != ready.kind);
+    match (is_lost, ready.reason == AGENT_UNREACHABLE) {
+        // Only the agent knows the current state. It writes the condition again when it finds
+        // the condition missing.
+        (false, true) => Some(status),
+        (true, false) if ready.holds("Ready") => {
+            status.ready_drivers = format!("0/{}", flex_node.spec.drivers.len());
+            let message = "The node or its agent's pod has not been Ready for a minute: see kubectl get pods -n \
                                flexor-system -o wide";
-                for volumes in status
-                    .conditions
-                    .iter_mut()
-                    .filter(|own| own.kind == VOLUMES_HEALTHY)
-                {
-                    let cause = Problem::new(AGENT_UNREACHABLE, "The agent does not report");
-                    *volumes = Condition {
-                        status: "Unknown".to_owned(),
-                        ..Condition::new(VOLUMES_HEALTHY, false, cause, None, Timestamp::now())
-                    };
-                }
-                status.conditions.insert(
-                    0,
-                    Condition::new(
-                        "Ready",
-                        false,
-                        Problem::new(AGENT_UNREACHABLE, message),
-                        None,
-                        Timestamp::now(),
-                    ),
-                );
-                Some(status)
+            for volumes in status
+                .conditions
+                .iter_mut()
+                .filter(|own| own.kind == VOLUMES_HEALTHY)
+            {
+                let cause = Problem::new(AGENT_UNREACHABLE, "The agent does not report");
+                *volumes = Condition {
+                    status: "Unknown".to_owned(),
+                    ..Condition::new(VOLUMES_HEALTHY, false, cause, None, Timestamp::now())
+                };
             }
-            _ => None,
+            status.conditions.insert(
+                0,
+                Condition::new(
+                    "Ready",
+                    false,
+                    Problem::new(AGENT_UNREACHABLE, message),
+                    None,
+                    Timestamp::now(),
+                ),
+            );
+            Some(status)
         }
+        _ => None,
     }
 }
 
@@ -144,24 +119,21 @@ mod tests {
             ..Default::default()
         });
         assert!(!liveness.is_lost("n", false, Some(&node), &mut pass) && pass.due.is_some());
-        assert_eq!(liveness.correction("n", false, &node), None);
+        assert_eq!(correction(false, &node), None);
 
         liveness
             .since
             .insert("n".into(), Instant::now() - GRACE_PERIOD);
         assert!(liveness.is_lost("n", false, Some(&node), &mut pass));
-        node.status = liveness.correction("n", true, &node);
+        node.status = correction(true, &node);
         assert_eq!(
             node.ready().map(|ready| (&*ready.status, &*ready.reason)),
             Some(("False", AGENT_UNREACHABLE))
         );
         assert!(Liveness::default().is_lost("n", false, Some(&node), &mut pass));
-        assert_eq!(liveness.correction("n", true, &node), None);
+        assert_eq!(correction(true, &node), None);
 
         assert!(!liveness.is_lost("n", true, Some(&node), &mut pass));
-        assert_eq!(
-            liveness.correction("n", false, &node).unwrap().conditions,
-            []
-        );
+        assert_eq!(correction(false, &node).unwrap().conditions, []);
     }
 }

@@ -166,14 +166,6 @@ impl<'a> Fleet<'a> {
         let revisions = plan::Revisions {
             newest: resolved.as_deref().ok().or(newest.filter(is_stored)),
             stable: stable.filter(is_stored),
-            for_old_agents: stable.filter(|id| {
-                let stored = snapshot.revisions.get(&revision_object_name(&name, id));
-                stored.is_some_and(|stored| {
-                    !stored
-                        .annotations()
-                        .contains_key(revisions::NEEDS_FEATURES_ANNOTATION)
-                })
-            }),
             blocker: resolved.clone().err(),
         };
         Some(plan::plan_rollout(
@@ -334,9 +326,7 @@ impl Reconciler for Fleet<'_> {
         .await;
         let correction = |target: &TargetNode| {
             let flex_node = target.flex_node?;
-            let status = self
-                .liveness
-                .correction(target.name, target.is_lost, flex_node)?;
+            let status = liveness::correction(target.is_lost, flex_node)?;
             // The patch fails if the agent has written to the FlexNode since the snapshot.
             let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions, "readyDrivers": status.ready_drivers}});
             Some((target.name.to_owned(), patch))

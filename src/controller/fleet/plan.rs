@@ -7,7 +7,7 @@ use std::{
 };
 
 use flexor_api::{
-    DriverReport, Feature, FlexDriver, FlexDriverStatus, FlexNode, Grant, OUT_OF_SERVICE, Problem,
+    DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, OUT_OF_SERVICE, Problem,
 };
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -50,18 +50,6 @@ impl<'a> TargetNode<'a> {
         self.flex_node?.report(resource)
     }
 
-    /// False if the agent has reported, and lacks a feature that the spec needs now. A new FlexNode has
-    /// to get its grants before any report, or its running agent would remove the drivers.
-    fn can_run(&self, driver: &FlexDriver) -> bool {
-        (self.flex_node.filter(|node| node.status.is_some())).is_none_or(|node| {
-            driver
-                .spec
-                .needed_features()
-                .chain(driver.spec.test_volume().map(|_| Feature::TestVolume))
-                .all(|feature| node.supports(feature))
-        })
-    }
-
     /// Keeps the grant of a driver that this node would otherwise lose, because a detach or a delete
     /// still needs the driver.
     fn keep_grant(&mut self, driver: &FlexDriver, dependents: &Dependents) {
@@ -91,8 +79,6 @@ pub type ReadySince = BTreeMap<String, (String, Instant)>;
 pub struct Revisions<'a> {
     pub newest: Option<&'a str>,
     pub stable: Option<&'a str>,
-    /// The stable revision, if it needs no feature.
-    pub for_old_agents: Option<&'a str>,
     pub blocker: Option<Problem>,
 }
 
@@ -151,10 +137,7 @@ pub fn plan_rollout(
         let is_eligible = rollout
             .node_selector
             .as_ref()
-            .is_none_or(|canary| canary.matches(target.node.labels()))
-            // An unreachable node gets nothing new in any case, and must not keep the revision from
-            // becoming stable.
-            && (target.can_run(driver) || !target.is_reachable);
+            .is_none_or(|canary| canary.matches(target.node.labels()));
         (is_eligible, is_available)
     };
     let members: Vec<Member> = (selected.iter().map(|target| (target, member(target))))
@@ -187,12 +170,7 @@ pub fn plan_rollout(
 
     let mut progress = vec![];
     for ((target, member), revision) in selected.iter_mut().zip(&members).zip(grants) {
-        let (report, can_run) = (target.report(&resource), target.can_run(driver));
-        let revision = if can_run {
-            revision
-        } else {
-            member.granted.or(revisions.for_old_agents)
-        };
+        let report = target.report(&resource);
         target.plan.grants.extend(revision.map(|id| Grant {
             name: resource.clone(),
             driver: driver.spec.driver.clone(),
@@ -218,7 +196,6 @@ pub fn plan_rollout(
         progress.push(NodeProgress {
             node: target.name,
             is_reachable: target.is_reachable,
-            has_old_agent: !can_run,
             // A node counts as joining only until some revision serves there. After that, a bad
             // update is a failure, as on any other node.
             is_joining: grace.is_some() && report.is_none_or(|report| report.revision.is_none()),

@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flexor_api::{
-    Feature, FlexDriver, Problem, REVISION_OWNER_LABEL, Revision, revision_object_name,
-};
+use flexor_api::{FlexDriver, Problem, REVISION_OWNER_LABEL, Revision, revision_object_name};
 use k8s_openapi::{api::apps::v1::ControllerRevision, apimachinery::pkg::runtime::RawExtension};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -22,9 +20,6 @@ use crate::{
     controller::{context::Snapshot, reconcile::Pass},
     drivers::resolve::resolve,
 };
-
-/// This annotation marks a revision that the agents of the first release cannot run.
-pub const NEEDS_FEATURES_ANNOTATION: &str = "flexor.dev/needs-features";
 
 pub struct Revisions {
     api: Api<ControllerRevision>,
@@ -110,10 +105,7 @@ impl Revisions {
         revision: &Revision,
         digests: &Digests,
     ) -> Result<(), ApiError> {
-        let features: Vec<&str> = driver.spec.needed_features().map(Feature::name).collect();
         let annotations = [
-            (!features.is_empty())
-                .then(|| (NEEDS_FEATURES_ANNOTATION.to_owned(), features.join(","))),
             (!digests.is_empty())
                 .then(|| (DIGESTS_ANNOTATION.to_owned(), json!(digests).to_string())),
             (revision.root.as_ref())

@@ -16,8 +16,6 @@ const NAMED_NODES: usize = 5;
 pub struct NodeProgress<'a> {
     pub node: &'a str,
     pub is_reachable: bool,
-    /// The agent does not support what the spec uses, so the node keeps the revision that it has.
-    pub has_old_agent: bool,
     /// The node has just joined the cluster, so it does not count against the driver's readiness
     /// yet.
     pub is_joining: bool,
@@ -220,11 +218,6 @@ impl Summary<'_> {
                 "NoNodesSelected",
                 "No node that can run the agent matches nodeSelector",
             ))
-        } else if let Some(names) = names(|node| node.has_old_agent) {
-            let message = format!(
-                "The agents on {names} are too old for commands, a root or a testVolume, and keep the revision that they have: upgrade them"
-            );
-            State::Working(Problem::new("AgentTooOld", message))
         } else if let Some(names) =
             names(|node| node.is_pulling_root()).filter(|_| !pending.is_empty())
         {
@@ -352,7 +345,6 @@ mod tests {
         let progress = |word| NodeProgress {
             node: word,
             is_reachable: !word.contains('?'),
-            has_old_agent: false,
             is_joining: word.contains('+'),
             granted: "new",
             is_queued: word.contains('q'),

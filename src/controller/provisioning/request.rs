@@ -33,7 +33,7 @@ pub enum Refusal {
     #[error("The StorageClass {0:?} was not found: create it, or name another in a new claim")]
     NoClass(String),
     #[error(
-        "The controller cannot read StorageClasses: apply the manifests of this release, which give it that right"
+        "The controller cannot read StorageClasses: apply manifests/provisioner-rbac.yaml, which gives it that right"
     )]
     ClassesUnreadable,
     #[error("In the StorageClass {0}, {1}")]

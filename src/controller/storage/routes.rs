@@ -33,16 +33,8 @@ impl Routes {
             .or_default()
             .claims
             .push(claim.clone());
-        match &snapshot.flex_nodes.get(node)?.status.as_ref()?.claims {
-            Some(uses) => uses.iter().find(|own| own.claim == claim).cloned(),
-            // An agent of the first release does not report claim use, so its node gets exclusive
-            // access to the volume.
-            None => Some(ClaimUse {
-                claim,
-                has_reader: true,
-                has_writer: true,
-            }),
-        }
+        let uses = &snapshot.flex_nodes.get(node)?.status.as_ref()?.claims;
+        uses.iter().find(|own| own.claim == claim).cloned()
     }
 
     /// Assigns an operation to a node. Returns the result that the node has reported so far.

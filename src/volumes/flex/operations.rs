@@ -69,7 +69,6 @@ pub async fn perform(cx: &Context, operation: &Operation) -> Result<String, Volu
     match operation.action {
         Action::Attach => return attach(cx, operation, &name).await,
         Action::Detach => detach(cx, operation, &name).await?,
-        Action::Unknown => return Err(VolumeError::UnknownAction),
         Action::Expand => {
             let folder = cx.layout.device_folder(&name, &volume.name, None);
             let (new, old) = (

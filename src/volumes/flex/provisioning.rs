@@ -57,7 +57,6 @@ pub async fn run_task(
             secrets: &secrets,
         },
         TaskAction::CheckSecret => return Ok(BTreeMap::new()),
-        TaskAction::Unknown => return Err(VolumeError::UnknownAction),
     };
     let name: DriverName = volume.driver.parse().map_err(OptionsError::from)?;
     let used = DriverUse {

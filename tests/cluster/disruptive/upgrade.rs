@@ -1,4 +1,4 @@
-//! Upgrades from the first release, which `scripts/first-release` builds, while pods use every kind
+//! Upgrades from the last release, which `scripts/last-release` builds, while pods use every kind
 //! of volume and a rollout is half done.
 
 use std::{cell::Cell, fs, path::PathBuf};
@@ -7,13 +7,13 @@ use super::{
     installs::{reinstall, wait_for_rollout},
     *,
 };
-use crate::{chart::helm, disks::wait_until_released, live::app_and_db};
+use crate::{chart::helm, disks::wait_until_released, harness::claims::*, live::app_and_db};
 
-const OLD_TAG: &str = "0.1.0";
+const OLD_TAG: &str = "0.2.0";
 const NEW_TAG: &str = env!("CARGO_PKG_VERSION");
 
-fn first_release() -> PathBuf {
-    repository().join("target/first-release")
+fn last_release() -> PathBuf {
+    repository().join("target/last-release")
 }
 
 /// A cluster that has never had Flexor. Dropping it installs the current manifests again.
@@ -21,8 +21,8 @@ struct EmptyCluster;
 
 impl EmptyCluster {
     fn new() -> Self {
-        let image = first_release().join("target/flexor-test-image.tar");
-        assert!(image.exists(), "run scripts/first-release");
+        let image = last_release().join("target/flexor-test-image.tar");
+        assert!(image.exists(), "run scripts/last-release");
         lab(&["load", image.to_str().unwrap()]);
         Self::uninstall();
         Self
@@ -193,15 +193,7 @@ impl<'a> Workload<'a> {
                 ))
             })
         });
-        let mut stored = api::list("ControllerRevision", "flexor-system", "");
-        // The first release's controller may call the unfinished rollout stable while an agent restarts, and
-        // then deletes the revision before it.
-        let is_settled = |owner: &Value| {
-            self.drivers[..4]
-                .iter()
-                .any(|driver| owner["name"] == driver.resource)
-        };
-        stored.retain(|revision| is_settled(&revision["metadata"]["ownerReferences"][0]));
+        let stored = api::list("ControllerRevision", "flexor-system", "");
         let stored: Vec<Value> = stored
             .iter()
             .map(|revision| revision["metadata"]["uid"].clone())
@@ -288,7 +280,7 @@ impl<'a> Workload<'a> {
 fn by_kustomize_with_a_mix_of_versions() {
     let case = Case::exclusive("upgrade");
     let _cluster = EmptyCluster::new();
-    apply_unchanged(first_release(), OLD_TAG);
+    apply_unchanged(last_release(), OLD_TAG);
     let workload = Workload::start(&case);
 
     // A new controller over old agents, as in the middle of every upgrade.
@@ -305,13 +297,12 @@ fn by_kustomize_with_a_mix_of_versions() {
 fn by_helm_after_a_move_from_kustomize() {
     let case = Case::exclusive("helm-upgrade");
     let _cluster = EmptyCluster::new();
-    apply_unchanged(first_release(), OLD_TAG);
+    apply_unchanged(last_release(), OLD_TAG);
     let workload = Workload::start(&case);
-    // These are the flags that the first release gave for the move. They leave kubectl as a second
-    // owner of each field.
+    // These flags leave kubectl as a second owner of each field.
     run_helm(
         "install",
-        first_release(),
+        last_release(),
         "--take-ownership --force-conflicts",
         OLD_TAG,
     );
@@ -328,25 +319,72 @@ fn by_helm_after_a_move_from_kustomize() {
 }
 
 #[test]
-fn the_ready_made_drivers_become_commands_under_mounted_volumes() {
+fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
+    let case = Case::exclusive("in-flight");
+    let _cluster = EmptyCluster::new();
+    apply_unchanged(last_release(), OLD_TAG);
+    let folders = case.folder_driver("folders");
+    let disk = case.install(
+        "disk",
+        r#"attach) while [ -e "$home/hold" ]; do sleep 0.05; done ;;"#,
+        DISK,
+    );
+    let class = case.class("now", &folders.name, at_once_on(NODE1));
+    let [old, leaving] = ["old", "leaving"].map(|name| {
+        case.request(name, &class, "1Mi", json!({}));
+        case.bound(name)
+    });
+    fs::create_dir_all(disk.home("")).unwrap();
+    let holds = [folders.home("hold"), disk.home("hold")];
+    holds.iter().for_each(|file| fs::write(file, "").unwrap());
+    case.request("new", &class, "1Mi", json!({}));
+    case.delete(CLAIM, "leaving");
+    let claim = case.claim("pv", &disk, "8Mi", json!({}));
+    let pod = case.launch("user", NODE2, &[claimed("disk", &claim)], json!({}));
+    let counts = || {
+        [
+            folders.calls_of("provision"),
+            folders.calls_of("delete"),
+            disk.calls_of("attach"),
+        ]
+        .map(|calls| calls.len())
+    };
+    becomes(counts, [3, 1, 1]);
+
+    apply_unchanged(repository(), NEW_TAG);
+    // No call overlaps the one that the old agent has left.
+    assert_eq!(counts(), [3, 1, 1]);
+    holds.iter().for_each(|file| fs::remove_file(file).unwrap());
+    let mut expected = vec![old, case.bound("new")];
+    expected.sort();
+    wait_until_deleted(&leaving);
+    assert_eq!(folders.stored(), expected);
+    pod.running().delete();
+    wait_until_released(&disk, &claim);
+    ["old", "new"]
+        .iter()
+        .for_each(|claim| case.delete_claim(claim));
+    assert_eq!((folders.stored(), case.volumes()), (vec![], vec![]));
+    kubectl("delete flexdrivers --all");
+}
+
+#[test]
+fn the_ready_made_drivers_change_under_mounted_volumes() {
     use crate::ready_made::{inline, open_to_inline_volumes, persistent, serve_git};
     let case = Case::exclusive("drivers");
     let _cluster = EmptyCluster::new();
-    let apply_drivers = |release: PathBuf, reason: &str| {
+    let apply_drivers = |release: PathBuf| {
         kubectl(&format!("apply -k {}/manifests/drivers", release.display()));
-        if release == repository() {
-            open_to_inline_volumes(&case);
-        }
         for name in ["flexor-git", "flexor-loop"] {
-            let is_so = |driver: &Value| {
-                api::condition(driver, "Ready")["reason"] == reason
+            let is_ready = |driver: &Value| {
+                api::condition(driver, "Ready")["reason"] == "Probed"
                     && driver["status"]["observedGeneration"] == driver["metadata"]["generation"]
             };
-            until(|| case.get("FlexDriver", name), is_so);
+            until(|| case.get("FlexDriver", name), is_ready);
         }
     };
-    apply_unchanged(first_release(), OLD_TAG);
-    apply_drivers(first_release(), "Probed");
+    apply_unchanged(last_release(), OLD_TAG);
+    apply_drivers(last_release());
     let _git = serve_git(&case);
     let volumes = [
         persistent(&case, "pv", "loop", json!({"size": "8Mi"}), json!({})),
@@ -359,28 +397,29 @@ fn the_ready_made_drivers_become_commands_under_mounted_volumes() {
             json!({"name": "git"}),
         ),
     ];
-    let visit = |name: &str, expected: &str| {
-        let pod = case.run(name, NODE1, &volumes);
+    let visit = |pod: &Pod, expected: &str| {
         let seen = pod.exec("echo >>/data/visits; echo >>/inline/visits; cat /data/visits /inline/visits | wc -l; cat /git/site/page");
         assert_eq!(seen, format!("{expected}\nsecond"));
-        pod
     };
-    let first = visit("first", "2");
+    let first = case.run("first", NODE1, &volumes);
+    visit(&first, "2");
 
-    // The old agents keep the old revisions, also when they restart and read the new FlexDrivers.
-    apply(repository(), OLD_TAG, NEW_TAG);
-    apply_drivers(repository(), "AgentTooOld");
-    NODE1.crash_agent();
-    visit("mixed", "4").delete();
     apply_unchanged(repository(), NEW_TAG);
-    apply_drivers(repository(), "Probed");
-    let new = visit("new", "6");
+    apply_drivers(repository());
+    let new = case.launch("new", NODE1, &volumes, json!({}));
+    new.event("closed to inline volumes");
+    visit(&first, "4");
+    open_to_inline_volumes(&case);
+    let new = new.running();
+    visit(&new, "6");
     [first, new].into_iter().for_each(Pod::delete);
     becomes(
         || NODE1.list("/var/lib/flexor-loop/attached"),
         Vec::<String>::new(),
     );
-    visit("last", "8").delete();
+    let last = case.run("last", NODE1, &volumes);
+    visit(&last, "8");
+    last.delete();
     assert_eq!(NODE1.list("/var/lib/flexor-git"), Vec::<String>::new());
     kubectl("delete flexdrivers --all");
 }

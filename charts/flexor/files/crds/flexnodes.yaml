@@ -292,9 +292,7 @@ spec:
                 description: The agent's version.
                 type: string
               claims:
-                description: >-
-                  How the node's pods use the claims in spec.claims. It is absent if the agent is
-                  too old to say.
+                description: How the node's pods use the claims in spec.claims.
                 items:
                   description: How the pods on the node use a claim. A VolumeAttachment does not say.
                   properties:
@@ -312,7 +310,6 @@ spec:
                   - hasReader
                   - hasWriter
                   type: object
-                nullable: true
                 type: array
               conditions:
                 default: []
@@ -442,13 +439,6 @@ spec:
                   - ready
                   type: object
                 type: array
-              features:
-                description: >-
-                  What the agent supports beyond the first release. The controller gives it
-                  nothing else.
-                items:
-                  type: string
-                type: array
               kubelet:
                 description: The kubelet's paths, as the agent found them or was told them.
                 properties:
@@ -532,7 +522,7 @@ spec:
                   type: object
                 type: array
               volumes:
-                description: The node's volumes. It is absent if the agent is too old to say.
+                description: The node's volumes. It is absent until the agent has counted them.
                 nullable: true
                 properties:
                   drivers:

@@ -180,15 +180,13 @@ impl Cluster {
         };
         let status = node.status.get_or_insert_default();
         status.operations = operations.into_iter().map(done).collect();
-        // A node with no entry in `users` has the first release's agent.
-        status.claims = self.users.get(name).map(|&(has_reader, has_writer)| {
-            let uses = claims.into_iter().map(|claim| ClaimUse {
-                claim,
-                has_reader,
-                has_writer,
-            });
-            uses.filter(|_| has_reader || has_writer).collect()
+        let (has_reader, has_writer) = self.users[name];
+        let uses = claims.into_iter().map(|claim| ClaimUse {
+            claim,
+            has_reader,
+            has_writer,
         });
+        status.claims = uses.filter(|_| has_reader || has_writer).collect();
     }
 
     fn accesses(&mut self) -> [Option<Access>; 2] {
@@ -252,15 +250,10 @@ fn the_claims_access_modes_decide_access_regardless_of_their_order() {
 }
 
 #[test]
-fn a_missing_claim_blocks_attach_and_an_old_agent_gets_exclusive_access() {
+fn a_missing_claim_blocks_attach() {
     let mut unclaimed = Cluster::new(&[RWO, ROX], &[ROX], true, [READER; 2]);
     unclaimed.snapshot.claims.clear();
     assert_eq!(unclaimed.accesses(), [None; 2]);
-
-    let mut old_agent = Cluster::new(&[RWO, ROX], &[RWO, ROX], true, [READER; 2]);
-    old_agent.users.remove("one");
-    old_agent.perform("one", Requests::default());
-    assert_eq!(old_agent.accesses(), [Some(Access::Write), None]);
 }
 
 #[test]
