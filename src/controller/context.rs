@@ -22,7 +22,8 @@ pub struct Context {
     pub flex_nodes: Store<FlexNode>,
     pub nodes: Store<Node>,
     agents: Store<AgentPod>,
-    root_pods: Store<RootPod>,
+    /// These are in no snapshot, so that a failure of their watch stops nothing else.
+    pub root_pods: Store<RootPod>,
     pub config_maps: Store<ConfigMap>,
     pub revisions: Store<StoredRevision>,
     pub attachments: Store<VolumeAttachment>,
@@ -39,7 +40,6 @@ pub struct Snapshot {
     pub nodes: Objects<Node>,
     /// The nodes that are Ready, and have a Ready agent.
     pub reachable: BTreeSet<String>,
-    pub root_pods: Objects<RootPod>,
     pub config_maps: Objects<ConfigMap>,
     pub revisions: Objects<StoredRevision>,
     pub attachments: Objects<VolumeAttachment>,
@@ -112,7 +112,6 @@ impl Context {
                 .filter(|name| nodes.get(name).is_some_and(|node| node.is_ready()))
                 .collect(),
             nodes,
-            root_pods: self.root_pods.snapshot()?,
             config_maps: self.config_maps.snapshot()?,
             revisions: self.revisions.snapshot()?,
             attachments: self.attachments.snapshot()?,

@@ -13,11 +13,11 @@ mod settings;
 mod storage;
 mod store;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use kube::Client;
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder, LeaseManagerError};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 #[cfg(any(test, fuzzing))]
 pub use self::provisioning::secret_name;
@@ -25,7 +25,7 @@ pub use self::settings::Settings;
 use self::{context::Context, metrics::LeaderMetrics, reconcile::run_reconciler};
 use crate::{
     cluster::events::Events,
-    support::{Backoff, describe},
+    support::{Backoff, Task, describe},
 };
 
 const NAME: &str = "flexor-controller";
@@ -69,27 +69,31 @@ async fn lead_once(
     settings: &Settings,
     events: &Events,
     leader_metrics: &LeaderMetrics,
-    slot: &mut Option<LeaseManager>,
+    slot: &mut Option<Arc<LeaseManager>>,
 ) -> Result<(), LeaseManagerError> {
     let builder = LeaseManagerBuilder::new(client.clone(), NAME)
         .with_namespace(&settings.namespace)
         .with_identity(&settings.identity);
-    let lease = slot.insert(
+    let lease = slot.insert(Arc::new(
         builder
             .with_duration(LEASE_SECONDS)
             .with_grace(RENEW_SECONDS_EARLY)
             .build()
             .await?,
-    );
+    ));
     while !lease.changed().await? {}
     tracing::info!("leading");
+    // The renewals have a task of their own, so that a long pass on this thread cannot delay them.
+    let ((sender, lost), lease) = (oneshot::channel(), lease.clone());
+    let _renewals = Task::spawn(async move { drop(sender.send(lease.changed().await)) });
     let (context, changes) = Context::start(client, &settings.namespace);
     let fleet = fleet::Fleet::new(client.clone(), settings, &context, events.clone());
     let storage = storage::Storage::new(client.clone(), &context, events.clone());
     let provisioner =
         provisioning::Provisioner::new(client.clone(), settings, &context, events.clone());
     tokio::select! {
-        lost = lease.changed() => lost.map(drop),
+        biased;
+        lost = lost => lost.map_or(Ok(()), |outcome| outcome.map(drop)),
         () = run_reconciler(fleet, &context, changes.clone()) => Ok(()),
         () = run_reconciler(storage, &context, changes.clone()) => Ok(()),
         () = run_reconciler(provisioner, &context, changes.clone()) => Ok(()),

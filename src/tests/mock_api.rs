@@ -1,6 +1,6 @@
 //! An API server in memory. It has lists, watches, patches, generations, finalizers, preconditions and the status
-//! subresource. It has no validation,
-//! defaults, authorization or garbage collection: the cluster tests cover what depends on those.
+//! subresource. It has no validation, defaults, authorization or garbage collection: the cluster tests cover what
+//! depends on those.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -52,6 +52,8 @@ struct State {
     /// The resources whose open watches hear nothing until the next restart. Each is a prefix of a name.
     silenced: Vec<&'static str>,
     restarts: usize,
+    /// A request whose URL has this text is refused.
+    refused: Option<&'static str>,
     objects: BTreeMap<Key, Value>,
     /// Every change so far. An object's resourceVersion is the length that this had after its last change.
     changes: Vec<(Key, &'static str, Value)>,
@@ -199,6 +201,11 @@ impl MockApi {
             .send_modify(|state| (state.restarts, state.silenced) = (state.restarts + 1, vec![]));
     }
 
+    pub fn refuse(&self, part_of_url: &'static str) {
+        self.0
+            .send_modify(|state| state.refused = Some(part_of_url));
+    }
+
     fn change(&self, work: impl FnOnce(&mut State) -> Outcome) -> Outcome {
         let mut outcome = Err(500);
         self.0.send_modify(|state| outcome = work(state));
@@ -227,7 +234,9 @@ impl MockApi {
         let key = [rest[0], namespace, name].map(str::to_owned);
         let url = reqwest::Url::parse(&format!("http://api{uri}")).unwrap();
         let query: HashMap<String, String> = url.query_pairs().into_owned().collect();
+        let refused = self.0.borrow().refused;
         let outcome = match *method {
+            _ if refused.is_some_and(|part| url.as_str().contains(part)) => Err(403),
             Method::GET if query.contains_key("sendInitialEvents") => Err(422),
             Method::GET if query.contains_key("watch") => return self.watch(key, query),
             Method::GET => self.0.borrow().read(&key, &query),
@@ -241,6 +250,7 @@ impl MockApi {
         let (code, body) = outcome.map_or_else(
             |code| {
                 let reason = match code {
+                    403 => "Forbidden",
                     404 => "NotFound",
                     409 => "Conflict",
                     _ => "Invalid",

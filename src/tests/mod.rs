@@ -26,6 +26,7 @@ mod installing;
 #[cfg(feature = "privileged-tests")]
 mod kubelet;
 mod layers;
+mod leading;
 #[cfg(feature = "privileged-tests")]
 mod live_attributes;
 #[cfg(feature = "privileged-tests")]

@@ -292,7 +292,10 @@ impl Reconciler for Fleet<'_> {
         self.liveness
             .keep_only(|name| snapshot.nodes.contains_key(name));
         let expansion_failures = storage::expansion_failures(snapshot);
-        let mut refused_pods = root_pods::reconcile(&self.pods, snapshot, pass).await;
+        let mut refused_pods = match self.context.root_pods.snapshot() {
+            Some(pods) => root_pods::reconcile(&self.pods, &pods, snapshot, pass).await,
+            None => BTreeMap::new(),
+        };
         let mut statuses = vec![];
         for driver in snapshot.drivers.values() {
             let dependents = dependents.get(&driver.spec.driver).unwrap_or(&none);

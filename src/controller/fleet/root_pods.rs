@@ -17,7 +17,12 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::call,
-    controller::{context::Snapshot, objects::ROOT_POD_NAME, reconcile::Pass},
+    controller::{
+        context::Snapshot,
+        objects::{ROOT_POD_NAME, RootPod},
+        reconcile::Pass,
+        store::Objects,
+    },
     host::root_copy::{HOLD_ROOT, POD_MOUNT},
 };
 
@@ -31,6 +36,7 @@ const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(30);
 /// Creates and deletes the pods. Returns why a pod cannot be created, by the FlexDriver's name.
 pub async fn reconcile(
     api: &Api<Pod>,
+    pods: &Objects<RootPod>,
     snapshot: &Snapshot,
     pass: &mut Pass,
 ) -> BTreeMap<String, String> {
@@ -42,8 +48,7 @@ pub async fn reconcile(
         .flat_map(|(_, node)| wanted_on(node, snapshot))
         .collect();
     let mut unwanted = vec![];
-    for (name, pod) in snapshot
-        .root_pods
+    for (name, pod) in pods
         .iter()
         .filter(|(_, pod)| pod.metadata.deletion_timestamp.is_none())
     {
@@ -66,7 +71,7 @@ pub async fn reconcile(
 
     let missing = wanted
         .into_iter()
-        .filter(|(name, _)| !snapshot.root_pods.contains_key(name));
+        .filter(|(name, _)| !pods.contains_key(name));
     let creations = missing.map(async |(_, (driver, pod))| {
         let create = async {
             api.create(

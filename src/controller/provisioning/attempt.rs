@@ -92,9 +92,9 @@ impl Attempt {
         was_seen_with(&self.record.metadata, self.claim_uid())
     }
 
-    /// Whether `clone` may be reading this volume.
-    pub fn copies(&self, volume: &str) -> bool {
-        self.failure.is_none() && self.source.as_deref() == Some(volume)
+    /// The volume that `clone` may be reading.
+    pub fn copied(&self) -> Option<&str> {
+        self.source.as_deref().filter(|_| self.failure.is_none())
     }
 
     pub fn action(&self) -> TaskAction {

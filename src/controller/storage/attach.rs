@@ -1,10 +1,8 @@
 //! This file plans the next step for each VolumeAttachment. It does no I/O.
 
-use std::collections::BTreeMap;
-
 use flexor_api::{
-    Access, Action, AttachmentMetadata, DETACH_FINALIZER, LAST_NODE_ANNOTATION, LAST_NODE_OPTION,
-    OUT_OF_SERVICE, Operation, PersistentVolumeRef, STOPPED_ANNOTATION, owner_of,
+    Access, Action, AttachmentMetadata, LAST_NODE_ANNOTATION, LAST_NODE_OPTION, OUT_OF_SERVICE,
+    Operation, PersistentVolumeRef, owner_of,
 };
 use k8s_openapi::{
     api::storage::v1::{VolumeAttachment, VolumeAttachmentStatus, VolumeError},
@@ -15,10 +13,16 @@ use kube::ResourceExt;
 
 use super::{
     access::Policy,
+    attach_step::AttachStep,
+    callers::Callers,
+    holders::{
+        ACCESS_ANNOTATION, Holder, Holders, holders, is_attached, metadata_of, recorded_volume,
+        volume_of,
+    },
     lost_nodes::{
         Writers, awaits_record, held_volumes, is_held, mark_stopped, record_writers, remedy_for,
     },
-    routes::{Routes, any_node_for, capabilities_on, is_gone},
+    routes::{Routes, capabilities_on, is_gone},
     volume_ref::reference,
 };
 use crate::{
@@ -26,58 +30,8 @@ use crate::{
     support::abbreviate,
 };
 
-/// Records the volume as it was given to the driver, so that the volume can be detached even after
-/// the PersistentVolume is deleted.
-pub const VOLUME_ANNOTATION: &str = "flexor.dev/volume";
-/// Records the access that the node was given. The first release did not write this annotation.
-pub const ACCESS_ANNOTATION: &str = "flexor.dev/access";
 /// The API server's limit for an error's message.
 const MESSAGE_LIMIT: usize = 1024;
-
-pub enum AttachStep<'a> {
-    Begin(&'a VolumeAttachment, PersistentVolumeRef, Option<Access>),
-    /// Sets or removes an annotation of a PersistentVolume.
-    Annotate(&'a Volume, &'static str, Option<&'a str>),
-    Report(&'a VolumeAttachment, VolumeAttachmentStatus),
-    /// Sets or removes the reason why the attachment's node cannot write any more.
-    MarkStopped(&'a VolumeAttachment, Option<&'static str>),
-    Release(&'a VolumeAttachment),
-    /// Says that this deleted Node keeps the volume.
-    Held(&'a Volume, &'a str),
-}
-
-/// Returns the volume that is recorded on the attachment, if the driver may have attached it.
-pub fn recorded_volume(attachment: &VolumeAttachment) -> Option<PersistentVolumeRef> {
-    let text = attachment.annotations().get(VOLUME_ANNOTATION).filter(|_| {
-        attachment
-            .finalizers()
-            .iter()
-            .any(|own| own == DETACH_FINALIZER)
-    });
-    serde_json::from_str(text?).ok()
-}
-
-fn volume_of<'a>(attachment: &VolumeAttachment, snapshot: &'a Snapshot) -> Option<&'a Volume> {
-    snapshot
-        .volumes
-        .get(attachment.spec.source.persistent_volume_name.as_ref()?)
-        .map(|volume| &**volume)
-}
-
-fn is_attached(attachment: &VolumeAttachment) -> bool {
-    attachment
-        .status
-        .as_ref()
-        .is_some_and(|status| status.attached)
-}
-
-/// Returns the metadata that the node was given when the attach succeeded, or `None` if the volume
-/// has been detached since.
-fn metadata_of(attachment: &VolumeAttachment) -> Option<AttachmentMetadata> {
-    let metadata =
-        AttachmentMetadata::from_map(attachment.status.as_ref()?.attachment_metadata.as_ref()?);
-    (metadata.access != Some(Access::Detached)).then_some(metadata)
-}
 
 fn has_access(attachment: &VolumeAttachment, access: Access) -> bool {
     metadata_of(attachment).is_some_and(|metadata| metadata.access == Some(access))
@@ -114,68 +68,9 @@ fn has_only_writers_left(
         .is_some_and(|used| !used.has_reader)
 }
 
-/// A node that has a volume, or may have it.
-pub struct Holder<'a> {
-    pub node: &'a str,
-    pub is_read_only: bool,
-    pub shares: bool,
-    pub has_finalizer: bool,
-    /// A pod on the node has been allowed to write.
-    pub may_write: bool,
-    /// The attachment has [`STOPPED_ANNOTATION`].
-    pub has_stopped: bool,
-}
-
-/// The holders of each volume, by volume handle.
-pub type Holders<'a> = BTreeMap<String, Vec<Holder<'a>>>;
-
-fn holders<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Holders<'a> {
-    let mut holders = Holders::new();
-    for attachment in snapshot.attachments.values() {
-        let (volume, recorded_volume, metadata) = (
-            volume_of(attachment, snapshot),
-            recorded_volume(attachment),
-            metadata_of(attachment),
-        );
-        let (handle, is_read_only) = match (
-            &recorded_volume,
-            volume.and_then(|volume| volume.spec.csi.as_ref()),
-            &metadata,
-        ) {
-            (Some(recorded_volume), ..) => (&recorded_volume.handle, recorded_volume.read_only),
-            (None, Some(csi), Some(metadata)) => (&csi.volume_handle, metadata.read_only),
-            _ => continue,
-        };
-        let policy =
-            volume.and_then(|volume| Policy::of(volume, recorded_volume.is_some(), snapshot));
-        // The first release attached readers' volumes as writable. If those counted as writers, no
-        // further reader could start after an upgrade until every one of them had ended.
-        let may_write = !is_read_only && (is_attached(attachment) || metadata.is_some());
-        let is_old_reader = metadata.is_some_and(|metadata| metadata.access.is_none())
-            && match policy.zip(volume) {
-                Some((Policy::ManyNodes(Access::Read), _)) => true,
-                Some((Policy::ReadersOrWriter, volume)) => routes
-                    .request_claim_use(&attachment.spec.node_name, volume, snapshot)
-                    .is_some_and(|used| !used.has_writer),
-                _ => false,
-            };
-        let is_read_only = is_read_only || is_old_reader;
-        let shares = policy.map_or(is_read_only, |policy| policy.shares(is_read_only));
-        holders.entry(handle.clone()).or_default().push(Holder {
-            node: &attachment.spec.node_name,
-            is_read_only,
-            shares,
-            has_finalizer: recorded_volume.is_some(),
-            may_write,
-            has_stopped: attachment.annotations().contains_key(STOPPED_ANNOTATION),
-        });
-    }
-    holders
-}
-
 pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'a>> {
     let (mut holders, mut steps) = (holders(snapshot, routes), vec![]);
-    let writers = Writers::of(&holders, snapshot);
+    let (writers, mut callers) = (Writers::of(&holders, snapshot), Callers::new(snapshot));
     for attachment in snapshot
         .attachments
         .values()
@@ -190,7 +85,7 @@ pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<AttachStep<'
         steps.extend(attached.and_then(|volume| mark_stopped(attachment, volume, snapshot)));
         let outcome = match recorded_volume(attachment) {
             Some(volume) if is_deleted || is_changing => {
-                detach(attachment, volume, &holders, snapshot, routes)
+                detach(attachment, volume, &holders, snapshot, routes, &mut callers)
             }
             _ if is_deleted => continue,
             None if is_changing => Ok(Some(revoke_access(attachment, Access::Detached))),
@@ -425,6 +320,7 @@ fn detach<'a>(
     holders: &Holders,
     snapshot: &Snapshot,
     routes: &mut Routes,
+    callers: &mut Callers,
 ) -> Outcome<'a> {
     let (node, operation) = (
         attachment.spec.node_name.as_str(),
@@ -441,7 +337,8 @@ fn detach<'a>(
         ));
     }
     let caller = match is_gone(node, snapshot) {
-        true => any_node_for(&operation.id, driver, None, |_| true, snapshot)
+        true => callers
+            .choose(&operation.id, driver, None, |_| true)
             .ok_or_else(|| format!("{node} is gone, and no other node has the driver {driver}"))?,
         false => node,
     };

@@ -15,7 +15,10 @@ use flexor_api::{OUT_OF_SERVICE, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION, own
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::ResourceExt;
 
-use super::attach::{AttachStep, Holder, Holders};
+use super::{
+    attach_step::AttachStep,
+    holders::{Holder, Holders},
+};
 use crate::controller::{context::Snapshot, objects::Volume};
 
 const DRAINED: &str = "drained";

@@ -3,18 +3,21 @@
 
 mod access;
 mod attach;
+mod attach_step;
+mod callers;
+mod holders;
 mod lost_nodes;
 mod resize;
 mod routes;
 mod volume_ref;
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{cell::LazyCell, collections::BTreeMap, time::Instant};
 
 use flexor_api::{
     Access, Action, DETACH_FINALIZER, FlexNode, OUT_OF_SERVICE, Operation, Problem,
     STOPPED_ANNOTATION,
 };
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::{core::v1::PersistentVolumeClaim, storage::v1::VolumeAttachment};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
@@ -22,7 +25,7 @@ use kube::{
 use serde_json::json;
 
 use self::{
-    attach::AttachStep,
+    attach_step::AttachStep,
     resize::ResizeStep,
     routes::{Requests, Routes},
 };
@@ -58,7 +61,7 @@ pub fn attached_by_driver(snapshot: &Snapshot) -> BTreeMap<String, Vec<Attached>
     for (attachment, volume) in snapshot
         .attachments
         .values()
-        .filter_map(|own| Some((own, attach::recorded_volume(own)?)))
+        .filter_map(|own| Some((own, holders::recorded_volume(own)?)))
     {
         attached.entry(volume.driver).or_default().push(Attached {
             node: attachment.spec.node_name.clone(),
@@ -66,6 +69,18 @@ pub fn attached_by_driver(snapshot: &Snapshot) -> BTreeMap<String, Vec<Attached>
         });
     }
     attached
+}
+
+/// VolumeAttachments by the names of their node and their PersistentVolume.
+type Attachments<'a> = BTreeMap<(&'a str, &'a str), &'a VolumeAttachment>;
+
+fn index(snapshot: &Snapshot) -> Attachments<'_> {
+    (snapshot.attachments.values())
+        .filter_map(|own| {
+            let volume = own.spec.source.persistent_volume_name.as_deref()?;
+            Some(((&*own.spec.node_name, volume), &**own))
+        })
+        .collect()
 }
 
 impl<'a> Storage<'a> {
@@ -105,7 +120,7 @@ impl<'a> Storage<'a> {
         &self,
         operation: &Operation,
         caller: &FlexNode,
-        snapshot: &Snapshot,
+        attachments: &Attachments<'_>,
     ) -> Result<(), ApiError> {
         if operation.action != Action::Detach
             || caller
@@ -116,11 +131,9 @@ impl<'a> Storage<'a> {
         {
             return Ok(());
         }
-        let mut attachments = snapshot.attachments.values();
-        let attachment = attachments.find(|own| {
-            own.spec.node_name == operation.node
-                && own.spec.source.persistent_volume_name.as_ref() == Some(&operation.volume.name)
-        });
+        let attachment = attachments
+            .get(&(&*operation.node, &*operation.volume.name))
+            .copied();
         self.context
             .attachments
             .confirm(attachment.ok_or(ApiError::Outdated)?)
@@ -138,12 +151,12 @@ impl<'a> Storage<'a> {
         &self,
         node: &FlexNode,
         mut wanted: Requests,
-        snapshot: &Snapshot,
+        attachments: &Attachments<'_>,
     ) -> Result<(), ApiError> {
         let checks = wanted
             .operations
             .iter()
-            .map(|own| self.confirm(own, node, snapshot));
+            .map(|own| self.confirm(own, node, attachments));
         let outcomes = futures::future::join_all(checks).await;
         let mut are_confirmed = outcomes.iter().map(Result::is_ok);
         wanted
@@ -161,8 +174,8 @@ impl<'a> Storage<'a> {
         match step {
             AttachStep::Begin(attachment, volume, access) => {
                 let annotations = json!({
-                    attach::VOLUME_ANNOTATION: json!(volume).to_string(),
-                    attach::ACCESS_ANNOTATION: access.map(Access::name),
+                    holders::VOLUME_ANNOTATION: json!(volume).to_string(),
+                    holders::ACCESS_ANNOTATION: access.map(Access::name),
                 });
                 attachments
                     .set_finalizer(
@@ -264,9 +277,10 @@ impl Reconciler for Storage<'_> {
         let changed = wanted.filter(|(_, node, wanted)| {
             node.spec.operations != wanted.operations || node.spec.claims != wanted.claims
         });
+        let attachments = LazyCell::new(|| index(snapshot));
         pass.write_all(
             "a FlexNode",
-            changed.map(|(_, node, wanted)| self.assign(node, wanted, snapshot)),
+            changed.map(|(_, node, wanted)| self.assign(node, wanted, &attachments)),
         )
         .await;
     }

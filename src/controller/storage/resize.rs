@@ -1,7 +1,7 @@
 //! This file plans the next step for each claim that requests more storage than it has. It does no
 //! I/O.
 
-use std::collections::BTreeMap;
+use std::{cell::LazyCell, collections::BTreeMap};
 
 use flexor_api::{Action, Operation, Problem};
 use k8s_openapi::{
@@ -11,7 +11,8 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    routes::{Routes, any_node_for, capabilities_on, is_inside},
+    callers::Callers,
+    routes::{Routes, capabilities_on, is_inside},
     volume_ref::reference,
 };
 use crate::{
@@ -39,10 +40,21 @@ pub enum ResizeStep<'a> {
 }
 
 pub fn plan<'a>(snapshot: &'a Snapshot, routes: &mut Routes) -> Vec<ResizeStep<'a>> {
-    snapshot
-        .claims
-        .values()
-        .filter_map(|claim| step(claim, snapshot, routes))
+    let users = LazyCell::new(|| {
+        let specs = snapshot.attachments.values().map(|own| &own.spec);
+        BTreeMap::from_iter(specs.filter_map(|spec| {
+            Some((
+                spec.source.persistent_volume_name.as_deref()?,
+                &*spec.node_name,
+            ))
+        }))
+    });
+    let (user_of, mut callers) = (
+        |volume: &str| users.get(volume).copied(),
+        Callers::new(snapshot),
+    );
+    (snapshot.claims.values())
+        .filter_map(|claim| step(claim, snapshot, routes, &mut callers, user_of))
         .collect()
 }
 
@@ -92,6 +104,8 @@ fn step<'a>(
     claim: &'a PersistentVolumeClaim,
     snapshot: &'a Snapshot,
     routes: &mut Routes,
+    callers: &mut Callers<'a>,
+    user_of: impl Fn(&str) -> Option<&'a str>,
 ) -> Option<ResizeStep<'a>> {
     let spec = claim.spec.as_ref()?;
     let (name, found) = snapshot.volumes.get_key_value(spec.volume_name.as_ref()?)?;
@@ -111,17 +125,10 @@ fn step<'a>(
         Err(error) => return fail(&error.to_string()),
     };
     let id = format!("expand-{}-{new_bytes}", claim.uid()?);
-    let user = snapshot
-        .attachments
-        .values()
-        .find(|attachment| attachment.spec.source.persistent_volume_name.as_ref() == Some(name));
-    let Some(node) = any_node_for(
-        &id,
-        &volume.driver,
-        user.map(|attachment| attachment.spec.node_name.as_str()),
-        |node| is_inside(node, found, snapshot),
-        snapshot,
-    ) else {
+    let preferred = user_of(name).or(found.home_node());
+    let Some(node) = callers.choose(&id, &volume.driver, preferred, |node| {
+        is_inside(node, found, snapshot)
+    }) else {
         let message = format!(
             "no reachable node that can use the volume has the driver {}: see kubectl get flexdrivers,flexnodes",
             volume.driver

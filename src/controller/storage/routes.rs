@@ -1,5 +1,4 @@
-//! This file chooses the node that makes a driver call, and collects the requests for each node's
-//! FlexNode. It does no I/O.
+//! This file collects the requests for each node's FlexNode, and says what a node can do. It does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -84,30 +83,4 @@ pub fn is_inside(node: &str, volume: &Volume, snapshot: &Snapshot) -> bool {
         && volume
             .home_node()
             .is_none_or(|home| home == node || !is_usable_on(home))
-}
-
-/// Chooses a node for a driver call that any allowed node could make. An operation that is already assigned
-/// stays on its node, as long as that node can run it.
-pub fn any_node_for<'a>(
-    operation: &str,
-    driver: &str,
-    preferred: Option<&'a str>,
-    is_allowed: impl Fn(&str) -> bool,
-    snapshot: &'a Snapshot,
-) -> Option<&'a str> {
-    let is_able = |node: &&str| {
-        snapshot.reachable.contains(*node)
-            && !is_gone(node, snapshot)
-            && is_allowed(node)
-            && capabilities_on(node, driver, snapshot).is_some()
-    };
-    let holders = snapshot
-        .flex_nodes
-        .iter()
-        .filter(|(_, node)| node.spec.operations.iter().any(|own| own.id == operation));
-    holders
-        .map(|(name, _)| name.as_str())
-        .chain(preferred)
-        .chain(snapshot.reachable.iter().map(String::as_str))
-        .find(is_able)
 }

@@ -346,7 +346,7 @@ fn unprotect_sources(planner: &mut Planner, waiting: &[&Claim]) {
             && !planner
                 .attempts
                 .iter()
-                .any(|attempt| attempt.copies(volume))
+                .any(|attempt| attempt.copied() == Some(volume))
         {
             planner.steps.push(Step::UnprotectSource(source));
         }

@@ -41,6 +41,7 @@ pub fn plan(planner: &mut Planner) {
     let (users, mut topologies) = (LazyCell::new(|| users(snapshot)), Topologies::new());
     let claimants = LazyCell::new(|| kept::claimants(snapshot));
     let unfinished = BTreeSet::from_iter(attempts.iter().map(|attempt| attempt.volume.name()));
+    let copied = BTreeSet::from_iter(attempts.iter().filter_map(|attempt| attempt.copied()));
     for volume in snapshot.volumes.values() {
         let claim = || Some(&**snapshot.claims.get(&volume.claim()?)?);
         // The phase lags behind when an administrator points `claimRef` at a new claim.
@@ -84,7 +85,7 @@ pub fn plan(planner: &mut Planner) {
             continue;
         }
         planner.backlog.released_volumes += 1;
-        let is_copied = attempts.iter().any(|attempt| attempt.copies(volume.name()));
+        let is_copied = copied.contains(volume.name());
         match users
             .get(volume.name())
             .map(String::as_str)
@@ -229,12 +230,13 @@ fn start<'a>(
         volume.spec.node_affinity
     );
     let (inside, able) = topologies.entry(key).or_insert_with(|| {
-        let mut nodes: Vec<&str> = snapshot.nodes.keys().map(String::as_str).collect();
-        // A new node with the hostname label of a deleted one would find nothing, and report success.
-        let has_home = (volume.home_node()).is_none_or(|home| snapshot.nodes.contains_key(home));
-        nodes.retain(|node| {
-            has_home && is_inside(node, volume, snapshot) && !is_gone(node, snapshot)
-        });
+        let mut nodes: Vec<&str> = match volume.home_node() {
+            // A new node with the hostname label of a deleted one would find nothing, and report success.
+            Some(home) if !snapshot.nodes.contains_key(home) => vec![],
+            Some(home) if is_inside(home, volume, snapshot) => vec![home],
+            _ => snapshot.nodes.keys().map(String::as_str).collect(),
+        };
+        nodes.retain(|node| is_inside(node, volume, snapshot) && !is_gone(node, snapshot));
         let inside = nodes.len();
         nodes.retain(|node| {
             snapshot.reachable.contains(*node)

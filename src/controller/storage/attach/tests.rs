@@ -1,12 +1,15 @@
 //! These tests run the attach planner against a simulated cluster of two nodes.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use flexor_api::{Capabilities, ClaimUse, DriverReport, FlexNode, OperationResult};
+use flexor_api::{
+    Capabilities, ClaimUse, DETACH_FINALIZER, DriverReport, FlexNode, OperationResult,
+    STOPPED_ANNOTATION,
+};
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::controller::storage::routes::Requests;
+use crate::controller::storage::{holders::VOLUME_ANNOTATION, routes::Requests};
 
 const RWO: &str = "ReadWriteOnce";
 const ROX: &str = "ReadOnlyMany";
