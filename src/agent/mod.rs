@@ -23,7 +23,6 @@ use crate::{
         kubelet::{
             Hints, {self},
         },
-        mount,
         runner::Runner,
     },
     state::{layout::Layout, shim::NodeSettings},
@@ -113,7 +112,7 @@ pub async fn run(
         ..Layout::without_kubelet(&state)
     };
     if plugins.contains(&Plugin::Flex) {
-        mount::ensure_private_tmpfs(&layout.run)?;
+        files::ensure_private_tmpfs(&layout.run)?;
     }
     let mut plugin_folder = PluginFolder::new(kubelet.plugin_dir, &layout);
     plugin_folder.is_guessed = kubelet.is_plugin_dir_guessed;

@@ -360,7 +360,7 @@ impl LifeCycle {
 
 /// Fails if anything is left in `root` that the check did not put there.
 pub fn remove_own_files(layout: &Layout, root: &Path) -> Result<(), HostError> {
-    mount::detach_and_remove(&layout.run)?;
+    files::detach_and_remove(&layout.run)?;
     for folder in [layout.drivers(), layout.mount_states()] {
         files::remove_foreign_tree(&folder)?;
     }

@@ -108,7 +108,7 @@ impl Check {
 
     fn prepare(self, layout: &Layout, root: &Path) -> anyhow::Result<LifeCycle> {
         files::create_folders(&layout.state, 0o750)?;
-        mount::ensure_private_tmpfs(&layout.run)?;
+        files::ensure_private_tmpfs(&layout.run)?;
         let mut redactor = Redactor::for_author();
         redactor.learn(&self.secrets.0);
         let mut report = Report::new(

@@ -23,7 +23,11 @@ pub fn to_status(error: impl Borrow<VolumeError>) -> Status {
 fn code(error: &VolumeError) -> Code {
     match error {
         // The specification has this code for a capability that the volume does not support.
-        VolumeError::Request(RequestError::InlineBlock) => Code::FailedPrecondition,
+        VolumeError::Request(
+            RequestError::InlineBlock
+            | RequestError::AttachedForReaders
+            | RequestError::NotAttached,
+        ) => Code::FailedPrecondition,
         VolumeError::Path(_) | VolumeError::Request(_) | VolumeError::Options(_) => {
             Code::InvalidArgument
         }
@@ -38,8 +42,6 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::DiskShared(_)
         | VolumeError::InlineNameConflict(_)
         | VolumeError::PersistentNameConflict
-        | VolumeError::AttachedForReaders
-        | VolumeError::NotAttached
         | VolumeError::NoCommand(_)
         | VolumeError::Withdrawn
         | VolumeError::NotMounted

@@ -12,7 +12,10 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{During, HostError, files, mountinfo::Mount};
+use super::{
+    During, HostError, files,
+    mountinfo::{self, Mount},
+};
 
 const SYSFS: &str = "/sys/class/block";
 const NUMBERS: &str = "/sys/dev/block";
@@ -166,6 +169,20 @@ impl BlockDevice {
             tracing::warn!(%error, device = self.name, "a device could not be flushed");
         }
     }
+}
+
+/// The mounts of the filesystems on these devices, each with its device.
+pub fn mounts_of(devices: &[BlockDevice]) -> Result<Vec<(BlockDevice, Mount)>, HostError> {
+    let numbers: Vec<String> = devices.iter().map(BlockDevice::number).collect();
+    let mounts = mountinfo::select(b"", |mount| {
+        mount.fs_type == "btrfs" || numbers.contains(&mount.device)
+    })?;
+    let with_device = mounts
+        .into_iter()
+        .filter_map(|mount| Some((BlockDevice::of_mount(&mount)?, mount)));
+    Ok(with_device
+        .filter(|(device, _)| devices.contains(device))
+        .collect())
 }
 
 /// A device number as sysfs and the mount table write it.

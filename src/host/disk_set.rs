@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     During, HostError,
-    block_device::{BlockDevice, number_of},
+    block_device::{self, BlockDevice, number_of},
     files,
     holders::{Holders, InUse},
     loop_device, mountinfo, off_thread_within,
@@ -195,7 +195,7 @@ impl DiskSet {
         let mounts = if devices.is_empty() {
             vec![]
         } else {
-            mountinfo::of_devices(&devices)?
+            block_device::mounts_of(&devices)?
         };
         let is_unmounted = |device| {
             devices.contains(device) && mounts.iter().all(|(mounted, _)| mounted != device)
@@ -236,7 +236,7 @@ impl DiskSet {
             if busy.is_empty() {
                 return Ok(DiskState::Free);
             }
-            let mut mounts = mountinfo::of_devices(&busy)?;
+            let mut mounts = block_device::mounts_of(&busy)?;
             mounts.retain(|(_, mount)| is_volume_folder(&mount.point));
             let is_shared =
                 |device: &&BlockDevice| mounts.iter().any(|(mounted, _)| mounted == *device);
@@ -266,7 +266,7 @@ impl DiskSet {
 
     /// Where this namespace has the disks mounted.
     pub fn mount_points(&self) -> Result<Vec<PathBuf>, HostError> {
-        let mounts = mountinfo::of_devices(&Vec::from_iter(self.devices.clone()))?;
+        let mounts = block_device::mounts_of(&Vec::from_iter(self.devices.clone()))?;
         Ok(mounts.into_iter().map(|(_, mount)| mount.point).collect())
     }
 

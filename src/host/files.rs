@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use super::{During, HostError, if_present, mount, mountinfo, off_thread_within};
+use super::{During, HostError, if_present, memory, mount, mountinfo, off_thread_within};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -38,6 +38,22 @@ pub fn create_folders(path: &Path, mode: u32) -> Result<(), HostError> {
         .or_else(|_| create())
         .or_else(|_| create())
         .during("create the folder", path)
+}
+
+/// Mounts a tmpfs for root alone on the folder, unless one is there. It may take a quarter of the
+/// node's memory.
+pub fn ensure_private_tmpfs(folder: &Path) -> Result<(), HostError> {
+    if mount::state(folder)?.is_mount() {
+        return Ok(());
+    }
+    create_folders(folder, 0o700)?;
+    // The agent and several shims may all find it missing after a reboot.
+    let parent = File::open(folder.parent().unwrap_or(folder)).during("open", folder)?;
+    parent.lock().during("lock", folder)?;
+    match mount::state(folder)?.is_mount() {
+        true => Ok(()),
+        false => mount::tmpfs(folder, memory::total() / 4, 0o700, None),
+    }
 }
 
 /// Returns the entries of a folder, or none if the folder is missing.
@@ -185,6 +201,11 @@ pub fn remove_entry(path: &Path) -> Result<(), HostError> {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => remove_file(path),
         outcome => outcome.map(drop).during("remove", path),
     }
+}
+
+/// Lazily unmounts everything at or beneath the path, and removes the mount point.
+pub fn detach_and_remove(path: &Path) -> Result<(), HostError> {
+    mount::unmount_all(path, mount::Unmount::Detach).and_then(|()| remove_entry(path))
 }
 
 /// Removes the path's ancestors below `root` for as long as they are empty.

@@ -212,22 +212,6 @@ fn remount_bind(
     rustix::mount::mount_remount(point, flags, "").during(action, point)
 }
 
-/// Mounts a tmpfs for root alone on the folder, unless one is there. It may take a quarter of the
-/// node's memory.
-pub fn ensure_private_tmpfs(folder: &Path) -> Result<(), HostError> {
-    if state(folder)?.is_mount() {
-        return Ok(());
-    }
-    super::files::create_folders(folder, 0o700)?;
-    // The agent and several shims may all find it missing after a reboot.
-    let parent = fs::File::open(folder.parent().unwrap_or(folder)).during("open", folder)?;
-    parent.lock().during("lock", folder)?;
-    match state(folder)?.is_mount() {
-        true => Ok(()),
-        false => tmpfs(folder, super::memory::total() / 4, 0o700, None),
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unmount {
     /// Fails while the mount is in use.
@@ -322,11 +306,6 @@ pub fn is_noexec(path: &Path) -> bool {
         .ancestors()
         .find_map(|ancestor| rustix::fs::statvfs(ancestor).ok());
     fs.is_some_and(|fs| fs.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC))
-}
-
-/// Lazily unmounts everything at or beneath the path, and removes the mount point.
-pub fn detach_and_remove(path: &Path) -> Result<(), HostError> {
-    unmount_all(path, Unmount::Detach).and_then(|()| super::files::remove_entry(path))
 }
 
 #[cfg(test)]

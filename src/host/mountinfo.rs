@@ -12,7 +12,7 @@ use std::{
 
 use memchr::memmem;
 
-use super::{During, HostError, block_device::BlockDevice};
+use super::{During, HostError};
 
 const PATH: &str = "/proc/thread-self/mountinfo";
 
@@ -55,7 +55,7 @@ pub fn read() -> Result<Vec<Mount>, HostError> {
 }
 
 /// Returns the mounts whose lines have the text, and that match.
-fn select(text: &[u8], wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
+pub fn select(text: &[u8], wanted: impl Fn(&Mount) -> bool) -> Result<Vec<Mount>, HostError> {
     search(open()?, text, wanted)
         .collect::<io::Result<_>>()
         .during("read", PATH)
@@ -102,20 +102,6 @@ fn plain_name(path: &Path) -> &[u8] {
     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
     let mut parts = name.split(|byte| b" \t\n\\#".contains(byte));
     parts.next().unwrap_or_default()
-}
-
-/// The mounts of the filesystems on these devices, each with its device.
-pub fn of_devices(devices: &[BlockDevice]) -> Result<Vec<(BlockDevice, Mount)>, HostError> {
-    let numbers: Vec<String> = devices.iter().map(BlockDevice::number).collect();
-    let mounts = select(b"", |mount| {
-        mount.fs_type == "btrfs" || numbers.contains(&mount.device)
-    })?;
-    let with_device = mounts
-        .into_iter()
-        .filter_map(|mount| Some((BlockDevice::of_mount(&mount)?, mount)));
-    Ok(with_device
-        .filter(|(device, _)| devices.contains(device))
-        .collect())
 }
 
 /// The table of another process's namespace. It is empty if the process has gone.

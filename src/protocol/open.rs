@@ -57,7 +57,17 @@ impl Driver for FlexWithCommands {
                     ..answer
                 }))
             }
-            _ => self.executable.call(call).await,
+            Call::Attach { .. }
+            | Call::IsAttached { .. }
+            | Call::Detach { .. }
+            | Call::WaitForAttach { .. }
+            | Call::MountDevice { .. }
+            | Call::UnmountDevice { .. }
+            | Call::Mount { .. }
+            | Call::Unmount { .. }
+            | Call::ExpandVolume { .. }
+            | Call::ExpandFilesystem { .. }
+            | Call::Verbatim { .. } => self.executable.call(call).await,
         }
     }
 }

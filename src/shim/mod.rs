@@ -74,7 +74,7 @@ fn answer(config: &Config, arguments: &[&str]) -> anyhow::Result<Value> {
         .context("the kubelet must share the host's processes")?;
     let layout = Layout::without_kubelet(&config.node.state);
     // After a reboot the kubelet may call the shim before the agent has started.
-    mount::ensure_private_tmpfs(&layout.run)?;
+    files::ensure_private_tmpfs(&layout.run)?;
     files::create_folders(&layout.locks(), 0o700)?;
     reports::send_to_agent(&layout);
     let runner = Runner::isolated(

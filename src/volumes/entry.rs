@@ -29,6 +29,9 @@ pub struct Entry {
     /// The revision whose driver failed the last mount.
     #[serde(skip)]
     pub failed_revision: Option<String>,
+    /// The key of the lock file that the volume's driver calls hold.
+    #[serde(skip)]
+    pub lock_key: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,14 +51,6 @@ pub enum State {
     Stale,
     Broken,
     Unmounting,
-}
-
-/// An entry without the details that change often, such as the running call and the last error.
-#[derive(Clone)]
-pub struct Summary {
-    pub entry: Entry,
-    /// The key of the lock file that the volume's driver calls hold.
-    pub lock_key: String,
 }
 
 impl Entry {
@@ -94,6 +89,7 @@ impl Entry {
             last_error: None,
             has_fault: false,
             failed_revision: None,
+            lock_key: String::new(),
         }
     }
 }

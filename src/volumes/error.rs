@@ -58,15 +58,6 @@ pub enum VolumeError {
          tell the two apart: give the volume another name"
     )]
     PersistentNameConflict,
-    #[error(
-        "the volume is attached read-only to this node, for pods that only read it, and this pod writes: wait for \
-         the readers on all nodes to end, or set readOnly: true beside its claimName"
-    )]
-    AttachedForReaders,
-    #[error(
-        "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
-    )]
-    NotAttached,
     #[error("the volume's Secret cannot be given to its driver, since {0}")]
     SecretOverBudget(#[from] OverBudget),
     #[error("the driver's revision on this node has no {0} command: see kubectl get flexdrivers")]

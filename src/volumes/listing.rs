@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     context::Context,
-    entry::{Aged, Entry, State, Summary, Type},
+    entry::{Aged, Entry, State, Type},
     native,
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     telemetry::metrics,
 };
 
-pub fn recorded(publication: Publication) -> Summary {
+pub fn recorded(publication: Publication) -> Entry {
     let mut entry = Entry::new(
         publication.pod,
         &publication.name,
@@ -37,10 +37,8 @@ pub fn recorded(publication: Publication) -> Summary {
         Phase::Ready => State::Ready,
         Phase::Removing => State::Unmounting,
     };
-    Summary {
-        entry,
-        lock_key: publication.volume_id,
-    }
+    entry.lock_key = publication.volume_id;
+    entry
 }
 
 /// Counts the entries by type and state. Zero counts are included, so that the time series which an
@@ -70,7 +68,7 @@ pub fn list(cx: &Context) -> Vec<Entry> {
         cx.table
             .with_rows(|key, row| Some((key.to_owned(), *row.attempt.clone()?))),
     );
-    all.retain(|_, attempt| !cx.pods.is_known_deleted(&attempt.entry.pod.uid));
+    all.retain(|_, attempt| !cx.pods.is_known_deleted(&attempt.pod.uid));
     let recorded = cx.table.find(|_| true).into_iter().map(recorded);
     let pinned = Pin::all(&cx.layout.state)
         .into_iter()
@@ -80,12 +78,12 @@ pub fn list(cx: &Context) -> Vec<Entry> {
         // After a reboot the record still says Ready, even if the attempt to mount the volume again
         // is running or has failed.
         if let Some(attempt) = all
-            .get(&found.entry.target)
-            .filter(|_| found.entry.state == State::Ready)
+            .get(&found.target)
+            .filter(|_| found.state == State::Ready)
         {
-            found.entry.state = attempt.entry.state;
+            found.state = attempt.state;
         }
-        all.insert(found.entry.target.clone(), found);
+        all.insert(found.target.clone(), found);
     }
     // The kubelet removes a native device's folder without a call, once nothing is mounted on it.
     let is_there = |entry: &Entry| {
@@ -96,8 +94,8 @@ pub fn list(cx: &Context) -> Vec<Entry> {
         .table
         .with_rows(|_, row| row.stuck_device.as_deref().cloned())
         .into_iter()
-        .filter(|device| is_there(&device.entry));
-    all.extend(devices.map(|device| (device.entry.target.clone(), device)));
+        .filter(|device| is_there(device));
+    all.extend(devices.map(|device| (device.target.clone(), device)));
     let mut entries: Vec<Entry> = all.into_values().map(|found| complete(cx, found)).collect();
     entries.sort_by(|a, b| {
         (&a.pod.namespace, &a.pod.name, &a.volume).cmp(&(&b.pod.namespace, &b.pod.name, &b.volume))
@@ -105,13 +103,8 @@ pub fn list(cx: &Context) -> Vec<Entry> {
     entries
 }
 
-fn complete(
-    cx: &Context,
-    Summary {
-        mut entry,
-        lock_key,
-    }: Summary,
-) -> Entry {
+/// Adds what changes often, such as the running call and the last error.
+fn complete(cx: &Context, mut entry: Entry) -> Entry {
     let (is_unhealthy, is_stale, is_stuck, last_error) = cx.table.with_row(&entry.target, |row| {
         entry.failed_revision = row.failed_revision.clone();
         (
@@ -122,7 +115,7 @@ fn complete(
         )
     });
     let call =
-        (entry.kind != Type::Live).then(|| CallLock::holder(&cx.layout.call_lock(&lock_key)));
+        (entry.kind != Type::Live).then(|| CallLock::holder(&cx.layout.call_lock(&entry.lock_key)));
     entry.call = call.flatten().map(|(text, age)| Aged {
         text,
         age_seconds: age.as_secs(),
@@ -156,9 +149,9 @@ fn complete(
     entry
 }
 
-fn of_pin(cx: &Context, pin: Pin) -> Option<Summary> {
-    let mut found = native::summary(cx, &pin.driver, &pin.folder)?;
-    (found.entry.revision, found.entry.state) = (Some(pin.revision), State::Ready);
+fn of_pin(cx: &Context, pin: Pin) -> Option<Entry> {
+    let mut found = native::entry_of(cx, &pin.driver, &pin.folder)?;
+    (found.revision, found.state) = (Some(pin.revision), State::Ready);
     Some(found)
 }
 
@@ -167,7 +160,7 @@ fn of_pin(cx: &Context, pin: Pin) -> Option<Summary> {
 pub fn forget_deleted_pods(cx: &Context) {
     let with_problems = cx.table.with_rows(|key, row| {
         row.attempt
-            .take_if(|attempt| cx.pods.is_known_deleted(&attempt.entry.pod.uid));
+            .take_if(|attempt| cx.pods.is_known_deleted(&attempt.pod.uid));
         (row.is_unhealthy || row.last_error.is_some()).then(|| key.to_owned())
     });
     let listed = if with_problems.is_empty() {

@@ -11,7 +11,7 @@ use flexor_api::DriverName;
 use super::{
     VolumeError,
     context::Context,
-    entry::{Entry, Summary, Type},
+    entry::{Entry, Type},
     flex::describe_fault,
     selection::SelectionError,
     stuck::{list_stuck_device, report_stuck},
@@ -36,9 +36,9 @@ pub fn record_shim_call(
 ) {
     // A native volume that works has only its shim's record, and no row.
     cx.table.note_change();
-    match (call.as_str(), summary(cx, &driver, &folder), error) {
+    match (call.as_str(), entry_of(cx, &driver, &folder), error) {
         ("mount", Some(mut attempt), error) => {
-            attempt.entry.failed_revision = cx
+            attempt.failed_revision = cx
                 .catalogue
                 .serving_revision(&driver)
                 .filter(|_| error.is_some());
@@ -46,15 +46,11 @@ pub fn record_shim_call(
             // the device's problems are cleared at `mount`.
             let devices = cx
                 .table
-                .with_rows(|_, row| Some(row.stuck_device.as_ref()?.entry.clone()))
+                .with_rows(|_, row| Some(row.stuck_device.as_deref()?.clone()))
                 .into_iter();
             let is_wanted = |device: &Entry| {
                 (device.kind, &device.driver, &device.volume)
-                    == (
-                        Type::Supervised,
-                        &attempt.entry.driver,
-                        &attempt.entry.volume,
-                    )
+                    == (Type::Supervised, &attempt.driver, &attempt.volume)
             };
             devices
                 .filter(is_wanted)
@@ -62,7 +58,7 @@ pub fn record_shim_call(
             cx.table.end_attempt(attempt, error);
         }
         ("unmount", Some(_), None) => cx.table.forget(&folder),
-        ("unmount", Some(Summary { entry, .. }), Some(error)) => {
+        ("unmount", Some(entry), Some(error)) => {
             let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
             report_stuck(cx, &pod, &entry.volume, &folder, &error);
         }
@@ -73,18 +69,12 @@ pub fn record_shim_call(
                 Type::Supervised,
                 &folder,
             );
-            let lock_key = shim::lock_key(&driver, &folder.to_string_lossy());
-            list_stuck_device(
-                cx,
-                Summary {
-                    entry: Entry {
-                        driver: Some(driver.to_string()),
-                        ..entry
-                    },
-                    lock_key,
-                },
-                &error,
-            );
+            let device = Entry {
+                driver: Some(driver.to_string()),
+                lock_key: shim::lock_key(&driver, &folder.to_string_lossy()),
+                ..entry
+            };
+            list_stuck_device(cx, device, &error);
         }
         ("mountdevice" | "unmountdevice", _, None) => cx.table.clear_problems(&folder),
         _ => {}
@@ -94,7 +84,7 @@ pub fn record_shim_call(
 /// Tells the pod if the folder is a native volume's, and has died with its daemon.
 pub async fn report_if_broken(cx: Arc<Context>, folder: PathBuf) {
     let pin = Pin::of(&cx.layout.state, &folder);
-    if let Some(Summary { entry, .. }) = pin.and_then(|pin| summary(&cx, &pin.driver, &folder))
+    if let Some(entry) = pin.and_then(|pin| entry_of(&cx, &pin.driver, &folder))
         && let Some(fault) = health::fault(&folder).await.filter(|fault| fault.is_dead())
     {
         let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
@@ -122,7 +112,7 @@ pub fn release_native(cx: &Context, folder: &Path) -> Result<(), VolumeError> {
 
 /// Returns `None` unless the folder is a pod's volume folder:
 /// `pods/<UID>/volumes/<vendor>~<name>/<volume>`.
-pub fn summary(cx: &Context, driver: &DriverName, folder: &Path) -> Option<Summary> {
+pub fn entry_of(cx: &Context, driver: &DriverName, folder: &Path) -> Option<Entry> {
     let uid = files::name_of(folder.ancestors().nth(3)?);
     let name = files::name_of(folder);
     let own = Path::new(&uid)
@@ -139,11 +129,9 @@ pub fn summary(cx: &Context, driver: &DriverName, folder: &Path) -> Option<Summa
         Type::Supervised,
         folder,
     );
-    folder.ends_with(own).then(|| Summary {
-        entry: Entry {
-            driver: Some(driver.to_string()),
-            ..entry
-        },
+    folder.ends_with(own).then(|| Entry {
+        driver: Some(driver.to_string()),
         lock_key: shim::lock_key(driver, &as_given.to_string_lossy()),
+        ..entry
     })
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use flexor_api::{Access, AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER};
 
-use super::VolumeError;
 use crate::{
     protocol::options::MountContext,
     state::{
@@ -89,6 +88,15 @@ pub enum RequestError {
          smaller Secret"
     )]
     TooLarge,
+    #[error(
+        "the volume is attached read-only to this node, for pods that only read it, and this pod writes: wait for \
+         the readers on all nodes to end, or set readOnly: true beside its claimName"
+    )]
+    AttachedForReaders,
+    #[error(
+        "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
+    )]
+    NotAttached,
 }
 
 impl Publish {
@@ -114,10 +122,10 @@ impl Publish {
 
     /// Checks that the controller allows this pod to use the volume now. Only the controller knows
     /// about the other nodes.
-    pub fn check_attachment(&self) -> Result<(), VolumeError> {
+    pub fn check_attachment(&self) -> Result<(), RequestError> {
         match self.attachment.access {
-            Some(Access::Detaching | Access::Detached) => Err(VolumeError::NotAttached),
-            Some(Access::ReadersOnly) if !self.read_only => Err(VolumeError::AttachedForReaders),
+            Some(Access::Detaching | Access::Detached) => Err(RequestError::NotAttached),
+            Some(Access::ReadersOnly) if !self.read_only => Err(RequestError::AttachedForReaders),
             _ => Ok(()),
         }
     }
@@ -215,7 +223,7 @@ mod tests {
         );
         assert!(matches!(
             request(&[("access", "Detaching")]).check_attachment(),
-            Err(VolumeError::NotAttached)
+            Err(RequestError::NotAttached)
         ));
     }
 }

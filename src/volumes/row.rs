@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use super::{
     budget::Charge,
     call_log::CallLog,
-    entry::{State, Summary},
+    entry::{Entry, State},
     feed::Followed,
 };
 use crate::{
@@ -36,7 +36,7 @@ pub struct Row {
     /// The record is from before this process, and the kubelet has not asked about it since.
     pub is_inherited: bool,
     /// A mount that is under way, or that has failed. It may have no record.
-    pub attempt: Option<Box<Summary>>,
+    pub attempt: Option<Box<Entry>>,
     /// The revision whose driver failed the last mount.
     pub failed_revision: Option<String>,
     pub calls: CallLog,
@@ -58,7 +58,7 @@ pub struct Row {
     /// Why the last unmount failed.
     pub unmount_error: Option<String>,
     /// A device that cannot leave the node, although its pods have gone.
-    pub stuck_device: Option<Box<Summary>>,
+    pub stuck_device: Option<Box<Entry>>,
     /// The detach operation that the controller asked for, if it keeps failing.
     pub stuck_detach: Option<Box<Operation>>,
     /// The IDs of the detach operations that an administrator has released. They succeed without a
@@ -99,7 +99,7 @@ impl Row {
         ];
         (
             self.publication.as_ref().map(|own| own.phase),
-            self.attempt.as_ref().map(|own| own.entry.state),
+            self.attempt.as_ref().map(|own| own.state),
             flags,
         )
     }

@@ -20,7 +20,7 @@ use super::{
     answers,
     backend::Backends,
     context::Context,
-    entry::{Entry, Summary, Type},
+    entry::{Entry, Type},
     error::{Shared, VolumeError},
     flex::{
         FlexBackend, {self},
@@ -156,18 +156,15 @@ impl Volumes {
             ..request.context.pod.clone()
         };
         let driver = request.attributes.get(DRIVER_ATTRIBUTE).cloned();
-        let entry = Entry {
+        let mut attempt = Entry {
             driver,
+            lock_key: request.volume_id.clone(),
             ..Entry::new(pod, &target.name, kind, &target.path)
         };
-        let (volumes, span) = (self.clone(), entry.span());
+        let (volumes, span) = (self.clone(), attempt.span());
         let job = format!("publish {}", sha256_hex(format!("{request:?}")));
         let publish = async move {
-            let driver = entry.driver.as_ref().and_then(|name| name.parse().ok());
-            let mut attempt = Summary {
-                entry,
-                lock_key: request.volume_id.clone(),
-            };
+            let driver = attempt.driver.as_ref().and_then(|name| name.parse().ok());
             volumes.cx.table.with_row(&target.path, |row| {
                 row.attempt = Some(Box::new(attempt.clone()))
             });
@@ -176,7 +173,7 @@ impl Volumes {
                 volumes.lock_and_publish(plugin, &request, &target),
             )
             .await;
-            attempt.entry.failed_revision = driver
+            attempt.failed_revision = driver
                 .filter(|_| outcome.as_ref().is_err_and(VolumeError::is_from_driver))
                 .and_then(|driver| volumes.cx.catalogue.serving_revision(&driver));
             volumes
@@ -220,7 +217,7 @@ impl Volumes {
     ) -> Shared<()> {
         let target = self.cx.layout.target(target)?;
         let span = match self.cx.table.get(&target.path) {
-            Some(publication) => listing::recorded(publication).entry.span(),
+            Some(publication) => listing::recorded(publication).span(),
             None => tracing::info_span!("volume", pod_uid = target.pod_uid, volume = target.name),
         };
         let (volumes, job) = (self.clone(), format!("unpublish {volume_id} {target:?}"));

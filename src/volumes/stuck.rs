@@ -7,7 +7,7 @@ use flexor_api::{Operation, Problem};
 use super::{
     backend::{Backends, Removal},
     context::Context,
-    entry::{Entry, State, Summary, Type},
+    entry::{Entry, State, Type},
     error::VolumeError,
 };
 use crate::{
@@ -46,16 +46,10 @@ pub fn report_stuck_device(cx: &Context, device: &Device, error: &VolumeError) {
             .pinned
             .as_ref()
             .map(|pinned| pinned.revision.clone()),
+        lock_key: device.volume_id.clone(),
         ..Entry::new(pod, &device.spec.name, Type::Flex, &device.folder)
     };
-    list_stuck_device(
-        cx,
-        Summary {
-            entry,
-            lock_key: device.volume_id.clone(),
-        },
-        &describe(error),
-    );
+    list_stuck_device(cx, entry, &describe(error));
 }
 
 pub fn report_stuck_detach(cx: &Context, operation: &Operation, key: &Path, error: &VolumeError) {
@@ -66,34 +60,28 @@ pub fn report_stuck_detach(cx: &Context, operation: &Operation, key: &Path, erro
     };
     let entry = Entry {
         driver: Some(volume.driver.clone()),
+        lock_key: volume.handle.clone(),
         ..Entry::new(pod, &volume.name, Type::Flex, key)
     };
     cx.table.with_row(key, |row| {
         row.stuck_detach = Some(Box::new(operation.clone()))
     });
-    list_stuck_device(
-        cx,
-        Summary {
-            entry,
-            lock_key: volume.handle.clone(),
-        },
-        &describe(error),
-    );
+    list_stuck_device(cx, entry, &describe(error));
 }
 
 /// Adds a stuck device to the table. Its last pod has gone by now, so the event is sent to the
 /// FlexDriver.
-pub fn list_stuck_device(cx: &Context, mut device: Summary, error: &str) {
-    let (entry, node) = (&mut device.entry, &cx.node);
+pub fn list_stuck_device(cx: &Context, mut entry: Entry, error: &str) {
+    let node = &cx.node;
     (entry.state, entry.has_fault) = (State::Unmounting, true);
     let message = format!(
         "The volume {:?} cannot leave {node} yet, and is tried again: {error}",
         entry.volume
     );
-    warn_on_driver(cx, entry, Problem::new("FailedUnmountDevice", message));
+    warn_on_driver(cx, &entry, Problem::new("FailedUnmountDevice", message));
     cx.table.record_error(&entry.target, error);
     cx.table.with_row(&entry.target.clone(), |row| {
-        row.stuck_device = Some(Box::new(device))
+        row.stuck_device = Some(Box::new(entry))
     });
 }
 

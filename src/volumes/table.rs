@@ -12,7 +12,7 @@ use flexor_api::{DriverName, Problem};
 use tokio::sync::Notify;
 
 use super::{
-    entry::{State, Summary},
+    entry::{Entry, State},
     row::{Row, RowRecord, Warning},
 };
 use crate::{
@@ -235,14 +235,14 @@ impl Table {
     }
 
     /// Records the result of a mount. A failed mount stays in the table, for `flexor volumes`.
-    pub fn end_attempt(&self, mut attempt: Summary, error: Option<String>) {
-        let target = attempt.entry.target.clone();
-        attempt.entry.state = State::Failed;
+    pub fn end_attempt(&self, mut attempt: Entry, error: Option<String>) {
+        let target = attempt.target.clone();
+        attempt.state = State::Failed;
         error
             .iter()
             .for_each(|error| self.record_error(&target, error));
         self.with_row(&target, |row| {
-            row.failed_revision = attempt.entry.failed_revision.clone();
+            row.failed_revision = attempt.failed_revision.clone();
             row.attempt = error.map(|_| Box::new(attempt))
         });
     }

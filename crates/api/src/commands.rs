@@ -5,59 +5,12 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::text::sha256_hex;
+use crate::{Verb, text::sha256_hex};
 
 /// The kernel allows 128 KiB for one argument, and a character may take several bytes.
 const MAX_COMMAND_LENGTH: usize = 32_768;
 /// The reason in a node's report while it waits for a driver's root. It is not a failure.
 pub const PULLING_ROOT: &str = "PullingRoot";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verb {
-    Probe,
-    Mount,
-    Unmount,
-    Attach,
-    Detach,
-    Expand,
-    Provision,
-    Clone,
-    Delete,
-    Refresh,
-}
-
-impl Verb {
-    pub const ALL: [Self; 10] = [
-        Self::Probe,
-        Self::Mount,
-        Self::Unmount,
-        Self::Attach,
-        Self::Detach,
-        Self::Expand,
-        Self::Provision,
-        Self::Clone,
-        Self::Delete,
-        Self::Refresh,
-    ];
-    /// The FlexVolume protocol has no calls for these, so a FlexVolume driver may have them as commands.
-    pub const BESIDE_A_SOURCE: [Self; 4] =
-        [Self::Provision, Self::Clone, Self::Delete, Self::Refresh];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Probe => "probe",
-            Self::Mount => "mount",
-            Self::Unmount => "unmount",
-            Self::Attach => "attach",
-            Self::Detach => "detach",
-            Self::Expand => "expand",
-            Self::Provision => "provision",
-            Self::Clone => "clone",
-            Self::Delete => "delete",
-            Self::Refresh => "refresh",
-        }
-    }
-}
 
 // This is a map and not a struct, because the API server would drop a misspelled field in silence.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -24,6 +24,7 @@ mod task;
 #[cfg(test)]
 mod testing;
 mod text;
+mod verb;
 mod volume_health;
 
 pub use commands::*;
@@ -44,6 +45,7 @@ pub use selector::*;
 pub use source::*;
 pub use task::*;
 pub use text::*;
+pub use verb::*;
 pub use volume_health::*;
 
 /// The CSI driver that runs the drivers of FlexDrivers.

@@ -6,26 +6,36 @@ use crate::{DeletionPolicy, FlexDriverSpec, KubeletPlugin, Verb};
 pub struct Rule {
     pub cel: String,
     pub message: String,
-    holds: fn(&FlexDriverSpec) -> bool,
+    holds: Box<dyn Fn(&FlexDriverSpec) -> bool>,
 }
 
 const HAS_SOURCE: &str = "(has(self.source.script) || has(self.source.configMap) || has(self.source.http) \
                           || has(self.source.image) || has(self.source.preinstalled))";
 
-pub fn rules() -> Vec<Rule> {
-    let rule = |cel: String, holds, message: &str| Rule {
+fn rule(cel: String, holds: impl Fn(&FlexDriverSpec) -> bool + 'static, message: &str) -> Rule {
+    Rule {
         cel,
-        holds,
+        holds: Box::new(holds),
         message: message.to_owned(),
-    };
+    }
+}
+
+pub fn rules() -> Vec<Rule> {
     let has = |verb: Verb| format!("(has(self.commands) && '{}' in self.commands)", verb.name());
-    let (mount, attach, detach) = (has(Verb::Mount), has(Verb::Attach), has(Verb::Detach));
-    let [provision, clone, delete] = [Verb::Provision, Verb::Clone, Verb::Delete].map(has);
+    let (mount, attach) = (has(Verb::Mount), has(Verb::Attach));
     let plugin_is = |value| format!("(has(self.kubeletPlugin) && self.kubeletPlugin == '{value}')");
     let (supervised, no_plugin) = (plugin_is("Supervised"), plugin_is("None"));
-    let verbs = Verb::ALL.map(Verb::name);
-    let beside_a_source = Verb::BESIDE_A_SOURCE.map(Verb::name);
-    vec![
+    let names = |verbs: &[Verb]| Vec::from_iter(verbs.iter().map(|verb| verb.name()));
+    let (verbs, beside_a_source) = (names(Verb::ALL), names(&Verb::beside_a_source()));
+    let needs = Verb::ALL.iter().filter_map(|&verb| {
+        let (needed, message) = verb.need()?;
+        Some(rule(
+            format!("!{} || {}", has(verb), has(needed)),
+            move |spec| !spec.commands.has(verb) || spec.commands.has(needed),
+            message,
+        ))
+    });
+    let others = [
         rule(
             "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))".into(),
             |spec| spec.files.iter().all(|file| spec.driver.rsplit('/').next() != Some(&file.name)),
@@ -42,13 +52,8 @@ pub fn rules() -> Vec<Rule> {
         ),
         rule(
             format!("!has(self.commands) || self.commands.all(verb, verb in {verbs:?})"),
-            |spec| spec.commands.has_only(&Verb::ALL),
+            |spec| spec.commands.has_only(Verb::ALL),
             &format!("commands has an unknown verb: the verbs are {}", verbs.join(", ")),
-        ),
-        rule(
-            format!("!{detach} || {attach}"),
-            |spec| !spec.commands.has(Verb::Detach) || spec.commands.has(Verb::Attach),
-            "commands.detach would never run without commands.attach: add attach, or use unmount",
         ),
         rule(
             format!("{HAS_SOURCE} || {mount} || {attach}"),
@@ -58,22 +63,12 @@ pub fn rules() -> Vec<Rule> {
         ),
         rule(
             format!("!{HAS_SOURCE} || !has(self.commands) || self.commands.all(verb, verb in {beside_a_source:?})"),
-            |spec| !spec.has_source() || spec.commands.has_only(&Verb::BESIDE_A_SOURCE),
+            |spec| !spec.has_source() || spec.commands.has_only(&Verb::beside_a_source()),
             &format!(
                 "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls \
                  itself: keep only {}, or remove the source",
                 beside_a_source.join(", ")
             ),
-        ),
-        rule(
-            format!("!{provision} || {delete}"),
-            |spec| !spec.commands.has(Verb::Provision) || spec.commands.has(Verb::Delete),
-            "commands.provision needs commands.delete, which also cleans up after a failed provision: add it",
-        ),
-        rule(
-            format!("!{clone} || {provision}"),
-            |spec| !spec.commands.has(Verb::Clone) || spec.commands.has(Verb::Provision),
-            "commands.clone would have nothing to copy without commands.provision: add it",
         ),
         rule(
             format!("!{attach} || !{supervised}"),
@@ -94,7 +89,8 @@ pub fn rules() -> Vec<Rule> {
             "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without \
              Flexor: use Delete",
         ),
-    ]
+    ];
+    others.into_iter().chain(needs).collect()
 }
 
 impl FlexDriverSpec {

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::unmount::detach_mount_copies;
 use crate::{
     host::{
+        block_device,
         disk::{
             Content, DiskError, {self},
         },
@@ -80,7 +81,7 @@ pub async fn mount_filesystem(
     // Another volume on this node may name the same device. The kernel shares one filesystem
     // between both mounts, and refuses the second mount if only one of the two is writable.
     let busy = DiskSet::named(device.as_ref(), false).await?.busy().await?;
-    let mut mounts = mountinfo::of_devices(&busy)?
+    let mut mounts = block_device::mounts_of(&busy)?
         .into_iter()
         .map(|(_, mount)| mount);
     let other = mounts.find(|mount| is_volume_folder(&mount.point));

@@ -1,19 +1,38 @@
 //! Sets up a volume's driver for its calls, with the volume's lock file and the secrets to redact.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use flexor_api::CallReport;
 
 use crate::{
-    host::{call_lock::CallLock, off_thread},
-    protocol::{driver::Driver, options::Secrets},
+    host::{
+        call_lock::CallLock,
+        off_thread,
+        supervisor::{End, Outcome},
+    },
+    protocol::{
+        driver::{Driver, Observer},
+        options::Secrets,
+    },
     state::{
         mount_files::MountFiles,
         volume::{DriverUse, FlexVolume, Publication, VolumeSpec},
     },
     support::redact::Redactor,
-    volumes::{call_log, context::Context, error::VolumeError, row::Row},
+    volumes::{
+        context::Context,
+        error::VolumeError,
+        row::{Row, RowRecord},
+        table::Table,
+    },
 };
 
 const CALL_WAIT_TIMEOUT: Duration = Duration::from_secs(100);
+const KEPT_OUTPUT_BYTES: usize = 600;
 
 /// Stores secrets for redaction, both for this target and for the calls that are
 /// about the whole volume and not about one pod.
@@ -85,7 +104,7 @@ pub async fn open_driver(
         }
     });
     let namespace = spec.namespace.as_deref().unwrap_or_default();
-    let observer = call_log::observer(cx.table.clone(), volume_id, target, redactor.clone());
+    let observer = observer(cx.table.clone(), volume_id, target, redactor.clone());
     Ok(cx
         .catalogue
         .open(
@@ -120,4 +139,51 @@ pub async fn open_pod_driver(
         volume_id, target, ..
     } = publication;
     open_driver(cx, &volume.driver, &volume.spec, volume_id, Some(target)).await
+}
+
+/// A call with no `target` is about the whole volume, and is logged for each of its pods.
+fn observer(
+    table: Arc<Table>,
+    volume_id: &str,
+    target: Option<&Path>,
+    redactor: Redactor,
+) -> Observer {
+    let (volume_id, target): (String, Option<PathBuf>) =
+        (volume_id.to_owned(), target.map(Into::into));
+    Arc::new(
+        move |arguments: &[&str], outcome: &Outcome, took: Duration| {
+            // The Secret may have changed during the call.
+            let key = target.as_deref().unwrap_or(volume_id.as_ref());
+            let redactor = table
+                .with_row(key, |row| row.redactor.clone())
+                .unwrap_or_else(|| redactor.clone());
+            let streams = [&outcome.stdout, &outcome.stderr]
+                .map(|text| redactor.last_lines(text, KEPT_OUTPUT_BYTES));
+            let call = CallReport {
+                call: arguments.first().copied().unwrap_or_default().to_owned(),
+                age_seconds: 0,
+                milliseconds: took.as_millis().try_into().unwrap_or(u64::MAX),
+                end: describe_end(&outcome.end),
+                output: streams.join("\n").trim().to_owned(),
+            };
+            let is_user = |row: &mut Row| {
+                (Publication::field(row).as_ref()).is_some_and(|own| own.volume_id == volume_id)
+            };
+            match &target {
+                Some(target) => table.with_row(target, |row| row.calls.push(&call)),
+                None => drop(table.with_rows(|_, row| is_user(row).then(|| row.calls.push(&call)))),
+            }
+        },
+    )
+}
+
+fn describe_end(end: &End) -> String {
+    match end {
+        End::Exited(code) => format!("exit code {code}"),
+        End::Signalled(signal) => format!("signal {signal}"),
+        End::TimedOut => "timed out".to_owned(),
+        End::NeverMounted => "mounted nothing in time".to_owned(),
+        End::Overlapped => "not started, since an earlier call still ran".to_owned(),
+        End::NotStarted { .. } => "not started".to_owned(),
+    }
 }

@@ -31,7 +31,7 @@ pub async fn clear(target: &Path) -> Result<(), UnmountError> {
             Err(error) => return Err(error),
         }
         let owned = target.to_owned();
-        off_thread(move || mount::detach_and_remove(&owned)).await?;
+        off_thread(move || files::detach_and_remove(&owned)).await?;
     }
     fail_point("target cleared");
     Ok(())

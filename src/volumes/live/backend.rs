@@ -114,7 +114,7 @@ impl Backend for LiveBackend {
             // grows with the number of volumes.
             mount::detach(&target)
                 .and_then(|()| files::remove_entry(&target))
-                .or_else(|_| mount::detach_and_remove(&target))
+                .or_else(|_| files::detach_and_remove(&target))
         })
         .await?;
         fail_point("target cleared");

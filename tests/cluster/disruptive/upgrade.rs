@@ -412,7 +412,10 @@ fn the_ready_made_drivers_change_under_mounted_volumes() {
     open_to_inline_volumes(&case);
     let new = new.running();
     visit(&new, "6");
-    [first, new].into_iter().for_each(Pod::delete);
+    // The two share the inline disk, so a record of the first stays until both have gone.
+    case.delete("Pod", "first");
+    new.delete();
+    becomes(|| NODE1.traces(&first.uid), Vec::<String>::new());
     becomes(
         || NODE1.list("/var/lib/flexor-loop/attached"),
         Vec::<String>::new(),

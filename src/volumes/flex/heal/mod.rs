@@ -78,7 +78,7 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
     let Some((publication, volume)) = wanted(&cx, &target) else {
         return;
     };
-    let span = listing::recorded(publication.clone()).entry.span();
+    let span = listing::recorded(publication.clone()).span();
     let (sender, secret_edits) = SecretEdits::new();
     cx.table
         .with_row(&target, |row| row.secret_hash = Some(sender));
