@@ -17,7 +17,7 @@ use flexor_api::Amount;
 use crate::{
     controller::secret_name,
     drivers::fetch::archive::{self, Layer},
-    host::{kubelet, mountinfo},
+    host::{kubelet, mount::mountinfo},
     protocol::{
         commands::output,
         flex::reply::{self, Status},

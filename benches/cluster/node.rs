@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::{
     bare_writer::BareWriter,
-    edits::{
-        KEY, WatchedVolumes, fresh_value, {self},
-    },
+    edits::{self, KEY, WatchedVolumes, fresh_value},
     harness::*,
     in_parallel, percentile, row, starts, usage,
 };

@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::{
     bare_writer::BareWriter,
-    edits::{
-        KEY, WatchedVolumes, fresh_value, {self},
-    },
+    edits::{self, KEY, WatchedVolumes, fresh_value},
     harness::{grpc::proto::NodePublishVolumeRequest, *},
     in_parallel, percentile, usage,
 };

@@ -4,13 +4,9 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    edits::{
-        KEY, WatchedVolumes, {self},
-    },
+    edits::{self, KEY, WatchedVolumes},
     harness::{
-        greedy::{
-            MemoryLimit, {self},
-        },
+        greedy::{self, MemoryLimit},
         *,
     },
     percentile, row, usage,

@@ -19,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::{
     host::{During, HostError, files},
     support::describe,
-    volumes::{Volumes, entry::Entry, selection::Selection},
+    volumes::{Volumes, recovery::selection::Selection, table::entry::Entry},
 };
 
 /// `/dev/shm` is the only folder that every container runtime makes both writable and private to

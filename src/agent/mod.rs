@@ -19,11 +19,10 @@ use crate::{
     csi,
     drivers::plugin_folder::PluginFolder,
     host::{
-        During, HostError, files,
-        kubelet::{
-            Hints, {self},
-        },
-        runner::Runner,
+        During, HostError,
+        exec::runner::Runner,
+        files,
+        kubelet::{self, Hints},
     },
     state::{layout::Layout, shim::NodeSettings},
     telemetry::probes::Probes,

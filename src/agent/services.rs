@@ -11,14 +11,10 @@ use crate::{
     cluster::{assignment::Assignment, events::Events, pod_store::PodStore},
     csi,
     drivers::{catalogue::Catalogue, installer, plugin_folder::PluginFolder, store::Store},
-    host::{HostError, runner::Runner},
+    host::{HostError, exec::runner::Runner},
     protocol::reports,
     state::{layout::Layout, shim::NodeSettings},
-    volumes::{
-        Budget, LiveSettings, Table, Volumes, Watches,
-        request::Plugin,
-        {self},
-    },
+    volumes::{self, Budget, LiveSettings, Table, Volumes, Watches, request::Plugin},
 };
 
 /// What the agent needs from its node and its cluster.

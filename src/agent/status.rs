@@ -13,14 +13,10 @@ use tokio::sync::watch;
 
 use super::{operations::Results, tasks};
 use crate::{
-    cluster::{
-        assignment::Assignment,
-        pod_store::PodStore,
-        {self},
-    },
+    cluster::{self, assignment::Assignment, pod_store::PodStore},
     csi::Registered,
     drivers::installer::ProgressByDriver,
-    host::runner::Isolation,
+    host::exec::runner::Isolation,
     support::{Backoff, sleep_until},
     volumes::{Volumes, request::Plugin},
 };

@@ -11,13 +11,14 @@ use super::report::Report;
 use crate::{
     host::{
         HostError,
-        disk_set::DiskSet,
+        disk::disk_set::DiskSet,
+        exec::supervisor,
         files,
         mount::{
-            Unmount, {self},
+            self, Unmount, mountinfo,
+            unmount::{self, UnmountError},
         },
-        mountinfo, off_thread_within, process, supervisor,
-        unmount::{self, UnmountError},
+        off_thread_within, process,
     },
     protocol::{
         StepError,
@@ -26,9 +27,7 @@ use crate::{
         open,
         options::{self, MountContext},
         probe,
-        steps::{
-            Access, DeviceMount, Filesystem, {self},
-        },
+        steps::{self, Access, DeviceMount, Filesystem},
     },
     state::{layout::Layout, volume::VolumeSpec},
     support::{describe, lock},

@@ -20,7 +20,13 @@ use self::{life_cycle::LifeCycle, report::Report};
 use crate::{
     cluster::pod::PodId,
     drivers::store::Store,
-    host::{HostError, content::Content, files, mount, namespaces, process, runner::Runner},
+    host::{
+        HostError,
+        content::Content,
+        exec::runner::Runner,
+        files, mount,
+        process::{self, namespaces},
+    },
     protocol::{
         call::Sizes,
         driver::{Program, Settings},

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    host::supervisor::{End, Outcome},
+    host::exec::supervisor::{End, Outcome},
     protocol::flex::reply,
     support::redact::Redactor,
 };

@@ -14,17 +14,14 @@ use flexor_api::Amount;
 
 use super::{logging::Logging, termination};
 use crate::{
-    agent::{
-        ExitReason, Settings, {self},
-    },
+    agent::{self, ExitReason, Settings},
     cluster::SERVICE_ACCOUNT_FOLDER,
     host::{
         kubelet::Hints,
-        memory,
-        namespaces::{
-            KeptFolder, {self},
+        process::{
+            self, memory,
+            namespaces::{self, KeptFolder},
         },
-        process,
     },
     telemetry::probes::Probes,
     volumes::request::Plugin,

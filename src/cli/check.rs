@@ -16,9 +16,7 @@ use crate::{
     host::files,
     protocol::{
         call::Sizes,
-        options::{
-            Secrets, {self},
-        },
+        options::{self, Secrets},
     },
 };
 

@@ -7,10 +7,8 @@ use anyhow::Context;
 use super::{logging::Logging, termination};
 use crate::{
     cluster::{Credentials, SERVICE_ACCOUNT_FOLDER},
-    controller::{
-        Settings, {self},
-    },
-    host::memory,
+    controller::{self, Settings},
+    host::process::memory,
     telemetry::probes::Probes,
 };
 

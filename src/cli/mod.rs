@@ -19,9 +19,9 @@ use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::host::{
+    container::root_copy::{self, COPY_ROOT, CopyError, HOLD_ROOT},
+    exec::supervisor::{self, SUPERVISE},
     process,
-    root_copy::{self, COPY_ROOT, CopyError, HOLD_ROOT},
-    supervisor::{self, SUPERVISE},
 };
 
 #[derive(Parser)]

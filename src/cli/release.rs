@@ -1,16 +1,14 @@
 //! Implements `flexor release`, with which an administrator removes a stuck volume from the node.
 
 use std::{
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     process::ExitCode,
 };
 
 use super::volumes::ask_agent;
 use crate::{
     agent::admin_socket::AdminRequest,
-    volumes::{entry::Type, selection::Selection},
+    volumes::{recovery::selection::Selection, table::entry::Type},
 };
 
 #[derive(clap::Args)]

@@ -1,9 +1,7 @@
 //! Implements `flexor volumes`, which asks the agent for this node's volumes and prints them.
 
 use std::{
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     process::ExitCode,
 };
 
@@ -13,10 +11,8 @@ use tabwriter::TabWriter;
 
 use super::Format;
 use crate::{
-    agent::admin_socket::{
-        AdminRequest, {self},
-    },
-    volumes::entry::Entry,
+    agent::admin_socket::{self, AdminRequest},
+    volumes::table::entry::Entry,
 };
 
 #[derive(clap::Args)]

@@ -6,9 +6,7 @@ use flexor_api::{FlexDriver, FlexDriverStatus, FlexNode};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
-use super::informer::{
-    Change, {self},
-};
+use super::informer::{self, Change};
 
 #[derive(Default)]
 pub struct Assignment {

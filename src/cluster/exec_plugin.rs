@@ -9,7 +9,7 @@ use kube::config::{AuthInfo, ExecConfig};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::host::{
+use crate::host::exec::{
     runner::Runner,
     supervisor::{End, Request},
 };

@@ -4,9 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{
-    ObjectReference, {self},
-};
+use k8s_openapi::api::core::v1::{self, ObjectReference};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 

@@ -9,9 +9,7 @@ use kube::ResourceExt;
 use super::store::Objects;
 use crate::{
     support::lock,
-    telemetry::metrics::{
-        Labels, {self},
-    },
+    telemetry::metrics::{self, Labels},
 };
 
 type Seen = (Objects<FlexDriver>, Objects<FlexNode>);

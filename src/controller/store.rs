@@ -17,9 +17,8 @@ use tokio::sync::watch;
 
 use crate::{
     cluster::{
-        ApiError, call,
+        self, ApiError, call,
         informer::{Event, Watch, Watchable},
-        {self},
     },
     support::{Task, lock},
 };

@@ -19,9 +19,7 @@ use super::{
 use crate::{
     cluster::pod::PodId,
     host::mount::Usage,
-    protocol::options::{
-        MountContext, Secrets, {self},
-    },
+    protocol::options::{self, MountContext, Secrets},
     volumes::{
         VolumeError, Volumes,
         request::{Plugin, Publish},

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::store::Store;
 use crate::{
     cluster::{ApiError, call},
-    host::runner::Runner,
+    host::exec::runner::Runner,
     protocol::{
         driver::{Driver, Observer, Settings},
         open,

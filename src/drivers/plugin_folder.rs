@@ -14,7 +14,12 @@ use rustix::{
 };
 
 use crate::{
-    host::{During, HostError, content::Content, files, mount, mountinfo},
+    host::{
+        During, HostError,
+        content::Content,
+        files,
+        mount::{self, mountinfo},
+    },
     state::layout::Layout,
     support::{fail_point, sha256_hex},
 };

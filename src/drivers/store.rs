@@ -25,9 +25,8 @@ use crate::{
     host::{
         During, HostError,
         content::{Content, has_mode},
+        exec::{root::Root, runner::Runner},
         files,
-        root::Root,
-        runner::Runner,
     },
     protocol::driver::Program,
     state::layout::Layout,

@@ -1,18 +1,19 @@
 //! Writes files atomically, and removes them without ever crossing into a mount.
 
 use std::{
-    fs::{
-        DirBuilder, File, Permissions, {self},
-    },
-    io::{
-        Read, {self},
-    },
+    fs::{self, DirBuilder, File, Permissions},
+    io::{self, Read},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use super::{During, HostError, if_present, memory, mount, mountinfo, off_thread_within};
+use super::{
+    During, HostError, if_present,
+    mount::{self, mountinfo},
+    off_thread_within,
+    process::memory,
+};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 

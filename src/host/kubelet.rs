@@ -9,7 +9,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{container, files, namespaces, process};
+use super::{
+    container, files,
+    process::{self, namespaces},
+};
 
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const DEFAULT_PLUGIN_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{mount, namespaces};
+use super::{mount, process::namespaces};
 
 /// A tmpfs in a mount namespace that only the calling thread, and those that it starts, are in.
 pub struct PrivateTmpfs(tempfile::TempDir);

@@ -7,7 +7,10 @@ use flexor_api::{Capabilities, Commands, DriverName, Verb};
 
 use super::call::{Answer, Call, CallError};
 use crate::{
-    host::{disk::Disks, runner::Runner, supervisor::Outcome},
+    host::{
+        disk::Disks,
+        exec::{runner::Runner, supervisor::Outcome},
+    },
     state::{layout::Layout, volume::CommandInputs},
     support::redact::Redactor,
 };

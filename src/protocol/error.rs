@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use super::call;
 use crate::host::{
-    HostError, disk::DiskError, health::Fault, holders::InUse, unmount::UnmountError,
+    HostError,
+    disk::DiskError,
+    mount::{health::Fault, unmount::UnmountError},
+    process::holders::InUse,
 };
 
 #[derive(Debug, thiserror::Error)]

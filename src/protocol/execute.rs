@@ -16,7 +16,7 @@ use super::{
     reports,
 };
 use crate::{
-    host::supervisor::{End, Mounting, Outcome, Request},
+    host::exec::supervisor::{End, Mounting, Outcome, Request},
     state::mount_files::MountFiles,
     support::fail_point,
     telemetry::metrics::CallLabels,

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    host::{architecture, content::Content, mount, runner::Runner},
+    host::{architecture, content::Content, exec::runner::Runner, mount},
     protocol::{
         call::{Answer, Call, CallError, Fault},
         commands::SYNTAX_CHECK,

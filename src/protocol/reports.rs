@@ -14,9 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     state::layout::Layout,
-    telemetry::metrics::{
-        CallLabels, {self},
-    },
+    telemetry::metrics::{self, CallLabels},
 };
 
 const MAX_REPORT_BYTES: usize = 16 * 1024;

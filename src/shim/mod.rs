@@ -18,7 +18,13 @@ use serde_json::{Value, json};
 use crate::{
     cluster::{ApiError, Credentials, call},
     drivers::store::Store,
-    host::{disk_set::DiskSet, files, kubelet, mount, namespaces, runner::Runner, unmount},
+    host::{
+        disk::disk_set::DiskSet,
+        exec::runner::Runner,
+        files, kubelet,
+        mount::{self, unmount},
+        process::namespaces,
+    },
     protocol::{
         StepError,
         call::{Answer, Call},
@@ -26,9 +32,7 @@ use crate::{
         flex::arguments::parse_mount_json,
         open,
         options::MountContext,
-        reports::{
-            ShimResult, {self},
-        },
+        reports::{self, ShimResult},
         steps::{self, Cleanup},
     },
     state::{

@@ -7,9 +7,7 @@ use flexor_api::{Capabilities, DriverName};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    format::{
-        DecodeError, {self},
-    },
+    format::{self, DecodeError},
     layout::Layout,
 };
 use crate::{

@@ -7,9 +7,7 @@ use flexor_api::DriverName;
 use crate::{
     host::{
         files,
-        mount::{
-            State, {self},
-        },
+        mount::{self, State},
     },
     support::sha256_hex,
 };

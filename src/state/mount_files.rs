@@ -13,9 +13,12 @@ use serde::{Deserialize, Serialize};
 use super::{format, layout::Layout};
 use crate::host::{
     During, HostError,
-    block_device::BlockDevice,
-    daemon_log::{self, DaemonLog},
-    files, if_present, secret_files,
+    disk::block_device::BlockDevice,
+    exec::{
+        daemon_log::{self, DaemonLog},
+        secret_files,
+    },
+    files, if_present,
 };
 
 const PAGE_BYTES: u64 = 4096;

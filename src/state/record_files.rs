@@ -10,9 +10,7 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    format::{
-        DecodeError, {self},
-    },
+    format::{self, DecodeError},
     layout::Layout,
     volume::{Device, DiskUse, Publication, Reattachment},
 };

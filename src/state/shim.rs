@@ -16,11 +16,10 @@ use serde::{Deserialize, Serialize};
 use super::{format, layout::Layout, mount_files::MountFiles};
 use crate::{
     host::{
-        During, HostError, files,
-        mount::{
-            State, {self},
-        },
-        runner::Isolation,
+        During, HostError,
+        exec::runner::Isolation,
+        files,
+        mount::{self, State},
     },
     support::sha256_hex,
 };

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cluster::pod::PodId,
-    host::{disk_set::DiskSet, process},
+    host::{disk::disk_set::DiskSet, process},
 };
 
 /// The record of one volume that is published at one target path.

@@ -1,8 +1,6 @@
 //! Writes log lines to stderr, as text or as JSON.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};

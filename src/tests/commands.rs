@@ -12,9 +12,9 @@ use super::{
     waiting::{assert_has, until},
 };
 use crate::{
-    host::{files, mountinfo},
+    host::{files, mount::mountinfo},
     protocol::options::Secrets,
-    volumes::{request::Plugin, selection::Selection},
+    volumes::{recovery::selection::Selection, request::Plugin},
 };
 
 const TMPFS: &str = r#"mount -t tmpfs tmpfs "$FLEXOR_DIR""#;

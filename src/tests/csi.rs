@@ -22,7 +22,7 @@ use crate::{
             *,
         },
     },
-    host::{mount, mountinfo},
+    host::mount::{self, mountinfo},
     volumes::request::Plugin,
 };
 
@@ -368,7 +368,7 @@ fn only_a_volume_that_is_mounted_at_the_path_is_measured_or_grown() {
     }));
 
     // A reboot leaves the record and the folder. The node's own disk must not be measured instead.
-    mount::unmount(&pod.target("data")).unwrap();
+    mount::unmount_top(&pod.target("data")).unwrap();
     assert_not_found(&volume);
     fs::remove_dir(pod.target("data")).unwrap();
     assert_not_found(&volume);

@@ -9,7 +9,7 @@ use super::{
     pod::private_cluster,
     waiting::{assert_has, becomes},
 };
-use crate::volumes::entry::State;
+use crate::volumes::table::entry::State;
 
 /// A cluster test does the same for xfs.
 fn formats_grows_and_moves(fs_type: &str) {

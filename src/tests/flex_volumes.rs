@@ -11,9 +11,9 @@ use super::{
     waiting::{assert_has, becomes},
 };
 use crate::{
-    host::mountinfo,
+    host::mount::mountinfo,
     protocol::options::Secrets,
-    volumes::{entry::State, request::Plugin},
+    volumes::{request::Plugin, table::entry::State},
 };
 
 fn publish(cluster: &Cluster, pod: &Pod, secrets: Secrets) -> Result<(), String> {

@@ -13,8 +13,8 @@ use super::{
     waiting::{assert_has, becomes, until},
 };
 use crate::{
-    host::mountinfo,
-    volumes::{entry::State, request::Plugin},
+    host::mount::mountinfo,
+    volumes::{request::Plugin, table::entry::State},
 };
 
 /// Serves the driver's home. `first` runs before that.

@@ -14,11 +14,9 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::mock_api::MockApi;
 use crate::{
-    agent::services::{
-        Environment, {self},
-    },
+    agent::services::{self, Environment},
     drivers::plugin_folder::PluginFolder,
-    host::runner::Runner,
+    host::exec::runner::Runner,
     state::{layout::Layout, shim::NodeSettings},
     volumes::{LiveSettings, Volumes, request::Plugin},
 };
@@ -174,8 +172,8 @@ pub fn try_run(folder: &Path, script: &str) -> Result<String, String> {
 #[used]
 static ACT_AS_SUPERVISOR: extern "C" fn() = {
     extern "C" fn check_arguments() {
-        if std::env::args().nth(1).as_deref() == Some(crate::host::supervisor::SUPERVISE) {
-            std::process::exit(crate::host::supervisor::serve().is_err().into());
+        if std::env::args().nth(1).as_deref() == Some(crate::host::exec::supervisor::SUPERVISE) {
+            std::process::exit(crate::host::exec::supervisor::serve().is_err().into());
         }
     }
     check_arguments

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     cluster::pod::PodId,
-    host::namespaces,
+    host::process::namespaces,
     protocol::options::{MountContext, Secrets},
     volumes::request::{Plugin, Publish},
 };

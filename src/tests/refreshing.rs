@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     protocol::options::Secrets,
-    volumes::{entry::State, request::Plugin},
+    volumes::{request::Plugin, table::entry::State},
 };
 
 const MOUNT: &str = r#"mount --bind @HOME@ "$FLEXOR_DIR""#;

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use super::{
-    budget::OverBudget, flex::OriginError, live::ProjectionError, request::RequestError,
-    selection::SelectionError,
+    budget::OverBudget, flex::OriginError, live::ProjectionError,
+    recovery::selection::SelectionError, request::RequestError,
 };
 use crate::{
     cluster::ApiError,
     drivers::catalogue::CatalogueError,
-    host::{HostError, disk::DiskError, holders::InUse, unmount::UnmountError},
+    host::{HostError, disk::DiskError, mount::unmount::UnmountError, process::holders::InUse},
     protocol::{
         StepError,
         call::{CallError, Fault},

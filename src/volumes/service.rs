@@ -17,30 +17,27 @@ use tokio::{runtime::Handle, sync::watch};
 use tracing::Instrument;
 
 use super::{
-    answers,
     backend::Backends,
     context::Context,
-    entry::{Entry, Type},
     error::{Shared, VolumeError},
-    flex::{
-        FlexBackend, {self},
-    },
+    flex::{self, FlexBackend},
     jobs::Jobs,
-    kubelet_volume_data::belongs_to_another_driver,
-    listing,
     live::{LiveBackend, LiveSettings},
-    native,
-    orphans::clean_up_orphans,
-    rebuild::{find_or_rebuild, rebuild_all},
-    release,
+    recovery::{
+        kubelet_volume_data::belongs_to_another_driver,
+        orphans::clean_up_orphans,
+        rebuild::{find_or_rebuild, rebuild_all},
+        release,
+        selection::Selection,
+    },
+    report::{answers, listing, native, stuck, summary},
     request::{Plugin, Publish},
-    selection::Selection,
-    stuck, summary,
+    table::entry::{Entry, Type},
 };
 use crate::{
     cluster::pod::PodId,
     drivers::installer::{VolumeTest, VolumeTester},
-    host::{HostError, files, memory, mount::Usage, off_thread},
+    host::{HostError, files, mount::Usage, off_thread, process::memory},
     protocol::reports::ShimResult,
     state::{
         layout::{Layout, Target},

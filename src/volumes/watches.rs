@@ -12,13 +12,9 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use super::feed::{Cause, Entries, Feed, FeedState, Publisher};
 use crate::{
-    cluster::informer::{
-        Change, Watchable, {self},
-    },
+    cluster::informer::{self, Change, Watchable},
     support::{Backoff, Task, lock},
-    volumes::budget::{
-        Budget, Need, OverBudget, {self},
-    },
+    volumes::budget::{self, Budget, Need, OverBudget},
 };
 
 /// A watch keeps the buffer of its largest event, which is up to this many times the object's

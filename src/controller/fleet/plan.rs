@@ -15,9 +15,7 @@ use kube::ResourceExt;
 use super::{
     dependents::Dependents,
     nodes::NodePlan,
-    rollout::{
-        Goal, Member, {self},
-    },
+    rollout::{self, Goal, Member},
     status::{NodeProgress, Summary, format_names},
 };
 use crate::controller::{objects::Node, reconcile::Pass};

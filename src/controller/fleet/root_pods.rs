@@ -23,7 +23,7 @@ use crate::{
         reconcile::Pass,
         store::Objects,
     },
-    host::root_copy::{HOLD_ROOT, POD_MOUNT},
+    host::container::root_copy::{HOLD_ROOT, POD_MOUNT},
 };
 
 /// This annotation on a ControllerRevision repeats its `root`, because the controller keeps only the

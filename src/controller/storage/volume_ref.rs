@@ -5,9 +5,7 @@ use kube::ResourceExt;
 
 use crate::{
     controller::objects::Volume,
-    protocol::options::{
-        Attributes, OptionsError, {self},
-    },
+    protocol::options::{self, Attributes, OptionsError},
 };
 
 pub fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {

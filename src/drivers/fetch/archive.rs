@@ -4,9 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     fs::File,
-    io::{
-        BufRead, BufReader, Read, Seek, {self},
-    },
+    io::{self, BufRead, BufReader, Read, Seek},
 };
 
 use tar::{Archive, EntryType};

@@ -12,9 +12,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
     FetchError, Web,
-    archive::{
-        Layer, {self},
-    },
+    archive::{self, Layer},
     login::{DOCKER_HUB, RegistryAuth, host_and_path},
     web,
 };

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::{
     cluster::pod_store::PodStore,
     drivers::{catalogue::Availability, plugin_folder::PluginFolder, store::Store},
-    host::runner::Runner,
+    host::exec::runner::Runner,
     state::{
         layout::Layout,
         shim::NodeSettings,

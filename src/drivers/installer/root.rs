@@ -16,12 +16,17 @@ use crate::{
         roots::{Image, Roots},
     },
     host::{
-        During, HostError, container,
+        During, HostError,
+        container::{
+            self,
+            root_copy::{COPY_ROOT, CopyError},
+        },
         content::Content,
+        exec::{
+            runner::own_binary,
+            supervisor::{End, Request},
+        },
         files, process,
-        root_copy::{COPY_ROOT, CopyError},
-        runner::own_binary,
-        supervisor::{End, Request},
     },
 };
 

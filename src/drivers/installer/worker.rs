@@ -19,18 +19,14 @@ use super::{
     desired::{Desired, RunSpec},
     namespaces::SelectedNamespaces,
     removal,
-    repair::{
-        Policy, Repair, WatchedFiles, {self},
-    },
+    repair::{self, Policy, Repair, WatchedFiles},
     root,
     stage::{Failure, stage},
 };
 use crate::{
     drivers::{catalogue::Availability, roots::Roots},
     state::{
-        installation::{
-            Installation, {self},
-        },
+        installation::{self, Installation},
         shim::CONFIG_FILE,
     },
     support::{Backoff, sleep_until},

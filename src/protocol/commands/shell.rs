@@ -11,8 +11,11 @@ use super::{
 };
 use crate::{
     host::{
-        HostError, block_device::BlockDevice, blocking, content::Content, files, secret_files,
-        supervisor::End,
+        HostError, blocking,
+        content::Content,
+        disk::block_device::BlockDevice,
+        exec::{secret_files, supervisor::End},
+        files,
     },
     protocol::{
         call::{Answer, Call, CallError, Fault},

@@ -3,11 +3,9 @@
 
 use std::time::Duration;
 
-use super::reply::{
-    Reply, Status, {self},
-};
+use super::reply::{self, Reply, Status};
 use crate::{
-    host::supervisor::{End, KEPT_BYTES, Outcome},
+    host::exec::supervisor::{End, KEPT_BYTES, Outcome},
     protocol::{
         call::{Answer, Fault},
         execute::describe_end,

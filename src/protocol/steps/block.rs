@@ -11,11 +11,9 @@ use std::path::{Path, PathBuf};
 use crate::{
     host::{
         During, HostError,
-        block_device::BlockDevice,
-        files, loop_device,
-        mount::{
-            Unmount, {self},
-        },
+        disk::{block_device::BlockDevice, loop_device},
+        files,
+        mount::{self, Unmount},
         off_thread_within,
     },
     protocol::{StepError, driver::Driver},

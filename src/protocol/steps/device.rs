@@ -3,7 +3,7 @@
 use std::{os::unix::fs::FileTypeExt, path::Path};
 
 use crate::{
-    host::{files, mountinfo, off_thread_within},
+    host::{files, mount::mountinfo, off_thread_within},
     protocol::{
         StepError,
         call::{Call, Sizes},

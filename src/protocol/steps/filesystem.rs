@@ -6,14 +6,12 @@ use std::path::Path;
 use super::unmount::detach_mount_copies;
 use crate::{
     host::{
-        block_device,
         disk::{
-            Content, DiskError, {self},
+            self, Content, DiskError, block_device, disk_set::DiskSet, loop_device::TemporaryLoop,
         },
-        disk_set::DiskSet,
         files,
-        loop_device::TemporaryLoop,
-        mountinfo, off_thread_within, selinux, unmount,
+        mount::{mountinfo, selinux, unmount},
+        off_thread_within,
     },
     protocol::{StepError, driver::Driver},
     state::volume::VolumeSpec,

@@ -8,9 +8,7 @@ use std::{
 use crate::{
     host::{
         files,
-        mount::{
-            State, {self},
-        },
+        mount::{self, State},
         off_thread_within,
     },
     protocol::{

@@ -5,13 +5,11 @@ use std::path::{Path, PathBuf};
 use crate::{
     host::{
         HostError,
-        disk_set::{DiskSet, DiskState},
-        files, health,
-        holders::InUse,
-        mount::{
-            State, {self},
-        },
-        off_thread, off_thread_within, unmount,
+        disk::disk_set::{DiskSet, DiskState},
+        files,
+        mount::{self, State, health, unmount},
+        off_thread, off_thread_within,
+        process::holders::InUse,
     },
     protocol::{
         StepError,

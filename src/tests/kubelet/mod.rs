@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     support::{Backoff, sha256_hex},
-    volumes::entry::State,
+    volumes::table::entry::State,
 };
 
 pub const DISK: &str = include_str!("../../../tests/drivers/disk.sh");

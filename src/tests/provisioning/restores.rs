@@ -139,7 +139,7 @@ fn an_agent_does_not_run_a_delete_that_only_its_cache_has() {
     let backup = api.back_up();
     // As a command from before the agent's restart would, this makes the task wait.
     let lock = cluster.nodes[0].volumes.layout().call_lock(&claim.volume);
-    let held = crate::host::call_lock::CallLock::acquire(&lock, "mount", Default::default());
+    let held = crate::host::exec::call_lock::CallLock::acquire(&lock, "mount", Default::default());
     claim.release();
     let tasks = || api.get("flexnodes/node1");
     until(tasks, |node| node["spec"]["tasks"][0].is_object());

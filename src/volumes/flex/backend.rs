@@ -4,7 +4,10 @@ use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
 
-use super::{publish, rebuild::rebuild_volume, refresh, target, unpublish};
+use super::{
+    mount::{publish, refresh, target, unpublish},
+    rebuild::rebuild_volume,
+};
 use crate::{
     state::{
         layout::Target,

@@ -10,9 +10,11 @@ use flexor_api::CallReport;
 
 use crate::{
     host::{
-        call_lock::CallLock,
+        exec::{
+            call_lock::CallLock,
+            supervisor::{End, Outcome},
+        },
         off_thread,
-        supervisor::{End, Outcome},
     },
     protocol::{
         driver::{Driver, Observer},
@@ -26,8 +28,10 @@ use crate::{
     volumes::{
         context::Context,
         error::VolumeError,
-        row::{Row, RowRecord},
-        table::Table,
+        table::{
+            Table,
+            row::{Row, RowRecord},
+        },
     },
 };
 

@@ -5,9 +5,11 @@ use kube::Api;
 
 use super::{
     calls::{forget_secrets, open_driver},
-    device_release::check_detachable,
-    disks::{attachment_key, forget_disks, record_attached},
-    unpublish::release_devices_of,
+    device::{
+        disks::{attachment_key, forget_disks, record_attached},
+        release::check_detachable,
+    },
+    mount::unpublish::release_devices_of,
 };
 use crate::{
     cluster::call,
@@ -17,7 +19,7 @@ use crate::{
     volumes::{
         VolumeError,
         context::Context,
-        stuck::{is_released, report_stuck_detach},
+        report::stuck::{is_released, report_stuck_detach},
     },
 };
 

@@ -7,13 +7,18 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
 use super::{
-    disks::{forget_disks, refuse_if_held},
+    device::disks::{forget_disks, refuse_if_held},
+    mount::unpublish::release_devices_of,
     operations::{confirm_assigned, inputs_of, spec_of},
-    unpublish::release_devices_of,
 };
 use crate::{
     cluster::call,
-    host::{HostError, call_lock::CallLock, disk_set::DiskState, files, off_thread, secret_files},
+    host::{
+        HostError,
+        disk::disk_set::DiskState,
+        exec::{call_lock::CallLock, secret_files},
+        files, off_thread,
+    },
     protocol::{
         call::Call,
         options::{OptionsError, Secrets},

@@ -4,9 +4,13 @@ use std::path::{Path, PathBuf};
 
 use flexor_api::DriverName;
 
-use super::{folders::users_of, siblings::driver_folders};
+use super::mount::{folders::users_of, siblings::driver_folders};
 use crate::{
-    host::{files, mount, mountinfo, process},
+    host::{
+        files,
+        mount::{self, mountinfo},
+        process,
+    },
     protocol::steps::block,
     state::{
         layout::{Layout, Target},
@@ -14,7 +18,7 @@ use crate::{
             CommandInputs, Device, DeviceProgress, DriverUse, FlexVolume, Mounter, VolumeSpec,
         },
     },
-    volumes::{context::Context, kubelet_volume_data::kubelet_volume_data},
+    volumes::{context::Context, recovery::kubelet_volume_data::kubelet_volume_data},
 };
 
 /// Returns the targets of all the folders that drivers were given, including those that the kubelet

@@ -8,12 +8,14 @@ use super::{
     attributes::Attributes,
     error::ProjectionError,
     projector::{LiveSettings, Projector},
-    volume::{
-        LiveVolume, {self},
-    },
+    volume::{self, LiveVolume},
 };
 use crate::{
-    host::{files, mount, mountinfo, off_thread},
+    host::{
+        files,
+        mount::{self, mountinfo},
+        off_thread,
+    },
     state::{
         layout::Target,
         volume::{Kind, Phase, Publication},

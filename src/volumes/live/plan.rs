@@ -8,9 +8,7 @@ use std::{
 use super::{
     attributes::Attributes,
     path::FilePath,
-    sources::{
-        PlanError, Source, {self},
-    },
+    sources::{self, PlanError, Source},
 };
 use crate::cluster::pod::{Container, Pod, SecurityContext};
 

@@ -2,9 +2,7 @@
 
 use super::*;
 use crate::{
-    harness::greedy::{
-        MemoryLimit, {self},
-    },
+    harness::greedy::{self, MemoryLimit},
     live::app_and_db,
     monitoring::leader_metrics,
 };

@@ -193,7 +193,11 @@ impl<'a> Workload<'a> {
                 ))
             })
         });
-        let stored = api::list("ControllerRevision", "flexor-system", "");
+        let stored = api::list(
+            "ControllerRevision",
+            "flexor-system",
+            "labelSelector=flexor.dev/flexdriver",
+        );
         let stored: Vec<Value> = stored
             .iter()
             .map(|revision| revision["metadata"]["uid"].clone())
@@ -357,8 +361,18 @@ fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
     holds.iter().for_each(|file| fs::remove_file(file).unwrap());
     let mut expected = vec![old, case.bound("new")];
     expected.sort();
+    becomes(|| folders.stored(), expected);
+    // The old controller withdraws a delete while the node's agent restarts. If it was still leading then, nothing
+    // shows that the volume was ever bound, and the object stays until its event's command is run.
+    let is_gone = || api::get("PersistentVolume", "", &leaving).is_null();
+    let events = until(
+        || volume_events(&leaving),
+        |events| is_gone() || events.contains("VolumeKept"),
+    );
+    if let Some((_, rest)) = events.split_once("To delete the data, run kubectl ") {
+        kubectl(rest.lines().next().unwrap());
+    }
     wait_until_deleted(&leaving);
-    assert_eq!(folders.stored(), expected);
     pod.running().delete();
     wait_until_released(&disk, &claim);
     ["old", "new"]

@@ -4,9 +4,8 @@ use std::{collections::BTreeSet, fs, path::Path, time::Duration};
 
 use crate::{
     host::{
-        HostError, files,
-        holders::{self, Holders},
-        off_thread_within,
+        HostError, files, off_thread_within,
+        process::holders::{self, Holders},
     },
     state::{mount_files::MountFiles, volume::Publication},
 };

@@ -3,7 +3,7 @@
 use std::{io, path::PathBuf};
 
 use crate::{
-    host::{HostError, container_mounts::ReplaceError},
+    host::{HostError, container::container_mounts::ReplaceError},
     protocol::StepError,
     volumes::{VolumeError, flex::OriginError},
 };

@@ -4,7 +4,9 @@
 //! follow a crash at any point.
 
 mod dead_files;
+pub mod diagnosis;
 mod error;
+pub mod health;
 mod remount;
 mod secret_edits;
 mod spread;
@@ -20,20 +22,17 @@ use tokio::sync::Notify;
 use tracing::Instrument;
 
 pub use self::remount::{is_disconnected, mount_again, needs_mount};
-use self::{error::HealError, secret_edits::SecretEdits};
-use super::{
-    diagnosis::Diagnosis,
-    folders::{device_folder, pod_folder},
-};
+use self::{diagnosis::Diagnosis, error::HealError, secret_edits::SecretEdits};
+use super::mount::folders::{device_folder, pod_folder};
 use crate::{
-    host::container_mounts::Progress,
+    host::container::container_mounts::Progress,
     state::{
         mount_files::{Marker, MountFiles},
         volume::{FlexVolume, Kind, Phase, Publication},
     },
     support::{Backoff, describe},
     telemetry::metrics,
-    volumes::{context::Context, listing},
+    volumes::{context::Context, report::listing},
 };
 
 /// A daemon that lives this long has recovered.

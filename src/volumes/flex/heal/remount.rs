@@ -6,9 +6,9 @@ use super::{dead_files, error::HealError};
 use crate::{
     host::{
         HostError,
-        daemon_processes::{self, Leftovers},
-        mount::{self, Unmount},
-        mount_tree, mountinfo, off_thread, off_thread_within,
+        mount::{self, Unmount, mount_tree, mountinfo},
+        off_thread, off_thread_within,
+        process::daemon_processes::{self, Leftovers},
     },
     protocol::{
         driver::Driver,
@@ -24,8 +24,10 @@ use crate::{
         context::Context,
         flex::{
             calls::{charge_secret_files, open_pod_driver, remember_secrets, wait_for_calls},
-            folders::{device_folder, pod_folder},
-            origin, refresh,
+            mount::{
+                folders::{device_folder, pod_folder},
+                origin, refresh,
+            },
         },
         request::MAX_ARGUMENT_BYTES,
     },

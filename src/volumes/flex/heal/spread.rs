@@ -14,15 +14,20 @@ use rustix::mount::MountPropagationFlags as Propagation;
 use super::{error::HealError, remount::has_same_kind};
 use crate::{
     host::{
-        During, HostError, container,
-        container_mounts::{Progress, Visitor},
-        mount_tree::{self, Tree},
-        mountinfo::{self, Mount},
+        During, HostError,
+        container::{
+            self,
+            container_mounts::{Progress, Visitor},
+        },
+        mount::{
+            mount_tree::{self, Tree},
+            mountinfo::{self, Mount},
+        },
         off_thread_within,
     },
     state::volume::{FlexVolume, Publication},
     support::fail_point,
-    volumes::{context::Context, flex::folders::pod_folder},
+    volumes::{context::Context, flex::mount::folders::pod_folder},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -5,9 +5,7 @@ use k8s_openapi::api::core::v1::Secret;
 use super::{
     error::PlanError,
     interface::Source,
-    keys::{
-        Keyed, {self},
-    },
+    keys::{self, Keyed},
     parsing::ParseContext,
 };
 use crate::{

@@ -19,9 +19,7 @@ use super::{
     attributes::{Attributes, Update},
     error::ProjectionError,
     inputs::{Gathered, Inputs},
-    payload::{
-        Payload, {self},
-    },
+    payload::{self, Payload},
     plan::Plan,
     projector::Projector,
     render::Renderer,
@@ -31,7 +29,10 @@ use super::{
 };
 use crate::{
     cluster::pod::{Pod, PodId},
-    host::{files, mount, selinux},
+    host::{
+        files,
+        mount::{self, selinux},
+    },
     support::{Backoff, Task, sleep_until},
     volumes::budget::{Charge, Need},
 };

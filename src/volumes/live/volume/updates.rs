@@ -9,9 +9,7 @@ use crate::{
         budget::Need,
         live::{
             error::ProjectionError,
-            payload::{
-                Payload, {self},
-            },
+            payload::{self, Payload},
             signal::Pending,
         },
     },

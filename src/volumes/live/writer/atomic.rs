@@ -20,11 +20,12 @@ use rustix::{
 
 use super::{FOLDER_MODE, create_file};
 use crate::{
-    host::{During, HostError, blocking, files, if_present, mountinfo, namespaces::KeptFolder},
-    support::fail_point,
-    volumes::live::payload::{
-        Payload, {self},
+    host::{
+        During, HostError, blocking, files, if_present, mount::mountinfo,
+        process::namespaces::KeptFolder,
     },
+    support::fail_point,
+    volumes::live::payload::{self, Payload},
 };
 
 const DATA: &str = "..data";

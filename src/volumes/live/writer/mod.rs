@@ -8,12 +8,8 @@ mod tests;
 
 use std::{
     collections::BTreeSet,
-    fs::{
-        Permissions, {self},
-    },
-    io::{
-        Write, {self},
-    },
+    fs::{self, Permissions},
+    io::{self, Write},
     os::{
         fd::AsFd,
         unix::fs::{MetadataExt, PermissionsExt, fchown},
@@ -28,12 +24,10 @@ use rustix::fs::{Mode, OFlags, XattrFlags};
 use super::{
     attributes::Update,
     path::FilePath,
-    payload::{
-        File, Payload, {self},
-    },
+    payload::{self, File, Payload},
     plan::Plan,
 };
-use crate::host::{During, HostError, files, mount, namespaces::KeptFolder};
+use crate::host::{During, HostError, files, mount, process::namespaces::KeptFolder};
 
 /// This extended attribute holds the index of a file's source, so that after a restart a failing
 /// source can keep exactly its own files. Containers cannot see `trusted` attributes, and the

@@ -1,0 +1,130 @@
+//! Reports the volumes and devices that cannot be removed from the node.
+
+use std::path::Path;
+
+use flexor_api::{Operation, Problem};
+
+use crate::{
+    cluster::pod::PodId,
+    state::volume::{Device, Publication},
+    support::describe,
+    volumes::{
+        backend::{Backends, Removal},
+        context::Context,
+        error::VolumeError,
+        table::entry::{Entry, State, Type},
+    },
+};
+
+/// Sends the pod an event about a failed teardown. The kubelet only logs the failure, so a pod that
+/// stays Terminating would not show the reason.
+pub fn report_stuck(cx: &Context, pod: &PodId, volume: &str, target: &Path, error: &str) {
+    cx.table.set_unhealthy(target, true);
+    let previous_error = cx
+        .table
+        .with_row(target, |row| row.unmount_error.replace(error.to_owned()));
+    if previous_error.as_deref() != Some(error) && !pod.name.is_empty() {
+        let message =
+            format!("The volume {volume:?} cannot be removed yet, and is tried again: {error}");
+        cx.table
+            .warn(target, pod, Problem::new("FailedUnmount", message));
+    }
+    cx.table.record_error(target, error);
+}
+
+pub fn report_stuck_device(cx: &Context, device: &Device, error: &VolumeError) {
+    let uid = cx.layout.inline_pod_of(&device.folder).unwrap_or_default();
+    let pod = PodId {
+        namespace: device.spec.namespace.clone().unwrap_or_default(),
+        uid,
+        ..PodId::default()
+    };
+    let entry = Entry {
+        driver: Some(device.driver.name.to_string()),
+        revision: device
+            .driver
+            .pinned
+            .as_ref()
+            .map(|pinned| pinned.revision.clone()),
+        lock_key: device.volume_id.clone(),
+        ..Entry::new(pod, &device.spec.name, Type::Flex, &device.folder)
+    };
+    list_stuck_device(cx, entry, &describe(error));
+}
+
+pub fn report_stuck_detach(cx: &Context, operation: &Operation, key: &Path, error: &VolumeError) {
+    let volume = &operation.volume;
+    let pod = PodId {
+        namespace: volume.namespace.clone().unwrap_or_default(),
+        ..PodId::default()
+    };
+    let entry = Entry {
+        driver: Some(volume.driver.clone()),
+        lock_key: volume.handle.clone(),
+        ..Entry::new(pod, &volume.name, Type::Flex, key)
+    };
+    cx.table.with_row(key, |row| {
+        row.stuck_detach = Some(Box::new(operation.clone()))
+    });
+    list_stuck_device(cx, entry, &describe(error));
+}
+
+/// Adds a stuck device to the table. Its last pod has gone by now, so the event is sent to the
+/// FlexDriver.
+pub fn list_stuck_device(cx: &Context, mut entry: Entry, error: &str) {
+    let node = &cx.node;
+    (entry.state, entry.has_fault) = (State::Unmounting, true);
+    let message = format!(
+        "The volume {:?} cannot leave {node} yet, and is tried again: {error}",
+        entry.volume
+    );
+    warn_on_driver(cx, &entry, Problem::new("FailedUnmountDevice", message));
+    cx.table.record_error(&entry.target, error);
+    cx.table.with_row(&entry.target.clone(), |row| {
+        row.stuck_device = Some(Box::new(entry))
+    });
+}
+
+pub fn warn_on_driver(cx: &Context, entry: &Entry, problem: Problem) {
+    let driver = entry.driver.as_ref().and_then(|name| name.parse().ok());
+    if let Some(reference) = driver.and_then(|driver| cx.catalogue.reference(&driver)) {
+        cx.events.warning(reference, problem);
+    }
+}
+
+/// Removes a publication, and tells its pod if that fails. The caller holds the volume's lock.
+pub async fn remove_and_report(
+    cx: &Context,
+    backends: &Backends,
+    publication: Publication,
+) -> Result<(), VolumeError> {
+    let Publication {
+        pod, name, target, ..
+    } = publication.clone();
+    let outcome = backends.remove(publication, Removal::Normal).await;
+    match &outcome {
+        Err(error) => report_stuck(cx, &pod, &name, &target, &describe(error)),
+        Ok(()) => cx.table.forget(&target),
+    }
+    outcome
+}
+
+/// Whether an administrator has released this detach, so that it succeeds without a call to the
+/// driver.
+pub fn is_released(cx: &Context, operation: &Operation) -> bool {
+    cx.table.with_row(operation.volume.handle.as_ref(), |row| {
+        row.released_detaches.contains(&operation.id)
+    })
+}
+
+/// Forgets an operation that the controller no longer asks for.
+pub fn forget_operation(cx: &Context, id: &str) {
+    let failed = cx.table.with_rows(|key, row| {
+        row.released_detaches.retain(|released| released != id);
+        row.stuck_detach
+            .as_ref()
+            .filter(|detach| detach.id == id)
+            .map(|_| key.to_owned())
+    });
+    failed.iter().for_each(|key| cx.table.clear_problems(key));
+}
