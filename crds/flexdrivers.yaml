@@ -698,8 +698,6 @@ spec:
               rule: "!has(self.source.preinstalled) || !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised') && !has(self.root)"
             - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete, refresh"
               rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\", \"refresh\"])"
-            - message: "commands.detach would never run without commands.attach: add attach, or use unmount"
-              rule: "!(has(self.commands) && 'detach' in self.commands) || (has(self.commands) && 'attach' in self.commands)"
             - message: >-
                 write commands.mount or commands.attach; or in source, set exactly one of
                 script, configMap, http, image and preinstalled
@@ -710,14 +708,16 @@ spec:
                 self.commands)
             - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: keep only provision, clone, delete, refresh, or remove the source"
               rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || self.commands.all(verb, verb in [\"provision\", \"clone\", \"delete\", \"refresh\"])"
-            - message: "commands.provision needs commands.delete, which also cleans up after a failed provision: add it"
-              rule: "!(has(self.commands) && 'provision' in self.commands) || (has(self.commands) && 'delete' in self.commands)"
-            - message: "commands.clone would have nothing to copy without commands.provision: add it"
-              rule: "!(has(self.commands) && 'clone' in self.commands) || (has(self.commands) && 'provision' in self.commands)"
             - message: "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove kubeletPlugin, and use the driver through flex.flexor.dev"
               rule: "!(has(self.commands) && 'attach' in self.commands) || !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised')"
             - message: "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without Flexor: use Delete"
               rule: "self.deletionPolicy != 'Retain' || (has(self.kubeletPlugin) && self.kubeletPlugin == 'None') || ((has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) ? !has(self.root) : !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised'))"
+            - message: "commands.detach would never run without commands.attach: add attach, or use unmount"
+              rule: "!(has(self.commands) && 'detach' in self.commands) || (has(self.commands) && 'attach' in self.commands)"
+            - message: "commands.provision needs commands.delete, which also cleans up after a failed provision: add it"
+              rule: "!(has(self.commands) && 'provision' in self.commands) || (has(self.commands) && 'delete' in self.commands)"
+            - message: "commands.clone would have nothing to copy without commands.provision: add it"
+              rule: "!(has(self.commands) && 'clone' in self.commands) || (has(self.commands) && 'provision' in self.commands)"
           status:
             description: Where the driver works, and why it does not elsewhere.
             nullable: true

@@ -43,8 +43,6 @@ metadata:
 rules:
 # The agents' readiness, and drivers' sources.
 - {apiGroups: [""], resources: [pods, configmaps], verbs: [list, watch]}
-# The pods that pull drivers' roots.
-- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
 - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list, watch, create, delete]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flexor-controller], verbs: [get, patch]}

@@ -43,6 +43,23 @@
 {{ toYaml $object }}
 {{- end }}
 
+{{/* Takes a namespace and an object of the manifests. Puts the namespace into each field that names flexor-system. */}}
+{{- define "flexor.setNamespace" }}
+{{- $namespace := first . }}
+{{- $object := last . }}
+{{- range prepend ($object.subjects | default list) $object.metadata }}
+  {{- if .namespace }}{{ $_ := set . "namespace" $namespace }}{{ end }}
+{{- end }}
+{{- range dig "spec" "matchConstraints" "namespaceSelector" "matchExpressions" list $object }}
+  {{- if has "flexor-system" (.values | default list) }}
+    {{- $_ := set . "values" (append (without .values "flexor-system") $namespace) }}
+  {{- end }}
+{{- end }}
+{{- range dig "spec" "matchConditions" list $object }}
+  {{- $_ := set . "expression" (replace "serviceaccount:flexor-system:" (printf "serviceaccount:%s:" $namespace) .expression) }}
+{{- end }}
+{{- end }}
+
 {{/* The labels and annotations of a workload, or of its pods. */}}
 {{- define "flexor.metadata" -}}
 labels: {{- merge (dict "app.kubernetes.io/name" .name) (default dict .labels) (default dict .root.Values.commonLabels) | toYaml | nindent 2 }}

@@ -31,11 +31,9 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
 {{- range $file := $files }}
   {{- $path := printf "files/%s.yaml" $file }}
   {{- $text := $.Files.Get $path | required (printf "%s is missing from the chart" $path) }}
-  {{- /* Quoted where it stands alone, since a namespace may be called 123 or no. */}}
-  {{- $text = $text | replace ":flexor-system:" (printf ":%s:" $.Release.Namespace) }}
-  {{- $text = regexReplaceAll "(?m)(namespace: |kube-system, )flexor-system" $text (printf "${1}%q" $.Release.Namespace) }}
   {{- range $document := splitList "\n---\n" $text }}
     {{- $object := fromYaml $document }}
+    {{- include "flexor.setNamespace" (list $.Release.Namespace $object) }}
     {{- $id := printf "%s/%s" $object.kind $object.metadata.name }}
     {{- if hasPrefix "MutatingAdmissionPolicy" $object.kind }}
       {{- $_ := set $object "apiVersion" (printf "%s/%s" $group $policyVersion) }}
@@ -43,8 +41,6 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
       {{- $_ := set $object.spec "maxUnavailable" ($budget.maxUnavailable | default 1) }}
     {{- else if and (eq $id "Role/flexor-agent") (eq $.Values.serve "live") }}
       {{- $_ := set $object "rules" list }}
-    {{- else if and (eq $id "Role/flexor-controller") (eq $.Values.serve "live") }}
-      {{- $_ := set $object "rules" (without $object.rules (index $object.rules 1)) }}
     {{- end }}
     {{- if not (has $id (get $unserved $.Values.serve)) }}
       {{- include "flexor.object" (list $ $object) }}

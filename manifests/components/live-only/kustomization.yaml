@@ -28,11 +28,6 @@ patches:
     kind: Role
     metadata: {name: flexor-agent, namespace: flexor-system}
     rules: []
-# With no drivers there are no roots, so the controller needs no right to create pods.
-- target: {kind: Role, name: flexor-controller}
-  patch: |
-    - {op: test, path: /rules/1/verbs, value: [create, delete]}
-    - {op: remove, path: /rules/1}
 - target: {group: rbac.authorization.k8s.io, name: flexor-provisioner}
   patch: |
     $patch: delete

@@ -1,4 +1,4 @@
-# What the controller needs as the CSI provisioner. It is apart from the rest, so that an install with no drivers can leave it out.
+# What the controller needs only for drivers. It is apart from the rest, so that an install with no drivers can leave it out.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -26,6 +26,8 @@ metadata:
 rules:
 # The records of volumes that are being made.
 - {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch, delete]}
+# The pods that pull drivers' roots.
+- {apiGroups: [""], resources: [pods], verbs: [create, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
