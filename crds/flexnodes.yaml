@@ -292,6 +292,7 @@ spec:
                 description: The agent's version.
                 type: string
               claims:
+                default: []
                 description: How the node's pods use the claims in spec.claims.
                 items:
                   description: How the pods on the node use a claim. A VolumeAttachment does not say.

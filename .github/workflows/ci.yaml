@@ -15,7 +15,7 @@ jobs:
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v5
-      # The upgrade tests build the first release from the history.
+      # The upgrade tests build the last release from the history.
       with: {fetch-depth: 0}
     - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
     - run: .ci/run

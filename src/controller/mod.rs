@@ -31,6 +31,8 @@ use crate::{
 const NAME: &str = "flexor-controller";
 const LEASE_SECONDS: u64 = 15;
 const RENEW_SECONDS_EARLY: u64 = 8;
+/// No pass keeps its thread for this long. A leader that does has hung, and lets its Lease expire.
+const LONGEST_STALL: Duration = Duration::from_secs(60);
 
 /// Takes part in leader election and reconciles while it is the leader, until `stop` completes.
 pub async fn run(client: Client, settings: Settings, stop: impl Future<Output = ()>) {
@@ -85,7 +87,13 @@ async fn lead_once(
     tracing::info!("leading");
     // The renewals have a task of their own, so that a long pass on this thread cannot delay them.
     let ((sender, lost), lease) = (oneshot::channel(), lease.clone());
-    let _renewals = Task::spawn(async move { drop(sender.send(lease.changed().await)) });
+    let (heartbeat, beats) = watch::channel(());
+    let _renewals = Task::spawn(async move {
+        tokio::select! {
+            outcome = lease.changed() => drop(sender.send(outcome)),
+            () = stall(beats) => tracing::error!("the reconcilers hang, so the Lease is given up"),
+        }
+    });
     let (context, changes) = Context::start(client, &settings.namespace);
     let fleet = fleet::Fleet::new(client.clone(), settings, &context, events.clone());
     let storage = storage::Storage::new(client.clone(), &context, events.clone());
@@ -94,12 +102,24 @@ async fn lead_once(
     tokio::select! {
         biased;
         lost = lost => lost.map_or(Ok(()), |outcome| outcome.map(drop)),
+        () = beat(heartbeat) => Ok(()),
         () = run_reconciler(fleet, &context, changes.clone()) => Ok(()),
         () = run_reconciler(storage, &context, changes.clone()) => Ok(()),
         () = run_reconciler(provisioner, &context, changes.clone()) => Ok(()),
         () = queries::delete_abandoned(client) => Ok(()),
         () = export(leader_metrics, &context, changes) => Ok(()),
     }
+}
+
+async fn beat(heartbeat: watch::Sender<()>) {
+    while heartbeat.send(()).is_ok() {
+        tokio::time::sleep(LONGEST_STALL / 6).await;
+    }
+}
+
+/// Completes when the heartbeat has stopped.
+async fn stall(mut beats: watch::Receiver<()>) {
+    while let Ok(Ok(())) = tokio::time::timeout(LONGEST_STALL, beats.changed()).await {}
 }
 
 async fn export(
@@ -116,5 +136,22 @@ async fn export(
         );
         // Copying every FlexNode on each change would be too expensive in a large cluster.
         tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_heartbeat_that_is_no_longer_polled_is_a_stall() {
+        let (heartbeat, beats) = watch::channel(());
+        let mut beating = Box::pin(beat(heartbeat));
+        let stalled = tokio::spawn(stall(beats));
+        timeout(LONGEST_STALL * 10, &mut beating).await.unwrap_err();
+        assert!(!stalled.is_finished());
+        timeout(LONGEST_STALL * 2, stalled).await.unwrap().unwrap();
     }
 }

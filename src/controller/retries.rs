@@ -40,6 +40,10 @@ impl Retry {
         true
     }
 
+    pub fn has_had_event(&self) -> bool {
+        self.last_event.is_some()
+    }
+
     /// Returns whether to send an event with this message now, and when to ask again.
     pub fn is_event_due(&mut self, message: &str, now: Instant) -> (bool, Instant) {
         self.last_event.take_if(|(last, ..)| last != message);

@@ -84,7 +84,7 @@ pub struct FlexNodeStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tasks: Vec<TaskResult>,
     /// How the node's pods use the claims in spec.claims.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     pub claims: Vec<ClaimUse>,
     /// The node's volumes. It is absent until the agent has counted them.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{FlexDriver, FlexDriverStatus, HOSTNAME_LABEL};
+use flexor_api::{FlexDriver, FlexDriverStatus, FlexNodeStatus, HOSTNAME_LABEL};
 use kube::ResourceExt;
 
 use super::{plan::TargetNode, status::format_names};
@@ -25,9 +25,11 @@ pub fn wrong_local_counts(snapshot: &Snapshot) -> Vec<(&String, u32)> {
     }
     let wrong = snapshot.flex_nodes.iter().filter_map(|(name, node)| {
         let count = counts.get(&**name).copied().unwrap_or(0);
-        // During an upgrade this waits, since an older agent would remove the count at each write.
-        let status =
-            (node.status.as_ref()).filter(|own| own.agent_version == env!("CARGO_PKG_VERSION"))?;
+        // During an upgrade this waits, since a running agent of another version may undo each write.
+        let is_settled = |own: &&FlexNodeStatus| {
+            own.agent_version == env!("CARGO_PKG_VERSION") || !snapshot.reachable.contains(name)
+        };
+        let status = node.status.as_ref().filter(is_settled)?;
         (status.local_volumes != count).then_some((name, count))
     });
     wrong.collect()

@@ -75,9 +75,13 @@ pub fn report_policy(planner: &mut Planner, volume: &Volume) {
     };
     let problem = Problem::new(KEPT, format!("The storage stays, since {cause}"));
     let uid = volume.uid().unwrap_or_default();
-    planner.retry(&uid);
-    if planner.may_try(KEPT) && planner.is_event_due(&uid, &problem) {
-        planner.retry(KEPT).next_try = planner.now + POLICY_EVENT_PAUSE;
+    // Repeats have a pace of their own, or they would keep other volumes from their first event.
+    let pace = match planner.retry(&uid).has_had_event() {
+        true => "repeated policy events",
+        false => "first policy events",
+    };
+    if planner.may_try(pace) && planner.is_event_due(&uid, &problem) {
+        planner.retry(pace).next_try = planner.now + POLICY_EVENT_PAUSE;
         planner
             .steps
             .push(Step::Inform(volume.object_ref(&()).into(), problem));
