@@ -186,7 +186,7 @@ fn the_ready_made_drivers_work_with_the_driver_tools_component() {
         "media",
         "store:my-bucket/media",
         server.config(""),
-        json!({}),
+        json!({"mountOptions": [format!("endpoint=http://{}", server.address)]}),
     );
     let as_user = json!({"spec": {"securityContext": {"runAsUser": 1000}}});
     let healed = case.launch("healed", NODE1, &[media], as_user).running();
