@@ -136,10 +136,7 @@ impl<K: Stored> Store<K> {
     /// Stores the object that a write returned, so that the next pass does not repeat the write.
     pub fn record_write(&self, mut object: K) {
         object.meta_mut().managed_fields = None;
-        let objects = &mut lock(&self.state).objects;
-        if objects.contains_key(&object.key()) {
-            put(objects, object);
-        }
+        put_written(&mut lock(&self.state).objects, object);
     }
 
     pub async fn merge(&self, name: &str, patch: Value) -> Result<(), ApiError> {
@@ -200,6 +197,13 @@ pub fn finalizers_with(object: &impl Resource, finalizer: &str, is_wanted: bool)
     others.chain(is_wanted.then_some(finalizer)).collect()
 }
 
+/// The response to a write can come after the watch has seen that object go, and another take its name.
+fn put_written<K: Stored>(objects: &mut Objects<K>, object: K) {
+    if (objects.get(&object.key())).is_some_and(|cached| cached.uid() == object.uid()) {
+        put(objects, object);
+    }
+}
+
 /// Stores an object. Returns whether the update is one that a reconcile pass could act on.
 fn put<K: Stored>(objects: &mut Objects<K>, mut object: K) -> bool {
     let key = object.key();
@@ -224,4 +228,25 @@ fn put<K: Stored>(objects: &mut Objects<K>, mut object: K) -> bool {
     object.meta_mut().resource_version = version;
     objects.insert(key, Arc::new(object));
     has_changed
+}
+
+#[cfg(test)]
+mod tests {
+    use flexor_api::FlexNode;
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_late_response_does_not_replace_a_new_object_of_the_same_name() {
+        let node = |uid: &str, version: &str| -> FlexNode {
+            from_value(json!({"metadata": {"name": "one", "uid": uid, "resourceVersion": version}, "spec": {}})).unwrap()
+        };
+        let mut objects = Objects::new();
+        put(&mut objects, node("new", "7"));
+        put_written(&mut objects, node("old", "5"));
+        assert_eq!(*objects["one"], node("new", "7"));
+        put_written(&mut objects, node("new", "8"));
+        assert_eq!(*objects["one"], node("new", "8"));
+    }
 }
