@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Claim, Storage};
+use super::{Claim, HOSTNAME, Storage};
 use crate::tests::{
     cluster::Cluster,
     kubelet::claimed,
@@ -122,6 +122,28 @@ fn local_closes_a_parent_that_has_only_volumes() {
         local.claim_of_class(name, class, "1Mi").bind();
     }
     assert_eq!(node.run("stat -c %a own shared"), "700\n755");
+}
+
+#[test]
+fn only_root_can_enter_the_parent_folder_of_the_readmes_driver() {
+    let cluster = private_cluster();
+    let example = include_str!("../../../docs/examples/scratch.yaml").replace("/srv/", "@HOME@/");
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&example).unwrap();
+    let driver = cluster
+        .declare_commands(
+            "scratch",
+            objects[0]["spec"]["commands"].clone(),
+            json!({"topologyKey": HOSTNAME}),
+        )
+        .ready();
+    let storage = Storage {
+        cluster: &cluster,
+        driver,
+    };
+    storage.class("scratch", json!({}));
+    let (claim, parent) = (storage.bound("data"), storage.driver.home("scratch"));
+    let modes = format!("cd '{}'; stat -c %a . {}", parent.display(), claim.volume);
+    assert_eq!(cluster.nodes[0].run(&modes), "700\n777");
 }
 
 #[test]

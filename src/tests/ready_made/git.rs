@@ -13,7 +13,7 @@ use http::{StatusCode, header};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, process::Command};
 
-use super::{ON_EACH_NODE, install};
+use super::{ON_EACH_NODE, install, install_as};
 use crate::tests::{
     cluster::{Cluster, merged},
     driver::Driver,
@@ -250,6 +250,25 @@ fn a_tree_stays_for_as_long_as_a_sub_path_has_it_mounted() {
         "2",
     );
     delete_and_find_nothing(&cluster, &pod);
+}
+
+#[test]
+fn a_checkout_is_marked_done_only_after_it_is_synced() {
+    let cluster = private_cluster();
+    let ((_driver, _), url) = (driver_and_repository(&cluster), serve_git(&cluster));
+    let log = cluster.folder().join("syncs");
+    // The last argument is the folder of the checkout.
+    let script = format!(
+        "#!/bin/sh\nfor work; do :; done\necho $(cd \"$work\"; ls done volume/site/page) >>'{}'",
+        log.display()
+    );
+    let sync = json!({"name": "sync", "source": {"script": script}});
+    let driver = install_as(&cluster, "git", "watched", ON_EACH_NODE, &[sync]);
+    let _pod = cluster.run("user", &[driver.inline("data", json!({"repository": url}))]);
+    assert_eq!(
+        fs::read_to_string(log).unwrap(),
+        "volume/site/page\ndone volume/site/page\n"
+    );
 }
 
 /// Starts a server that accepts the file `key` and not `other`. Returns its port.
