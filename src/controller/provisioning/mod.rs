@@ -197,9 +197,7 @@ impl<'a> Provisioner<'a> {
     async fn mark_volume(&self, volume: &Volume) -> Result<(), ApiError> {
         let mark = seen_mark(&volume.metadata, volume.claim_uid().unwrap_or_default());
         let mut annotations = json!({SEEN_ANNOTATION: mark});
-        if let Some((namespace, name)) = volume.first_claim() {
-            annotations[PROVISIONED_FOR_ANNOTATION] = format!("{namespace}/{name}").into();
-        }
+        record_first_claim(volume, &mut annotations);
         let patch = json!({"metadata": {"annotations": annotations}});
         self.context.volumes.merge(volume.name(), patch).await
     }
@@ -321,10 +319,7 @@ impl<'a> Provisioner<'a> {
         if attempt.failure.is_some() {
             manifest["spec"]["persistentVolumeReclaimPolicy"] = "Delete".into();
         }
-        if let Some((namespace, name)) = attempt.volume.first_claim() {
-            manifest["metadata"]["annotations"][PROVISIONED_FOR_ANNOTATION] =
-                format!("{namespace}/{name}").into();
-        }
+        record_first_claim(&attempt.volume, &mut manifest["metadata"]["annotations"]);
         if let Some(created) = self.create(manifest).await? {
             if is_empty {
                 let volume =
@@ -443,6 +438,12 @@ impl Reconciler for Provisioner<'_> {
             steps.into_iter().map(|step| self.apply(step)),
         )
         .await;
+    }
+}
+
+fn record_first_claim(volume: &Volume, annotations: &mut Value) {
+    if let Some((namespace, name)) = volume.first_claim() {
+        annotations[PROVISIONED_FOR_ANNOTATION] = format!("{namespace}/{name}").into();
     }
 }
 
