@@ -3,6 +3,11 @@
 use super::*;
 use crate::live::app_and_db;
 
+/// Returns a script that stops a process, and waits until each of its threads has stopped.
+fn stop(pid: &str) -> String {
+    format!("kill -STOP {pid}; while ps -L -o state= -p {pid} | grep -qv T; do sleep 0.01; done")
+}
+
 #[test]
 fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
     let case = Case::exclusive("dead");
@@ -16,11 +21,13 @@ fn a_killed_or_stopped_fuse_daemon_hurts_only_its_own_volume() {
     killed.exec("echo precious >/fuse/marker");
     let daemon = |pod: &Pod| NODE1.run(&format!("pgrep -f '^bindfs.*{}'", pod.uid));
     let sleeper = daemon(&stopped);
-    let resume_daemon = Undo::after(
-        NODE1,
-        &format!("kill -KILL {}; kill -STOP {sleeper}", daemon(&killed)),
-        &format!("kill -CONT {sleeper}"),
-    );
+    // The kernel lets no process end while a FUSE daemon has read its request and not answered. The agent is killed
+    // below, so it must have no request under way when the daemon stops.
+    let agent = NODE1.agent_pid().unwrap();
+    let resume_agent = Undo::after(NODE1, &stop(&agent), &format!("kill -CONT {agent}"));
+    let resume_daemon = Undo::after(NODE1, &stop(&sleeper), &format!("kill -CONT {sleeper}"));
+    NODE1.run(&format!("kill -KILL {}", daemon(&killed)));
+    drop(resume_agent);
 
     assert_has(&killed.event("VolumeBroken"), "not connected");
     assert_eq!(killed.listed("fuse")["state"], "Broken");

@@ -128,13 +128,16 @@ pub fn merged(mut base: Value, more: Value) -> Value {
 }
 
 /// Runs `lab/lab` and returns its trimmed stdout. On failure, returns the exit status and all
-/// output.
+/// output. A command that hangs is killed, so that its test fails and the others still run.
 pub fn try_lab(arguments: &[&str]) -> Result<String, String> {
     let Output {
         status,
         stdout,
         stderr,
-    } = Command::new(repository().join("lab/lab"))
+    } = Command::new("timeout")
+        .args(["--verbose", "--signal=KILL"])
+        .arg((wait_timeout() * 3).as_secs().to_string())
+        .arg(repository().join("lab/lab"))
         .args(arguments)
         .output()
         .unwrap();

@@ -211,7 +211,7 @@ impl Node {
     #[track_caller]
     pub fn wait_for_agent(&self) {
         becomes(
-            || self.try_run("curl --silent --noproxy '*' 127.0.0.1:9847/readyz"),
+            || self.try_run("curl --silent --max-time 5 --noproxy '*' 127.0.0.1:9847/readyz"),
             Ok("ok".to_owned()),
         );
     }
