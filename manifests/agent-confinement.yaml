@@ -7,7 +7,7 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-    - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status, flexanswers]}
+    - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status, flextasks, flextasks/status, flexanswers]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
   matchConditions:
   - name: from-an-agent
@@ -17,12 +17,12 @@ spec:
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
   - name: subjects
     expression: >-
-      request.resource.resource == 'flexanswers' ? [string(dyn(object).spec.node)]
+      request.resource.resource in ['flexanswers', 'flextasks'] ? [string(dyn(object).spec.node)]
       : request.resource.resource != 'events' ? [request.name]
       : (request.operation == 'UPDATE' ? [object, oldObject] : [object]).map(event, string(event.?source.?host.orValue('')))
   validations:
   - expression: variables.own != '' && variables.subjects.all(subject, subject == variables.own)
-    message: an agent may write only its own node's FlexNode and events, and answer only for that node
+    message: an agent may write only its own node's FlexNode, FlexTasks and events, and answer only for that node
     reason: Forbidden
   - expression: >-
       request.resource.resource != 'flexanswers' || !has(object.metadata.finalizers) &&

@@ -11,9 +11,9 @@ metadata:
   name: flexor-agent
 rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes], verbs: [list, watch]}
-# To confirm a delete or a detach just before it runs.
-- {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [get]}
-- {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
+# get is to confirm a delete or a detach just before it runs.
+- {apiGroups: [flexor.dev], resources: [flextasks], verbs: [get, list, watch]}
+- {apiGroups: [flexor.dev], resources: [flexnodes/status, flextasks/status], verbs: [patch]}
 # For kubectl flexor. An agent cannot read another's answer.
 - {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [list, watch]}
 - {apiGroups: [flexor.dev], resources: [flexanswers], verbs: [create]}

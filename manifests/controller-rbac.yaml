@@ -12,7 +12,7 @@ rules:
 # patch is for its finalizer.
 - {apiGroups: [flexor.dev], resources: [flexdrivers], verbs: [list, watch, patch]}
 - {apiGroups: [flexor.dev], resources: [flexdrivers/status], verbs: [patch]}
-- {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [flexor.dev], resources: [flexnodes, flextasks], verbs: [list, watch, create, patch, delete]}
 # To say that an agent is unreachable.
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
 # To delete what an interrupted kubectl flexor leaves.
@@ -20,7 +20,8 @@ rules:
 # patch is for the ready labels and the startup taint.
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
-# As the CSI attacher and resizer.
+# As the CSI attacher, resizer and provisioner.
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, patch]}

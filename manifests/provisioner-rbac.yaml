@@ -4,9 +4,7 @@ kind: ClusterRole
 metadata:
   name: flexor-provisioner
 rules:
-- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, create, delete]}
-- {apiGroups: [flexor.dev], resources: [flexnodes], verbs: [get]}
 # To ask the scheduler for another node, and to protect the source of a clone.
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, patch]}
 ---

@@ -4,7 +4,7 @@ kind: ClusterRole
 metadata:
   name: flexor-view
 rules:
-- {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes, flexanswers], verbs: [get, list, watch]}
+- {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes, flextasks, flexanswers], verbs: [get, list, watch]}
 # A query only makes the agents describe their volumes.
 - {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [create, delete]}
 - {apiGroups: [""], resources: [nodes, pods, persistentvolumeclaims], verbs: [get, list]}

@@ -22,6 +22,7 @@ fn the_shipped_definitions_are_the_generated_ones() {
         include_str!("../crds/flexdrivers.yaml"),
         include_str!("../crds/flexnodes.yaml"),
         include_str!("../crds/flexqueries.yaml"),
+        include_str!("../crds/flextasks.yaml"),
     ]
     .concat();
     assert!(flexor(&["crds"]) == (Some(0), shipped), "run `just crds`");

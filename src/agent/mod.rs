@@ -2,7 +2,6 @@
 
 pub mod admin_socket;
 mod kubelet_watch;
-mod operations;
 mod queries;
 pub mod services;
 mod status;

@@ -6,7 +6,7 @@ use flexor_api::KubeletPaths;
 use kube::Client;
 use tokio::{runtime::Handle, sync::watch};
 
-use super::{operations, queries, status::Reporter, tasks};
+use super::{queries, status::Reporter, tasks};
 use crate::{
     cluster::{assignment::Assignment, events::Events, pod_store::PodStore},
     csi,
@@ -88,33 +88,25 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
 
     let assignment = Assignment::start(client.clone(), &node);
     let reports = watch::Sender::new(Default::default());
-    let results = watch::Sender::new(Default::default());
-    let task_results = watch::Sender::new(Default::default());
     let reporter = Reporter {
         client: client.clone(),
         paths: environment.kubelet_paths,
         isolation: runner.isolation(),
         assignment: assignment.clone(),
         reports: reports.subscribe(),
-        results: results.subscribe(),
-        task_results: task_results.subscribe(),
         registrations,
         pods: pods.clone(),
         volumes: volumes.clone(),
         summary: volumes.start_summarizing(&flex_worker),
     };
-    flex_worker.spawn(queries::run(client.clone(), node, volumes.clone()));
+    flex_worker.spawn(queries::run(client.clone(), node.clone(), volumes.clone()));
     if plugins.contains(&Plugin::Flex) {
         tokio::spawn(listen_to_reports(volumes.clone()));
         flex_worker.spawn(tasks::run(
-            assignment.clone(),
+            client.clone(),
+            node,
             volumes.clone(),
-            task_results,
-        ));
-        flex_worker.spawn(operations::run(
-            assignment.clone(),
-            volumes.clone(),
-            results,
+            pods.clone(),
         ));
         let cx = installer::Context {
             namespace: environment.namespace,

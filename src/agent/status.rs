@@ -11,7 +11,6 @@ use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
-use super::{operations::Results, tasks};
 use crate::{
     cluster::{self, assignment::Assignment, pod_store::PodStore},
     csi::Registered,
@@ -35,8 +34,6 @@ pub struct Reporter {
     pub isolation: Isolation,
     pub assignment: watch::Receiver<Assignment>,
     pub reports: watch::Receiver<ProgressByDriver>,
-    pub results: watch::Receiver<Results>,
-    pub task_results: watch::Receiver<tasks::Results>,
     pub registrations: Registrations,
     pub pods: PodStore,
     pub volumes: Arc<Volumes>,
@@ -126,8 +123,6 @@ impl Reporter {
         tokio::select! {
             Ok(()) = self.assignment.changed() => {}
             Ok(()) = self.reports.changed() => {}
-            Ok(()) = self.results.changed() => {}
-            Ok(()) = self.task_results.changed() => {}
             Ok(()) = self.summary.changed() => {}
             () = self.pods.changed() => {}
             _ = futures::future::select_all(registrations.chain([std::future::pending().boxed()])) => {}
@@ -138,15 +133,6 @@ impl Reporter {
     fn status(&self, node: &FlexNode, is_starting: bool) -> FlexNodeStatus {
         let earlier = node.status.clone().unwrap_or_default();
         let drivers = self.drivers(node);
-        let results = self.results.borrow();
-        let operations =
-            node.spec.operations.iter().filter_map(|operation| {
-                results.get(&operation.id).or(node.result_of(&operation.id))
-            });
-        // The controller may have acted on a result, so one that has been written never changes.
-        let task_results = self.task_results.borrow();
-        let tasks = (node.spec.tasks.iter())
-            .filter_map(|task| node.result_of_task(&task.id).or(task_results.get(&task.id)));
         let is_ready = |name: &str| {
             drivers
                 .iter()
@@ -202,11 +188,6 @@ impl Reporter {
             kubelet: self.paths.clone(),
             driver_isolation: format!("{:?}", self.isolation),
             ready_drivers: format!("{ready_drivers}/{}", node.spec.drivers.len()),
-            operations: operations.cloned().collect(),
-            tasks: tasks.cloned().collect(),
-            claims: (node.spec.claims.iter())
-                .filter_map(|claim| self.pods.claim_use(claim))
-                .collect(),
             conditions: [ready].into_iter().chain(health).chain(records).collect(),
             drivers,
         }

@@ -1,6 +1,6 @@
 //! Reads a FlexDriver from YAML, and stores its revision as an agent would.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path};
 
 use flexor_api::{DriverName, FlexDriverSpec, Origin, Revision};
 use k8s_openapi::{ByteString, api::core::v1::ConfigMap};
@@ -91,12 +91,14 @@ impl Manifest {
         let mut maps = maps_from_files(&spec, folder);
         for map in of_kind("ConfigMap") {
             let map: ConfigMap = decode("ConfigMap", map)?;
-            maps.insert(map.metadata.name.clone().unwrap_or_default(), Arc::new(map));
+            maps.insert(map.metadata.name.clone().unwrap_or_default(), map);
         }
-        let revision = resolve(&spec, &maps, &BTreeMap::new()).map_err(|error| match error {
-            SourceError::ConfigMapMissing(name) => ManifestError::ConfigMapMissing(name),
-            other => ManifestError::Source(other),
-        })?;
+        let revision = resolve(&spec, |name| maps.get(name), &BTreeMap::new()).map_err(
+            |error| match error {
+                SourceError::ConfigMapMissing(name) => ManifestError::ConfigMapMissing(name),
+                other => ManifestError::Source(other),
+            },
+        )?;
         match revision.is_preinstalled() {
             true => Err(ManifestError::Preinstalled),
             false => Ok(Self { spec, revision }),
@@ -172,7 +174,7 @@ fn unknown_field(value: &Value, schema: &Value) -> Option<String> {
         })
 }
 
-fn maps_from_files(spec: &FlexDriverSpec, folder: &Path) -> BTreeMap<String, Arc<ConfigMap>> {
+fn maps_from_files(spec: &FlexDriverSpec, folder: &Path) -> BTreeMap<String, ConfigMap> {
     let own = (
         spec.driver.rsplit('/').next().unwrap_or_default(),
         &spec.source,
@@ -182,13 +184,13 @@ fn maps_from_files(spec: &FlexDriverSpec, folder: &Path) -> BTreeMap<String, Arc
         .iter()
         .map(|file| (file.name.as_str(), &file.source))
         .chain([own]);
-    let mut maps: BTreeMap<String, Arc<ConfigMap>> = BTreeMap::new();
+    let mut maps: BTreeMap<String, ConfigMap> = BTreeMap::new();
     for (file, source) in
         sources.filter_map(|(file, source)| Some((file, source.config_map.as_ref()?)))
     {
         let key = source.key.as_deref().unwrap_or(file);
         if let Ok(content) = std::fs::read(folder.join(key)) {
-            let map = Arc::make_mut(maps.entry(source.name.clone()).or_default());
+            let map = maps.entry(source.name.clone()).or_default();
             map.binary_data
                 .get_or_insert_default()
                 .insert(key.to_owned(), ByteString(content));

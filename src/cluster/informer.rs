@@ -65,7 +65,7 @@ pub fn run_with_list_permits<K: Watchable>(
     .run(move |event| match event {
         Event::ListBegan => found.clear(),
         Event::Found(object) => found.push(object),
-        Event::ListEnded => on_change(Change::Listed(std::mem::take(&mut found))),
+        Event::ListEnded(_) => on_change(Change::Listed(std::mem::take(&mut found))),
         Event::Applied(object) => on_change(Change::Applied(object)),
         Event::Deleted(object) => on_change(Change::Deleted(object)),
         Event::Failed(error) => on_change(Change::Failed(error)),

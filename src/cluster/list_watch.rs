@@ -60,7 +60,8 @@ pub enum Event<K> {
     ListBegan,
     /// An object of the list.
     Found(K),
-    ListEnded,
+    /// Has the list's version.
+    ListEnded(String),
     Applied(K),
     Deleted(K),
     /// The watch failed. This says nothing about the objects, so it must never be treated as a
@@ -128,7 +129,7 @@ impl<K: Watchable> Watch<'_, K> {
         let mut watch_gauge = WatchGauge::new(&resource, "starting");
         let mut on_event = |event: Event<K>| {
             match event {
-                Event::ListEnded | Event::Resumed => {
+                Event::ListEnded(_) | Event::Resumed => {
                     watch_gauge = WatchGauge::new(&resource, "healthy")
                 }
                 Event::Failed(_) => watch_gauge = WatchGauge::new(&resource, "failing"),
@@ -197,10 +198,10 @@ impl<K: Watchable> Watch<'_, K> {
                 .await
                 .map_err(|_| ApiError::TimedOut)??;
             *position = Position {
-                version: Some(version),
+                version: Some(version.clone()),
                 ..Position::default()
             };
-            on_event(Event::ListEnded);
+            on_event(Event::ListEnded(version));
         }
         self.watch(position, on_event).await
     }
@@ -331,10 +332,11 @@ fn handle_line<K: Watchable>(
         "ERROR" => return Err(ApiError::Refused(Box::new(parse::<Status>(object.get())?))),
         // In a list that is sent as a stream, the first bookmark marks the end.
         "BOOKMARK" => {
-            position.version = Some(parse::<Bookmark>(object.get())?.metadata.resource_version);
+            let version = parse::<Bookmark>(object.get())?.metadata.resource_version;
+            position.version = Some(version.clone());
             if is_listing {
                 position.has_failed = false;
-                on_event(Event::ListEnded);
+                on_event(Event::ListEnded(version));
             }
         }
         _ if is_listing => on_event(Event::Found(decode(object)?)),

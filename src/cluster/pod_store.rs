@@ -36,7 +36,7 @@ pub struct PodTable {
     /// Each pod has its own channel, so that a change wakes only that pod's volumes.
     by_uid: HashMap<String, watch::Sender<Arc<Pod>>>,
     /// The claims that each pod uses, by UID. Pods with no claims have no entry.
-    claims: HashMap<String, Vec<ClaimUse>>,
+    claims: HashMap<String, Vec<(String, ClaimUse)>>,
     /// The namespace and the memory use of each pod, by UID.
     sizes: HashMap<String, (String, usize)>,
     /// The pods that did not fit in their namespace's memory limit, by UID.
@@ -127,12 +127,10 @@ impl PodStore {
             .claims
             .values()
             .flatten()
-            .filter(|own| own.claim == claim)
-            .cloned();
+            .filter_map(|(name, used)| (name == claim).then_some(*used));
         uses.reduce(|all, one| ClaimUse {
             has_reader: all.has_reader || one.has_reader,
             has_writer: all.has_writer || one.has_writer,
-            ..all
         })
     }
 
@@ -206,7 +204,7 @@ impl PodTable {
                 self.found.insert(pod.id().uid);
                 return self.insert(pod);
             }
-            Event::ListEnded => {
+            Event::ListEnded(_) => {
                 let found = std::mem::take(&mut self.found);
                 self.retain(|uid| found.contains(uid));
                 (self.is_listed, self.failure) = (true, None);
@@ -311,7 +309,7 @@ impl PodTable {
 
 /// Returns the claims that a pod uses. A finished pod uses none. A terminating pod's writable
 /// claims are left out, because the pod will not ask for those volumes again.
-fn claims_of(pod: &Pod) -> Vec<ClaimUse> {
+fn claims_of(pod: &Pod) -> Vec<(String, ClaimUse)> {
     let (namespace, is_deleted) = (
         pod.id().namespace,
         pod.metadata.deletion_timestamp.is_some(),
@@ -330,13 +328,16 @@ fn claims_of(pod: &Pod) -> Vec<ClaimUse> {
                 None => return None,
             };
             let claim = (name.len() <= MAX_NAME_LENGTH).then(|| format!("{namespace}/{name}"))?;
-            Some(ClaimUse {
+            let has_writer = !has_reader;
+            Some((
                 claim,
-                has_reader,
-                has_writer: !has_reader,
-            })
+                ClaimUse {
+                    has_reader,
+                    has_writer,
+                },
+            ))
         });
-    uses.filter(|own| own.has_reader || !is_deleted)
+    uses.filter(|(_, own)| own.has_reader || !is_deleted)
         .take(MAX_CLAIMS_PER_POD)
         .collect()
 }

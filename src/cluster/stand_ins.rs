@@ -1,7 +1,9 @@
 //! This file lists the kinds that Flexor watches. For each kind, it defines the stand-in: the value
 //! that replaces an object that cannot be decoded.
 
-use flexor_api::{Condition, FlexDriver, FlexNode, FlexNodeStatus, FlexQuery, Problem, Rollout};
+use flexor_api::{
+    Condition, FlexDriver, FlexNode, FlexNodeStatus, FlexQuery, FlexTask, Problem, Rollout,
+};
 use k8s_openapi::{
     api::{
         core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
@@ -49,6 +51,12 @@ impl Watchable for FlexNode {
             status,
             ..without_status(object, error)?
         })
+    }
+}
+
+impl Watchable for FlexTask {
+    fn stand_in(object: Value, error: String) -> Option<Self> {
+        without_status(object, error)
     }
 }
 

@@ -3,20 +3,47 @@
 
 use std::sync::{Arc, Mutex};
 
-use flexor_api::{AGENT_UNREACHABLE, FlexDriver, FlexDriverStatus, FlexNode};
+use flexor_api::{AGENT_UNREACHABLE, FlexDriverStatus, FlexNode};
 use kube::ResourceExt;
+use prometheus_client::metrics::gauge::Gauge;
 
-use super::store::Objects;
+use super::cache::{Cache, Objects, Snapshot};
 use crate::{
     support::lock,
     telemetry::metrics::{self, Labels},
 };
 
-type Seen = (Objects<FlexDriver>, Objects<FlexNode>);
-
-/// The latest FlexDrivers and FlexNodes, or `None` if this controller is not the leader.
+/// Has the cache while this controller leads.
 #[derive(Clone, Default)]
-pub struct LeaderMetrics(Arc<Mutex<Option<Seen>>>);
+pub struct LeaderMetrics(Arc<Mutex<Option<Arc<Cache>>>>);
+
+/// The metrics are exported until this is dropped.
+pub struct Exported(LeaderMetrics);
+
+impl Drop for Exported {
+    fn drop(&mut self) {
+        *lock(&self.0.0) = None;
+        metrics::PROVISIONING_BACKLOG.clear();
+    }
+}
+
+/// Counts one key in the provisioner's backlog until it is dropped.
+pub struct Backlog(Gauge);
+
+impl Backlog {
+    pub fn count(kind: &str) -> Self {
+        let labels = vec![("kind", kind.to_owned())];
+        let gauge = metrics::PROVISIONING_BACKLOG.get_or_create(&labels).clone();
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
 
 impl LeaderMetrics {
     pub fn start() -> Self {
@@ -25,13 +52,13 @@ impl LeaderMetrics {
         metrics::gauge(
             "controller_leader",
             "1 for the controller that leads",
-            move || vec![(vec![], lock(&own.0).is_some().into())],
+            move || vec![(vec![], own.snapshot().is_some().into())],
         );
         let own = leader_metrics.clone();
         metrics::gauge("nodes", "The nodes on which an agent has run", move || {
-            lock(&own.0)
+            own.snapshot()
                 .iter()
-                .flat_map(|(_, nodes)| count_nodes(nodes))
+                .flat_map(|seen| count_nodes(&seen.flex_nodes))
                 .collect()
         });
         leader_metrics.for_each_driver("driver_nodes", "A FlexDriver's nodes", "state", |status| {
@@ -67,8 +94,18 @@ impl LeaderMetrics {
         leader_metrics
     }
 
-    pub fn set(&self, seen: Option<Seen>) {
-        *lock(&self.0) = seen;
+    pub fn export(&self, cache: &Arc<Cache>) -> Exported {
+        *lock(&self.0) = Some(cache.clone());
+        for kind in ["claims", "cleanups", "released_volumes"] {
+            drop(Backlog::count(kind));
+        }
+        Exported(self.clone())
+    }
+
+    fn snapshot(&self) -> Option<Snapshot> {
+        let snapshot = lock(&self.0).as_ref()?.snapshot();
+        (snapshot.drivers.if_current().is_some() && snapshot.flex_nodes.if_current().is_some())
+            .then_some(snapshot)
     }
 
     fn for_each_driver(
@@ -81,10 +118,7 @@ impl LeaderMetrics {
         let own = self.clone();
         metrics::gauge(name, help, move || {
             let mut series: Vec<(Labels, u64)> = vec![];
-            for driver in lock(&own.0)
-                .iter()
-                .flat_map(|(drivers, _)| drivers.values())
-            {
+            for driver in own.snapshot().iter().flat_map(|seen| seen.drivers.values()) {
                 let names = [
                     ("flexdriver", driver.name_any()),
                     ("driver", driver.spec.driver.to_string()),

@@ -1,28 +1,36 @@
 //! The controller grants drivers to nodes and reports their status. It is also the CSI provisioner,
 //! attacher and resizer.
 
-mod context;
+mod attach;
+mod cache;
+mod delete;
 mod fleet;
+mod jobs;
+mod keys;
+mod local_volumes;
+mod marks;
 mod metrics;
 mod objects;
-mod provisioning;
+mod planner;
+mod provision;
 mod queries;
-mod reconcile;
+mod queue;
+mod resize;
 mod retries;
 mod settings;
-mod storage;
-mod store;
+mod tasks;
+mod writes;
 
 use std::{sync::Arc, time::Duration};
 
 use kube::Client;
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder, LeaseManagerError};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 #[cfg(any(test, fuzzing))]
-pub use self::provisioning::secret_name;
+pub use self::provision::secret_name;
 pub use self::settings::Settings;
-use self::{context::Context, metrics::LeaderMetrics, reconcile::run_reconciler};
+use self::{cache::Cache, fleet::Fleet, metrics::LeaderMetrics, writes::Context};
 use crate::{
     cluster::events::Events,
     support::{Backoff, Task, describe},
@@ -31,7 +39,7 @@ use crate::{
 const NAME: &str = "flexor-controller";
 const LEASE_SECONDS: u64 = 15;
 const RENEW_SECONDS_EARLY: u64 = 8;
-/// No pass keeps its thread for this long. A leader that does has hung, and lets its Lease expire.
+/// No plan keeps its thread for this long. A leader that does has hung, and lets its Lease expire.
 const LONGEST_STALL: Duration = Duration::from_secs(60);
 
 /// Takes part in leader election and reconciles while it is the leader, until `stop` completes.
@@ -50,7 +58,6 @@ pub async fn run(client: Client, settings: Settings, stop: impl Future<Output = 
                     )
                 }
             }
-            leader_metrics.set(None);
             backoff.wait().await;
         }
     };
@@ -85,7 +92,7 @@ async fn lead_once(
     ));
     while !lease.changed().await? {}
     tracing::info!("leading");
-    // The renewals have a task of their own, so that a long pass on this thread cannot delay them.
+    // The renewals have a task of their own, so that a long plan on this thread cannot delay them.
     let ((sender, lost), lease) = (oneshot::channel(), lease.clone());
     let (heartbeat, beats) = watch::channel(());
     let _renewals = Task::spawn(async move {
@@ -94,20 +101,19 @@ async fn lead_once(
             () = stall(beats) => tracing::error!("the reconcilers hang, so the Lease is given up"),
         }
     });
-    let (context, changes) = Context::start(client, &settings.namespace);
-    let fleet = fleet::Fleet::new(client.clone(), settings, &context, events.clone());
-    let storage = storage::Storage::new(client.clone(), &context, events.clone());
-    let provisioner =
-        provisioning::Provisioner::new(client.clone(), settings, &context, events.clone());
+    let (sender, changes) = mpsc::unbounded_channel();
+    let cx = Context {
+        cache: Cache::start(client, &settings.namespace, &sender).into(),
+        events: events.clone(),
+        namespace: settings.namespace.clone(),
+    };
+    let _exported = leader_metrics.export(&cx.cache);
     tokio::select! {
         biased;
         lost = lost => lost.map_or(Ok(()), |outcome| outcome.map(drop)),
         () = beat(heartbeat) => Ok(()),
-        () = run_reconciler(fleet, &context, changes.clone()) => Ok(()),
-        () = run_reconciler(storage, &context, changes.clone()) => Ok(()),
-        () = run_reconciler(provisioner, &context, changes.clone()) => Ok(()),
+        () = jobs::run(&cx, Fleet::new(&cx, &settings.startup_taint), changes) => Ok(()),
         () = queries::delete_abandoned(client) => Ok(()),
-        () = export(leader_metrics, &context, changes) => Ok(()),
     }
 }
 
@@ -120,23 +126,6 @@ async fn beat(heartbeat: watch::Sender<()>) {
 /// Completes when the heartbeat has stopped.
 async fn stall(mut beats: watch::Receiver<()>) {
     while let Ok(Ok(())) = tokio::time::timeout(LONGEST_STALL, beats.changed()).await {}
-}
-
-async fn export(
-    leader_metrics: &LeaderMetrics,
-    context: &Context,
-    mut changes: watch::Receiver<()>,
-) {
-    while changes.changed().await.is_ok() {
-        leader_metrics.set(
-            context
-                .drivers
-                .snapshot()
-                .zip(context.flex_nodes.snapshot()),
-        );
-        // Copying every FlexNode on each change would be too expensive in a large cluster.
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ const TRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(1
 const EVENT_DELAYS: [Duration; 2] = [Duration::from_secs(15), Duration::from_secs(30 * 60)];
 const REMEMBERED_NODES: usize = 16;
 
+#[derive(Clone)]
 pub struct Retry {
     /// When the object first needed work.
     pub since: Instant,
@@ -20,6 +21,10 @@ pub struct Retry {
     /// The last nodes on which a try has failed.
     pub failed_nodes: Vec<String>,
     pub next_try: Instant,
+    /// For a claim, that it has had an attempt.
+    pub was_tried: bool,
+    /// When a paced event may be sent.
+    pub turn: Option<Instant>,
     try_backoff: Backoff,
     last_failure: String,
     last_event: Option<(String, Instant, Backoff)>,
@@ -27,7 +32,7 @@ pub struct Retry {
 }
 
 impl Retry {
-    /// A failure stays visible for several passes, and counts once. Returns whether it is new.
+    /// A failure stays visible for several plans, and counts once. Returns whether it is new.
     pub fn record_failure(&mut self, id: &str, node: &str, now: Instant) -> bool {
         if self.last_failure == id {
             return false;
@@ -63,8 +68,8 @@ impl Retry {
     }
 }
 
-/// The state of each claim, attempt and volume that needs work, by its UID.
-#[derive(Default)]
+/// The state of the claims, attempts, volumes and tasks that one key works on, by their UIDs.
+#[derive(Clone, Default)]
 pub struct Retries(BTreeMap<String, Retry>);
 
 impl Retries {
@@ -74,6 +79,8 @@ impl Retries {
             failures: 0,
             failed_nodes: vec![],
             next_try: now,
+            was_tried: false,
+            turn: None,
             try_backoff: Backoff::new(TRY_DELAYS[0], TRY_DELAYS[1]),
             last_failure: String::new(),
             last_event: None,
@@ -81,6 +88,10 @@ impl Retries {
         });
         retry.is_used = true;
         retry
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Forgets the objects that no one has asked about since the last call.

@@ -1,6 +1,6 @@
 //! Turns a FlexDriver's spec into a revision. It does no I/O.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use flexor_api::{
     ConfigMapSource, ContentError, DriverName, FlexDriverSpec, InvalidDriverName, Origin, Problem,
@@ -37,9 +37,9 @@ impl From<SourceError> for Problem {
 }
 
 /// `digests` has the digest of each image reference that has none of its own.
-pub fn resolve(
+pub fn resolve<'a>(
     spec: &FlexDriverSpec,
-    maps: &BTreeMap<String, Arc<ConfigMap>>,
+    find_map: impl Fn(&str) -> Option<&'a ConfigMap>,
     digests: &BTreeMap<String, String>,
 ) -> Result<Revision, SourceError> {
     let origin = |source: &Source, file: &str| {
@@ -51,7 +51,11 @@ pub fn resolve(
             Source {
                 config_map: Some(source),
                 ..
-            } => Origin::Inline(ByteString(from_config_map(&source, file, maps)?)),
+            } => Origin::Inline(ByteString(from_config_map(
+                &source,
+                file,
+                find_map(&source.name),
+            )?)),
             Source {
                 http: Some(downloads),
                 ..
@@ -101,10 +105,8 @@ pub fn resolve(
 fn from_config_map(
     source: &ConfigMapSource,
     file: &str,
-    maps: &BTreeMap<String, Arc<ConfigMap>>,
+    map: Option<&ConfigMap>,
 ) -> Result<Vec<u8>, SourceError> {
-    let map = maps
-        .get(&source.name)
-        .ok_or_else(|| SourceError::ConfigMapMissing(source.name.clone()))?;
+    let map = map.ok_or_else(|| SourceError::ConfigMapMissing(source.name.clone()))?;
     Ok(source.content_in(map, file)?.to_vec())
 }

@@ -137,6 +137,12 @@ pub fn reconcile(reconciler: &str, has_failed: bool, took: Duration) {
         .inc_by(has_failed.into());
 }
 
+pub fn reconcile_failed(reconciler: &str) {
+    RECONCILE_ERRORS
+        .get_or_create(&vec![("reconciler", reconciler.to_owned())])
+        .inc();
+}
+
 pub fn task(driver: &str, action: &str, outcome: &str) {
     let labels = [("driver", driver), ("action", action), ("outcome", outcome)];
     TASKS

@@ -54,6 +54,8 @@ struct State {
     restarts: usize,
     /// A request whose URL has this text is refused.
     refused: Option<&'static str>,
+    /// The paths of the writes that have failed.
+    missed: Vec<String>,
     objects: BTreeMap<Key, Value>,
     /// Every change so far. An object's resourceVersion is the length that this had after its last change.
     changes: Vec<(Key, &'static str, Value)>,
@@ -201,9 +203,13 @@ impl MockApi {
             .send_modify(|state| (state.restarts, state.silenced) = (state.restarts + 1, vec![]));
     }
 
-    pub fn refuse(&self, part_of_url: &'static str) {
+    pub fn refuse(&self, part_of_url: impl Into<Option<&'static str>>) {
         self.0
-            .send_modify(|state| state.refused = Some(part_of_url));
+            .send_modify(|state| state.refused = part_of_url.into());
+    }
+
+    pub fn missed(&self) -> Vec<String> {
+        self.0.borrow().missed.clone()
     }
 
     fn change(&self, work: impl FnOnce(&mut State) -> Outcome) -> Outcome {
@@ -247,6 +253,10 @@ impl MockApi {
             }
             _ => self.change(|state| state.patch_part(key, &body, Part::AllButStatus)),
         };
+        if outcome.is_err() && method != Method::GET {
+            self.0
+                .send_modify(|state| state.missed.push(uri.path().to_owned()));
+        }
         let (code, body) = outcome.map_or_else(
             |code| {
                 let reason = match code {
@@ -296,14 +306,14 @@ impl MockApi {
     }
 }
 
-/// Knows only selectors of one term: `key` or `key=value`.
+/// Knows only selectors of one term: `key`, `!key` or `key=value`.
 fn is_selected(key: &Key, object: &Value, scope: &Key, query: &HashMap<String, String>) -> bool {
     let holds = |selector: &str, read: &dyn Fn(&str) -> Option<Value>| {
         query
             .get(selector)
             .is_none_or(|term| match term.split_once('=') {
                 Some((name, value)) => read(name).is_some_and(|found| found == value),
-                None => read(term).is_some(),
+                None => read(term.trim_start_matches('!')).is_some() != term.starts_with('!'),
             })
     };
     key[0] == scope[0]

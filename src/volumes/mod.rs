@@ -24,6 +24,7 @@ pub use self::{
     budget::Budget,
     context::Context,
     error::VolumeError,
+    flex::TaskControl,
     live::{LiveSettings, ProjectionError},
     service::Volumes,
     table::Table,

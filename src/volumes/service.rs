@@ -9,10 +9,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use flexor_api::{
-    DRIVER_ATTRIBUTE, FlexAnswerSpec, FlexQuerySpec, NodeVolumes, Operation, PersistentVolumeRef,
-    Problem, StorageTask,
-};
+use flexor_api::{DRIVER_ATTRIBUTE, FlexAnswerSpec, FlexQuerySpec, FlexTask, NodeVolumes, Problem};
 use tokio::{runtime::Handle, sync::watch};
 use tracing::Instrument;
 
@@ -302,53 +299,28 @@ impl Volumes {
         self.flex_jobs.run(job, expand).await
     }
 
-    /// Makes an attach, detach or expand call for the controller. For an attach, returns the
-    /// device.
-    pub async fn perform(&self, operation: &Operation) -> Result<String, VolumeError> {
-        let PersistentVolumeRef {
-            name,
-            driver,
-            namespace,
-            ..
-        } = &operation.volume;
+    /// Makes one try of a task, and returns its outputs.
+    pub async fn run_task(
+        &self,
+        task: &FlexTask,
+        control: &flex::TaskControl,
+    ) -> Result<BTreeMap<String, String>, VolumeError> {
+        let (spec, volume) = (&task.spec, &task.spec.volume);
         let span = tracing::info_span!(
             "volume",
-            namespace,
-            volume = name,
-            driver,
-            node = operation.node
+            namespace = volume.namespace,
+            volume = volume.name,
+            driver = volume.driver,
+            node = spec.attached_node()
         );
-        let action = format!("{:?}", operation.action).to_lowercase();
-        logged(&action, flex::perform(&self.cx, operation))
+        logged(spec.action.name(), flex::run_task(&self.cx, task, control))
             .instrument(span)
             .await
     }
 
-    /// Runs a provision, clone or delete command for the controller, unless `is_wanted` turns false
-    /// first. Returns the command's outputs.
-    pub async fn run_task(
-        &self,
-        task: &StorageTask,
-        is_wanted: impl Fn() -> bool,
-    ) -> Result<BTreeMap<String, String>, VolumeError> {
-        let PersistentVolumeRef {
-            name,
-            driver,
-            namespace,
-            ..
-        } = &task.volume;
-        let span = tracing::info_span!("volume", namespace, volume = name, driver);
-        logged(
-            task.action.name(),
-            flex::run_task(&self.cx, task, is_wanted),
-        )
-        .instrument(span)
-        .await
-    }
-
-    /// Forgets an operation that the controller no longer asks for.
-    pub fn forget_operation(&self, id: &str) {
-        stuck::forget_operation(&self.cx, id);
+    /// Forgets a task that the controller no longer asks for.
+    pub fn forget_task(&self, name: &str) {
+        stuck::forget_task(&self.cx, name);
     }
 
     /// Removes a stuck volume from the node even if its driver refuses.

@@ -5,7 +5,13 @@ use std::fmt::Write;
 use serde_json::Value;
 
 const PAGE: &str = "docs/reference/fields.md";
-const KINDS: [&str; 4] = ["FlexDriver", "FlexNode", "FlexQuery", "FlexAnswer"];
+const KINDS: [&str; 5] = [
+    "FlexDriver",
+    "FlexNode",
+    "FlexTask",
+    "FlexQuery",
+    "FlexAnswer",
+];
 const INTRODUCTION: &str = "# Fields
 
 `just crds` generates this page from the CRDs, so do not edit it. All kinds are in `flexor.dev/v1alpha1`, and none has a namespace.

@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{FlexAnswer, FlexDriver, FlexNode, FlexQuery, rules::rules};
+use crate::{FlexAnswer, FlexDriver, FlexNode, FlexQuery, FlexTask, rules::rules};
 
 /// The CustomResourceDefinitions, as they are shipped.
 pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
@@ -17,9 +17,14 @@ pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
             .into_iter()
             .map(|rule| json!({"rule": rule.cel, "message": rule.message}))
             .collect();
-    let [answer, node, query] =
-        [FlexAnswer::crd(), FlexNode::crd(), FlexQuery::crd()].map(serde_json::to_value);
-    let mut definitions = vec![answer?, driver, node?, query?];
+    let [answer, node, query, task] = [
+        FlexAnswer::crd(),
+        FlexNode::crd(),
+        FlexQuery::crd(),
+        FlexTask::crd(),
+    ]
+    .map(serde_json::to_value);
+    let mut definitions = vec![answer?, driver, node?, query?, task?];
     for definition in &mut definitions {
         unwrap_descriptions(definition);
         // Pruning a definition would delete every driver with it.

@@ -12,7 +12,6 @@ mod driver_name;
 mod driver_status;
 mod marks;
 mod node;
-mod operation;
 mod quantity;
 mod query;
 mod revision;
@@ -25,6 +24,7 @@ mod task;
 mod testing;
 mod text;
 mod verb;
+mod volume;
 mod volume_health;
 
 pub use commands::*;
@@ -36,7 +36,6 @@ pub use driver_name::*;
 pub use driver_status::*;
 pub use marks::*;
 pub use node::*;
-pub use operation::*;
 pub use quantity::*;
 pub use query::*;
 pub use revision::*;
@@ -46,6 +45,7 @@ pub use source::*;
 pub use task::*;
 pub use text::*;
 pub use verb::*;
+pub use volume::*;
 pub use volume_health::*;
 
 /// The CSI driver that runs the drivers of FlexDrivers.

@@ -5,9 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Capabilities, Condition, NodeVolumes, Operation, OperationResult, StorageTask, TaskResult,
-};
+use crate::{Capabilities, Condition, NodeVolumes};
 
 /// The reason in a `Ready` condition that the controller writes when the agent cannot.
 pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
@@ -40,15 +38,6 @@ pub struct FlexNodeSpec {
     /// The drivers that the node is to run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drivers: Vec<Grant>,
-    /// Attach, detach and expand calls that the node is to make. Each is listed until it is done.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub operations: Vec<Operation>,
-    /// Claims, as namespace/name, that allow many readers or one writer. The agent reports how its pods use them.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub claims: Vec<String>,
-    /// Provision, clone and delete commands that the node is to run, each of them once.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub tasks: Vec<StorageTask>,
 }
 
 /// One driver that the node is to run.
@@ -77,15 +66,6 @@ pub struct FlexNodeStatus {
     /// The state of each driver that is granted, or still on the node.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drivers: Vec<DriverReport>,
-    /// The outcome of each operation that has been tried.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub operations: Vec<OperationResult>,
-    /// The outcome of each task that has ended.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub tasks: Vec<TaskResult>,
-    /// How the node's pods use the claims in spec.claims.
-    #[serde(default)]
-    pub claims: Vec<ClaimUse>,
     /// The node's volumes. It is absent until the agent has counted them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volumes: Option<NodeVolumes>,
@@ -97,18 +77,6 @@ pub struct FlexNodeStatus {
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-}
-
-/// How the pods on the node use a claim. A VolumeAttachment does not say.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ClaimUse {
-    /// The claim, as namespace/name.
-    pub claim: String,
-    /// Whether a pod has it with readOnly: true.
-    pub has_reader: bool,
-    /// Whether a pod has it without readOnly: true.
-    pub has_writer: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -173,18 +141,5 @@ impl FlexNode {
         self.reports()
             .iter()
             .find(|report| report.name == flex_driver)
-    }
-
-    pub fn result_of_task(&self, id: &str) -> Option<&TaskResult> {
-        let mut results = self.status.as_ref()?.tasks.iter();
-        results.find(|result| result.id == id)
-    }
-
-    pub fn result_of(&self, operation: &str) -> Option<&OperationResult> {
-        self.status
-            .as_ref()?
-            .operations
-            .iter()
-            .find(|result| result.id == operation)
     }
 }

@@ -1,15 +1,20 @@
-//! Tasks make and remove the storage of claims. Unlike an operation, a task ends at its first failure,
-//! because the controller decides what follows.
+//! The FlexTask resource. Only nodes have the drivers, so the controller gives each piece of work to an agent.
 
 use std::collections::BTreeMap;
 
+use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::PersistentVolumeRef;
+use crate::{PersistentVolumeRef, sha256_hex};
 
-/// The limit for a class's parameters, and also for the outputs of one command. All of a node's tasks
-/// have to fit into one object.
+/// Each agent watches the tasks that have [`node_label`] of its node here.
+pub const NODE_LABEL: &str = "flexor.dev/node";
+/// The controller sets this to the task's own UID. A task that was restored from its YAML has another UID, and never runs.
+pub const ISSUED_ANNOTATION: &str = "flexor.dev/issued";
+/// The output in which Attach names the device.
+pub const DEVICE_OUTPUT: &str = "device";
+/// The limit for a class's parameters, and also for the outputs of one command.
 pub const MAX_OPTION_BYTES: usize = 8 << 10;
 
 /// Returns the size that counts against [`MAX_OPTION_BYTES`], which is that of the JSON.
@@ -17,16 +22,52 @@ pub fn option_bytes(options: &BTreeMap<String, String>) -> usize {
     serde_json::json!(options).to_string().len()
 }
 
-/// One command for the agent to run.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// A node's name may be longer than a label's value.
+pub fn node_label(node: &str) -> String {
+    match node.len() <= 63 {
+        true => node.to_owned(),
+        false => sha256_hex(node)[..63].to_owned(),
+    }
+}
+
+/// The work to do. It never changes.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "flexor.dev",
+    version = "v1alpha1",
+    kind = "FlexTask",
+    derive = "PartialEq",
+    status = "FlexTaskStatus",
+    category = "flexor",
+    doc = "One piece of work for one node. The controller creates it, and deletes it when it has the result or to cancel it.",
+    printcolumn = r#"{"name": "Action", "type": "string", "jsonPath": ".spec.action"}"#,
+    printcolumn = r#"{"name": "Node", "type": "string", "jsonPath": ".spec.node"}"#,
+    printcolumn = r#"{"name": "Volume", "type": "string", "jsonPath": ".spec.volume.name"}"#,
+    printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Progress", "type": "string", "jsonPath": ".status.progress"}"#,
+    printcolumn = r#"{"name": "Error", "type": "string", "jsonPath": ".status.error"}"#
+)]
+#[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "a task's spec cannot change"}]))]
 #[serde(rename_all = "camelCase")]
-pub struct StorageTask {
-    /// Identifies the task in status.
-    pub id: String,
-    /// Provision, Clone or Delete. CheckSecret runs no command, and only reads the Secret.
-    pub action: TaskAction,
-    /// The volume to make or to remove.
+pub struct FlexTaskSpec {
+    /// The node whose agent does the work.
+    pub node: String,
+    /// What the agent does.
+    pub action: Action,
+    /// The part of the controller that waits for the result, such as attach/HANDLE.
+    pub owner: String,
+    /// The volume to act on.
     pub volume: PersistentVolumeRef,
+    /// The second node that the work concerns. For Detach, it is the node to detach from, when that one is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_node: Option<String>,
+    /// For Detach, that no attach has succeeded, so that the driver may refuse.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub never_attached: bool,
+    /// For Expand, the size to grow to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_bytes: Option<i64>,
     /// For Clone, the PersistentVolume to copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
@@ -36,29 +77,56 @@ pub struct StorageTask {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum TaskAction {
+pub enum Action {
+    Attach,
+    Detach,
+    Expand,
     Provision,
     Clone,
     Delete,
     CheckSecret,
+    ReportUse,
 }
 
-impl TaskAction {
+/// When a task ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// At its first result, since the controller decides what follows a failure.
+    FirstResult,
+    /// When it succeeds. The agent repeats it until then.
+    Success,
+    /// The agent keeps its status current until it is deleted.
+    Never,
+}
+
+impl Action {
+    fn row(self) -> (&'static str, Ending) {
+        match self {
+            Self::Attach => ("attach", Ending::Success),
+            Self::Detach => ("detach", Ending::Success),
+            Self::Expand => ("expand", Ending::Success),
+            Self::Provision => ("provision", Ending::FirstResult),
+            Self::Clone => ("clone", Ending::FirstResult),
+            Self::Delete => ("delete", Ending::FirstResult),
+            Self::CheckSecret => ("check-secret", Ending::FirstResult),
+            Self::ReportUse => ("report-use", Ending::Never),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.row().0
+    }
+
+    pub fn ending(self) -> Ending {
+        self.row().1
+    }
+
     /// The action that makes a volume.
     pub fn making(is_copy: bool) -> Self {
         if is_copy {
             Self::Clone
         } else {
             Self::Provision
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Provision => "provision",
-            Self::Clone => "clone",
-            Self::Delete => "delete",
-            Self::CheckSecret => "check-secret",
         }
     }
 }
@@ -71,22 +139,92 @@ pub struct SecretName {
     pub name: String,
 }
 
-/// The outcome of a task.
+/// What the agent reports. It is absent until the work has a result, or has taken five seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct TaskResult {
-    /// The task's id.
-    pub id: String,
-    /// Why it failed. It is absent if the task succeeded.
+pub struct FlexTaskStatus {
+    /// Succeeded and Failed are final. Attach, Detach and Expand stay Running while the agent tries again.
+    pub phase: TaskPhase,
+    /// What the agent is doing now, for people.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<String>,
+    /// Why the last try failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// The command did not end in time, so the storage system may still be doing the work.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub timed_out: bool,
-    /// The command has succeeded for this volume before, so the storage may hold data.
+    /// Provision or Clone has succeeded for this volume before, so the storage may hold data.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_made: bool,
-    /// What provision or clone wrote to FLEXOR_OUTPUT.
+    /// What Provision or Clone wrote to FLEXOR_OUTPUT, or the device of Attach.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
+    /// For ReportUse, how the node's pods use the volume's claim. It is absent while none does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim_use: Option<ClaimUse>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum TaskPhase {
+    #[default]
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// How the pods on a node use a claim. A VolumeAttachment does not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimUse {
+    /// Whether a pod has it with readOnly: true.
+    pub has_reader: bool,
+    /// Whether a pod has it without readOnly: true.
+    pub has_writer: bool,
+}
+
+impl FlexTaskSpec {
+    /// The controller's planner fills in the owner.
+    pub fn new(node: &str, action: Action, volume: PersistentVolumeRef) -> Self {
+        Self {
+            node: node.to_owned(),
+            action,
+            owner: String::new(),
+            volume,
+            other_node: None,
+            never_attached: false,
+            new_bytes: None,
+            source: None,
+            secret: None,
+        }
+    }
+
+    /// The node to attach to, or to detach from.
+    pub fn attached_node(&self) -> &str {
+        self.other_node.as_ref().unwrap_or(&self.node)
+    }
+}
+
+impl FlexTask {
+    pub fn is_issued(&self) -> bool {
+        let mark = self.annotations().get(ISSUED_ANNOTATION);
+        mark.is_some() && mark == self.metadata.uid.as_ref()
+    }
+
+    /// The status, once it is final.
+    pub fn result(&self) -> Option<&FlexTaskStatus> {
+        (self.status.as_ref()).filter(|status| status.phase != TaskPhase::Running)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_names_of_nodes_get_labels_of_their_own() {
+        let [one, two] = ["1", "2"].map(|end| node_label(&format!("{}{end}", "n".repeat(252))));
+        assert!(one != two && one.len() == 63);
+        assert_eq!(node_label("node1"), "node1");
+    }
 }

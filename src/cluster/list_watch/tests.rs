@@ -74,7 +74,7 @@ where
         events.push(match event {
             Event::ListBegan => "[".to_owned(),
             Event::Found(object) | Event::Applied(object) => describe(&object),
-            Event::ListEnded => "]".to_owned(),
+            Event::ListEnded(_) => "]".to_owned(),
             Event::Deleted(object) => format!("-{}", describe(&object)),
             Event::Failed(error) => {
                 format!(

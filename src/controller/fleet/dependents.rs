@@ -1,46 +1,50 @@
 //! This file finds the volumes that still need a driver, for a `detach` or a `delete`. It does no I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use crate::controller::{
-    context::Snapshot,
-    provisioning::Attempt,
-    storage::{Attached, attached_by_driver},
+    cache::{Snapshot, Term},
+    objects::volume_name,
 };
 
-#[derive(Default)]
-pub struct Dependents {
-    pub attached: Vec<Attached>,
-    /// How many volumes the driver will have to delete, and the name of the first.
-    pub provisioned: Option<(usize, String)>,
-    /// The nodes that have to keep the driver, because no other node can do their part.
-    pub nodes: BTreeSet<String>,
+pub struct Dependents<'a> {
+    pub driver: &'a str,
+    pub snapshot: &'a Snapshot,
 }
 
-pub fn by_driver(snapshot: &Snapshot) -> BTreeMap<String, Dependents> {
-    let of_attached = |attached: Vec<Attached>| Dependents {
-        nodes: attached.iter().map(|own| own.node.clone()).collect(),
-        attached,
-        provisioned: None,
-    };
-    let mut all: BTreeMap<_, _> = (attached_by_driver(snapshot).into_iter())
-        .map(|(driver, attached)| (driver, of_attached(attached)))
-        .collect();
-    let attempts = Attempt::all(snapshot);
-    let unfinished = (attempts.iter())
-        .filter(|attempt| !snapshot.volumes.contains_key(attempt.volume.name()))
-        .map(|attempt| (&attempt.volume, Some(&*attempt.node)));
-    let finished = (snapshot.volumes.values())
-        .filter(|volume| volume.has_delete_policy() && volume.is_provisioned())
-        .map(|volume| (&**volume, volume.home_node()));
-    for (volume, node) in finished.chain(unfinished) {
-        let own = all
-            .entry(volume.driver().unwrap_or_default().to_owned())
-            .or_default();
-        own.provisioned
-            .get_or_insert_with(|| (0, volume.name().to_owned()))
-            .0 += 1;
-        own.nodes.extend(node.map(str::to_owned));
+impl Dependents<'_> {
+    pub fn are_known(snapshot: &Snapshot) -> bool {
+        snapshot.attachments.if_current().is_some()
+            && snapshot.volumes.if_current().is_some()
+            && snapshot.attempts.if_current().is_some()
     }
-    all
+
+    /// Whether the node has to keep the driver, because no other node can do its part.
+    pub fn need(&self, node: &str) -> bool {
+        let (snapshot, term) = (self.snapshot, Term::DriverOn(self.driver, node));
+        snapshot.attachments.any_has(term)
+            || snapshot.volumes.any_has(term)
+            || snapshot.attempts.any_has(term)
+    }
+
+    /// The node and the PersistentVolume of each attachment.
+    pub fn attached(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all = &self.snapshot.attachments;
+        let attachments = all
+            .keys_with(Term::Driver(self.driver))
+            .filter_map(|key| all.peek(key));
+        attachments.map(|own| (&*own.spec.node_name, volume_name(own)))
+    }
+
+    /// How many volumes the driver will have to delete, and the name of the first.
+    pub fn provisioned(&self) -> Option<(usize, &str)> {
+        let (
+            Snapshot {
+                volumes, attempts, ..
+            },
+            term,
+        ) = (self.snapshot, Term::Driver(self.driver));
+        let unfinished = (attempts.with(term).map(|attempt| attempt.volume.name()))
+            .filter(|name| !volumes.contains_key(name));
+        let mut all = volumes.keys_with(term).chain(unfinished);
+        all.next().map(|first| (1 + all.count(), first))
+    }
 }

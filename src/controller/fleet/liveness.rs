@@ -11,7 +11,7 @@ use flexor_api::{
 };
 use k8s_openapi::jiff::Timestamp;
 
-use crate::controller::reconcile::Pass;
+use super::pass::Pass;
 
 /// An agent that is restarted or upgraded comes back within this time.
 const GRACE_PERIOD: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    pub fn keep_only(&mut self, is_node: impl Fn(&String) -> bool) {
+    pub fn keep_only(&mut self, is_node: impl Fn(&str) -> bool) {
         self.since.retain(|name, _| is_node(name));
     }
 

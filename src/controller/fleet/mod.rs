@@ -4,6 +4,7 @@
 mod dependents;
 mod liveness;
 mod nodes;
+mod pass;
 mod plan;
 mod revisions;
 mod rollout;
@@ -17,27 +18,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::{
-    FlexDriver, FlexDriverStatus, Problem, REMOVAL_FINALIZER, owner_of, revision_object_name,
-};
+use flexor_api::{FlexDriver, FlexDriverStatus, Problem, REMOVAL_FINALIZER, revision_object_name};
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 
 use self::{
     dependents::Dependents,
     liveness::Liveness,
+    pass::{Failures, Pass},
     plan::{ReadySince, TargetNode},
     status::Summary,
 };
 use super::{
-    Settings,
-    context::{Context, Snapshot},
-    reconcile::{Pass, Reconciler},
-    storage,
-    store::has_finalizer,
+    cache::{Snapshot, has_finalizer},
+    resize,
+    writes::Context,
 };
-use crate::cluster::events::Events;
 
 /// Every agent watches the FlexDrivers, so a status in which only the counts changed is written at
 /// most once in this period.
@@ -50,14 +47,12 @@ const VOLUME_COUNT_FACTOR: u32 = 10;
 
 pub struct Fleet<'a> {
     context: &'a Context,
-    settings: &'a Settings,
-    events: Events,
+    startup_taint: &'a str,
     pods: Api<Pod>,
     revisions: revisions::Revisions,
     driver_states: BTreeMap<String, DriverState>,
     liveness: Liveness,
-    /// When the FlexNodes' counts of local volumes may next be written.
-    next_count: Instant,
+    failures: Failures,
 }
 
 #[derive(Default)]
@@ -67,23 +62,28 @@ struct DriverState {
 }
 
 impl<'a> Fleet<'a> {
-    pub fn new(
-        client: Client,
-        settings: &'a Settings,
-        context: &'a Context,
-        events: Events,
-    ) -> Self {
-        let revisions = revisions::Revisions::new(client.clone(), &settings.namespace);
+    pub fn new(context: &'a Context, startup_taint: &'a str) -> Self {
+        let (client, namespace) = (context.cache.client(), &context.namespace);
         Self {
             context,
-            settings,
-            events,
-            pods: Api::namespaced(client, &settings.namespace),
-            revisions,
+            startup_taint,
+            pods: Api::namespaced(client.clone(), namespace),
+            revisions: revisions::Revisions::new(client, namespace),
             driver_states: BTreeMap::new(),
             liveness: Liveness::default(),
-            next_count: Instant::now(),
+            failures: Failures::new(),
         }
+    }
+
+    async fn set_finalizer(&self, driver: &FlexDriver, is_wanted: bool, pass: &mut Pass) {
+        let write = (self.context.cache.drivers).set_finalizer(
+            driver,
+            REMOVAL_FINALIZER,
+            is_wanted,
+            json!({}),
+        );
+        pass.write_all("finalizer", [(&*driver.name_any(), write)])
+            .await;
     }
 
     /// Plans one FlexDriver and returns its status. Returns `None` if it is being deleted and needs
@@ -91,7 +91,6 @@ impl<'a> Fleet<'a> {
     async fn plan(
         &mut self,
         driver: &FlexDriver,
-        dependents: &Dependents,
         targets: &mut [TargetNode<'_>],
         snapshot: &Snapshot,
         pass: &mut Pass,
@@ -111,11 +110,11 @@ impl<'a> Fleet<'a> {
             }
             .status(Timestamp::now())
         };
-        let owner = owner_of(
-            snapshot.drivers.values().map(|other| &**other),
-            &driver.spec.driver,
-        )?
-        .name_any();
+        let owner = snapshot.driver(&driver.spec.driver)?.name_any();
+        let dependents = &Dependents {
+            driver: &driver.spec.driver,
+            snapshot,
+        };
         let has_finalizer = has_finalizer(driver, REMOVAL_FINALIZER);
         if driver.metadata.deletion_timestamp.is_some() {
             // If another FlexDriver has the same `driver`, it takes over the driver and its
@@ -126,13 +125,7 @@ impl<'a> Fleet<'a> {
                 None
             };
             if wait.is_none() && has_finalizer {
-                pass.record_result(
-                    "a finalizer",
-                    self.context
-                        .drivers
-                        .set_finalizer(driver, REMOVAL_FINALIZER, false, json!({}))
-                        .await,
-                );
+                self.set_finalizer(driver, false, pass).await;
             }
             return wait.map(blocked);
         }
@@ -144,13 +137,7 @@ impl<'a> Fleet<'a> {
             return Some(blocked(Problem::new("DriverNameTaken", message)));
         }
         if !has_finalizer {
-            pass.record_result(
-                "a finalizer",
-                self.context
-                    .drivers
-                    .set_finalizer(driver, REMOVAL_FINALIZER, true, json!({}))
-                    .await,
-            );
+            self.set_finalizer(driver, true, pass).await;
         }
         let resolved = match driver.spec.decode_problem() {
             Some(problem) => Err(problem),
@@ -180,17 +167,6 @@ impl<'a> Fleet<'a> {
                 .ready_since,
             pass,
         ))
-    }
-
-    async fn count_local_volumes(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
-        if self.next_count > Instant::now() {
-            return pass.requeue_at(self.next_count);
-        }
-        self.next_count = Instant::now() + STATUS_PERIOD;
-        let writes = (volumes::wrong_local_counts(snapshot).into_iter()).map(|(name, count)| {
-            (self.context.flex_nodes).merge_status(name, json!({"status": {"localVolumes": count}}))
-        });
-        pass.write_all("a FlexNode's status", writes).await;
     }
 
     async fn report(&mut self, driver: &FlexDriver, status: FlexDriverStatus, pass: &mut Pass) {
@@ -233,16 +209,9 @@ impl<'a> Fleet<'a> {
             return pass.requeue_at(due);
         }
         driver_state.status_written = Some(Instant::now());
-        if pass
-            .record_result(
-                "a FlexDriver's status",
-                self.context
-                    .drivers
-                    .replace_status(&driver.name_any(), &status)
-                    .await,
-            )
-            .is_none()
-        {
+        let name = driver.name_any();
+        let write = self.context.cache.drivers.replace_status(&name, &status);
+        if pass.write("status", &name, write).await.is_err() {
             return;
         }
         if let Some(ready) = status
@@ -256,18 +225,34 @@ impl<'a> Fleet<'a> {
                 .iter()
                 .any(|condition| condition.holds("Degraded"))
             {
-                true => self.events.warning(driver.object_ref(&()), what),
-                false => self.events.normal(driver.object_ref(&()), what),
+                true => self.context.events.warning(driver.object_ref(&()), what),
+                false => self.context.events.normal(driver.object_ref(&()), what),
             }
         }
     }
-}
 
-impl Reconciler for Fleet<'_> {
-    const NAME: &'static str = "fleet";
+    /// Returns when the next pass is due, even if nothing changes.
+    pub async fn reconcile(&mut self, snapshot: &Snapshot) -> Option<Instant> {
+        // A pass writes while it reads, so it has to know at its start that it will not be void.
+        snapshot.drivers.depend_on_all();
+        snapshot.nodes.depend_on_all();
+        snapshot.flex_nodes.depend_on_all();
+        snapshot.agents.depend_on_all();
+        snapshot.revisions.depend_on_all();
+        snapshot.config_maps.depend_on_all();
+        if snapshot.is_stale() || !Dependents::are_known(snapshot) {
+            return None;
+        }
+        let mut pass = Pass {
+            earlier: std::mem::take(&mut self.failures),
+            ..Pass::default()
+        };
+        self.run_pass(snapshot, &mut pass).await;
+        self.failures = pass.failures;
+        pass.due
+    }
 
-    async fn reconcile(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
-        let (dependents, none) = (dependents::by_driver(snapshot), Dependents::default());
+    async fn run_pass(&mut self, snapshot: &Snapshot, pass: &mut Pass) {
         let nodes = snapshot
             .nodes
             .iter()
@@ -276,7 +261,7 @@ impl Reconciler for Fleet<'_> {
             .map(|(name, node)| {
                 let (flex_node, is_reachable) = (
                     nodes::flex_node_of(node, snapshot),
-                    snapshot.reachable.contains(name),
+                    snapshot.is_reachable(name),
                 );
                 let is_lost = self.liveness.is_lost(name, is_reachable, flex_node, pass);
                 TargetNode {
@@ -291,66 +276,60 @@ impl Reconciler for Fleet<'_> {
             .collect();
         self.liveness
             .keep_only(|name| snapshot.nodes.contains_key(name));
-        let expansion_failures = storage::expansion_failures(snapshot);
-        let mut refused_pods = match self.context.root_pods.snapshot() {
-            Some(pods) => root_pods::reconcile(&self.pods, &pods, snapshot, pass).await,
+        let expansion_failures = resize::expansion_failures(snapshot);
+        let mut refused_pods = match snapshot.root_pods.if_current() {
+            Some(pods) => root_pods::reconcile(&self.pods, pods, snapshot, pass).await,
             None => BTreeMap::new(),
         };
         let mut statuses = vec![];
         for driver in snapshot.drivers.values() {
-            let dependents = dependents.get(&driver.spec.driver).unwrap_or(&none);
-            if let Some(mut status) = self
-                .plan(driver, dependents, &mut targets, snapshot, pass)
-                .await
-            {
+            if let Some(mut status) = self.plan(driver, &mut targets, snapshot, pass).await {
                 status
                     .warnings
                     .extend(expansion_failures.get(&driver.spec.driver).cloned());
                 status
                     .warnings
                     .extend(refused_pods.remove(&driver.name_any()));
-                let owner = owner_of(
-                    snapshot.drivers.values().map(|own| &**own),
-                    &driver.spec.driver,
-                );
+                let owner = snapshot.driver(&driver.spec.driver);
                 if owner.is_some_and(|owner| owner.metadata.name == driver.metadata.name) {
                     volumes::add_volumes(&mut status, driver, &targets);
                 }
                 statuses.push((driver, status));
             }
         }
-        let (context, taint) = (self.context, &self.settings.startup_taint);
-        pass.write_all(
-            "a FlexNode",
-            targets
-                .iter()
-                .map(|target| nodes::write_grants(context, target.node, &target.plan, snapshot)),
-        )
-        .await;
+        let (cache, taint) = (&*self.context.cache, self.startup_taint);
+        let grants = (targets.iter()).map(|own| {
+            (
+                own.name,
+                nodes::write_grants(cache, own.node, &own.plan, snapshot),
+            )
+        });
+        pass.write_all("grants", grants).await;
         let correction = |target: &TargetNode| {
             let flex_node = target.flex_node?;
             let status = liveness::correction(target.is_lost, flex_node)?;
             // The patch fails if the agent has written to the FlexNode since the snapshot.
             let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions, "readyDrivers": status.ready_drivers}});
-            Some((target.name.to_owned(), patch))
+            Some(patch)
         };
-        let corrections: Vec<_> = targets.iter().filter_map(correction).collect();
-        let writes = corrections
-            .into_iter()
-            .map(async |(name, patch)| context.flex_nodes.merge_status(&name, patch).await);
-        pass.write_all("a FlexNode's status", writes).await;
+        let corrections = (targets.iter()).filter_map(|own| {
+            Some((
+                own.name,
+                cache.flex_nodes.merge_status(own.name, correction(own)?),
+            ))
+        });
+        pass.write_all("liveness", corrections).await;
         // Labels are written before the status, so that a client that waits for Ready finds them.
-        pass.write_all(
-            "a Node",
-            targets.iter().map(|target| {
-                nodes::write_node(context, target.node, &target.plan, taint, snapshot)
-            }),
-        )
-        .await;
+        let labels = (targets.iter()).map(|own| {
+            (
+                own.name,
+                nodes::write_node(cache, own.node, &own.plan, taint, snapshot),
+            )
+        });
+        pass.write_all("labels", labels).await;
         for (driver, status) in statuses {
             self.report(driver, status, pass).await;
         }
-        self.count_local_volumes(snapshot, pass).await;
         self.driver_states
             .retain(|name, _| snapshot.drivers.contains_key(name));
         self.revisions.prune(snapshot, pass).await;

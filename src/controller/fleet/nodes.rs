@@ -5,17 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use flexor_api::{FlexNode, FlexNodeSpec, Grant};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, PostParams, Preconditions},
-};
+use kube::{ResourceExt, api::PostParams};
 use serde_json::{Value, json};
 
 use crate::{
     cluster::{ApiError, call},
     controller::{
-        context::{Context, Snapshot},
+        cache::{Cache, Snapshot},
         objects::Node,
+        writes::only,
     },
 };
 
@@ -42,12 +40,11 @@ pub fn flex_node_of<'a>(node: &Node, snapshot: &'a Snapshot) -> Option<&'a FlexN
     snapshot
         .flex_nodes
         .get(node.metadata.name.as_deref()?)
-        .map(|found| &**found)
         .filter(is_own)
 }
 
 pub async fn write_grants(
-    context: &Context,
+    cache: &Cache,
     node: &Node,
     plan: &NodePlan,
     snapshot: &Snapshot,
@@ -56,26 +53,19 @@ pub async fn write_grants(
     match (flex_node_of(node, snapshot), snapshot.flex_nodes.get(&name)) {
         (Some(found), _) if found.spec.drivers == plan.grants => Ok(()),
         (Some(_), _) => {
-            context
+            cache
                 .flex_nodes
                 .merge(&name, json!({"spec": {"drivers": plan.grants}}))
                 .await
         }
-        (None, Some(former)) => {
-            let only_that = DeleteParams::default().preconditions(Preconditions {
-                uid: former.uid(),
-                resource_version: None,
-            });
-            call(context.flex_nodes.api.delete(&name, &only_that))
-                .await
-                .map(drop)
-        }
+        (None, Some(former)) => call(cache.flex_nodes.api.delete(&name, &only(former)))
+            .await
+            .map(drop),
         (None, None) => {
             let mut new = FlexNode::new(
                 &name,
                 FlexNodeSpec {
                     drivers: plan.grants.clone(),
-                    ..Default::default()
                 },
             );
             let uid = node.uid().unwrap_or_default();
@@ -86,7 +76,9 @@ pub async fn write_grants(
                 uid,
                 ..Default::default()
             }]);
-            call(context.flex_nodes.api.create(&PostParams::default(), &new))
+            cache
+                .flex_nodes
+                .write(cache.flex_nodes.api.create(&PostParams::default(), &new))
                 .await
                 .map(drop)
         }
@@ -94,7 +86,7 @@ pub async fn write_grants(
 }
 
 pub async fn write_node(
-    context: &Context,
+    cache: &Cache,
     node: &Node,
     plan: &NodePlan,
     taint: &str,
@@ -120,10 +112,12 @@ pub async fn write_node(
         .map(|(driver, value)| (format!("{READY_LABEL_PREFIX}{driver}"), value))
         .collect();
 
-    let status = flex_node_of(node, snapshot).and_then(|found| found.status.as_ref());
-    let is_serving = snapshot.reachable.contains(&name)
-        && status.is_some_and(|status| status.conditions.iter().any(|own| own.holds("Ready")));
-    if node.has_taint(taint) && is_serving && !plan.is_blocked {
+    let is_serving = || {
+        snapshot.is_reachable(&name)
+            && (flex_node_of(node, snapshot).and_then(FlexNode::ready))
+                .is_some_and(|own| own.holds("Ready"))
+    };
+    if node.has_taint(taint) && is_serving() && !plan.is_blocked {
         // A merge patch replaces the whole list of taints, so the write must fail if anyone else
         // has changed the list.
         let others: Vec<_> = node
@@ -133,7 +127,7 @@ pub async fn write_node(
             .filter(|own| own.key != taint)
             .collect();
         let metadata = json!({"labels": labels, "resourceVersion": node.resource_version()});
-        context
+        cache
             .nodes
             .merge(
                 &name,
@@ -141,7 +135,7 @@ pub async fn write_node(
             )
             .await
     } else if !labels.is_empty() {
-        context
+        cache
             .nodes
             .merge(&name, json!({"metadata": {"labels": labels}}))
             .await

@@ -15,10 +15,11 @@ use kube::ResourceExt;
 use super::{
     dependents::Dependents,
     nodes::NodePlan,
+    pass::Pass,
     rollout::{self, Goal, Member},
     status::{NodeProgress, Summary, format_names},
 };
-use crate::controller::{objects::Node, reconcile::Pass};
+use crate::controller::objects::Node;
 
 /// For this long after a node joins the cluster, it may lack the driver without making the
 /// FlexDriver not Ready.
@@ -57,7 +58,7 @@ impl<'a> TargetNode<'a> {
             .status
             .as_ref()
             .and_then(|status| status.stable_revision.clone().or(status.revision.clone()));
-        let known = known.filter(|_| dependents.nodes.contains(self.name));
+        let known = known.filter(|_| dependents.need(self.name));
         let revision = self
             .grant(&name)
             .map(|grant| grant.revision.clone())
@@ -105,7 +106,7 @@ pub fn plan_rollout(
         targets.iter_mut().partition(|target| is_selected(target));
     others
         .into_iter()
-        .filter(|target| dependents.nodes.contains(target.name))
+        .filter(|target| dependents.need(target.name))
         .for_each(|target| target.keep_grant(driver, dependents));
 
     let seen_ready = std::mem::take(ready_since);
@@ -227,7 +228,7 @@ pub fn plan_removal(
     dependents: &Dependents,
     targets: &mut [TargetNode],
 ) -> Option<Problem> {
-    if let Some((count, first)) = &dependents.provisioned {
+    if let Some((count, first)) = dependents.provisioned() {
         targets
             .iter_mut()
             .for_each(|target| target.keep_grant(driver, dependents));
@@ -238,15 +239,8 @@ pub fn plan_removal(
         );
         return Some(Problem::new("InUse", message));
     }
-    let mut waits: Vec<(&str, String)> = dependents
-        .attached
-        .iter()
-        .map(|own| {
-            (
-                &*own.node,
-                format!("the PersistentVolume {} is attached", own.volume),
-            )
-        })
+    let mut waits: Vec<(&str, String)> = (dependents.attached())
+        .map(|(node, volume)| (node, format!("the PersistentVolume {volume} is attached")))
         .collect();
     // While volumes are attached, every node keeps the driver, because any node may have to detach
     // a volume for a node that is gone.

@@ -12,12 +12,13 @@ use kube::{
 use serde_json::json;
 
 use super::{
+    pass::Pass,
     root_pods::ROOT_ANNOTATION,
     tags::{DIGESTS_ANNOTATION, Digests, Tags},
 };
 use crate::{
     cluster::{ApiError, call},
-    controller::{context::Snapshot, reconcile::Pass},
+    controller::{cache::Snapshot, writes::unless_done},
     drivers::resolve::resolve,
 };
 
@@ -82,18 +83,21 @@ impl Revisions {
             return Ok(id.clone());
         }
         let digests = self.tags.digests(driver, snapshot, pass).await?;
-        let revision = resolve(&driver.spec, &snapshot.config_maps, &digests)?;
+        let revision = resolve(
+            &driver.spec,
+            |name| snapshot.config_maps.get(name),
+            &digests,
+        )?;
         let id = revision.id();
         if !is_stored(&id) {
-            self.store(driver, &revision, &digests)
+            pass.write("revision", &name, self.store(driver, &revision, &digests))
                 .await
                 .map_err(|error| {
                     Problem::new(
                         "RevisionNotStored",
                         format!("the revision cannot be stored: {error}"),
                     )
-                })
-                .inspect_err(|_| pass.has_failed = true)?;
+                })?;
         }
         self.known.insert(name, (inputs, id.clone()));
         Ok(id)
@@ -122,10 +126,11 @@ impl Revisions {
             data: serde_json::to_value(revision).ok().map(RawExtension),
             revision: driver.metadata.generation.unwrap_or_default(),
         };
-        match call(self.api.create(&PostParams::default(), &object)).await {
-            Err(error) if error.code() != Some(409) => Err(error),
-            _ => Ok(()),
-        }
+        unless_done(
+            call(self.api.create(&PostParams::default(), &object)).await,
+            409,
+        )
+        .map(drop)
     }
 
     /// Deletes the revisions that no status and no grant refers to.
@@ -149,7 +154,7 @@ impl Revisions {
                     .iter()
                     .chain(&status.stable_revision)
                     .chain(status.history.iter().map(|own| &own.revision))
-                    .map(|id| (&**name, &**id)),
+                    .map(|id| (name, &**id)),
             );
         }
         named.extend(
@@ -165,10 +170,10 @@ impl Revisions {
                 .is_some_and(|parts| !named.contains(&parts))
         });
         let api = &self.api;
-        pass.write_all(
-            "a ControllerRevision",
-            unused.map(async |name| call(api.delete(name, &Default::default())).await.map(drop)),
-        )
-        .await;
+        let delete = async |name| {
+            unless_done(call(api.delete(name, &Default::default())).await, 404).map(drop)
+        };
+        pass.write_all("pruning", unused.map(|name| (name, delete(name))))
+            .await;
     }
 }

@@ -7,7 +7,6 @@ use std::{
 };
 
 use flexor_api::{FlexDriver, FlexNode, Root, revision_object_name, root_pod_name};
-use futures::StreamExt;
 use k8s_openapi::{
     api::core::v1::Pod,
     jiff::{SignedDuration, Timestamp},
@@ -15,13 +14,13 @@ use k8s_openapi::{
 use kube::{Api, Resource, ResourceExt, api::PostParams};
 use serde_json::{Value, json};
 
+use super::pass::Pass;
 use crate::{
     cluster::call,
     controller::{
-        context::Snapshot,
+        cache::{Objects, Snapshot},
         objects::{ROOT_POD_NAME, RootPod},
-        reconcile::Pass,
-        store::Objects,
+        writes::unless_done,
     },
     host::container::root_copy::{HOLD_ROOT, POD_MOUNT},
 };
@@ -43,7 +42,7 @@ pub async fn reconcile(
     let nodes = snapshot
         .flex_nodes
         .iter()
-        .filter(|(name, _)| snapshot.nodes.contains_key(*name));
+        .filter(|(name, _)| snapshot.nodes.contains_key(name));
     let wanted: BTreeMap<String, _> = nodes
         .flat_map(|(_, node)| wanted_on(node, snapshot))
         .collect();
@@ -64,41 +63,32 @@ pub async fn reconcile(
             _ => unwanted.push(name),
         }
     }
-    let deletions = unwanted
-        .into_iter()
-        .map(async |name| call(api.delete(name, &Default::default())).await.map(drop));
-    pass.write_all("the pod of a root", deletions).await;
+    let delete =
+        async |name| unless_done(call(api.delete(name, &Default::default())).await, 404).map(drop);
+    pass.write_all(
+        "old root pod",
+        unwanted.into_iter().map(|name| (name, delete(name))),
+    )
+    .await;
 
-    let missing = wanted
-        .into_iter()
-        .filter(|(name, _)| !pods.contains_key(name));
-    let creations = missing.map(async |(_, (driver, pod))| {
-        let create = async {
-            api.create(
-                &PostParams::default(),
-                &serde_json::from_value(pod).map_err(kube::Error::SerdeError)?,
-            )
-            .await
-        };
-        (driver, call(create).await)
-    });
-    let (mut outcomes, mut refusals) = (
-        futures::stream::iter(creations).buffered(16),
-        BTreeMap::new(),
-    );
-    while let Some((driver, outcome)) = outcomes.next().await {
-        if let Some(error) = outcome
-            .as_ref()
-            .err()
-            .filter(|error| error.code() != Some(409))
-        {
-            refusals.entry(driver).or_insert_with(|| {
-                format!("The pod that pulls the root image cannot be created: {error}")
-            });
-        }
-        pass.record_result("the pod of a root", outcome);
-    }
-    refusals
+    let create = async |pod: &Value| {
+        let pod = serde_json::from_value(pod.clone()).map_err(kube::Error::SerdeError)?;
+        unless_done(call(api.create(&PostParams::default(), &pod)).await, 409).map(drop)
+    };
+    let missing = wanted.iter().filter(|(name, _)| !pods.contains_key(name));
+    let errors = pass
+        .write_all(
+            "root pod",
+            missing.map(|(name, (_, pod))| (&**name, create(pod))),
+        )
+        .await;
+    let refusal = |(name, error): (&str, String)| {
+        Some((
+            wanted.get(name)?.0.clone(),
+            format!("The pod that pulls the root image cannot be created: {error}"),
+        ))
+    };
+    errors.into_iter().filter_map(refusal).collect()
 }
 
 /// Returns each pod that the node asks for by its name, with the name of its FlexDriver. A node chooses

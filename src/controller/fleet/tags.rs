@@ -10,8 +10,9 @@ use flexor_api::{FlexDriver, ImageSource, Problem, REVISION_OWNER_LABEL};
 use kube::{Client, ResourceExt};
 use tokio::task::JoinHandle;
 
+use super::pass::Pass;
 use crate::{
-    controller::{context::Snapshot, reconcile::Pass},
+    controller::cache::Snapshot,
     drivers::fetch::{FetchError, Reference, Registry, RegistryAuth},
     support::Backoff,
 };

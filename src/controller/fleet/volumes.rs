@@ -1,39 +1,9 @@
-//! Counts volumes for the statuses of FlexDrivers and FlexNodes. It does no I/O.
+//! Counts volumes for the statuses of FlexDrivers. It does no I/O.
 
-use std::collections::BTreeMap;
-
-use flexor_api::{FlexDriver, FlexDriverStatus, FlexNodeStatus, HOSTNAME_LABEL};
+use flexor_api::{FlexDriver, FlexDriverStatus};
 use kube::ResourceExt;
 
 use super::{plan::TargetNode, status::format_names};
-use crate::controller::context::Snapshot;
-
-/// Returns each FlexNode whose count of local volumes is out of date, with the right count.
-pub fn wrong_local_counts(snapshot: &Snapshot) -> Vec<(&String, u32)> {
-    let by_hostname = BTreeMap::from_iter(
-        (snapshot.nodes.iter())
-            .filter_map(|(name, node)| Some((&**node.labels().get(HOSTNAME_LABEL)?, &**name))),
-    );
-    let mut counts = BTreeMap::<&str, u32>::new();
-    for volume in snapshot.volumes.values() {
-        if let Some(node) = volume
-            .home_node()
-            .or_else(|| by_hostname.get(volume.hostname()?).copied())
-        {
-            *counts.entry(node).or_default() += 1;
-        }
-    }
-    let wrong = snapshot.flex_nodes.iter().filter_map(|(name, node)| {
-        let count = counts.get(&**name).copied().unwrap_or(0);
-        // During an upgrade this waits, since a running agent of another version may undo each write.
-        let is_settled = |own: &&FlexNodeStatus| {
-            own.agent_version == env!("CARGO_PKG_VERSION") || !snapshot.reachable.contains(name)
-        };
-        let status = node.status.as_ref().filter(is_settled)?;
-        (status.local_volumes != count).then_some((name, count))
-    });
-    wrong.collect()
-}
 
 /// Failed mounts change no condition and hold no rollout, since one tenant's options can cause them.
 pub fn add_volumes(status: &mut FlexDriverStatus, driver: &FlexDriver, targets: &[TargetNode]) {

@@ -5,12 +5,16 @@ use std::collections::BTreeSet;
 use flexor_api::FLEX_CSI_DRIVER;
 pub use k8s_openapi::api::core::v1::PersistentVolumeClaim as Claim;
 use k8s_openapi::{
-    api::core::v1::PersistentVolumeClaimSpec, apimachinery::pkg::apis::meta::v1::LabelSelector,
+    api::core::v1::{PersistentVolumeClaimSpec, PersistentVolumeClaimStatus},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 use kube::{ResourceExt, api::ObjectMeta};
 
 use super::volume::bytes;
-use crate::controller::store::{Stored, has_finalizer};
+use crate::controller::{
+    cache::{Stored, Term, has_finalizer},
+    keys::{Job, Key},
+};
 
 /// The scheduler sets this annotation, and chooses again when it is removed.
 pub const SELECTED_NODE_ANNOTATION: &str = "volume.kubernetes.io/selected-node";
@@ -61,6 +65,42 @@ pub fn waits_for_volume(claim: &Claim) -> bool {
             .is_some_and(|name| name == FLEX_CSI_DRIVER)
 }
 
+/// What a claim's `dataSourceRef`, or its older `dataSource`, names.
+pub enum DataSource<'a> {
+    Claim(&'a str),
+    Unsupported(&'static str),
+    /// A volume populator fills a claim of its own, and then hands that volume over.
+    Populator,
+}
+
+pub fn data_source(claim: &Claim) -> Option<DataSource<'_>> {
+    let spec = claim.spec.as_ref()?;
+    let (group, kind, name, namespace) = match (&spec.data_source_ref, &spec.data_source) {
+        (Some(own), _) => (&own.api_group, &own.kind, &own.name, own.namespace.as_ref()),
+        (None, Some(own)) => (&own.api_group, &own.kind, &own.name, None),
+        (None, None) => return None,
+    };
+    let is_foreign = namespace
+        .is_some_and(|own| !own.is_empty() && Some(own) != claim.metadata.namespace.as_ref());
+    Some(match (group.as_deref().unwrap_or_default(), &**kind) {
+        ("", "PersistentVolumeClaim") if is_foreign => {
+            DataSource::Unsupported("a data source in another namespace")
+        }
+        ("", "PersistentVolumeClaim") => DataSource::Claim(name),
+        ("snapshot.storage.k8s.io", "VolumeSnapshot") => {
+            DataSource::Unsupported("a snapshot as its data source")
+        }
+        _ => DataSource::Populator,
+    })
+}
+
+/// Why the claim cannot grow, in the controller or on its node.
+pub fn resize_error(claim: &Claim) -> Option<&str> {
+    let mut conditions = claim.status.as_ref()?.conditions.iter().flatten();
+    let error = conditions.find(|condition| condition.type_.ends_with("ResizeError"))?;
+    Some(error.message.as_deref().unwrap_or_default())
+}
+
 /// An overlong name is replaced and not dropped, since the claim would mean something else without it.
 fn limit(name: &mut String) {
     if name.len() > MAX_NAME_LENGTH {
@@ -95,6 +135,7 @@ impl Stored for Claim {
             labels: None,
             owner_references: None,
             generate_name: None,
+            creation_timestamp: None,
             finalizers: is_protected.then(|| vec![CLONING_FINALIZER.to_owned()]),
             ..std::mem::take(&mut self.metadata)
         };
@@ -118,7 +159,10 @@ impl Stored for Claim {
                 volume_name: spec.volume_name,
                 ..Default::default()
             });
-            self.status = None;
+            self.status = (self.status.take()).map(|status| PersistentVolumeClaimStatus {
+                phase: status.phase,
+                ..Default::default()
+            });
         }
         true
     }
@@ -129,6 +173,44 @@ impl Stored for Claim {
             self.namespace().unwrap_or_default(),
             self.name_any()
         )
+    }
+
+    /// The namespace is a term of the claims that name a volume and are not bound to it.
+    fn terms(&self, add: &mut dyn FnMut(Term)) {
+        let namespace = self.metadata.namespace.as_deref().unwrap_or_default();
+        let is_bound =
+            (self.status.as_ref()).is_some_and(|own| own.phase.as_deref() == Some("Bound"));
+        match volume_name(self) {
+            Some(volume) => add(Term::Volume(volume)),
+            None => add(Term::ClaimUid(
+                self.metadata.uid.as_deref().unwrap_or_default(),
+            )),
+        }
+        if volume_name(self).is_some() && !is_bound {
+            add(Term::Namespace(namespace));
+        }
+        if let Some(DataSource::Claim(name)) = data_source(self).filter(|_| waits_for_volume(self))
+        {
+            add(Term::Source(&format!("{namespace}/{name}")));
+        }
+        if resize_error(self).is_some() {
+            add(Term::CannotGrow);
+        }
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        let keys = [
+            waits_for_volume(self).then(|| Job::Provision.key(&self.uid().unwrap_or_default())),
+            sizes(self).map(|_| Job::Resize.key(&self.key())),
+            has_finalizer(self, CLONING_FINALIZER).then(|| Job::Unprotect.key(&self.key())),
+        ];
+        keys.into_iter().flatten().collect()
+    }
+
+    fn pack(&self) -> Option<String> {
+        serde_json::to_string(self)
+            .ok()
+            .filter(|_| !waits_for_volume(self))
     }
 }
 

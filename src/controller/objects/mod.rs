@@ -1,20 +1,27 @@
 //! This module defines the parts of built-in objects that the controller reads. The full types would
 //! use many times more memory.
 
+mod attachment;
+mod attempt;
 pub mod claim;
+mod task;
 mod volume;
+mod volume_ref;
 
-use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode, SEEN_ANNOTATION};
+use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
     core::v1::{self, ConfigMap, Taint},
-    storage::v1::{StorageClass, VolumeAttachment},
+    storage::v1::StorageClass,
 };
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
-pub use self::volume::*;
-use super::store::Stored;
+pub use self::{attachment::*, attempt::*, volume::*, volume_ref::*};
+use super::{
+    cache::{Stored, Term},
+    keys::{Job, Key},
+};
 use crate::cluster::informer::Watchable;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
@@ -101,6 +108,12 @@ impl Stored for Node {
         self.status.volumes_in_use = self.status.volumes_in_use.iter().filter_map(own).collect();
         true
     }
+
+    fn terms(&self, add: &mut dyn FnMut(Term)) {
+        self.volumes_in_use()
+            .iter()
+            .for_each(|handle| add(Term::Handle(handle)));
+    }
 }
 
 /// Only agent pods that are Ready are stored.
@@ -113,6 +126,10 @@ impl Stored for AgentPod {
         ) = Default::default();
         self.status.trim();
         !self.status.conditions.is_empty()
+    }
+
+    fn terms(&self, add: &mut dyn FnMut(Term)) {
+        add(Term::Node(&self.spec.node_name));
     }
 }
 
@@ -155,12 +172,6 @@ impl Stored for StorageClass {
     }
 }
 
-impl Stored for VolumeAttachment {
-    fn trim(&mut self) -> bool {
-        self.spec.attacher == FLEX_CSI_DRIVER
-    }
-}
-
 // These types take only text from fields that the API server validates, so decoding them cannot
 // fail.
 impl Watchable for Node {}
@@ -169,15 +180,20 @@ impl Watchable for RootPod {}
 impl Watchable for StorageClass {}
 impl Watchable for StoredRevision {}
 
-impl Stored for ConfigMap {
-    fn trim(&mut self) -> bool {
-        self.annotations_mut()
-            .retain(|key, _| key == SEEN_ANNOTATION);
-        true
+impl Stored for FlexNode {
+    /// The drivers that serve on the node.
+    fn terms(&self, add: &mut dyn FnMut(Term)) {
+        let serving = self.reports().iter().filter(|own| own.revision.is_some());
+        serving.for_each(|report| add(Term::Driver(&report.driver)));
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        vec![Job::CountLocal.key(&self.name_any())]
     }
 }
+
+impl Stored for ConfigMap {}
 impl Stored for FlexDriver {}
-impl Stored for FlexNode {}
 impl Stored for RootPod {}
 /// A revision keeps its annotations, because they hold the digests of its images and its root.
 impl Stored for StoredRevision {

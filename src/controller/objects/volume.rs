@@ -6,15 +6,23 @@ use flexor_api::{
 };
 use k8s_openapi::api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement};
 use kube::{ResourceExt, api::ObjectMeta};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{cluster::informer::Watchable, controller::store::Stored};
+use crate::{
+    cluster::informer::Watchable,
+    controller::{
+        cache::{Stored, Term},
+        keys::{Job, Key},
+    },
+};
 
+/// This finalizer keeps a PersistentVolume that is deleted before its storage.
+pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
 pub const SECRET_NAMESPACE_ANNOTATION: &str =
     "volume.kubernetes.io/provisioner-deletion-secret-namespace";
 pub const SECRET_NAME_ANNOTATION: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, kube::Resource)]
 #[resource(inherit = v1::PersistentVolume)]
 #[serde(default)]
 pub struct Volume {
@@ -23,7 +31,7 @@ pub struct Volume {
     pub status: VolumeStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VolumeSpec {
     pub csi: Option<Box<CSIPersistentVolumeSource>>,
@@ -37,32 +45,32 @@ pub struct VolumeSpec {
     pub node_affinity: Option<NodeAffinity>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
     pub storage: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct VolumeStatus {
     pub phase: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeAffinity {
     required: Option<Terms>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Terms {
-    node_selector_terms: Box<[Term]>,
+    node_selector_terms: Box<[NodeTerm]>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Term {
+struct NodeTerm {
     match_expressions: Box<[NodeSelectorRequirement]>,
     match_fields: Box<[NodeSelectorRequirement]>,
 }
@@ -156,7 +164,7 @@ impl Volume {
     /// Whether the volume's node affinity allows the node that has this metadata.
     pub fn is_usable_on(&self, node: &ObjectMeta) -> bool {
         let label = |key: &str| node.labels.as_ref()?.get(key);
-        let matches = |term: &Term| {
+        let matches = |term: &NodeTerm| {
             // An empty term matches no node, and the only field that a term can name is the node's name.
             !(term.match_expressions.is_empty() && term.match_fields.is_empty())
                 && term
@@ -204,10 +212,35 @@ impl Stored for Volume {
             SECRET_NAMESPACE_ANNOTATION,
             SECRET_NAME_ANNOTATION,
         ];
-        self.metadata.labels = None;
+        (self.metadata.labels, self.metadata.creation_timestamp) = (None, None);
         self.annotations_mut()
             .retain(|key, _| kept.contains(&key.as_str()));
         (self.spec.csi.as_ref()).is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
+    }
+
+    /// The driver is a term of the volumes that it will have to delete, and the node is one of a node-local volume.
+    fn terms(&self, add: &mut dyn FnMut(Term)) {
+        let driver = (self.driver()).filter(|_| self.has_delete_policy() && self.is_provisioned());
+        let terms = [
+            Some(Term::Handle(self.handle())),
+            self.claim_uid().map(Term::ClaimUid),
+            (self.home_node().map(Term::Node)).or(self.hostname().map(Term::Hostname)),
+            driver.map(Term::Driver),
+            (driver.zip(self.home_node())).map(|(driver, node)| Term::DriverOn(driver, node)),
+        ];
+        terms.into_iter().flatten().for_each(add);
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        vec![Job::Attach.key(self.handle()), Job::Delete.key(self.name())]
+    }
+
+    fn lane(&self) -> &str {
+        &self.status.phase
+    }
+
+    fn pack(&self) -> Option<String> {
+        serde_json::to_string(self).ok()
     }
 }
 

@@ -62,8 +62,14 @@ fn the_volume_has_all_that_delete_needs_and_no_secret() {
     cluster.delete("storageclasses/store");
     claim.release();
     claim.event("VolumeFailedDelete: On node2, example/store delete failed: [redacted]");
-    let stored = ["events", "flexnodes", "persistentvolumes", "configmaps"]
-        .map(|kind| cluster.api.list(kind));
+    let stored = [
+        "events",
+        "flexnodes",
+        "flextasks",
+        "persistentvolumes",
+        "configmaps",
+    ]
+    .map(|kind| cluster.api.list(kind));
     assert!(
         !["hunter2", "aHVudGVyMg"]
             .iter()

@@ -209,13 +209,17 @@ fn an_attempt_waits_for_its_node_and_leaves_a_volume_if_that_is_gone() {
 }
 
 #[test]
-fn a_flexnode_that_is_lost_during_provision_loses_no_storage() {
+fn a_flexnode_and_a_task_that_are_lost_during_provision_lose_no_storage() {
     let cluster = Cluster::start();
     let storage = Storage::new(&cluster);
     storage.set("hold-provision", true);
     let claim = storage.claim("data", "node1", json!({}));
     becomes(|| storage.folders().len(), 1);
     cluster.api.delete("flexnodes/node1");
+    cluster.api.delete(&format!(
+        "flextasks/provision-{}",
+        claim.attempt()["metadata"]["uid"].as_str().unwrap()
+    ));
     storage.set("hold-provision", false);
     claim.bind();
     assert_eq!(storage.folders(), [format!("{}@node1", claim.volume)]);
@@ -249,8 +253,7 @@ fn the_leader_may_die_before_or_after_any_write() {
         assert_eq!(storage.folders(), [format!("{}@node2", claim.volume)]);
         claim.bind();
         claim.release();
-        let has_tasks = |node: &Value| node["spec"]["tasks"][0].is_object();
-        wait(&|| claim.volume().is_null() && !cluster.api.list("flexnodes").iter().any(has_tasks));
+        wait(&|| claim.volume().is_null() && cluster.api.list("flextasks").is_empty());
         assert_eq!(
             storage.driver.calls(),
             "node1:provision node1:delete node2:provision node2:delete",
@@ -261,4 +264,27 @@ fn the_leader_may_die_before_or_after_any_write() {
     let deaths = (0..).take_while(|steps| life_cycle(*steps)).count();
     // There are about thirty steps. The exact number depends on timing, so this only shows that the fuse works.
     assert!(deaths >= 20 && storage.folders().is_empty(), "{deaths}");
+}
+
+#[test]
+fn a_slow_task_shows_its_progress() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    storage.set("hold-provision", true);
+    let claim = storage.claim("data", "node1", json!({}));
+    let statuses = || {
+        Vec::from_iter(
+            cluster
+                .api
+                .list("flextasks")
+                .iter()
+                .map(|task| task["status"].clone()),
+        )
+    };
+    becomes(
+        statuses,
+        [json!({"phase": "Running", "progress": "Running provision"})],
+    );
+    storage.set("hold-provision", false);
+    claim.bind();
 }

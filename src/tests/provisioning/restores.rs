@@ -141,13 +141,25 @@ fn an_agent_does_not_run_a_delete_that_only_its_cache_has() {
     let lock = cluster.nodes[0].volumes.layout().call_lock(&claim.volume);
     let held = crate::host::exec::call_lock::CallLock::acquire(&lock, "mount", Default::default());
     claim.release();
-    let tasks = || api.get("flexnodes/node1");
-    until(tasks, |node| node["spec"]["tasks"][0].is_object());
+    let is_issued = |all: &Vec<Value>| {
+        all.iter().any(|task| {
+            task["spec"]["action"] == "Delete" && task["metadata"]["annotations"].is_object()
+        })
+    };
+    until(|| api.list("flextasks"), is_issued);
     storage.settle();
 
     api.restore(backup);
     drop(held);
-    until(tasks, |node| node["status"]["tasks"][0].is_object());
+    // The agent has ended the task when it tries to report.
+    until(
+        || api.missed(),
+        |paths| {
+            paths
+                .iter()
+                .any(|path| path.contains("/flextasks/delete-") && path.ends_with("/status"))
+        },
+    );
     assert_eq!(storage.folders(), [format!("{}@node1", claim.volume)]);
     api.restart();
     storage.claim("new", "node1", json!({})).with_later_volume();
@@ -292,4 +304,44 @@ fn a_retained_or_static_volume_says_why_it_stays() {
     [&retained, &foreign].into_iter().for_each(Claim::release);
     retained.event("VolumeKept: The storage stays, since the reclaim policy is Retain");
     foreign.event("VolumeKept: The storage stays, since Flexor did not provision it");
+}
+
+#[test]
+fn a_task_that_is_restored_from_its_yaml_never_runs() {
+    let cluster = Cluster::start();
+    let (storage, api) = (Storage::new(&cluster), &cluster.api);
+    storage.set("hold-delete", true);
+    let claim = storage.bound("data");
+    claim.release();
+    becomes(|| storage.driver.calls(), "node1:provision node1:delete");
+    let path = format!(
+        "flextasks/delete-{}",
+        claim.volume()["metadata"]["uid"].as_str().unwrap()
+    );
+    let saved = api.get(&path);
+    storage.set("hold-delete", false);
+    claim.wait_until_volume_is_gone();
+    becomes(|| api.get(&path), Value::Null);
+
+    // With no controller to remove the copy, only the agent can refuse it. It takes tasks in their order.
+    cluster.fuse().set(0);
+    api.apply(&path, saved.clone());
+    let later = api.apply(
+        "flextasks/later",
+        merged(saved, json!({"spec": {"action": "Provision"}})),
+    );
+    api.apply(
+        "flextasks/later",
+        json!({"metadata": {"annotations": {"flexor.dev/issued": later["metadata"]["uid"]}}}),
+    );
+    becomes(
+        || api.get("flextasks/later")["status"]["phase"].take(),
+        "Succeeded",
+    );
+    assert_eq!(
+        storage.driver.calls(),
+        "node1:provision node1:delete node1:provision"
+    );
+    cluster.restart_controller();
+    becomes(|| api.list("flextasks").len(), 0);
 }

@@ -6,9 +6,8 @@ mod calls;
 mod device;
 mod heal;
 mod mount;
-mod operations;
-mod provisioning;
 mod rebuild;
+mod tasks;
 
 pub use self::{
     backend::FlexBackend,
@@ -28,7 +27,6 @@ pub use self::{
         test_volume::test_volume,
         unpublish::release_devices_of,
     },
-    operations::perform,
-    provisioning::{expire_made_markers, remove_left_secrets, run_task},
     rebuild::{rebuild_devices, targets_with_folders},
+    tasks::{TaskControl, detach, expire_made_markers, remove_left_secrets, run_task},
 };

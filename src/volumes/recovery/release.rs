@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use flexor_api::Problem;
+use kube::ResourceExt;
 
 use super::selection::SelectionError;
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
         backend::{Backends, Removal},
         context::Context,
         error::VolumeError,
-        flex::{perform, release_device, users_of},
+        flex::{detach, release_device, users_of},
         report::{native::release_native, stuck::warn_on_driver},
         table::entry::{Entry, State, Type},
     },
@@ -61,19 +62,19 @@ async fn release_entry(
 }
 
 async fn release_detach(cx: &Context, key: &Path) -> Result<(), VolumeError> {
-    let Some(operation) = cx.table.with_row(key, |row| row.stuck_detach.clone()) else {
+    let Some(task) = cx.table.with_row(key, |row| row.stuck_detach.clone()) else {
         return Ok(());
     };
-    let volume_id = Path::new(&operation.volume.handle);
-    cx.table.with_row(volume_id, |row| {
-        row.released_detaches.push(operation.id.clone())
-    });
-    let outcome = logged("detach", perform(cx, &operation)).await;
+    let volume_id = Path::new(&task.spec.volume.handle);
+    cx.table
+        .with_row(volume_id, |row| row.released_detaches.push(task.name_any()));
+    let _lock = cx.locks.take(&task.spec.volume.handle).await;
+    let outcome = logged("detach", detach(cx, &task)).await;
     if outcome.is_err() {
         cx.table.with_row(volume_id, |row| {
-            row.released_detaches.retain(|id| *id != operation.id)
+            row.released_detaches.retain(|id| *id != task.name_any())
         });
     }
     cx.released.notify_waiters();
-    outcome.map(drop)
+    outcome
 }

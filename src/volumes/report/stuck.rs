@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use flexor_api::{Operation, Problem};
+use flexor_api::{FlexTask, Problem};
+use kube::ResourceExt;
 
 use crate::{
     cluster::pod::PodId,
@@ -52,8 +53,8 @@ pub fn report_stuck_device(cx: &Context, device: &Device, error: &VolumeError) {
     list_stuck_device(cx, entry, &describe(error));
 }
 
-pub fn report_stuck_detach(cx: &Context, operation: &Operation, key: &Path, error: &VolumeError) {
-    let volume = &operation.volume;
+pub fn report_stuck_detach(cx: &Context, task: &FlexTask, key: &Path, error: &VolumeError) {
+    let volume = &task.spec.volume;
     let pod = PodId {
         namespace: volume.namespace.clone().unwrap_or_default(),
         ..PodId::default()
@@ -63,9 +64,8 @@ pub fn report_stuck_detach(cx: &Context, operation: &Operation, key: &Path, erro
         lock_key: volume.handle.clone(),
         ..Entry::new(pod, &volume.name, Type::Flex, key)
     };
-    cx.table.with_row(key, |row| {
-        row.stuck_detach = Some(Box::new(operation.clone()))
-    });
+    cx.table
+        .with_row(key, |row| row.stuck_detach = Some(Box::new(task.clone())));
     list_stuck_device(cx, entry, &describe(error));
 }
 
@@ -111,19 +111,19 @@ pub async fn remove_and_report(
 
 /// Whether an administrator has released this detach, so that it succeeds without a call to the
 /// driver.
-pub fn is_released(cx: &Context, operation: &Operation) -> bool {
-    cx.table.with_row(operation.volume.handle.as_ref(), |row| {
-        row.released_detaches.contains(&operation.id)
+pub fn is_released(cx: &Context, task: &FlexTask) -> bool {
+    cx.table.with_row(task.spec.volume.handle.as_ref(), |row| {
+        row.released_detaches.contains(&task.name_any())
     })
 }
 
-/// Forgets an operation that the controller no longer asks for.
-pub fn forget_operation(cx: &Context, id: &str) {
+/// Forgets a task that the controller no longer asks for.
+pub fn forget_task(cx: &Context, id: &str) {
     let failed = cx.table.with_rows(|key, row| {
         row.released_detaches.retain(|released| released != id);
         row.stuck_detach
             .as_ref()
-            .filter(|detach| detach.id == id)
+            .filter(|detach| detach.name_any() == id)
             .map(|_| key.to_owned())
     });
     failed.iter().for_each(|key| cx.table.clear_problems(key));

@@ -2,7 +2,7 @@
 
 use std::{sync::Weak, time::Instant};
 
-use flexor_api::{Operation, Problem};
+use flexor_api::{FlexTask, Problem};
 use tokio::sync::watch;
 
 use super::{
@@ -58,9 +58,9 @@ pub struct Row {
     pub unmount_error: Option<String>,
     /// A device that cannot leave the node, although its pods have gone.
     pub stuck_device: Option<Box<Entry>>,
-    /// The detach operation that the controller asked for, if it keeps failing.
-    pub stuck_detach: Option<Box<Operation>>,
-    /// The IDs of the detach operations that an administrator has released. They succeed without a
+    /// The detach task that the controller asked for, if it keeps failing.
+    pub stuck_detach: Option<Box<FlexTask>>,
+    /// The names of the detach tasks that an administrator has released. They succeed without a
     /// call to the driver.
     pub released_detaches: Vec<String>,
     /// How many times the release of an inline volume's device has failed, and when it last failed.

@@ -1,7 +1,7 @@
 //! Removes a device from the node. The device is unmounted and checked to be free, and then the
 //! driver's `detach` is called.
 
-use flexor_api::Operation;
+use flexor_api::FlexTask;
 
 use super::disks::{
     attachment_key_of, edit_disk_use, forget_disks_unless_attached, known_disks,
@@ -164,21 +164,15 @@ pub async fn release_persistent_device(cx: &Context, device: Device) -> Result<(
 
 /// Fails if a PersistentVolume's `detach` would take away a disk that this node still uses. The
 /// caller holds the locks of the volume and of its attachment.
-pub async fn check_detachable(
-    cx: &Context,
-    operation: &Operation,
-    key: &str,
-) -> Result<(), VolumeError> {
-    if let DiskState::Shared(_, point) = refuse_if_held(cx, &operation.volume.handle).await? {
+pub async fn check_detachable(cx: &Context, task: &FlexTask, key: &str) -> Result<(), VolumeError> {
+    if let DiskState::Shared(_, point) = refuse_if_held(cx, &task.spec.volume.handle).await? {
         return Err(VolumeError::DiskShared(point));
     }
     let same_name_devices = cx
         .table
         .find::<Device>(|other| other.is_inline && attachment_key_of(other) == key);
     // The driver is not called for a released volume, so other volumes with the same name are safe.
-    let Some(same_name_device) = same_name_devices
-        .first()
-        .filter(|_| !is_released(cx, operation))
+    let Some(same_name_device) = same_name_devices.first().filter(|_| !is_released(cx, task))
     else {
         return Ok(());
     };

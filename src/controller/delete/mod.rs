@@ -1,0 +1,7 @@
+//! This job deletes the storage of released volumes. Its key is a PersistentVolume's name.
+
+mod kept;
+mod plan;
+mod step;
+
+pub use self::{kept::keeps_its_volume, plan::plan, step::apply};

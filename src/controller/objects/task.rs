@@ -1,0 +1,46 @@
+//! This file says how FlexTasks are stored.
+
+use flexor_api::{Action, FlexTask, MAX_OPTION_BYTES, Problem, TaskPhase, option_bytes};
+
+use crate::controller::{
+    cache::{Stored, Term},
+    keys::Key,
+};
+
+impl Stored for FlexTask {
+    /// A node can write a status of any size.
+    fn trim(&mut self) -> bool {
+        if let Some(status) = &mut self.status {
+            if option_bytes(&status.outputs) > MAX_OPTION_BYTES {
+                status.error = Some("the agent reported more than 8 KiB of outputs".to_owned());
+                (status.phase, status.outputs) = (TaskPhase::Failed, Default::default());
+            }
+            let error = match status.phase {
+                TaskPhase::Succeeded => None,
+                TaskPhase::Failed => Some(status.error.take().unwrap_or_default()),
+                TaskPhase::Running => status.error.take(),
+            };
+            (status.error, status.progress) =
+                (error.map(|text| Problem::new("", text).message), None);
+        }
+        true
+    }
+
+    /// The node is a term of the tasks that hold a slot of their own there.
+    fn terms(&self, add: &mut dyn FnMut(Term)) {
+        add(Term::Owner(&self.spec.owner));
+        if matches!(self.spec.action, Action::Delete | Action::CheckSecret)
+            && self.result().is_none()
+        {
+            add(Term::Node(&self.spec.node));
+        }
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        Vec::from_iter(Key::of_owner(&self.spec.owner))
+    }
+
+    fn lane(&self) -> &str {
+        self.spec.action.name()
+    }
+}

@@ -1,0 +1,240 @@
+//! This file takes each attempt to its end, which is a PersistentVolume or a successful `delete`.
+
+use std::time::Duration;
+
+use flexor_api::{
+    Action, FlexTask, FlexTaskSpec, FlexTaskStatus, OUT_OF_SERVICE, Problem, SEEN_ANNOTATION,
+};
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{Resource, ResourceExt};
+
+use super::step::{PROVISIONING_FAILED, Planner, Step};
+use crate::controller::{
+    cache::Snapshot,
+    objects::{Attempt, claim::Claim},
+    tasks::{Subject, capabilities_on, is_gone, provisioning_task},
+};
+
+/// A storage system may go on with a request after its command was killed, and `delete` would then come
+/// too early. So `provision` gets this many tries to finish.
+const TRIES_AFTER_TIMEOUT: usize = 3;
+/// The mark of a new record reaches the cache within this time.
+const MARK_DELAY: Duration = Duration::from_secs(3);
+const LONGEST_PAUSE_AFTER_CLONE: Duration = Duration::from_secs(30 * 60);
+
+pub fn plan<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
+    let snapshot = planner.snapshot;
+    let claim = claim_of(attempt, snapshot);
+    // The count of timeouts has to last while the next try runs.
+    planner.retry(attempt.uid());
+    let is_own = attempt.is_marked() || claim.is_some();
+    if let Some(volume) = snapshot.volumes.get(attempt.volume.name()) {
+        let is_abandoned = volume.claim_uid() != Some(attempt.claim_uid());
+        if !is_abandoned {
+            // The result lasts as long as the record, so the command never runs again on storage that is in use.
+            planner
+                .board
+                .follow(attempt.action(), Subject::Attempt(attempt));
+        }
+        // The claim may go before it is ever bound, and the volume is then released with no data in it.
+        let needs_mark =
+            is_own && !is_abandoned && !volume.annotations().contains_key(SEEN_ANNOTATION);
+        planner.steps.push(match needs_mark {
+            true => Step::MarkVolume(volume, claim.filter(|_| !attempt.is_marked())),
+            false => Step::Finish(attempt, claim.filter(|_| is_abandoned)),
+        });
+    } else if !is_own {
+        report_copy(planner, attempt);
+    } else if !attempt.is_marked() {
+        planner
+            .board
+            .follow(attempt.action(), Subject::Attempt(attempt));
+        planner
+            .board
+            .follow(Action::Delete, Subject::Attempt(attempt));
+        planner.steps.push(Step::MarkRecord(attempt, claim));
+    } else if is_gone(&attempt.node, snapshot) {
+        let is_empty = attempt.failure.is_some() || !has_past(attempt, snapshot);
+        planner.steps.push(Step::Abandon { attempt, is_empty });
+    } else if attempt.failure.is_some() {
+        planner.backlog.push("cleanups");
+        clean_up(planner, attempt, claim);
+    } else {
+        provision(planner, attempt, claim);
+    }
+}
+
+/// Whether `provision` may have run in a history that a restore of etcd has undone, so that its storage may hold data.
+fn has_past(attempt: &Attempt, snapshot: &Snapshot) -> bool {
+    snapshot.attempts.was_listed(&attempt.name_any())
+}
+
+fn report_copy(planner: &mut Planner, attempt: &Attempt) {
+    if planner.has_waited(attempt.uid(), MARK_DELAY) {
+        let message = format!(
+            "No command is run for this record, since it may be from a backup. If {} has the storage {} and nobody needs \
+             that, remove it by hand. Then delete this ConfigMap",
+            attempt.node,
+            attempt.volume.name()
+        );
+        let problem = Problem::new(PROVISIONING_FAILED, message);
+        planner.warn(attempt.uid(), subject(attempt, None), problem);
+    }
+}
+
+pub fn claim_of<'a>(attempt: &Attempt, snapshot: &'a Snapshot) -> Option<&'a Claim> {
+    let claim = snapshot.claims.get(&attempt.volume.claim()?)?;
+    (claim.metadata.uid.as_deref() == Some(attempt.claim_uid())).then_some(claim)
+}
+
+/// Events go to the claim, or to the record once the claim is gone.
+fn subject(attempt: &Attempt, claim: Option<&Claim>) -> ObjectReference {
+    claim.map_or_else(|| attempt.object_ref(&()), |claim| claim.object_ref(&()))
+}
+
+/// This goes on even if the claim has been deleted. The volume is then released at once, and its reclaim
+/// policy decides.
+fn provision<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<&Claim>) {
+    let (uid, node) = (attempt.uid(), &attempt.node);
+    let action = attempt.action();
+    let Some((task, result)) = start_or_follow(planner, attempt, claim, action) else {
+        return;
+    };
+    let Some(error) = &result.error else {
+        let took = planner.now - planner.retry(attempt.claim_uid()).since;
+        return planner.steps.push(Step::CreateVolume {
+            attempt,
+            outputs: &result.outputs,
+            took,
+            is_empty: !has_past(attempt, planner.snapshot),
+        });
+    };
+    let now = planner.now;
+    let is_new = planner
+        .retry(uid)
+        .record_failure(&task.uid().unwrap_or_default(), node, now);
+    let failures = planner.retry(uid).failures;
+    // A second try follows only a timeout. Its error may only mean that the first request is still in progress.
+    let is_final = (!result.timed_out && failures == 1) || failures >= TRIES_AFTER_TIMEOUT;
+    if is_final && !result.was_made {
+        return planner
+            .steps
+            .push(Step::Fail(attempt, format!("On {node}, {error}")));
+    }
+    planner.board.withdraw(task);
+    let cause = match result.was_made {
+        true => "The node has made this volume before, and it may hold data",
+        false => "The volume may exist",
+    };
+    let message = format!("{cause}, so the command is run again. On {node}, {error}");
+    if is_new {
+        planner.send_warning(
+            subject(attempt, claim),
+            Problem::new(PROVISIONING_FAILED, message),
+        );
+    }
+}
+
+fn clean_up<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<&'a Claim>) {
+    let (uid, node) = (attempt.uid(), &attempt.node);
+    let Some((task, result)) = start_or_follow(planner, attempt, claim, Action::Delete) else {
+        return;
+    };
+    let Some(error) = &result.error else {
+        let now = planner.now;
+        let took = now - planner.retry(uid).since;
+        let retry = planner.retry(attempt.claim_uid());
+        if retry.record_failure(uid, node, now) && attempt.source.is_some() {
+            // A copy that always fails must not keep the node's disk busy all the time.
+            retry.next_try = retry
+                .next_try
+                .max(now + took.min(LONGEST_PAUSE_AFTER_CLONE));
+        }
+        return planner.steps.push(Step::Finish(attempt, claim));
+    };
+    let message = format!(
+        "The provision on {node} failed, and so does the delete that must clean up before the next try. An edit to \
+         the StorageClass does not reach that delete. Make it succeed, or clean up by hand and delete the ConfigMap \
+         {} in the namespace {}: {error}",
+        attempt.name_any(),
+        attempt.namespace().unwrap_or_default()
+    );
+    let problem = Problem::new(PROVISIONING_FAILED, message);
+    planner.report_failure(
+        &cleanup_key(attempt),
+        task,
+        subject(attempt, claim),
+        problem,
+    );
+}
+
+/// The clean-up has a backoff of its own, so that its first try does not wait.
+fn cleanup_key(attempt: &Attempt) -> String {
+    format!("cleanup/{}", attempt.uid())
+}
+
+/// An attempt stays on its node, because its commands must never overlap. Returns the task once it has ended.
+fn start_or_follow<'a>(
+    planner: &mut Planner<'a>,
+    attempt: &'a Attempt,
+    claim: Option<&Claim>,
+    action: Action,
+) -> Option<(&'a FlexTask, &'a FlexTaskStatus)> {
+    let (snapshot, uid, node) = (planner.snapshot, attempt.uid(), &attempt.node);
+    let task = planner.board.follow(action, Subject::Attempt(attempt));
+    let may_try = match action {
+        Action::Delete => planner.may_try(&cleanup_key(attempt)),
+        _ => planner.may_try(uid),
+    };
+    if let Some(result) = task.and_then(FlexTask::result) {
+        return Some((task?, result));
+    }
+    let has_driver =
+        capabilities_on(node, attempt.volume.driver().unwrap_or_default(), snapshot).is_some();
+    let source = attempt.source.as_ref().filter(|_| action == Action::Clone);
+    let is_bound =
+        |name| (snapshot.volumes.get(name)).is_some_and(|volume| volume.status.phase == "Bound");
+    let wait = match task {
+        _ if !snapshot.is_reachable(node) => Some(format!(
+            "which is not Ready or has no Ready agent. If it is gone for good, delete the Node, or taint it {OUT_OF_SERVICE}"
+        )),
+        Some(task) => planner
+            .is_overdue(task)
+            .then(|| "whose agent gives no result: see its log, or delete its pod".to_owned()),
+        _ if !has_driver => {
+            Some("where the driver is not ready: see kubectl get flexdrivers".to_owned())
+        }
+        _ if source.is_some_and(|name| !is_bound(name)) => {
+            planner.steps.push(Step::Fail(
+                attempt,
+                "The claim to copy has been deleted".to_owned(),
+            ));
+            None
+        }
+        _ => {
+            // The attempt itself holds the slot of the command that makes the volume.
+            if let Some(task) = provisioning_task(node, action, &attempt.volume)
+                && may_try
+                && (action != Action::Delete || planner.reserve(&task))
+            {
+                let source = source.cloned();
+                planner
+                    .board
+                    .start(Subject::Attempt(attempt), FlexTaskSpec { source, ..task });
+            }
+            None
+        }
+    };
+    if let Some(cause) = wait {
+        let message = format!(
+            "The volume's {} command waits for {node}, {cause}",
+            action.name()
+        );
+        planner.warn(
+            uid,
+            subject(attempt, claim),
+            Problem::new(PROVISIONING_FAILED, message),
+        );
+    }
+    None
+}

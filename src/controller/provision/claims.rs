@@ -1,0 +1,239 @@
+//! This file chooses a node for each claim that waits for its volume, and begins an attempt there.
+
+use flexor_api::{Action, FLEX_CSI_DRIVER, FlexTaskSpec, Problem};
+use kube::{Resource, ResourceExt};
+
+use super::{
+    attempts::claim_of,
+    request::{Refusal, Request},
+    step::{PROVISIONING_FAILED, Planner, Step},
+};
+use crate::controller::{
+    cache::{Snapshot, Stored, Term, has_finalizer},
+    delete::keeps_its_volume,
+    objects::{
+        Attempt, Volume,
+        claim::{self, CLONING_FINALIZER, Claim, DataSource, data_source},
+    },
+    tasks::{Subject, is_inside, nodes_with, provisioning_task},
+};
+
+/// Up to this many failures, a claim's next try does not wait if it is on another node.
+const QUICK_TRIES: usize = 3;
+/// A namespace gets no new volume while it has this many attempts whose claims are gone.
+const MAX_ORPHANS: usize = 32;
+/// The same, while its claims keep this many released volumes.
+const MAX_KEPT: usize = 2;
+
+pub fn is_waiting(claim: &Claim, snapshot: &Snapshot) -> bool {
+    claim::waits_for_volume(claim)
+        && !matches!(data_source(claim), Some(DataSource::Populator))
+        && !snapshot
+            .volumes
+            .any_has(Term::ClaimUid(&claim.uid().unwrap_or_default()))
+}
+
+pub fn plan<'a>(planner: &mut Planner<'a>, claim: &'a Claim) {
+    begin(planner, claim).unwrap_or_else(|refusal| warn(planner, claim, refusal));
+}
+
+/// No ResourceQuota counts an attempt whose claim has been deleted, or a released volume.
+fn check_namespace(claim: &Claim, snapshot: &Snapshot) -> Result<(), Refusal> {
+    let namespace = Term::Namespace(claim.metadata.namespace.as_deref().unwrap_or_default());
+    let attempts = snapshot.attempts.with(namespace);
+    if attempts
+        .filter(|own| claim_of(own, snapshot).is_none())
+        .count()
+        >= MAX_ORPHANS
+    {
+        return Err(Refusal::TooManyOrphans(MAX_ORPHANS));
+    }
+    let unbound = snapshot.claims.with(namespace);
+    match unbound
+        .filter(|own| keeps_its_volume(own, snapshot))
+        .count()
+        >= MAX_KEPT
+    {
+        true => Err(Refusal::TooManyKept(MAX_KEPT)),
+        false => Ok(()),
+    }
+}
+
+fn warn(planner: &mut Planner, claim: &Claim, message: impl ToString) {
+    let problem = Problem::new(PROVISIONING_FAILED, message);
+    planner.warn(
+        &claim.uid().unwrap_or_default(),
+        claim.object_ref(&()),
+        problem,
+    );
+}
+
+fn begin<'a>(planner: &mut Planner<'a>, claim: &'a Claim) -> Result<(), Refusal> {
+    let (snapshot, uid) = (planner.snapshot, claim.uid().unwrap_or_default());
+    let class = claim::class_name(claim).unwrap_or_default();
+    let class = (snapshot.classes.get(class)).ok_or_else(|| Refusal::NoClass(class.to_owned()))?;
+    let waits_for_pod = class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer");
+    let selected = claim::selected_node(claim).filter(|_| waits_for_pod);
+    if class.provisioner != FLEX_CSI_DRIVER || waits_for_pod && selected.is_none() {
+        return Ok(());
+    }
+    // No two tries share a name, so the clean-up of one can never delete what another has made. The plain name is only for
+    // a claim whose whole past this leader has seen, so a leader that forgets only becomes more careful.
+    let mut name = format!("pvc-{uid}");
+    if planner.retry(&uid).was_tried
+        || snapshot.claims.was_listed(&claim.key())
+        || snapshot.volumes.contains_key(&name)
+    {
+        name = format!("{name}-{:06x}", fastrand::u32(..1 << 24));
+    }
+    let request = Request::check(name, claim, class, snapshot)?;
+    let source = request.source.map(|(_, volume)| volume);
+    // A clone has to be made where its source is. The scheduler then sees the new volume's affinity, and
+    // sends the pod there.
+    let selected =
+        selected.filter(|node| source.is_none_or(|source| is_inside(node, source, snapshot)));
+    let Some(node) = selected.or_else(|| choose_node(planner, &request)) else {
+        return Ok(());
+    };
+    let capabilities = match request.check_node(node, snapshot) {
+        Ok(capabilities) => capabilities,
+        Err(unfit) => {
+            warn(
+                planner,
+                claim,
+                format!(
+                    "The scheduler has to choose again. {node} cannot make the volume, since {unfit}"
+                ),
+            );
+            planner.steps.push(Step::Reschedule(claim));
+            return Ok(());
+        }
+    };
+    request.check_capabilities(capabilities)?;
+    let retry = planner.retry(&uid);
+    let is_quick =
+        retry.failures <= QUICK_TRIES && !retry.failed_nodes.iter().any(|failed| failed == node);
+    if !is_quick && !planner.may_try(&uid) {
+        return Ok(());
+    }
+    let Some(manifest) = snapshot.nodes.get(node).map(|node| request.manifest(node)) else {
+        return Ok(());
+    };
+    let volume: Volume = serde_json::from_value(manifest.clone()).unwrap_or_default();
+    let Some(task) = provisioning_task(node, Action::making(source.is_some()), &volume) else {
+        return Ok(());
+    };
+    // Without its Secret, `delete` could not run either, and the attempt could never end.
+    if task.secret.is_some() && !is_secret_readable(planner, claim, &task) {
+        return Ok(());
+    }
+    if planner.reserve(&task) {
+        check_namespace(claim, snapshot)?;
+        planner.retry(&uid).was_tried = true;
+        planner.steps.push(Step::Begin {
+            claim,
+            source: request.source.map(|(claim, _)| claim),
+            record: Attempt::new_record(&uid, &manifest, node, source.map(Volume::name)).into(),
+            message: format!(
+                "{} is making the volume {} on {node}",
+                request.driver.spec.driver, request.name
+            ),
+        });
+    }
+    Ok(())
+}
+
+/// Has a node try to read the Secret. All agents have the same rights, so it does not matter which one does.
+fn is_secret_readable<'a>(
+    planner: &mut Planner<'a>,
+    claim: &'a Claim,
+    making: &FlexTaskSpec,
+) -> bool {
+    let (uid, action, subject) = (
+        claim.uid().unwrap_or_default(),
+        Action::CheckSecret,
+        Subject::Claim(claim),
+    );
+    let Some(task) = planner.board.follow(action, subject) else {
+        let check = FlexTaskSpec {
+            action,
+            ..making.clone()
+        };
+        if planner.may_try(&uid) && planner.reserve(&check) {
+            planner.board.start(subject, check);
+        }
+        return false;
+    };
+    let node = &task.spec.node;
+    let message = match task.result().map(|result| &result.error) {
+        Some(None) => return true,
+        Some(Some(error)) => format!("The volume is not made, since {error}"),
+        None if !planner.snapshot.is_reachable(node) => {
+            planner.board.withdraw(task);
+            return false;
+        }
+        None if planner.is_overdue(task) => {
+            format!("The agent on {node} does not say whether it can read the Secret: see its log")
+        }
+        None => return false,
+    };
+    let problem = Problem::new(PROVISIONING_FAILED, message);
+    planner.report_failure(&uid, task, claim.object_ref(&()), problem);
+    false
+}
+
+/// Chooses among the nodes that can make the volume, and prefers one on which the claim has not failed.
+fn choose_node<'a>(planner: &mut Planner<'a>, request: &Request<'a>) -> Option<&'a str> {
+    let snapshot = planner.snapshot;
+    let is_near_source =
+        |node: &&str| (request.source).is_none_or(|(_, source)| is_inside(node, source, snapshot));
+    let failed = &planner.retry(&request.claim.uid()?).failed_nodes;
+    let able = (nodes_with(&request.driver.spec.driver, snapshot).into_iter())
+        .filter(|node| is_near_source(node) && request.check_node(node, snapshot).is_ok());
+    let mut others = vec![];
+    for node in able {
+        // Most pods could not follow a volume to a node that is cordoned or tainted.
+        let mut taints = snapshot.nodes.get(node)?.spec.taints.iter();
+        match (
+            taints.any(|taint| taint.effect != "PreferNoSchedule"),
+            failed.iter().any(|own| own == node),
+        ) {
+            (false, false) => return Some(node),
+            drawbacks => others.push((drawbacks, node)),
+        }
+    }
+    if let Some((_, node)) = others.into_iter().min_by_key(|(drawbacks, _)| *drawbacks) {
+        return Some(node);
+    }
+    let mut near = snapshot.nodes.keys().filter(is_near_source);
+    let message =
+        match near.find_map(|node| Some((node, request.check_node(node, snapshot).err()?))) {
+            Some((node, unfit)) => format!(
+                "No node can make the volume now. For example, {node} cannot, since {unfit}"
+            ),
+            None => "No node is left that can use the volume to copy".to_owned(),
+        };
+    warn(planner, request.claim, message);
+    None
+}
+
+/// A source keeps its finalizer while it is copied, and between tries unless it has been deleted.
+pub fn unprotect(planner: &mut Planner, key: &str) {
+    let snapshot = planner.snapshot;
+    let Some(source) =
+        (snapshot.claims.get(key)).filter(|own| has_finalizer(*own, CLONING_FINALIZER))
+    else {
+        return;
+    };
+    // Other provisioners use the same finalizer on their own claims.
+    let Some(volume) =
+        claim::volume_name(source).filter(|name| snapshot.volumes.contains_key(name))
+    else {
+        return;
+    };
+    let is_awaited = source.metadata.deletion_timestamp.is_none()
+        && (snapshot.claims.with(Term::Source(key))).any(|clone| is_waiting(clone, snapshot));
+    if !is_awaited && !snapshot.attempts.any_has(Term::Source(volume)) {
+        planner.steps.push(Step::UnprotectSource(source));
+    }
+}

@@ -1,0 +1,261 @@
+//! This job is the CSI resizer. It takes each claim that requests more storage than it has to that size.
+
+use std::collections::BTreeMap;
+
+use flexor_api::{Action, FlexTaskSpec, Problem, TaskPhase};
+use k8s_openapi::{
+    api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
+};
+use kube::{
+    Resource, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use serde_json::{Value, json};
+
+use super::{
+    cache::{Snapshot, Stored, Term},
+    objects::{Volume, bytes, claim, reference},
+    planner::Planner,
+    tasks::{Subject, capabilities_on, choose_caller, is_inside},
+    writes::Context,
+};
+use crate::{cluster::ApiError, support::abbreviate};
+
+const OWN_CONDITIONS: [&str; 3] = [
+    "Resizing",
+    "ControllerResizeError",
+    "FileSystemResizePending",
+];
+
+pub enum ResizeStep<'a> {
+    /// The named PersistentVolume has been expanded to the given size.
+    Expanded(&'a str, &'a str),
+    Report {
+        claim: &'a PersistentVolumeClaim,
+        status: Value,
+        failure: Option<Problem>,
+    },
+}
+
+pub fn plan<'a>(planner: &mut Planner<'a, ResizeStep<'a>>, key: &str) {
+    let next = (planner.snapshot.claims.get(key)).and_then(|claim| step(planner, claim));
+    planner.steps.extend(next);
+}
+
+pub async fn apply(cx: &Context, step: ResizeStep<'_>) -> Result<(), ApiError> {
+    match step {
+        ResizeStep::Expanded(volume, size) => {
+            cx.cache
+                .volumes
+                .merge(volume, json!({"spec": {"capacity": {"storage": size}}}))
+                .await
+        }
+        ResizeStep::Report {
+            claim,
+            status,
+            failure,
+        } => {
+            let api = cx.cache.claims_in(claim.metadata.namespace.as_deref());
+            // The kubelet writes this status too, so the patch is conditional on the resource version.
+            let patch = Patch::Merge(
+                json!({"metadata": {"resourceVersion": claim.resource_version()}, "status": status}),
+            );
+            cx.cache
+                .claims
+                .write(api.patch_status(&claim.name_any(), &PatchParams::default(), &patch))
+                .await?;
+            if let Some(failure) = failure {
+                cx.events.warning(claim.object_ref(&()), failure);
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Returns a warning for each driver with claims whose expansion keeps failing, in the controller
+/// or on a node.
+pub fn expansion_failures(snapshot: &Snapshot) -> BTreeMap<String, String> {
+    let mut failures: BTreeMap<String, Vec<_>> = BTreeMap::new();
+    let claims = snapshot.claims.if_current().into_iter();
+    for claim in claims.flat_map(|claims| claims.with(Term::CannotGrow)) {
+        let volume = claim::volume_name(claim).and_then(|name| snapshot.volumes.get(name));
+        if let Some(volume) = volume.and_then(|volume| reference(volume).ok()) {
+            failures
+                .entry(volume.driver)
+                .or_default()
+                .push((claim.key(), claim::resize_error(claim).unwrap_or_default()));
+        }
+    }
+    let warning = |claims: Vec<(String, &str)>| {
+        let ((first, message), more) = (&claims[0], claims.len() - 1);
+        let others = if more == 0 {
+            String::new()
+        } else {
+            format!(", and {more} more")
+        };
+        format!(
+            "Cannot grow the claim {first}{others}: {}",
+            abbreviate(message, 300)
+        )
+    };
+    failures
+        .into_iter()
+        .map(|(driver, claims)| (driver, warning(claims)))
+        .collect()
+}
+
+fn step<'a>(
+    planner: &mut Planner<'a, ResizeStep<'a>>,
+    claim: &'a PersistentVolumeClaim,
+) -> Option<ResizeStep<'a>> {
+    let (snapshot, name) = (planner.snapshot, claim::volume_name(claim)?);
+    let found = snapshot.volumes.get(name)?;
+    let requested = claim::request(claim)?;
+    let ((new_bytes, _), old_bytes) = (claim::sizes(claim)?, found.bytes()?);
+    let fail = |message: &str| {
+        report(
+            claim,
+            requested,
+            "ControllerResizeInProgress",
+            "ControllerResizeError",
+            message,
+        )
+    };
+    let volume = match reference(found) {
+        Ok(volume) => volume,
+        Err(error) => return fail(&error.to_string()),
+    };
+    let subject = Subject::Claim(claim);
+    let preferred = [
+        (planner.board.find(Action::Expand, subject)).map(|task| &*task.spec.node),
+        (snapshot.attachments.with(Term::Volume(name)).next()).map(|own| &*own.spec.node_name),
+        found.home_node(),
+    ];
+    let Some(node) = choose_caller(&preferred, &volume.driver, snapshot, |node| {
+        is_inside(node, found, snapshot)
+    }) else {
+        let message = format!(
+            "no reachable node that can use the volume has the driver {}: see kubectl get flexdrivers,flexnodes",
+            volume.driver
+        );
+        return (old_bytes < new_bytes).then(|| fail(&message))?;
+    };
+    if old_bytes >= new_bytes {
+        return hand_over(
+            claim,
+            found,
+            capabilities_on(node, &volume.driver, snapshot)?.requires_fs_resize,
+        );
+    }
+    let task = FlexTaskSpec {
+        new_bytes: Some(new_bytes),
+        ..FlexTaskSpec::new(node, Action::Expand, volume)
+    };
+    match planner.board.ensure(subject, task) {
+        Some(result) if result.phase == TaskPhase::Succeeded => {
+            Some(ResizeStep::Expanded(name, requested))
+        }
+        result => match result.and_then(|result| result.error.as_ref()) {
+            Some(error) => fail(error),
+            None => report(
+                claim,
+                requested,
+                "ControllerResizeInProgress",
+                "Resizing",
+                "",
+            ),
+        },
+    }
+}
+
+/// Handles a volume that has been expanded. If work remains on the node, it is handed over to the
+/// kubelet.
+fn hand_over<'a>(
+    claim: &'a PersistentVolumeClaim,
+    volume: &Volume,
+    needs_node: bool,
+) -> Option<ResizeStep<'a>> {
+    let (capacity, status) = (
+        volume.spec.capacity.storage.as_ref()?,
+        claim.status.as_ref()?,
+    );
+    if !needs_node && volume.spec.volume_mode != "Block" {
+        let status = json!({"capacity": {"storage": capacity}, "allocatedResourceStatuses": null, "conditions": other_conditions(claim)});
+        return Some(ResizeStep::Report {
+            claim,
+            status,
+            failure: None,
+        });
+    }
+    let phase = status
+        .allocated_resource_statuses
+        .as_ref()
+        .and_then(|phases| phases.get("storage"));
+    let is_handed_over =
+        phase.is_some_and(|phase| phase.starts_with("Node")) && allocated(claim) == bytes(capacity);
+    let message =
+        "Waiting for the node to grow the filesystem, when the pod is next synced or started";
+    if is_handed_over {
+        None
+    } else {
+        report(
+            claim,
+            capacity,
+            "NodeResizePending",
+            "FileSystemResizePending",
+            message,
+        )
+    }
+}
+
+fn allocated(claim: &PersistentVolumeClaim) -> Option<i64> {
+    bytes(
+        &claim
+            .status
+            .as_ref()?
+            .allocated_resources
+            .as_ref()?
+            .get("storage")?
+            .0,
+    )
+}
+
+fn other_conditions(claim: &PersistentVolumeClaim) -> Vec<Value> {
+    let all = claim
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    all.filter(|condition| !OWN_CONDITIONS.contains(&&*condition.type_))
+        .map(|condition| json!(condition))
+        .collect()
+}
+
+/// Returns the step that updates the claim's status, or `None` if the status is already up to date.
+fn report<'a>(
+    claim: &'a PersistentVolumeClaim,
+    size: &str,
+    phase: &str,
+    condition: &str,
+    message: &str,
+) -> Option<ResizeStep<'a>> {
+    let status = claim.status.as_ref()?;
+    let is_reported =
+        status.conditions.iter().flatten().any(|own| {
+            own.type_ == condition && own.message.as_deref().unwrap_or_default() == message
+        });
+    // The allocated size may be absent. A cluster that does not support recovery from a failed
+    // expansion drops that field.
+    if is_reported && allocated(claim).is_none_or(|allocated| Some(allocated) == bytes(size)) {
+        return None;
+    }
+    let mut conditions = other_conditions(claim);
+    conditions.push(json!({"type": condition, "status": "True", "message": message, "lastTransitionTime": Time(Timestamp::now())}));
+    let status = json!({"allocatedResources": {"storage": size}, "allocatedResourceStatuses": {"storage": phase}, "conditions": conditions});
+    Some(ResizeStep::Report {
+        claim,
+        status,
+        failure: condition
+            .ends_with("Error")
+            .then(|| Problem::new("VolumeResizeFailed", message)),
+    })
+}

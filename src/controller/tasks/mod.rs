@@ -1,0 +1,15 @@
+//! Only nodes have the drivers, so a planner gives each call of a driver to an agent, as a FlexTask.
+
+mod board;
+mod confirm;
+mod placement;
+mod quota;
+
+pub use self::{
+    board::{Board, provisioning_task},
+    confirm::Subject,
+    placement::{
+        can_call, capabilities_on, choose_caller, is_gone, is_inside, nodes_with, remedy_for,
+    },
+    quota::{Reservations, Room},
+};

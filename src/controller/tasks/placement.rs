@@ -1,0 +1,75 @@
+//! This file says what a node can do, and chooses one for a task that several could run. It does no I/O.
+
+use flexor_api::{Capabilities, OUT_OF_SERVICE};
+
+use crate::controller::{
+    cache::{Snapshot, Term},
+    objects::Volume,
+};
+
+/// Returns the capabilities that the driver reports on a node, if some revision of it serves there.
+pub fn capabilities_on(node: &str, driver: &str, snapshot: &Snapshot) -> Option<Capabilities> {
+    snapshot
+        .flex_nodes
+        .get(node)?
+        .reports()
+        .iter()
+        .find(|report| report.driver == driver && report.revision.is_some())?
+        .capabilities
+}
+
+/// Whether an administrator has deleted the node or tainted it as out of service, so that it gets no more work. The
+/// machine of a deleted Node may still write: `attach/lost_nodes.rs` has the rule for that.
+pub fn is_gone(node: &str, snapshot: &Snapshot) -> bool {
+    (snapshot.nodes.get(node)).is_none_or(|node| node.has_taint(OUT_OF_SERVICE))
+}
+
+/// Whether the node can reach the volume's storage. Two nodes can have the same hostname label, so a
+/// node-local volume has only its home node for as long as that is in its topology.
+pub fn is_inside(node: &str, volume: &Volume, snapshot: &Snapshot) -> bool {
+    let is_usable_on = |name: &str| {
+        (snapshot.nodes.get(name)).is_some_and(|own| volume.is_usable_on(&own.metadata))
+    };
+    is_usable_on(node)
+        && volume
+            .home_node()
+            .is_none_or(|home| home == node || !is_usable_on(home))
+}
+
+/// Says how an administrator declares that the node has stopped.
+pub fn remedy_for(node: &str, snapshot: &Snapshot) -> String {
+    match snapshot.nodes.contains_key(node) {
+        true => format!("If that node is shut down, give it the taint {OUT_OF_SERVICE}:NoExecute"),
+        false => format!(
+            "That Node is deleted. When its machine is off, run kubectl flexor release --node {node}"
+        ),
+    }
+}
+
+pub fn can_call(node: &str, driver: &str, snapshot: &Snapshot) -> bool {
+    snapshot.is_reachable(node)
+        && !is_gone(node, snapshot)
+        && capabilities_on(node, driver, snapshot).is_some()
+}
+
+/// The nodes on which the driver serves. Their order is random, which spreads the work, and lets another node try after a failure.
+pub fn nodes_with<'a>(driver: &str, snapshot: &'a Snapshot) -> Vec<&'a str> {
+    snapshot.flex_nodes.depend_on_all();
+    snapshot.nodes.depend_on_all();
+    snapshot.agents.depend_on_all();
+    let mut nodes = Vec::from_iter(snapshot.flex_nodes.keys_with(Term::Driver(driver)));
+    fastrand::shuffle(&mut nodes);
+    nodes
+}
+
+/// Returns the first of the preferred nodes that can call the driver, or else any that can.
+pub fn choose_caller<'a>(
+    preferred: &[Option<&'a str>],
+    driver: &str,
+    snapshot: &'a Snapshot,
+    is_allowed: impl Fn(&str) -> bool,
+) -> Option<&'a str> {
+    let is_able = |node: &&str| can_call(node, driver, snapshot) && is_allowed(node);
+    (preferred.iter().flatten().copied().find(is_able))
+        .or_else(|| nodes_with(driver, snapshot).into_iter().find(is_able))
+}

@@ -1,0 +1,43 @@
+//! Does the work of this node's FlexTasks.
+
+mod attaching;
+mod control;
+mod provisioning;
+
+use std::collections::BTreeMap;
+
+use flexor_api::{Action, DEVICE_OUTPUT, FlexTask};
+
+pub use self::{
+    attaching::detach,
+    control::TaskControl,
+    provisioning::{expire_made_markers, remove_left_secrets},
+};
+use crate::volumes::{VolumeError, context::Context};
+
+/// Makes one try. Returns the task's outputs.
+pub async fn run_task(
+    cx: &Context,
+    task: &FlexTask,
+    control: &TaskControl,
+) -> Result<BTreeMap<String, String>, VolumeError> {
+    let (spec, mut outputs) = (&task.spec, BTreeMap::new());
+    control.report("Waiting for other work on the volume");
+    let _lock = cx.locks.take(&spec.volume.handle).await;
+    control.check_wanted()?;
+    control.report(format!("Running {}", spec.action.name()));
+    match spec.action {
+        Action::Attach => {
+            drop(outputs.insert(DEVICE_OUTPUT.to_owned(), attaching::attach(cx, spec).await?))
+        }
+        Action::Detach => detach(cx, task).await?,
+        Action::Expand => attaching::expand(cx, spec).await?,
+        Action::Provision | Action::Clone | Action::Delete => {
+            outputs = provisioning::run(cx, task, control).await?
+        }
+        Action::CheckSecret => drop(provisioning::secrets_of(cx, spec).await?),
+        // The agent answers this from its pods.
+        Action::ReportUse => {}
+    }
+    Ok(outputs)
+}

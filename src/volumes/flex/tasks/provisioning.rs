@@ -1,0 +1,196 @@
+//! Makes and removes the storage of claims, when the controller asks this node to.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use flexor_api::{Action, DriverName, FlexTask, FlexTaskSpec, SecretName};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+
+use super::control::{TaskControl, confirm, inputs_of, spec_of};
+use crate::{
+    cluster::call,
+    host::{
+        HostError,
+        disk::disk_set::DiskState,
+        exec::{call_lock::CallLock, secret_files},
+        files, off_thread,
+    },
+    protocol::{
+        call::Call,
+        options::{OptionsError, Secrets},
+    },
+    state::{
+        layout::Layout,
+        mount_files::{Marker, MountFiles},
+        volume::{CommandInputs, DriverUse},
+    },
+    support::{fail_point, redact::Redactor},
+    volumes::{
+        VolumeError,
+        context::Context,
+        flex::{
+            device::disks::{forget_disks, refuse_if_held},
+            mount::unpublish::release_devices_of,
+        },
+    },
+};
+
+/// Every running task holds its Secret in memory.
+const MAX_SECRET_BYTES: u64 = 256 << 10;
+
+/// No snapshot of etcd that anyone restores is this old.
+const MARKER_LIFE: Duration = Duration::from_hours(90 * 24);
+
+/// Runs `provision`, `clone` or `delete`, and returns the options that it adds to the volume. The caller holds the volume's lock.
+pub async fn run(
+    cx: &Context,
+    object: &FlexTask,
+    control: &TaskControl,
+) -> Result<BTreeMap<String, String>, VolumeError> {
+    let task = &object.spec;
+    let (volume, spec, secrets) = (
+        &task.volume,
+        spec_of(&task.volume),
+        secrets_of(cx, task).await?,
+    );
+    let call = match task.action == Action::Delete {
+        true => Call::Delete {
+            volume: &spec,
+            secrets: &secrets,
+        },
+        false => Call::Provision {
+            volume: &spec,
+            source: task.source.as_deref(),
+            secrets: &secrets,
+        },
+    };
+    let name: DriverName = volume.driver.parse().map_err(OptionsError::from)?;
+    let used = DriverUse {
+        pinned: Some(cx.catalogue.pin(&name).await?),
+        name,
+        saw_secrets: false,
+        inputs: Some(CommandInputs {
+            secret_namespace: task.secret.as_ref().map(|secret| secret.namespace.clone()),
+            ..inputs_of(volume)
+        }),
+    };
+    let (mut redactor, lock) = (Redactor::default(), cx.layout.call_lock(&volume.handle));
+    redactor.learn(&secrets.0);
+    let namespace = volume.namespace.as_deref().unwrap_or_default();
+    let driver = cx
+        .catalogue
+        .open(&used, lock.clone(), redactor, namespace, None)
+        .await?;
+    // A command from before the agent's restart may still run. The agent waits for it here, because a
+    // supervisor that waited could outlive this agent too, and run its command after a later one.
+    let timeout = driver.settings().timeout;
+    if lock.exists() && !off_thread(move || CallLock::is_free_within(&lock, timeout)).await? {
+        return Err(VolumeError::StillRunning);
+    }
+    if task.action == Action::Delete {
+        check_unused(cx, &volume.handle).await?;
+        confirm(cx, object).await?;
+    }
+    control.check_wanted()?;
+    fail_point("task");
+    let answer = driver.call(call).await?;
+    let answer = answer.ok_or(VolumeError::NoCommand(task.action.name()))?;
+    // A restore of etcd can bring a finished `provision` back. If that run fails, no clean-up may follow.
+    let (marker, is_made) = (
+        cx.layout.made_marker(&volume.handle),
+        task.action != Action::Delete,
+    );
+    off_thread(move || Marker(marker).set(is_made)).await?;
+    Ok(answer.options)
+}
+
+/// Another node may delete a volume that this one has made, so the markers expire.
+pub async fn expire_made_markers(folder: PathBuf) {
+    loop {
+        let folder = folder.clone();
+        let expire = move || {
+            let age = |file: &PathBuf| file.metadata().ok()?.modified().ok()?.elapsed().ok();
+            let mut old = files::list(&folder)?
+                .into_iter()
+                .filter(|file| age(file) > Some(MARKER_LIFE));
+            old.try_for_each(|file| files::remove_file(&file))
+        };
+        if let Err(error) = off_thread(expire).await {
+            tracing::warn!(%error, "an old marker stays");
+        }
+        tokio::time::sleep(Duration::from_hours(24)).await;
+    }
+}
+
+/// Removes the Secrets of the tasks that were running when the last agent died. It runs before any new task.
+pub fn remove_left_secrets(layout: &Layout) -> Result<(), HostError> {
+    for folder in files::list(&layout.call_folders())? {
+        if CallLock::holder(&layout.lock_named(&files::name_of(&folder))).is_none() {
+            secret_files::write(&folder.join("secrets"), &BTreeMap::new())?;
+        }
+    }
+    Ok(())
+}
+
+/// The controller knows only what the kubelets report. This node also asks its own kernel.
+async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
+    release_devices_of(cx, volume_id).await?;
+    match refuse_if_held(cx, volume_id).await? {
+        DiskState::Shared(_, point) => Err(VolumeError::DiskShared(point)),
+        _ => forget_disks(cx, volume_id).await,
+    }
+}
+
+pub async fn secrets_of(cx: &Context, task: &FlexTaskSpec) -> Result<Secrets, VolumeError> {
+    let Some(SecretName { namespace, name }) = &task.secret else {
+        return Ok(Secrets::default());
+    };
+    let unusable = |cause| VolumeError::ProvisionerSecret {
+        name: format!("{namespace}/{name}"),
+        cause,
+    };
+    let api = Api::<Secret>::namespaced(cx.catalogue.client.clone(), namespace);
+    let secret = call(api.get(name)).await.map_err(|error| {
+        unusable(match error.code() {
+            Some(403) => format!("let the ServiceAccount flexor-agent get it, with a Role in {namespace} that names it"),
+            Some(404) => "it was not found: create it, or correct the StorageClass".to_owned(),
+            _ => error.to_string(),
+        })
+    })?;
+    let secrets = Secrets::from(secret);
+    match MountFiles::cost_of(&secrets.0) > MAX_SECRET_BYTES {
+        true => Err(unusable(
+            "it takes more than 256 KiB, with 5 KiB for each short key: name a smaller Secret"
+                .to_owned(),
+        )),
+        false => Ok(secrets),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_left_secret_is_removed_unless_its_command_still_runs() {
+        let top = tempfile::tempdir().unwrap();
+        let [state, run, kubelet_root] =
+            ["state", "run", "kubelet"].map(|name| top.path().join(name));
+        let layout = Layout {
+            state,
+            run,
+            kubelet_root,
+        };
+        files::create_folders(&layout.locks(), 0o700).unwrap();
+        let secrets = ["ended", "running"].map(|key| {
+            let folder = layout.call_folder(&layout.call_lock(key)).join("secrets");
+            files::create_folders(&folder, 0o700).unwrap();
+            secret_files::write(&folder, &[("token".to_owned(), vec![1])].into()).unwrap();
+            folder.join("token")
+        });
+        let _lock =
+            CallLock::acquire(&layout.call_lock("running"), "delete", Duration::ZERO).unwrap();
+        remove_left_secrets(&layout).unwrap();
+        assert_eq!(secrets.map(|file| file.exists()), [false, true]);
+    }
+}
