@@ -35,7 +35,6 @@ package:
 crds:
     cargo run --quiet -- crds --write-to crds
     FLEXOR_WRITE_DOCS=1 cargo test --quiet --test docs fields
-    scripts/chart-files
 
 # Mix churn, edits, upgrades and faults, then check that nothing is wrong or left over
 soak seconds="900" seed="1":

@@ -71,13 +71,6 @@ spec:
           spec:
             description: What the controller asks of the node's agent.
             properties:
-              claims:
-                description: >-
-                  Claims, as namespace/name, that allow many readers or one writer. The agent
-                  reports how its pods use them.
-                items:
-                  type: string
-                type: array
               drivers:
                 description: The drivers that the node is to run.
                 items:
@@ -98,191 +91,6 @@ spec:
                   - revision
                   type: object
                 type: array
-              operations:
-                description: >-
-                  Attach, detach and expand calls that the node is to make. Each is listed until
-                  it is done.
-                items:
-                  description: One call for the agent to make.
-                  properties:
-                    action:
-                      description: Attach, Detach or Expand.
-                      enum:
-                      - Attach
-                      - Detach
-                      - Expand
-                      type: string
-                    id:
-                      description: Identifies the operation in status.
-                      type: string
-                    neverAttached:
-                      description: For Detach, that no attach has succeeded, so that the driver may refuse.
-                      type: boolean
-                    newBytes:
-                      description: For Expand, the size to grow to.
-                      format: int64
-                      nullable: true
-                      type: integer
-                    node:
-                      description: >-
-                        The node to attach to or detach from. It is another node when that one is out
-                        of service.
-                      type: string
-                    oldBytes:
-                      description: For Expand, the present size.
-                      format: int64
-                      nullable: true
-                      type: integer
-                    volume:
-                      description: The volume to act on.
-                      properties:
-                        bytes:
-                          description: Its capacity in bytes.
-                          format: int64
-                          nullable: true
-                          type: integer
-                        claim:
-                          description: Its claim's name.
-                          type: string
-                        driver:
-                          description: The driver's name.
-                          type: string
-                        fsType:
-                          description: The filesystem type, which may be empty.
-                          type: string
-                        handle:
-                          description: Its volumeHandle.
-                          type: string
-                        hasSecrets:
-                          description: >-
-                            Whether the driver's mount call is given a Secret, which its output might then
-                            repeat.
-                          type: boolean
-                        mountOptions:
-                          description: Its mountOptions, joined by commas.
-                          type: string
-                        name:
-                          description: The PersistentVolume's name.
-                          type: string
-                        namespace:
-                          description: Its claim's namespace.
-                          nullable: true
-                          type: string
-                        options:
-                          additionalProperties:
-                            type: string
-                          description: The driver's options.
-                          type: object
-                        readOnly:
-                          description: Whether the PersistentVolume allows no writes.
-                          type: boolean
-                      required:
-                      - driver
-                      - fsType
-                      - handle
-                      - hasSecrets
-                      - name
-                      - readOnly
-                      type: object
-                  required:
-                  - action
-                  - id
-                  - volume
-                  type: object
-                type: array
-              tasks:
-                description: Provision, clone and delete commands that the node is to run, each of them once.
-                items:
-                  description: One command for the agent to run.
-                  properties:
-                    action:
-                      description: >-
-                        Provision, Clone or Delete. CheckSecret runs no command, and only reads the
-                        Secret.
-                      enum:
-                      - Provision
-                      - Clone
-                      - Delete
-                      - CheckSecret
-                      type: string
-                    id:
-                      description: Identifies the task in status.
-                      type: string
-                    secret:
-                      description: The provisioner's Secret, which the agent reads itself.
-                      nullable: true
-                      properties:
-                        name:
-                          description: The Secret's name.
-                          type: string
-                        namespace:
-                          description: The Secret's namespace.
-                          type: string
-                      required:
-                      - name
-                      - namespace
-                      type: object
-                    source:
-                      description: For Clone, the PersistentVolume to copy.
-                      nullable: true
-                      type: string
-                    volume:
-                      description: The volume to make or to remove.
-                      properties:
-                        bytes:
-                          description: Its capacity in bytes.
-                          format: int64
-                          nullable: true
-                          type: integer
-                        claim:
-                          description: Its claim's name.
-                          type: string
-                        driver:
-                          description: The driver's name.
-                          type: string
-                        fsType:
-                          description: The filesystem type, which may be empty.
-                          type: string
-                        handle:
-                          description: Its volumeHandle.
-                          type: string
-                        hasSecrets:
-                          description: >-
-                            Whether the driver's mount call is given a Secret, which its output might then
-                            repeat.
-                          type: boolean
-                        mountOptions:
-                          description: Its mountOptions, joined by commas.
-                          type: string
-                        name:
-                          description: The PersistentVolume's name.
-                          type: string
-                        namespace:
-                          description: Its claim's namespace.
-                          nullable: true
-                          type: string
-                        options:
-                          additionalProperties:
-                            type: string
-                          description: The driver's options.
-                          type: object
-                        readOnly:
-                          description: Whether the PersistentVolume allows no writes.
-                          type: boolean
-                      required:
-                      - driver
-                      - fsType
-                      - handle
-                      - hasSecrets
-                      - name
-                      - readOnly
-                      type: object
-                  required:
-                  - action
-                  - id
-                  - volume
-                  type: object
-                type: array
             type: object
           status:
             description: What the node's agent reports.
@@ -291,27 +99,6 @@ spec:
               agentVersion:
                 description: The agent's version.
                 type: string
-              claims:
-                default: []
-                description: How the node's pods use the claims in spec.claims.
-                items:
-                  description: How the pods on the node use a claim. A VolumeAttachment does not say.
-                  properties:
-                    claim:
-                      description: The claim, as namespace/name.
-                      type: string
-                    hasReader:
-                      description: "Whether a pod has it with readOnly: true."
-                      type: boolean
-                    hasWriter:
-                      description: "Whether a pod has it without readOnly: true."
-                      type: boolean
-                  required:
-                  - claim
-                  - hasReader
-                  - hasWriter
-                  type: object
-                type: array
               conditions:
                 default: []
                 description: "Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault."
@@ -467,61 +254,9 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
-              operations:
-                description: The outcome of each operation that has been tried.
-                items:
-                  description: The outcome of an operation. One that has failed is tried again.
-                  properties:
-                    device:
-                      description: For Attach, the device that the driver named.
-                      type: string
-                    done:
-                      description: Whether it has succeeded.
-                      type: boolean
-                    error:
-                      description: Why the last try failed.
-                      nullable: true
-                      type: string
-                    id:
-                      description: The operation's id.
-                      type: string
-                  required:
-                  - done
-                  - id
-                  type: object
-                type: array
               readyDrivers:
                 description: Ready drivers/granted drivers, for display.
                 type: string
-              tasks:
-                description: The outcome of each task that has ended.
-                items:
-                  description: The outcome of a task.
-                  properties:
-                    error:
-                      description: Why it failed. It is absent if the task succeeded.
-                      nullable: true
-                      type: string
-                    id:
-                      description: The task's id.
-                      type: string
-                    outputs:
-                      additionalProperties:
-                        type: string
-                      description: What provision or clone wrote to FLEXOR_OUTPUT.
-                      type: object
-                    timedOut:
-                      description: >-
-                        The command did not end in time, so the storage system may still be doing the
-                        work.
-                      type: boolean
-                    wasMade:
-                      description: The command has succeeded for this volume before, so the storage may hold data.
-                      type: boolean
-                  required:
-                  - id
-                  type: object
-                type: array
               volumes:
                 description: The node's volumes. It is absent until the agent has counted them.
                 nullable: true

@@ -3,7 +3,7 @@
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, WatchEvent},
     runtime::watcher::{self, Event},
 };
 
@@ -24,6 +24,36 @@ impl Changes {
             while !matches!(events.try_next().await.unwrap(), Some(Event::InitDone)) {}
         });
         Self(events)
+    }
+
+    /// Makes no list, which would take long in a large cluster.
+    pub fn from_now(group: &str, kind: &str) -> Self {
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+        let objects = Api::<DynamicObject>::all_with(api::CLIENT.clone(), &kind);
+        let events = api::RUNTIME.block_on(async {
+            // This is the version of the API server's cache, which a watch can start from at once.
+            let only_one = ListParams::default()
+                .fields("metadata.name=none")
+                .match_any();
+            let version = objects
+                .list_metadata(&only_one)
+                .await
+                .unwrap()
+                .metadata
+                .resource_version;
+            objects
+                .watch(&Default::default(), &version.unwrap())
+                .await
+                .unwrap()
+        });
+        let applied = events.filter_map(async |event| match event.unwrap() {
+            WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                Some(Ok(Event::Apply(object)))
+            }
+            WatchEvent::Error(error) => panic!("{error}"),
+            _ => None,
+        });
+        Self(applied.boxed())
     }
 
     pub fn next_where(&mut self, is_wanted: impl Fn(&DynamicObject) -> bool) -> DynamicObject {

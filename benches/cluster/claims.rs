@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use flexor_api::{Action, FlexTask, FlexTaskSpec};
 use kube::{Resource, ResourceExt, api::DynamicObject};
 
 use crate::{
@@ -66,15 +67,12 @@ fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
         if provisioner(&claim).unwrap() == SAME_WORK {
             let record = json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": {"persistentVolume": volume.to_string()}});
             api::create(record_namespace, record).unwrap();
-            // The controller would clear the tasks of this FlexNode, and leaves its grants alone.
-            let grant = json!({"name": name, "driver": "", "revision": ""});
-            api::patch(
-                "FlexNode",
-                "",
-                SAME_WORK,
-                json!({"spec": {"drivers": [grant]}}),
-            )
-            .unwrap();
+            let mark = json!({"metadata": {"annotations": {"mark": "true"}}});
+            api::patch("ConfigMap", record_namespace, &name, mark.clone()).unwrap();
+            // No agent and no controller takes this task.
+            let task = FlexTaskSpec::new(SAME_WORK, Action::Provision, Default::default());
+            api::create("", json!(FlexTask::new(&name, task))).unwrap();
+            api::patch("FlexTask", "", &name, mark).unwrap();
             let command = command.replace("/srv/", &format!("{}/", NODE1.path("/srv").display()));
             assert!(
                 std::process::Command::new("sh")
@@ -84,15 +82,8 @@ fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
                     .unwrap()
                     .success()
             );
-            let kubelet = json!({"rootDir": "/", "pluginDir": "/"});
-            let status = json!({"agentVersion": "", "driverIsolation": "", "readyDrivers": "", "kubelet": kubelet, "tasks": [{"id": name}]});
-            api::patch(
-                "FlexNode",
-                "",
-                &format!("{SAME_WORK}/status"),
-                json!({"status": status}),
-            )
-            .unwrap();
+            let status = json!({"status": {"phase": "Succeeded"}});
+            api::patch("FlexTask", "", &format!("{name}/status"), status).unwrap();
         } else {
             std::fs::create_dir_all(NODE1.path(&format!("/srv/scratch/{name}"))).unwrap();
         }
@@ -103,6 +94,7 @@ fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
 /// Deletes all claims and volumes, and waits until the cluster is quiet again.
 fn clear(case: &Case) {
     api::delete(CLAIM, &case.name, "");
+    api::delete("FlexTask", "", "?labelSelector=!flexor.dev/node");
     let left = || {
         let volumes = api::list("PersistentVolume", "", "");
         for volume in volumes.iter().filter(|volume| {
@@ -140,7 +132,6 @@ pub fn run() {
         case.name.clone(),
         Changes::of("", CLAIM),
     );
-    case.create("FlexNode", SAME_WORK, json!({"spec": {}}));
     std::thread::spawn(move || serve_claims(claims, &command, &namespace));
     let class = |name: &str, provisioner: &str, more: Value| {
         case.class(

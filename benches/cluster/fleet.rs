@@ -1,115 +1,20 @@
-//! Measures the cost of a rollout as the number of nodes grows. The controller and the API server
-//! are real, and the nodes are simulated.
+//! Measures a rollout, a new claim and an attach as the numbers of nodes and volumes grow. The controller and the
+//! API server are real, and the nodes are simulated.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
-
-use flexor_api::{FlexAnswer, FlexAnswerSpec, FlexQuery, QUERY_LABEL, VolumeReport};
-use futures::{StreamExt, TryStreamExt};
-use kube::{
-    Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
-    runtime::{WatchStreamExt, watcher},
-};
+use std::time::{Duration, Instant};
 
 use crate::{
     harness::{drivers::Driver, *},
+    in_parallel,
+    load::{ATTACHED_PER_NODE, Load},
     percentile,
-    usage::{leader_usage, stop_controller_manager, writes},
+    simulation::{self, LISTED_NODES, VOLUMES_PER_NODE},
+    usage::{leader_usage, stop, writes},
 };
 
 const DRIVERS: usize = 10;
-const LISTED_NODES: usize = 100;
-const VOLUMES_PER_NODE: usize = 50;
 const IDLE_PERIOD: Duration = Duration::from_secs(20);
-
-/// Acts as the agent of every simulated node. It reports all drivers in a FlexNode's spec as
-/// installed, in one write.
-async fn simulate_agents() {
-    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("flexor.dev", "v1alpha1", "FlexNode"));
-    let nodes = Api::<DynamicObject>::all_with(api::CLIENT.clone(), &kind);
-    let mut answered = HashMap::new();
-    let changes = watcher(nodes.clone(), watcher::Config::default())
-        .default_backoff()
-        .applied_objects()
-        .into_stream();
-    let mut has_changed = |node: &DynamicObject| {
-        node.name_any().starts_with("sim")
-            && answered.insert(node.uid(), node.metadata.generation)
-                != Some(node.metadata.generation)
-    };
-    let report = async |node: DynamicObject| {
-        let capabilities = json!({"attach": false, "selinuxRelabel": true, "fsGroup": true, "requiresFSResize": true, "supportsMetrics": false});
-        let ready = |assigned: Value| {
-            merged(
-                json!({"observedRevision": assigned["revision"], "ready": true, "capabilities": capabilities}),
-                assigned,
-            )
-        };
-        let drivers: Vec<Value> = items(&node.data["spec"]["drivers"])
-            .into_iter()
-            .map(ready)
-            .collect();
-        let status = json!({"agentVersion": "simulated", "driverIsolation": "None", "readyDrivers": "", "kubelet": {"rootDir": "/", "pluginDir": "/"}, "drivers": drivers});
-        nodes
-            .patch_status(
-                &node.name_any(),
-                &Default::default(),
-                &Patch::Merge(json!({"status": status})),
-            )
-            .await
-            .unwrap();
-    };
-    changes
-        .filter_map(|node| std::future::ready(node.ok().filter(&mut has_changed)))
-        .for_each_concurrent(16, report)
-        .await;
-}
-
-/// Answers each query for the first simulated nodes, with [`VOLUMES_PER_NODE`] volumes.
-async fn simulate_answers() {
-    let queries = watcher(
-        Api::<FlexQuery>::all(api::CLIENT.clone()),
-        watcher::Config::default(),
-    );
-    let answers = Api::<FlexAnswer>::all(api::CLIENT.clone());
-    let answer = async |query: &FlexQuery, node: String| {
-        let volume = |number| VolumeReport {
-            namespace: "shop".to_owned(),
-            pod: format!("web-{node}-{number}"),
-            pod_uid: format!("{number:036}"),
-            volume: "data".to_owned(),
-            kind: "Flex".to_owned(),
-            driver: Some("example/share".to_owned()),
-            revision: Some(format!("{number:016}")),
-            state: "Ready".to_owned(),
-            ..Default::default()
-        };
-        let volumes = (0..VOLUMES_PER_NODE).map(volume).collect();
-        let mut answer = FlexAnswer::new(
-            &format!("{}-{node}", query.name_any()),
-            FlexAnswerSpec {
-                node,
-                volumes,
-                omitted: 0,
-            },
-        );
-        answer
-            .labels_mut()
-            .insert(QUERY_LABEL.to_owned(), query.name_any());
-        answers.create(&Default::default(), &answer).await.unwrap();
-    };
-    let mut queries = std::pin::pin!(queries.default_backoff().applied_objects());
-    while let Some(Ok(query)) = queries.next().await {
-        let nodes =
-            futures::stream::iter((0..LISTED_NODES).map(|number| format!("sim{number:04}")));
-        nodes
-            .for_each_concurrent(None, |node| answer(&query, node))
-            .await;
-    }
-}
+const LOST_NODES: usize = 500;
 
 /// Times `kubectl flexor volumes -A`, from its start until it has printed the table.
 fn time_listing() -> Vec<Duration> {
@@ -121,18 +26,6 @@ fn time_listing() -> Vec<Duration> {
         took
     };
     (0..10).map(list).collect()
-}
-
-/// Creates a Ready Node of about the size of a real one, and a Ready agent Pod for it.
-fn add_node(number: usize, agent: &Value) {
-    let name = format!("sim{number:04}");
-    let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-    let images: Vec<Value> = (0..50).map(|n| json!({"names": [format!("registry.example/image-{n}@sha256:{n:064}")], "sizeBytes": 1})).collect();
-    let node = json!({"kind": "Node", "metadata": {"name": name, "labels": {"simulated": "true"}}, "status": {"images": images}});
-    api::create("", merged(node, ready.clone())).unwrap();
-    let pod = json!({"kind": "Pod", "metadata": {"name": name, "labels": agent["metadata"]["labels"]}, "spec": merged(agent["spec"].clone(), json!({"nodeName": name}))});
-    api::create("flexor-system", pod).unwrap();
-    api::patch("Pod", "flexor-system", &format!("{name}/status"), ready).unwrap();
 }
 
 fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
@@ -149,39 +42,65 @@ fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
     }
 }
 
+/// Waits until the leader has planned everything that it has listed.
+fn wait_until_leader_rests() {
+    let mut last = 0.0;
+    until(
+        || {
+            std::thread::sleep(Duration::from_secs(1));
+            let now = leader_usage().1;
+            now - std::mem::replace(&mut last, now)
+        },
+        |used| *used < 0.05,
+    );
+}
+
 /// Runs the benchmark. The cluster cannot be used for anything else afterwards.
 pub fn run() {
     let case = Case::exclusive("bench");
-    // It would mark the simulated nodes as dead, because they have no kubelet.
-    stop_controller_manager();
-    std::thread::spawn(|| api::RUNTIME.block_on(simulate_agents()));
-    std::thread::spawn(|| api::RUNTIME.block_on(simulate_answers()));
-    let mut listings = vec![];
-    let selector = json!({"nodeSelector": {"matchLabels": {"simulated": "true"}}});
-    let drivers: Vec<Driver> = (0..DRIVERS)
-        .map(|n| case.declare(&format!("d{n}"), "#!/bin/sh\n", selector.clone()))
-        .collect();
-    let (agent, mut present) = (NODE1.agent(), 0);
+    // The first would mark the simulated nodes as dead, because they have no kubelet. The second has nothing to do.
+    ["kube-controller-manager", "kube-scheduler"]
+        .into_iter()
+        .for_each(stop);
+    simulation::start();
+    let spec = json!({"nodeSelector": {"matchLabels": {"simulated": "true"}}, "commands": {"provision": "true", "delete": "true"}});
+    let drivers = Vec::from_iter(
+        (0..DRIVERS).map(|n| case.declare(&format!("d{n}"), "#!/bin/sh\n", spec.clone())),
+    );
+    let load = Load {
+        case: &case,
+        driver: &drivers[1].name,
+        class: case.class("disks", &drivers[1].name, json!({})),
+    };
+    let signal_controllers = |signal| {
+        NODES.map(|node| node.run(&format!("pkill -{signal} -f '^/flexor controller' || :")))
+    };
+    let (agent, mut present, mut filled, mut listings) = (NODE1.agent(), 0, 0, vec![]);
 
     println!(
-        "| Nodes | One rollout | API writes per node | Controller CPU | Writes in {} s at rest | Controller's peak RSS |",
+        "| Nodes | Attached volumes | New claim | Attach | One rollout | API writes per node | Controller CPU per node | Writes in {} s at rest | Controller's peak RSS |",
         IDLE_PERIOD.as_secs()
     );
-    println!("|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|");
     for nodes in [LISTED_NODES, 1000, 5000] {
-        std::thread::scope(|scope| {
-            for thread_index in 0..4 {
-                let agent = &agent;
-                scope.spawn(move || {
-                    (present..nodes)
-                        .skip(thread_index)
-                        .step_by(4)
-                        .for_each(|number| add_node(number, agent))
-                });
-            }
+        in_parallel(4, nodes - present, |number| {
+            simulation::add_node(present + number, &agent)
         });
         present = nodes;
         wait_for_rollouts(&drivers, nodes);
+        if nodes == LISTED_NODES {
+            listings = time_listing();
+        } else {
+            signal_controllers("STOP");
+            in_parallel(8, nodes - filled, |number| load.fill(filled + number));
+            filled = nodes;
+            signal_controllers("KILL");
+        }
+        load.time_new_volume(0);
+        wait_until_leader_rests();
+        let [claim, attach] = load.time_under_churn(nodes);
+        wait_until_leader_rests();
+
         let (before, (_, cpu), began) = (writes(), leader_usage(), Instant::now());
         drivers[0].edit(json!({"source": {"script": format!("#!/bin/sh\n# {nodes}\n")}}));
         wait_for_rollouts(&drivers, nodes);
@@ -190,18 +109,26 @@ pub fn run() {
         std::thread::sleep(Duration::from_secs(2));
         let (after, (_, cpu_after)) = (writes(), leader_usage());
         std::thread::sleep(IDLE_PERIOD);
-        let per_node = (after - before) as f64 / nodes as f64;
         println!(
-            "| {nodes} | {:.1} s | {per_node:.2} | {:.2} s | {} | {:.0} MiB |",
-            took.as_secs_f64(),
-            cpu_after - cpu,
+            "| {nodes} | {} | {claim:.1?} | {attach:.1?} | {took:.1?} | {:.2} | {:.2} ms | {} | {:.0} MiB |",
+            filled * ATTACHED_PER_NODE,
+            (after - before) as f64 / nodes as f64,
+            (cpu_after - cpu) * 1000.0 / nodes as f64,
             writes() - after,
             leader_usage().0
         );
-        if nodes == LISTED_NODES {
-            listings = time_listing();
-        }
     }
+    let lease =
+        || api::get("Lease", "flexor-system", "flexor-controller")["spec"]["acquireTime"].take();
+    let (acquired, (took, attaches)) = (lease(), load.lose(LOST_NODES));
+    assert_eq!(lease(), acquired, "the leader has lost its Lease");
+    println!(
+        "\n{LOST_NODES} nodes are lost: all volumes detached in {took:.0?}, with a peak RSS of {:.0} MiB. {} attaches meanwhile: p50 {:.2?}, worst {:.2?}",
+        leader_usage().0,
+        attaches.len(),
+        percentile(&attaches, 50),
+        percentile(&attaches, 100)
+    );
     println!(
         "\nkubectl flexor volumes -A, for {LISTED_NODES} nodes with {VOLUMES_PER_NODE} volumes each: p50 {:.2?}, worst {:.2?}",
         percentile(&listings, 50),

@@ -18,8 +18,10 @@ mod fleet;
 #[path = "../../tests/cluster/harness/mod.rs"]
 mod harness;
 mod healing;
+mod load;
 mod mounts;
 mod node;
+mod simulation;
 mod socket;
 mod starts;
 mod tenants;

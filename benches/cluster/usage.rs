@@ -72,7 +72,12 @@ pub fn writes_including(resources: &[&str]) -> u64 {
         let is_own = has(
             line,
             "resource",
-            &["flexnodes", "flexdrivers", "controllerrevisions"],
+            &[
+                "flexnodes",
+                "flextasks",
+                "flexdrivers",
+                "controllerrevisions",
+            ],
         ) || has(line, "resource", resources)
             || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
         line.starts_with("apiserver_request_total{")
@@ -114,12 +119,9 @@ pub fn leader_usage() -> (f64, f64) {
         .unwrap()
 }
 
-/// Stops kube-controller-manager for good.
-pub fn stop_controller_manager() {
-    let pattern = format!(
-        "^kube-controller-manager --kubeconfig={}/",
-        lab_folder().display()
-    );
+/// Stops kube-controller-manager or kube-scheduler for good.
+pub fn stop(program: &str) {
+    let pattern = format!("^{program} .*--kubeconfig={}/", lab_folder().display());
     lab(&[
         "run",
         "kill",

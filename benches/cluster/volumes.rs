@@ -7,7 +7,7 @@ use crate::{
     claims::install_example,
     harness::{claims::*, *},
     in_parallel, row,
-    usage::{leader_usage, stop_controller_manager, writes_including},
+    usage::{leader_usage, stop, writes_including},
 };
 
 const VOLUMES: usize = 10_000;
@@ -25,7 +25,7 @@ pub fn run() {
     let volume = case.get("PersistentVolume", &case.bound("model"));
     let claim = case.get(CLAIM, "model");
     // It would take an hour to bind so many. They are copies of a real pair, with the status that it gave that.
-    stop_controller_manager();
+    stop("kube-controller-manager");
     let copy = |model: &Value, name: &str, more: Value| {
         let kind = text(&model["kind"]);
         let metadata =

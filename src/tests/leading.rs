@@ -78,8 +78,8 @@ fn volumes_are_attached_while_a_kind_that_they_do_not_need_cannot_be_watched() {
     ] {
         cluster.api.refuse(kind);
         cluster.restart_controller();
-        attach(&cluster.api, kind);
-        wait_until_attached(&cluster.api, kind);
+        attach(&cluster.api, &kind[..4]);
+        wait_until_attached(&cluster.api, &kind[..4]);
     }
 }
 

@@ -1,5 +1,5 @@
 {{- /*
-What needs no template comes from the kustomize manifests themselves, which scripts/chart-files copies into files/.
+What needs no template comes from the kustomize manifests themselves, to which files/ has links.
 The CRDs are here, not in crds/, so that an upgrade changes them. Their annotation keeps them at an uninstall.
 */}}
 {{- $files := list "crds/flexanswers" "crds/flexdrivers" "crds/flexnodes" "crds/flexqueries" "crds/flextasks" "manifests/quota" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" "manifests/view-rbac" }}

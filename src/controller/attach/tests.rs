@@ -341,10 +341,15 @@ fn an_attachment_of_the_first_release_is_left_as_it_is_and_blocks_only_if_it_has
 }
 
 fn lost() -> Value {
-    json!({"status": {"volumesInUse": ["disk"]}})
+    json!({"status": {"volumesInUse": ready(&["disk"])["status"]["volumesInUse"]}})
 }
 
 fn ready(handles: &[&str]) -> Value {
+    let handles = Vec::from_iter(
+        handles
+            .iter()
+            .map(|own| format!("kubernetes.io/csi/flex.flexor.dev^{own}")),
+    );
     json!({"status": {"volumesInUse": handles, "conditions": [{"type": "Ready", "status": "True"}]}})
 }
 

@@ -208,6 +208,12 @@ impl<'a> Workload<'a> {
     /// Checks that nothing was disturbed, that edits arrive, and that a new pod can come and go.
     #[track_caller]
     fn check(&self) {
+        self.check_while(|| ());
+    }
+
+    /// `meanwhile` runs while the new pod starts.
+    #[track_caller]
+    fn check_while(&self, meanwhile: impl FnOnce()) {
         let (case, [share, _, disk, supervised, rolling]) = (self.case, &self.drivers);
         let (before, now) = (self.checks.get(), self.checks.get() + 1);
         self.checks.set(now);
@@ -232,6 +238,7 @@ impl<'a> Workload<'a> {
             ));
             assert_eq!(read, vec![before.to_string(); 6].join("\n"));
         }
+        meanwhile();
         let new = new.running();
         assert_eq!(
             new.exec("echo >>/disk/visits; wc -l </disk/visits"),
@@ -287,11 +294,15 @@ fn by_kustomize_with_a_mix_of_versions() {
     apply_unchanged(last_release(), OLD_TAG);
     let workload = Workload::start(&case);
 
-    // A new controller over old agents, as in the middle of every upgrade.
+    // A new controller over old agents, as in the middle of every upgrade. An attach has to wait for the new agent.
     apply(repository(), OLD_TAG, NEW_TAG);
-    workload.check();
-    apply_unchanged(repository(), NEW_TAG);
-    workload.check();
+    workload.check_while(|| {
+        until(
+            || kubectl("get flextasks"),
+            |tasks| tasks.contains("Attach"),
+        );
+        apply_unchanged(repository(), NEW_TAG);
+    });
     let rolling = workload.drivers[4].get()["status"].take();
     assert_ne!(rolling["stableRevision"], rolling["revision"]);
     workload.finish();
@@ -338,6 +349,7 @@ fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
         case.request(name, &class, "1Mi", json!({}));
         case.bound(name)
     });
+    let mut saved = api::get("PersistentVolume", "", &leaving);
     fs::create_dir_all(disk.home("")).unwrap();
     let holds = [folders.home("hold"), disk.home("hold")];
     holds.iter().for_each(|file| fs::write(file, "").unwrap());
@@ -362,16 +374,16 @@ fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
     let mut expected = vec![old, case.bound("new")];
     expected.sort();
     becomes(|| folders.stored(), expected);
-    // The old controller withdraws a delete while the node's agent restarts. If it was still leading then, nothing
-    // shows that the volume was ever bound, and the object stays until its event's command is run.
-    let is_gone = || api::get("PersistentVolume", "", &leaving).is_null();
-    let events = until(
+    wait_until_deleted(&leaving);
+    // A copy of that volume is not taken for the original.
+    saved["metadata"]["resourceVersion"] = Value::Null;
+    saved["metadata"]["managedFields"] = Value::Null;
+    api::create("", saved).unwrap();
+    until(
         || volume_events(&leaving),
-        |events| is_gone() || events.contains("VolumeKept"),
+        |events| events.contains("never seen bound"),
     );
-    if let Some((_, rest)) = events.split_once("To delete the data, run kubectl ") {
-        kubectl(rest.lines().next().unwrap());
-    }
+    api::delete("PersistentVolume", "", &leaving);
     wait_until_deleted(&leaving);
     pod.running().delete();
     wait_until_released(&disk, &claim);
