@@ -128,12 +128,23 @@ spec:
                       nullable: true
                       type: string
                     state:
-                      default: ""
+                      default: Mounting
                       description: Mounting, Failed, Ready, Stale, Broken or Unmounting.
+                      enum:
+                      - Mounting
+                      - Failed
+                      - Ready
+                      - Stale
+                      - Broken
+                      - Unmounting
                       type: string
                     type:
-                      default: ""
-                      description: Live, Flex or Supervised.
+                      default: Flex
+                      description: Live, Flex, or Supervised for a native flexVolume.
+                      enum:
+                      - Live
+                      - Flex
+                      - Supervised
                       type: string
                     unhealthy:
                       default: false

@@ -99,10 +99,9 @@ async fn simulate_answers() {
             pod: format!("web-{node}-{number}"),
             pod_uid: format!("{number:036}"),
             volume: "data".to_owned(),
-            kind: "Flex".to_owned(),
             driver: Some("example/share".to_owned()),
             revision: Some(format!("{number:016}")),
-            state: "Ready".to_owned(),
+            state: flexor_api::VolumeState::Ready,
             ..Default::default()
         };
         let volumes = (0..VOLUMES_PER_NODE).map(volume).collect();

@@ -50,8 +50,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         identity,
         startup_taint: arguments.startup_taint,
     };
-    // The reconcilers run on this thread, and the watches and the Lease on the worker. In a large cluster some
-    // pass is always due, so on one thread the watches would fall ever further behind.
+    // The reconcilers run on this thread, and the watches and the Lease on the worker. After a list, a large
+    // cluster has seconds of planning, during which the watches must not fall behind.
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()

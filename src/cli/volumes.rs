@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Context;
 use flexor_api::format_age;
+use serde_json::{Value, json};
 use tabwriter::TabWriter;
 
 use super::Format;
@@ -25,11 +26,23 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let entries = ask_agent(&AdminRequest::List, "volumes")?;
     match arguments.output {
-        Format::Json => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&entries)?)?,
+        Format::Json => writeln!(
+            io::stdout(),
+            "{:#}",
+            Value::from_iter(entries.iter().map(to_json))
+        )?,
         Format::Text if entries.is_empty() => eprintln!("No volumes on this node."),
         Format::Text => write_table(io::stdout(), &entries)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Scripts read these fields, so they are a stable interface.
+fn to_json(entry: &Entry) -> Value {
+    json!({
+        "pod": entry.pod_id(), "volume": entry.volume, "type": entry.kind, "driver": entry.driver, "revision": entry.revision,
+        "state": entry.state, "target": entry.target.to_string_lossy(), "call": entry.call, "lastError": entry.last_error,
+    })
 }
 
 pub fn ask_agent(request: &AdminRequest, command: &str) -> anyhow::Result<Vec<Entry>> {
@@ -50,13 +63,13 @@ fn write_table(output: impl Write, entries: &[Entry]) -> io::Result<()> {
         table,
         "NAMESPACE\tPOD\tVOLUME\tTYPE\tDRIVER\tREVISION\tSTATE\tCALL\tLAST ERROR"
     )?;
-    for entry in entries.iter().cloned() {
+    for entry in entries.iter().map(|entry| entry.report.clone()) {
         let cells = [
-            Some(entry.pod.namespace),
-            Some(if entry.pod.name.is_empty() {
-                entry.pod.uid
+            Some(entry.namespace),
+            Some(if entry.pod.is_empty() {
+                entry.pod_uid
             } else {
-                entry.pod.name
+                entry.pod
             }),
             Some(entry.volume),
             Some(format!("{:?}", entry.kind)),
@@ -86,26 +99,25 @@ fn write_table(output: impl Write, entries: &[Entry]) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
     fn each_volume_is_one_aligned_line_even_if_its_error_has_control_characters() {
         let entries = json!([
-            {"pod": {"namespace": "", "name": "", "uid": "u-1"}, "volume": "config", "type": "Live", "state": "Ready", "target": "/"},
+            {"podUid": "u-1", "volume": "config", "type": "Live", "state": "Ready"},
             {
-                "pod": {"namespace": "shop", "name": "web", "uid": "u-2"}, "volume": "data", "type": "Flex", "target": "/",
+                "namespace": "shop", "pod": "web", "volume": "data", "type": "Flex",
                 "driver": "a/b", "revision": "1f", "state": "Mounting", "call": {"text": "mount", "ageSeconds": 61},
                 "lastError": {"text": "no\n\tluck\u{1b}[2J", "ageSeconds": 7200},
             },
         ]);
         let mut table = vec![];
-        write_table(
-            &mut table,
-            &serde_json::from_value::<Vec<Entry>>(entries).unwrap(),
-        )
-        .unwrap();
+        let reports: Vec<_> = serde_json::from_value(entries).unwrap();
+        let entries = Vec::from_iter(reports.into_iter().map(|report| Entry {
+            report,
+            ..Entry::default()
+        }));
+        write_table(&mut table, &entries).unwrap();
         let expected = "\
 NAMESPACE   POD   VOLUME   TYPE   DRIVER   REVISION   STATE      CALL          LAST ERROR
 -           u-1   config   Live   -        -          Ready      -             -

@@ -149,17 +149,14 @@ impl Volumes {
             uid: target.pod_uid.clone(),
             ..request.context.pod.clone()
         };
-        let driver = request.attributes.get(DRIVER_ATTRIBUTE).cloned();
-        let mut attempt = Entry {
-            driver,
-            lock_key: request.volume_id.clone(),
-            ..Entry::new(pod, &target.name, kind, &target.path)
-        };
+        let mut attempt = Entry::new(pod, &target.name, kind, &target.path);
+        attempt.driver = request.attributes.get(DRIVER_ATTRIBUTE).cloned();
+        attempt.lock_key.clone_from(&request.volume_id);
         let (volumes, span) = (self.clone(), attempt.span());
         let job = format!("publish {}", sha256_hex(format!("{request:?}")));
         let publish = async move {
             let driver = attempt.driver.as_ref().and_then(|name| name.parse().ok());
-            volumes.cx.table.with_row(&target.path, |row| {
+            volumes.cx.table.with_mount(&target.path, |row| {
                 row.attempt = Some(Box::new(attempt.clone()))
             });
             let outcome = logged(
@@ -191,7 +188,7 @@ impl Volumes {
         request.check(plugin, target)?;
         let _lock = self.cx.locks.take(&request.volume_id).await;
         let earlier = find_or_rebuild(&self.cx, &self.backends, &request.volume_id, target, plugin);
-        self.cx.table.mark_wanted(&target.path);
+        self.cx.table.mark_wanted::<Publication>(&target.path);
         if earlier.as_ref().is_some_and(|other| {
             other.volume_id != request.volume_id || Plugin::of(&other.kind) != plugin
         }) {

@@ -227,20 +227,21 @@ fn each_extra_is_rendered_with_the_common_labels() {
 }
 
 #[test]
-fn the_chart_packages_with_no_notice() {
+fn the_packaged_chart_has_the_files_that_its_links_lead_to() {
     let folder = tempfile::tempdir().unwrap();
-    let output = std::process::Command::new("helm")
-        .args(["package", &chart(), "-d"])
-        .arg(folder.path())
-        .output()
-        .unwrap();
-    assert_eq!(
-        (
-            output.status.code(),
-            &*String::from_utf8_lossy(&output.stderr)
-        ),
-        (Some(0), "")
-    );
+    let folder = folder.path().display();
+    helm(&format!("package {} -d {folder}", chart())).unwrap();
+    let render = |chart: &str| {
+        helm(&format!(
+            "template flexor {chart} --set drivers.local.enabled=true"
+        ))
+        .unwrap()
+    };
+    let packaged = render(&format!(
+        "{folder}/flexor-{}.tgz",
+        env!("CARGO_PKG_VERSION")
+    ));
+    assert_eq!(packaged, render(&chart()));
 }
 
 #[test]

@@ -243,12 +243,39 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
             json!({"source": {"host": "node1"}, "count": 2}),
         )
     };
-    [report("node1"), event("node1"), rewrite("node1")]
-        .into_iter()
-        .for_each(|own| drop(own.unwrap()));
-    [report("node2"), event("node2"), rewrite("node2")]
-        .into_iter()
-        .for_each(|other| assert_has(&other.unwrap_err(), "only its own node's"));
+    // No agent runs a task that the controller has not issued.
+    let answer = |node: &str| {
+        let name = format!("{}-{node}", case.name);
+        let spec =
+            flexor_api::FlexTaskSpec::new(node, flexor_api::Action::Attach, Default::default());
+        api::create("", json!(flexor_api::FlexTask::new(&name, spec))).unwrap();
+        let moved = api::patch("FlexTask", "", &name, json!({"spec": {"node": "other"}}));
+        assert_has(&moved.unwrap_err(), "cannot change");
+        let patch = json!({"spec": {"node": "node1"}, "status": {"phase": "Succeeded"}});
+        let outcome = as_agent(
+            "PATCH",
+            &api::path("FlexTask", "", &format!("{name}/status")),
+            patch,
+        );
+        api::delete("FlexTask", "", &name);
+        outcome
+    };
+    [
+        report("node1"),
+        event("node1"),
+        rewrite("node1"),
+        answer("node1"),
+    ]
+    .into_iter()
+    .for_each(|own| drop(own.unwrap()));
+    [
+        report("node2"),
+        event("node2"),
+        rewrite("node2"),
+        answer("node2"),
+    ]
+    .into_iter()
+    .for_each(|other| assert_has(&other.unwrap_err(), "only its own node's"));
     assert_has(
         &as_agent(
             "PATCH",

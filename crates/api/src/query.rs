@@ -71,9 +71,9 @@ pub struct VolumeReport {
     pub pod_uid: String,
     /// The volume's name in the pod, or the PersistentVolume's name.
     pub volume: String,
-    /// Live, Flex or Supervised.
+    /// Live, Flex, or Supervised for a native flexVolume.
     #[serde(rename = "type")]
-    pub kind: String,
+    pub kind: VolumeType,
     /// The driver's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub driver: Option<String>,
@@ -81,7 +81,7 @@ pub struct VolumeReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
     /// Mounting, Failed, Ready, Stale, Broken or Unmounting.
-    pub state: String,
+    pub state: VolumeState,
     /// Whether it has a fault now.
     pub unhealthy: bool,
     /// The driver call or the disk tool that is running now.
@@ -99,6 +99,26 @@ pub struct VolumeReport {
     /// The end of what the volume's daemon has printed, redacted.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub daemon_output: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum VolumeType {
+    Live,
+    #[default]
+    Flex,
+    Supervised,
+}
+
+// Failed means that the last attempt to mount the volume failed, and that the kubelet will try again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum VolumeState {
+    #[default]
+    Mounting,
+    Failed,
+    Ready,
+    Stale,
+    Broken,
+    Unmounting,
 }
 
 /// A text, and how old it is.

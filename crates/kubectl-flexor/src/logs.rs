@@ -1,6 +1,6 @@
 //! Implements `kubectl flexor logs`.
 
-use flexor_api::{FlexNode, FlexQuerySpec, VolumeReport, format_age};
+use flexor_api::{FlexNode, FlexQuerySpec, VolumeReport, VolumeType, format_age};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodSpec};
 
 use crate::{
@@ -104,12 +104,12 @@ fn print_volume(report: &VolumeReport, node: &str) -> Result<(), Error> {
         .join(" ");
     let origin = Some(origin.trim())
         .filter(|text| !text.is_empty())
-        .unwrap_or(&report.kind);
+        .map_or(format!("{:?}", report.kind), str::to_owned);
     line(&format!(
-        "==> {} ({origin}) on {node}: {} <==",
+        "==> {} ({origin}) on {node}: {:?} <==",
         report.volume, report.state
     ))?;
-    if report.kind == "Supervised" {
+    if report.kind == VolumeType::Supervised {
         line("The kubelet makes this volume's calls, so they are not kept")?;
     }
     for call in &report.recent_calls {

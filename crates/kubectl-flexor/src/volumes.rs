@@ -83,7 +83,7 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
 }
 
 fn is_in(report: &VolumeReport, state: &str) -> bool {
-    state.eq_ignore_ascii_case(&report.state)
+    state.eq_ignore_ascii_case(&format!("{:?}", report.state))
         || state.eq_ignore_ascii_case(UNHEALTHY) && report.unhealthy
 }
 
@@ -122,11 +122,11 @@ fn print_table(printer: &Printer, volumes: &[Volume], with_namespace: bool) -> R
             report.namespace,
             report.pod,
             report.volume,
-            report.kind,
+            format!("{:?}", report.kind),
             report.driver.unwrap_or_default(),
             report.revision.unwrap_or_default(),
             node.clone(),
-            report.state,
+            format!("{:?}", report.state),
             call.unwrap_or_default(),
             error.unwrap_or_default(),
         ];

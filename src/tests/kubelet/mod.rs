@@ -126,7 +126,7 @@ impl Cluster {
     pub fn state_of(&self, pod: &Pod, volume: &str) -> State {
         let mut entries = self.nodes[0].volumes.list().into_iter();
         entries
-            .find(|own| own.pod.uid == pod.id.uid && own.volume == volume)
+            .find(|own| own.pod_uid == pod.id.uid && own.volume == volume)
             .unwrap()
             .state
     }

@@ -28,10 +28,7 @@ use crate::{
     volumes::{
         context::Context,
         error::VolumeError,
-        table::{
-            Table,
-            row::{Row, RowRecord},
-        },
+        table::{Table, row::MountRow},
     },
 };
 
@@ -48,18 +45,21 @@ pub fn remember_secrets(cx: &Context, publication: &Publication, secrets: &Secre
         ..
     } = publication;
     if !secrets.0.is_empty() {
-        let volume_id = Path::new(volume_id);
-        let mut redactor = cx
-            .table
-            .with_row(volume_id, |row| row.redactor.clone())
-            .unwrap_or_default();
+        let mut redactor = known_redactor(&cx.table, volume_id, None).unwrap_or_default();
         redactor.learn_within(&secrets.0, |bytes| {
             cx.budget.of(&pod.namespace).try_charge(bytes)
         });
-        for key in [volume_id, target] {
-            cx.table
-                .with_row(key, |row| row.redactor = Some(redactor.clone()));
-        }
+        cx.table
+            .with_volume(volume_id, |row| row.redactor = Some(redactor.clone()));
+        cx.table
+            .with_mount(target, |row| row.redactor = Some(redactor));
+    }
+}
+
+fn known_redactor(table: &Table, volume_id: &str, target: Option<&Path>) -> Option<Redactor> {
+    match target {
+        Some(target) => table.with_mount(target, |row| row.redactor.clone()),
+        None => table.with_volume(volume_id, |row| row.redactor.clone()),
     }
 }
 
@@ -73,18 +73,12 @@ pub fn charge_secret_files(
         return Ok(());
     }
     let empty = || cx.budget.of(&publication.pod.namespace).empty_charge();
-    let resize = |row: &mut Row| {
+    let resize = |row: &mut MountRow| {
         row.secret_files
             .get_or_insert_with(empty)
             .try_resize(MountFiles::cost_of(&secrets.0))
     };
-    Ok(cx.table.with_row(&publication.target, resize)?)
-}
-
-/// Drops the stored secrets. `key` is a target or a volume ID.
-pub fn forget_secrets(cx: &Context, key: &Path) {
-    cx.table
-        .with_row(key, |row| (row.redactor, row.secret_files) = (None, None));
+    Ok(cx.table.with_mount(&publication.target, resize)?)
 }
 
 /// Returns the driver, set up for one pod's mount or, with no `target`, for the whole volume.
@@ -95,12 +89,7 @@ pub async fn open_driver(
     volume_id: &str,
     target: Option<&Path>,
 ) -> Result<Box<dyn Driver>, VolumeError> {
-    let known = cx
-        .table
-        .with_row(target.unwrap_or(volume_id.as_ref()), |row| {
-            row.redactor.clone()
-        });
-    let redactor = known.unwrap_or_else(|| {
+    let redactor = known_redactor(&cx.table, volume_id, target).unwrap_or_else(|| {
         if driver.saw_secrets {
             Redactor::withholding_all()
         } else {
@@ -157,9 +146,7 @@ fn observer(
     Arc::new(
         move |arguments: &[&str], outcome: &Outcome, took: Duration| {
             // The Secret may have changed during the call.
-            let key = target.as_deref().unwrap_or(volume_id.as_ref());
-            let redactor = table
-                .with_row(key, |row| row.redactor.clone())
+            let redactor = known_redactor(&table, &volume_id, target.as_deref())
                 .unwrap_or_else(|| redactor.clone());
             let streams = [&outcome.stdout, &outcome.stderr]
                 .map(|text| redactor.last_lines(text, KEPT_OUTPUT_BYTES));
@@ -170,12 +157,15 @@ fn observer(
                 end: describe_end(&outcome.end),
                 output: streams.join("\n").trim().to_owned(),
             };
-            let is_user = |row: &mut Row| {
-                (Publication::field(row).as_ref()).is_some_and(|own| own.volume_id == volume_id)
+            let is_user = |row: &MountRow| {
+                row.publication()
+                    .is_some_and(|own| own.volume_id == volume_id)
             };
             match &target {
-                Some(target) => table.with_row(target, |row| row.calls.push(&call)),
-                None => drop(table.with_rows(|_, row| is_user(row).then(|| row.calls.push(&call)))),
+                Some(target) => table.with_mount(target, |row| row.calls.push(&call)),
+                None => drop(table.with_rows(|_, row: &mut MountRow| {
+                    is_user(row).then(|| row.calls.push(&call))
+                })),
             }
         },
     )

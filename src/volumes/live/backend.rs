@@ -100,7 +100,7 @@ impl Backend for LiveBackend {
         begin_removal(cx, &mut publication).await;
         if let Some(updater) = cx
             .table
-            .with_row(&publication.target, |row| row.updater.take())
+            .with_mount(&publication.target, |row| row.updater.take())
         {
             updater.stop().await;
         }
@@ -173,7 +173,7 @@ impl LiveBackend {
         self.0
             .cx
             .table
-            .with_row(target, |row| row.updater = Some(updater));
+            .with_mount(target, |row| row.updater = Some(updater));
     }
 }
 

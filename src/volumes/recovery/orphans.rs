@@ -97,13 +97,13 @@ fn is_abandoned(cx: &Context, publication: &Publication) -> bool {
     };
     cx.pods.is_known_deleted(&publication.pod.uid)
         && !cx.table.is_newer::<Publication>(&publication.target)
-        && (cx.table.is_inherited(&publication.target) || is_forgotten())
+        && (cx.table.is_inherited(publication) || is_forgotten())
 }
 
 /// It is safe to release a PersistentVolume's unused device, because it is mounted again when a pod
 /// next needs it.
 fn is_unused(cx: &Context, device: &Device) -> bool {
-    (device.is_inline || cx.table.is_inherited(&device.folder))
+    (device.is_inline || cx.table.is_inherited(device))
         && is_retry_due(cx, &device.folder)
         && !cx.table.is_newer::<Device>(&device.folder)
         && users_of(cx, &device.folder).is_empty()

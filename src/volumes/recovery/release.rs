@@ -62,16 +62,16 @@ async fn release_entry(
 }
 
 async fn release_detach(cx: &Context, key: &Path) -> Result<(), VolumeError> {
-    let Some(task) = cx.table.with_row(key, |row| row.stuck_detach.clone()) else {
+    let Some(task) = cx.table.with_device(key, |row| row.stuck_detach.clone()) else {
         return Ok(());
     };
-    let volume_id = Path::new(&task.spec.volume.handle);
+    let volume_id = &task.spec.volume.handle;
     cx.table
-        .with_row(volume_id, |row| row.released_detaches.push(task.name_any()));
+        .with_volume(volume_id, |row| row.released_detaches.push(task.name_any()));
     let _lock = cx.locks.take(&task.spec.volume.handle).await;
     let outcome = logged("detach", detach(cx, &task)).await;
     if outcome.is_err() {
-        cx.table.with_row(volume_id, |row| {
+        cx.table.with_volume(volume_id, |row| {
             row.released_detaches.retain(|id| *id != task.name_any())
         });
     }

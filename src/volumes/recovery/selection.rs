@@ -43,7 +43,7 @@ impl Selection {
                 && self
                     .pod
                     .as_ref()
-                    .is_none_or(|pod| names(&entry.pod).contains(pod))
+                    .is_none_or(|pod| names(&entry.pod_id()).contains(pod))
         };
         let is_stuck =
             |entry: &Entry| entry.state == State::Unmounting && entry.last_error.is_some();
@@ -51,10 +51,10 @@ impl Selection {
             entries.into_iter().filter(is_selected).partition(is_stuck);
         // A PersistentVolume's device has no pod to select it by. It can be removed only after its
         // pods' volumes, so those are sorted first.
-        stuck.sort_by_key(|entry| entry.pod.uid.is_empty());
+        stuck.sort_by_key(|entry| entry.pod_uid.is_empty());
         let pods: Vec<&str> = stuck
             .iter()
-            .map(|entry| &*entry.pod.uid)
+            .map(|entry| &*entry.pod_uid)
             .filter(|uid| !uid.is_empty())
             .collect();
         if pods.iter().any(|uid| *uid != pods[0]) {
@@ -91,11 +91,9 @@ mod tests {
             text: "busy".into(),
             age_seconds: 1,
         });
-        Entry {
-            state,
-            last_error,
-            ..Entry::new(pod, "data", Type::Flex, Path::new("/target"))
-        }
+        let mut entry = Entry::new(pod, "data", Type::Flex, Path::new("/target"));
+        (entry.state, entry.last_error) = (state, last_error);
+        entry
     }
 
     #[test]
@@ -107,7 +105,7 @@ mod tests {
             };
             selection
                 .pick(entries.to_vec())
-                .map_or_else(|error| error.to_string(), |entry| entry.pod.uid)
+                .map_or_else(|error| error.to_string(), |entry| entry.report.pod_uid)
         };
         let [device, a, b] = ["", "a", "b"].map(|pod| entry(pod, State::Unmounting));
         let all = [device, a, entry("running", State::Ready), b];
@@ -118,16 +116,8 @@ mod tests {
         }
         assert!(pick("data", Some("running"), &all).contains("is Ready"));
         assert!(pick("other", None, &all).contains("no such volume"));
-        assert!(
-            pick(
-                "data",
-                None,
-                &[Entry {
-                    last_error: None,
-                    ..all[1].clone()
-                }]
-            )
-            .contains("has an error")
-        );
+        let mut quiet = all[1].clone();
+        quiet.last_error = None;
+        assert!(pick("data", None, &[quiet]).contains("has an error"));
     }
 }

@@ -13,10 +13,10 @@ pub fn answer(cx: &Context, query: &FlexQuerySpec) -> FlexAnswerSpec {
         |wanted: &Option<String>, own: &str| wanted.as_ref().is_none_or(|wanted| wanted == own);
     let mut entries = listing::list(cx);
     entries.retain(|entry| {
-        matches(&query.namespace, &entry.pod.namespace) && matches(&query.pod_uid, &entry.pod.uid)
+        matches(&query.namespace, &entry.namespace) && matches(&query.pod_uid, &entry.pod_uid)
     });
     // If not all fit, those with a fault matter most.
-    entries.sort_by_key(|entry| !entry.has_fault);
+    entries.sort_by_key(|entry| !entry.unhealthy);
     let (count, mut bytes) = (entries.len(), 0);
     let reports = (entries.into_iter()).map(|entry| report(cx, entry, query.pod_uid.is_some()));
     let volumes = Vec::from_iter(reports.take_while(|report| {
@@ -31,7 +31,7 @@ pub fn answer(cx: &Context, query: &FlexQuerySpec) -> FlexAnswerSpec {
 }
 
 fn report(cx: &Context, entry: Entry, with_logs: bool) -> VolumeReport {
-    let (versions, recent_calls) = cx.table.with_row(&entry.target, |row| {
+    let (versions, recent_calls) = cx.table.with_mount(&entry.target, |row| {
         let followed = row
             .followed
             .iter()
@@ -50,16 +50,7 @@ fn report(cx: &Context, entry: Entry, with_logs: bool) -> VolumeReport {
         versions: (versions.into_iter())
             .map(|(object, version)| (object, version.to_string()))
             .collect(),
-        namespace: entry.pod.namespace,
-        pod: entry.pod.name,
-        pod_uid: entry.pod.uid,
-        volume: entry.volume,
-        kind: format!("{:?}", entry.kind),
-        driver: entry.driver.map(|name| flexor_api::abbreviate(&name, 253)),
-        revision: entry.revision,
-        state: format!("{:?}", entry.state),
-        unhealthy: entry.has_fault,
-        call: entry.call,
-        last_error: entry.last_error,
+        driver: (entry.driver.as_ref()).map(|name| flexor_api::abbreviate(name, 253)),
+        ..entry.report
     }
 }

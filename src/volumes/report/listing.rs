@@ -16,7 +16,10 @@ use crate::{
     telemetry::metrics,
     volumes::{
         context::Context,
-        table::entry::{Aged, Entry, State, Type},
+        table::{
+            entry::{Aged, Entry, State, Type},
+            row::{DeviceRow, MountRow},
+        },
     },
 };
 
@@ -66,9 +69,9 @@ fn counts(entries: &[Entry]) -> Vec<(metrics::Labels, u64)> {
 pub fn list(cx: &Context) -> Vec<Entry> {
     let mut all = BTreeMap::from_iter(
         cx.table
-            .with_rows(|key, row| Some((key.to_owned(), *row.attempt.clone()?))),
+            .with_rows(|key, row: &mut MountRow| Some((key.to_owned(), *row.attempt.clone()?))),
     );
-    all.retain(|_, attempt| !cx.pods.is_known_deleted(&attempt.pod.uid));
+    all.retain(|_, attempt| !cx.pods.is_known_deleted(&attempt.pod_uid));
     let recorded = cx.table.find(|_| true).into_iter().map(recorded);
     let pinned = Pin::all(&cx.layout.state)
         .into_iter()
@@ -92,27 +95,34 @@ pub fn list(cx: &Context) -> Vec<Entry> {
     };
     let devices = cx
         .table
-        .with_rows(|_, row| row.stuck_device.as_deref().cloned())
+        .with_rows(|_, row: &mut DeviceRow| row.stuck_entry())
         .into_iter()
         .filter(|device| is_there(device));
     all.extend(devices.map(|device| (device.target.clone(), device)));
     let mut entries: Vec<Entry> = all.into_values().map(|found| complete(cx, found)).collect();
-    entries.sort_by(|a, b| {
-        (&a.pod.namespace, &a.pod.name, &a.volume).cmp(&(&b.pod.namespace, &b.pod.name, &b.volume))
-    });
+    entries
+        .sort_by(|a, b| (&a.namespace, &a.pod, &a.volume).cmp(&(&b.namespace, &b.pod, &b.volume)));
     entries
 }
 
 /// Adds what changes often, such as the running call and the last error.
 fn complete(cx: &Context, mut entry: Entry) -> Entry {
-    let (is_unhealthy, is_stale, is_stuck, last_error) = cx.table.with_row(&entry.target, |row| {
-        entry.failed_revision = row.failed_revision.clone();
-        (
-            row.is_unhealthy,
-            row.is_stale(),
-            row.unmount_error.is_some(),
-            row.last_error.clone(),
-        )
+    let (is_unhealthy, is_stale, is_stuck, last_error) =
+        cx.table.with_mount(&entry.target, |row| {
+            entry.failed_revision = row.failed_revision.clone();
+            (
+                row.is_unhealthy,
+                row.is_stale(),
+                row.unmount_error.is_some(),
+                row.last_error.clone(),
+            )
+        });
+    let last_error = last_error.or_else(|| {
+        cx.table.with_device(&entry.target, |row| {
+            row.stuck
+                .as_deref()
+                .map(|(_, error, at)| (error.clone(), *at))
+        })
     });
     let call =
         (entry.kind != Type::Live).then(|| CallLock::holder(&cx.layout.call_lock(&entry.lock_key)));
@@ -124,7 +134,9 @@ fn complete(cx: &Context, mut entry: Entry) -> Entry {
         text,
         age_seconds: at.elapsed().as_secs(),
     });
-    entry.pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
+    if let Some(pod) = cx.pods.id_of(&entry.pod_uid) {
+        entry.set_pod(pod);
+    }
     entry.state = match (
         entry.state,
         entry.kind,
@@ -139,13 +151,13 @@ fn complete(cx: &Context, mut entry: Entry) -> Entry {
         (State::Ready, ..) if is_stale => State::Stale,
         (state, ..) => state,
     };
-    entry.has_fault |= match entry.state {
+    entry.unhealthy |= match entry.state {
         State::Ready => false,
         State::Mounting => entry.last_error.is_some(),
         State::Unmounting => is_stuck || entry.failed_revision.is_some(),
         State::Failed | State::Stale | State::Broken => true,
     };
-    entry.revision = entry.revision.or(entry.failed_revision.clone());
+    entry.revision = entry.revision.take().or(entry.failed_revision.clone());
     entry
 }
 
@@ -158,21 +170,25 @@ fn of_pin(cx: &Context, pin: Pin) -> Option<Entry> {
 /// The kubelet never unpublishes a volume that failed to mount, so its row is removed when its pod
 /// has gone.
 pub fn forget_deleted_pods(cx: &Context) {
-    let with_problems = cx.table.with_rows(|key, row| {
+    let mut with_problems = cx.table.with_rows(|key, row: &mut MountRow| {
         row.attempt
-            .take_if(|attempt| cx.pods.is_known_deleted(&attempt.pod.uid));
+            .take_if(|attempt| cx.pods.is_known_deleted(&attempt.pod_uid));
         (row.is_unhealthy || row.last_error.is_some()).then(|| key.to_owned())
     });
+    with_problems.extend(
+        cx.table
+            .with_rows(|key, row: &mut DeviceRow| row.stuck.is_some().then(|| key.to_owned())),
+    );
     let listed = if with_problems.is_empty() {
         vec![]
     } else {
         list(cx)
     };
     let listed: BTreeSet<PathBuf> = listed.into_iter().map(|entry| entry.target).collect();
-    with_problems
-        .iter()
-        .filter(|key| !listed.contains(*key))
-        .for_each(|key| cx.table.forget(key));
+    for key in with_problems.iter().filter(|key| !listed.contains(*key)) {
+        cx.table.forget(key);
+        cx.table.clear_problems(key);
+    }
 }
 
 pub fn export_metrics(cx: &Arc<Context>) {
@@ -185,7 +201,7 @@ pub fn export_metrics(cx: &Arc<Context>) {
         move || {
             let ages = list(&own)
                 .into_iter()
-                .filter_map(|entry| Some(entry.call?.age_seconds));
+                .filter_map(|entry| Some(entry.report.call?.age_seconds));
             vec![(vec![], ages.max().unwrap_or(0))]
         },
     );

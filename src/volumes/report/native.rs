@@ -22,7 +22,10 @@ use crate::{
         context::Context,
         flex::describe_fault,
         recovery::selection::SelectionError,
-        table::entry::{Entry, Type},
+        table::{
+            entry::{Entry, Type},
+            row::DeviceRow,
+        },
     },
 };
 
@@ -47,7 +50,7 @@ pub fn record_shim_call(
             // the device's problems are cleared at `mount`.
             let devices = cx
                 .table
-                .with_rows(|_, row| Some(row.stuck_device.as_deref()?.clone()))
+                .with_rows(|_, row: &mut DeviceRow| row.stuck_entry())
                 .into_iter();
             let is_wanted = |device: &Entry| {
                 (device.kind, &device.driver, &device.volume)
@@ -60,7 +63,7 @@ pub fn record_shim_call(
         }
         ("unmount", Some(_), None) => cx.table.forget(&folder),
         ("unmount", Some(entry), Some(error)) => {
-            let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
+            let pod = cx.pods.id_of(&entry.pod_uid).unwrap_or(entry.pod_id());
             report_stuck(cx, &pod, &entry.volume, &folder, &error);
         }
         ("unmountdevice", _, Some(error)) => {
@@ -70,12 +73,8 @@ pub fn record_shim_call(
                 Type::Supervised,
                 &folder,
             );
-            let device = Entry {
-                driver: Some(driver.to_string()),
-                lock_key: shim::lock_key(&driver, &folder.to_string_lossy()),
-                ..entry
-            };
-            list_stuck_device(cx, device, &error);
+            let lock_key = shim::lock_key(&driver, &folder.to_string_lossy());
+            list_stuck_device(cx, entry.with_driver(&driver, lock_key), &error);
         }
         ("mountdevice" | "unmountdevice", _, None) => cx.table.clear_problems(&folder),
         _ => {}
@@ -88,7 +87,7 @@ pub async fn report_if_broken(cx: Arc<Context>, folder: PathBuf) {
     if let Some(entry) = pin.and_then(|pin| entry_of(&cx, &pin.driver, &folder))
         && let Some(fault) = health::fault(&folder).await.filter(|fault| fault.is_dead())
     {
-        let pod = cx.pods.id_of(&entry.pod.uid).unwrap_or(entry.pod);
+        let pod = cx.pods.id_of(&entry.pod_uid).unwrap_or(entry.pod_id());
         let problem = describe_fault(
             &cx,
             &folder,
@@ -130,9 +129,8 @@ pub fn entry_of(cx: &Context, driver: &DriverName, folder: &Path) -> Option<Entr
         Type::Supervised,
         folder,
     );
-    folder.ends_with(own).then(|| Entry {
-        driver: Some(driver.to_string()),
-        lock_key: shim::lock_key(driver, &as_given.to_string_lossy()),
-        ..entry
-    })
+    let lock_key = shim::lock_key(driver, &as_given.to_string_lossy());
+    folder
+        .ends_with(own)
+        .then(|| entry.with_driver(driver, lock_key))
 }

@@ -13,7 +13,10 @@ use crate::{
         backend::{Backends, Removal},
         context::Context,
         error::VolumeError,
-        table::entry::{Entry, State, Type},
+        table::{
+            entry::{Entry, State, Type},
+            row::{DeviceRow, VolumeRow},
+        },
     },
 };
 
@@ -23,7 +26,7 @@ pub fn report_stuck(cx: &Context, pod: &PodId, volume: &str, target: &Path, erro
     cx.table.set_unhealthy(target, true);
     let previous_error = cx
         .table
-        .with_row(target, |row| row.unmount_error.replace(error.to_owned()));
+        .with_mount(target, |row| row.unmount_error.replace(error.to_owned()));
     if previous_error.as_deref() != Some(error) && !pod.name.is_empty() {
         let message =
             format!("The volume {volume:?} cannot be removed yet, and is tried again: {error}");
@@ -40,16 +43,9 @@ pub fn report_stuck_device(cx: &Context, device: &Device, error: &VolumeError) {
         uid,
         ..PodId::default()
     };
-    let entry = Entry {
-        driver: Some(device.driver.name.to_string()),
-        revision: device
-            .driver
-            .pinned
-            .as_ref()
-            .map(|pinned| pinned.revision.clone()),
-        lock_key: device.volume_id.clone(),
-        ..Entry::new(pod, &device.spec.name, Type::Flex, &device.folder)
-    };
+    let mut entry = Entry::new(pod, &device.spec.name, Type::Flex, &device.folder)
+        .with_driver(&device.driver.name, device.volume_id.clone());
+    entry.revision = (device.driver.pinned.as_ref()).map(|pinned| pinned.revision.clone());
     list_stuck_device(cx, entry, &describe(error));
 }
 
@@ -59,13 +55,10 @@ pub fn report_stuck_detach(cx: &Context, task: &FlexTask, key: &Path, error: &Vo
         namespace: volume.namespace.clone().unwrap_or_default(),
         ..PodId::default()
     };
-    let entry = Entry {
-        driver: Some(volume.driver.clone()),
-        lock_key: volume.handle.clone(),
-        ..Entry::new(pod, &volume.name, Type::Flex, key)
-    };
+    let entry = Entry::new(pod, &volume.name, Type::Flex, key)
+        .with_driver(&volume.driver, volume.handle.clone());
     cx.table
-        .with_row(key, |row| row.stuck_detach = Some(Box::new(task.clone())));
+        .with_device(key, |row| row.stuck_detach = Some(Box::new(task.clone())));
     list_stuck_device(cx, entry, &describe(error));
 }
 
@@ -73,16 +66,13 @@ pub fn report_stuck_detach(cx: &Context, task: &FlexTask, key: &Path, error: &Vo
 /// FlexDriver.
 pub fn list_stuck_device(cx: &Context, mut entry: Entry, error: &str) {
     let node = &cx.node;
-    (entry.state, entry.has_fault) = (State::Unmounting, true);
+    (entry.state, entry.unhealthy) = (State::Unmounting, true);
     let message = format!(
         "The volume {:?} cannot leave {node} yet, and is tried again: {error}",
         entry.volume
     );
     warn_on_driver(cx, &entry, Problem::new("FailedUnmountDevice", message));
-    cx.table.record_error(&entry.target, error);
-    cx.table.with_row(&entry.target.clone(), |row| {
-        row.stuck_device = Some(Box::new(entry))
-    });
+    cx.table.mark_stuck(entry, error);
 }
 
 pub fn warn_on_driver(cx: &Context, entry: &Entry, problem: Problem) {
@@ -112,15 +102,18 @@ pub async fn remove_and_report(
 /// Whether an administrator has released this detach, so that it succeeds without a call to the
 /// driver.
 pub fn is_released(cx: &Context, task: &FlexTask) -> bool {
-    cx.table.with_row(task.spec.volume.handle.as_ref(), |row| {
+    cx.table.with_volume(&task.spec.volume.handle, |row| {
         row.released_detaches.contains(&task.name_any())
     })
 }
 
 /// Forgets a task that the controller no longer asks for.
 pub fn forget_task(cx: &Context, id: &str) {
-    let failed = cx.table.with_rows(|key, row| {
+    cx.table.with_rows(|_, row: &mut VolumeRow| {
         row.released_detaches.retain(|released| released != id);
+        None::<()>
+    });
+    let failed = cx.table.with_rows(|key, row: &mut DeviceRow| {
         row.stuck_detach
             .as_ref()
             .filter(|detach| detach.name_any() == id)

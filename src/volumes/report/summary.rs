@@ -23,7 +23,7 @@ pub async fn keep_summarizing(cx: Arc<Context>, summary: watch::Sender<Option<No
     loop {
         let mut entries = listing::list(&cx);
         entries
-            .retain(|entry| entry.has_fault || !entry.target.starts_with(cx.layout.test_targets()));
+            .retain(|entry| entry.unhealthy || !entry.target.starts_with(cx.layout.test_targets()));
         let serving = |driver: &str| cx.catalogue.serving_revision(&driver.parse().ok()?);
         let new = summarize(&entries, serving, summary.borrow().as_ref());
         let has_faults = new.unhealthy > 0;
@@ -59,7 +59,7 @@ fn summarize(
             ..Default::default()
         });
         counts.total += 1;
-        counts.unhealthy += u32::from(entry.has_fault);
+        counts.unhealthy += u32::from(entry.unhealthy);
         if entry.failed_revision.as_ref() == Some(&revision) {
             let old = earlier.and_then(|all| all.of_driver(driver)?.mount_failures.as_ref());
             (counts.mount_failures)
@@ -67,10 +67,10 @@ fn summarize(
                 .volumes += 1;
         }
     }
-    let unhealthy = || entries.iter().filter(|entry| entry.has_fault);
+    let unhealthy = || entries.iter().filter(|entry| entry.unhealthy);
     let name = |entry: &Entry| UnhealthyVolume {
-        namespace: entry.pod.namespace.clone(),
-        pod: entry.pod.name.clone(),
+        namespace: entry.namespace.clone(),
+        pod: entry.pod.clone(),
         volume: entry.volume.clone(),
         // Each retry of a failed mount would otherwise change the status twice.
         state: format!(
@@ -92,10 +92,7 @@ fn summarize(
 
 /// A driver's error may have a time in it, so the volume keeps its first message.
 fn first_failure(entry: &Entry, revision: String, old: Option<&MountFailures>) -> MountFailures {
-    let first = format!(
-        "{}/{}/{}",
-        entry.pod.namespace, entry.pod.name, entry.volume
-    );
+    let first = format!("{}/{}/{}", entry.namespace, entry.pod, entry.volume);
     let kept = old.filter(|old| (&old.revision, &old.first) == (&revision, &first));
     let message =
         (kept.map(|old| &old.message)).or(entry.last_error.as_ref().map(|error| &error.text));
@@ -115,17 +112,15 @@ mod tests {
     use crate::{cluster::pod::PodId, volumes::table::entry::Type};
 
     fn failing(driver: &str, state: State, error: &str) -> Entry {
-        Entry {
-            driver: Some(driver.to_owned()),
-            failed_revision: Some("new".to_owned()),
-            last_error: Some(Aged {
-                text: error.to_owned(),
-                age_seconds: 0,
-            }),
-            has_fault: true,
-            state,
-            ..Entry::new(PodId::default(), "data", Type::Flex, "/target".as_ref())
-        }
+        let mut entry = Entry::new(PodId::default(), "data", Type::Flex, "/target".as_ref())
+            .with_driver(driver, String::new());
+        entry.last_error = Some(Aged {
+            text: error.to_owned(),
+            age_seconds: 0,
+        });
+        (entry.failed_revision, entry.unhealthy, entry.state) =
+            (Some("new".to_owned()), true, state);
+        entry
     }
 
     #[test]

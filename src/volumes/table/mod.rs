@@ -6,7 +6,7 @@ pub mod entry;
 pub mod row;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     path::{Path, PathBuf},
     sync::Mutex,
     time::{Duration, Instant},
@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 
 use self::{
     entry::{Entry, State},
-    row::{Row, RowRecord, Warning},
+    row::{DeviceRow, Kept, MountRow, Row, RowRecord, Rows, VolumeRow, Warning},
 };
 use crate::{
     cluster::{events::Events, pod::PodId},
@@ -37,7 +37,7 @@ const MESSAGE_LIMIT: usize = 1024;
 const WARNING_PERIOD: Duration = Duration::from_secs(30 * 60);
 
 pub struct Table {
-    rows: Mutex<BTreeMap<PathBuf, Row>>,
+    rows: Mutex<Rows>,
     files: RecordFiles,
     events: Events,
     state_changed: Notify,
@@ -69,8 +69,9 @@ impl Table {
 
     /// Reads or changes one row. If the key has no row, `work` gets an empty one. `work` must not
     /// use the table.
-    pub fn with_row<T>(&self, key: &Path, work: impl FnOnce(&mut Row) -> T) -> T {
+    fn with_row<R: Row, T>(&self, key: &Path, work: impl FnOnce(&mut R) -> T) -> T {
         let mut rows = lock(&self.rows);
+        let rows = R::all(&mut rows);
         let row = rows.entry(key.to_owned()).or_default();
         let result = self.noting_changes(row, work);
         if row.is_empty() {
@@ -79,17 +80,29 @@ impl Table {
         result
     }
 
-    /// Reads or changes every row, and collects what `work` returns. `work` must not use the table.
-    pub fn with_rows<T>(&self, mut work: impl FnMut(&Path, &mut Row) -> Option<T>) -> Vec<T> {
+    pub fn with_mount<T>(&self, target: &Path, work: impl FnOnce(&mut MountRow) -> T) -> T {
+        self.with_row(target, work)
+    }
+
+    pub fn with_device<T>(&self, folder: &Path, work: impl FnOnce(&mut DeviceRow) -> T) -> T {
+        self.with_row(folder, work)
+    }
+
+    pub fn with_volume<T>(&self, id: &str, work: impl FnOnce(&mut VolumeRow) -> T) -> T {
+        self.with_row(id.as_ref(), work)
+    }
+
+    /// Reads or changes every row of a type, and collects what `work` returns. `work` must not use the table.
+    pub fn with_rows<R: Row, T>(&self, mut work: impl FnMut(&Path, &mut R) -> Option<T>) -> Vec<T> {
         let mut results = vec![];
-        lock(&self.rows).retain(|key, row| {
+        R::all(&mut lock(&self.rows)).retain(|key, row| {
             results.extend(self.noting_changes(row, |row| work(key, row)));
             !row.is_empty()
         });
         results
     }
 
-    fn noting_changes<T>(&self, row: &mut Row, work: impl FnOnce(&mut Row) -> T) -> T {
+    fn noting_changes<R: Row, T>(&self, row: &mut R, work: impl FnOnce(&mut R) -> T) -> T {
         let before = row.state();
         let result = work(row);
         if row.state() != before {
@@ -108,24 +121,26 @@ impl Table {
     }
 
     pub fn get<R: RowRecord>(&self, key: &Path) -> Option<R> {
-        R::field(lock(&self.rows).get_mut(key)?).as_deref().cloned()
+        let mut rows = lock(&self.rows);
+        Some(
+            R::field(R::Row::all(&mut rows).get_mut(key)?)
+                .as_ref()?
+                .record
+                .clone(),
+        )
     }
 
     pub fn find<R: RowRecord>(&self, is_wanted: impl Fn(&R) -> bool) -> Vec<R> {
         self.with_rows(|_, row| {
-            R::field(row)
-                .as_deref()
-                .filter(|record| is_wanted(record))
+            Some(&R::field(row).as_ref()?.record)
+                .filter(|own| is_wanted(own))
                 .cloned()
         })
     }
 
     pub fn keys<R: RowRecord>(&self, is_wanted: impl Fn(&R) -> bool) -> BTreeSet<PathBuf> {
         BTreeSet::from_iter(self.with_rows(|key, row| {
-            R::field(row)
-                .as_deref()
-                .is_some_and(&is_wanted)
-                .then(|| key.to_owned())
+            is_wanted(&R::field(row).as_ref()?.record).then(|| key.to_owned())
         }))
     }
 
@@ -154,31 +169,47 @@ impl Table {
 
     /// Adds a record of something that this process did not make. Nothing is written.
     pub fn inherit<R: RowRecord>(&self, record: R) {
-        self.with_row(record.key(), |row| {
-            (*R::field(row), row.is_inherited) = (Some(Box::new(record.clone())), true)
+        let key = record.key().to_owned();
+        self.with_row(&key, |row| {
+            *R::field(row) = Some(Box::new(Kept {
+                record,
+                is_inherited: true,
+            }))
         });
     }
 
     fn put<R: RowRecord>(&self, record: R) {
         let key = record.key().to_owned();
-        self.with_row(&key, |row| *R::field(row) = Some(Box::new(record)));
+        self.with_row(&key, |row| match R::field(row) {
+            Some(kept) => kept.record = record,
+            empty => {
+                *empty = Some(Box::new(Kept {
+                    record,
+                    is_inherited: false,
+                }))
+            }
+        });
     }
 
     pub async fn remove<R: RowRecord>(&self, record: &R) -> Result<(), HostError> {
         self.files.remove::<R>(record.key()).await?;
-        self.with_row(record.key(), |row| {
-            (*R::field(row), row.is_inherited) = (None, false)
-        });
+        self.with_row(record.key(), |row| *R::field(row) = None);
         Ok(())
     }
 
-    pub fn is_inherited(&self, key: &Path) -> bool {
-        self.with_row(key, |row| row.is_inherited)
+    pub fn is_inherited<R: RowRecord>(&self, record: &R) -> bool {
+        self.with_row(record.key(), |row| {
+            R::field(row).as_ref().is_some_and(|own| own.is_inherited)
+        })
     }
 
-    /// Records that the kubelet still wants this volume, so that it is not removed as an orphan.
-    pub fn mark_wanted(&self, key: &Path) {
-        self.with_row(key, |row| row.is_inherited = false);
+    /// Records that the kubelet still wants this volume or device, so that it is not removed as an orphan.
+    pub fn mark_wanted<R: RowRecord>(&self, key: &Path) {
+        self.with_row(key, |row| {
+            R::field(row)
+                .iter_mut()
+                .for_each(|own| own.is_inherited = false)
+        });
     }
 
     /// Whether a newer Flexor wrote this record. Such a volume is removed only when the kubelet
@@ -193,7 +224,7 @@ impl Table {
     }
 
     pub fn record_error(&self, key: &Path, error: &str) {
-        self.with_row(key, |row| {
+        self.with_mount(key, |row| {
             row.last_error = Some((abbreviate(error, MESSAGE_LIMIT), Instant::now()))
         });
     }
@@ -207,7 +238,7 @@ impl Table {
             problem: problem.clone(),
             sent: Instant::now(),
         };
-        self.with_row(key, |row| row.last_warning = Some(Box::new(warning)));
+        self.with_mount(key, |row| row.last_warning = Some(Box::new(warning)));
         self.events.warning(pod.reference(), problem);
     }
 
@@ -218,7 +249,7 @@ impl Table {
     }
 
     fn take_due_warnings(&self, now: Instant) -> Vec<(PodId, Problem)> {
-        self.with_rows(|_, row| {
+        self.with_rows(|_, row: &mut MountRow| {
             let has_fault = row.is_unhealthy || row.is_stale();
             let warning = row
                 .last_warning
@@ -230,7 +261,7 @@ impl Table {
     }
 
     pub fn set_unhealthy(&self, key: &Path, is_unhealthy: bool) {
-        self.with_row(key, |row| {
+        self.with_mount(key, |row| {
             row.is_unhealthy = is_unhealthy;
             if !is_unhealthy && !row.is_stale() {
                 row.last_warning = None;
@@ -245,49 +276,57 @@ impl Table {
         error
             .iter()
             .for_each(|error| self.record_error(&target, error));
-        self.with_row(&target, |row| {
+        self.with_mount(&target, |row| {
             row.failed_revision = attempt.failed_revision.clone();
             row.attempt = error.map(|_| Box::new(attempt))
         });
     }
 
-    /// Marks the volume or the device as no longer stuck or unhealthy.
-    pub fn clear_problems(&self, key: &Path) {
-        self.with_row(key, |row| {
-            (row.stuck_device, row.stuck_detach) = (None, None);
-            (row.is_unhealthy, row.last_error, row.last_warning) = (false, None, None);
+    pub fn mark_stuck(&self, device: Entry, error: &str) {
+        let stuck = (device, abbreviate(error, MESSAGE_LIMIT), Instant::now());
+        self.with_device(&stuck.0.target.clone(), |row| {
+            row.stuck = Some(Box::new(stuck))
         });
+    }
+
+    /// Marks the device as no longer stuck.
+    pub fn clear_problems(&self, folder: &Path) {
+        self.with_device(folder, |row| (row.stuck, row.stuck_detach) = (None, None));
     }
 
     /// Clears the attempt and the errors of a pod's volume that has been removed from the node.
     pub fn forget(&self, target: &Path) {
-        self.with_row(target, |row| {
-            (row.attempt, row.failed_revision, row.unmount_error) = (None, None, None)
+        self.with_mount(target, |row| {
+            (row.attempt, row.failed_revision, row.unmount_error) = (None, None, None);
+            (row.is_unhealthy, row.last_error, row.last_warning) = (false, None, None);
         });
-        self.clear_problems(target);
     }
 }
 
 impl DriverUsers for Table {
     fn uses_of(&self, driver: &DriverName) -> Vec<(DriverUse, Option<String>)> {
-        self.with_rows(|_, row| {
-            if let Some(Publication {
+        let of_pods = self.with_rows(|_, row: &mut MountRow| match row.publication()? {
+            Publication {
                 kind: Kind::Flex(volume),
                 pod,
                 ..
-            }) = Publication::field(row).as_deref()
-            {
-                return (volume.driver.name == *driver)
-                    .then(|| (volume.driver.clone(), Some(pod.uid.clone())));
+            } if volume.driver.name == *driver => {
+                Some((volume.driver.clone(), Some(pod.uid.clone())))
             }
-            let device = Device::field(row).as_ref()?;
-            (device.driver.name == *driver).then(|| (device.driver.clone(), None))
-        })
+            _ => None,
+        });
+        let devices = self.find(|device: &Device| device.driver.name == *driver);
+        of_pods
+            .into_iter()
+            .chain(devices.into_iter().map(|device| (device.driver, None)))
+            .collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
     use crate::state::volume::Phase;
 
@@ -331,11 +370,11 @@ mod tests {
         };
         let first = table(state.path());
         first.save(publication.clone()).await.unwrap();
-        assert!(!first.is_inherited(target));
+        assert!(!first.is_inherited(&publication));
 
         let second = table(state.path());
         assert_eq!(
-            (second.get(target), second.is_inherited(target)),
+            (second.get(target), second.is_inherited(&publication)),
             (Some(publication.clone()), true)
         );
         second.warn(
@@ -345,6 +384,8 @@ mod tests {
         );
         second.remove(&publication).await.unwrap();
         second.forget(target);
-        assert!(lock(&second.rows).is_empty() && lock(&table(state.path()).rows).is_empty());
+        for table in [second, table(state.path())] {
+            assert!(MountRow::all(&mut lock(&table.rows)).is_empty());
+        }
     }
 }

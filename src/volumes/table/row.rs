@@ -1,39 +1,54 @@
-//! Defines a row of the volume table, which holds everything that the agent knows about one volume.
+//! Defines the rows of the volume table, which hold everything that the agent knows. There is a type for each kind of key.
+//!
+//! Change a record only with `Table::save`, which writes it to disk first. The other fields are only in memory. After a
+//! restart, the agent detects a lasting fault again.
 
-use std::{sync::Weak, time::Instant};
+use std::{collections::BTreeMap, path::PathBuf, sync::Weak, time::Instant};
 
 use flexor_api::{FlexTask, Problem};
 use tokio::sync::watch;
 
-use super::{
-    call_log::CallLog,
-    entry::{Entry, State},
-};
+use super::{call_log::CallLog, entry::Entry};
 use crate::{
     cluster::pod::PodId,
     state::{
         record_files::Record,
-        volume::{Device, DiskUse, Phase, Publication, Reattachment},
+        volume::{Device, DiskUse, Publication, Reattachment},
     },
     support::{Task, redact::Redactor},
     volumes::{budget::Charge, feed::Followed},
 };
 
-/// A row belongs to a pod's volume, keyed by its CSI target, or to an attached device, keyed by its
-/// folder. State that must last beyond a volume's mounts, until its `detach`, is in a row that is
-/// keyed by the volume ID.
 #[derive(Default)]
-pub struct Row {
-    // These four are records. Change them only with `Table::save`, which writes them to disk first.
-    publication: Option<Box<Publication>>,
-    device: Option<Box<Device>>,
-    disk_use: Option<Box<DiskUse>>,
-    reattachment: Option<Box<Reattachment>>,
+pub struct Rows {
+    mounts: BTreeMap<PathBuf, MountRow>,
+    devices: BTreeMap<PathBuf, DeviceRow>,
+    volumes: BTreeMap<PathBuf, VolumeRow>,
+}
 
-    // The other fields are only in memory. After a restart, the agent detects a lasting fault
-    // again.
-    /// The record is from before this process, and the kubelet has not asked about it since.
+pub trait Row: Default {
+    fn all(rows: &mut Rows) -> &mut BTreeMap<PathBuf, Self>;
+
+    /// An empty row is removed from the table.
+    fn is_empty(&self) -> bool;
+
+    /// The parts of the row that the node's status depends on.
+    fn state(&self) -> impl PartialEq + use<Self> {}
+}
+
+/// A record, and where it came from.
+pub struct Kept<R> {
+    pub record: R,
+    /// It is from before this process, and the kubelet has not asked about it since.
     pub is_inherited: bool,
+}
+
+type Slot<R> = Option<Box<Kept<R>>>;
+
+/// A pod's volume, by its CSI target.
+#[derive(Default)]
+pub struct MountRow {
+    publication: Slot<Publication>,
     /// A mount that is under way, or that has failed. It may have no record.
     pub attempt: Option<Box<Entry>>,
     /// The revision whose driver failed the last mount.
@@ -56,15 +71,29 @@ pub struct Row {
     pub last_warning: Option<Box<Warning>>,
     /// Why the last unmount failed.
     pub unmount_error: Option<String>,
-    /// A device that cannot leave the node, although its pods have gone.
-    pub stuck_device: Option<Box<Entry>>,
-    /// The detach task that the controller asked for, if it keeps failing.
+}
+
+/// An attached device, by its folder.
+#[derive(Default)]
+pub struct DeviceRow {
+    device: Slot<Device>,
+    /// The device cannot leave the node, although its pods have gone. This has the last error too.
+    pub stuck: Option<Box<(Entry, String, Instant)>>,
+    /// The detach that the controller asked for, if it keeps failing.
     pub stuck_detach: Option<Box<FlexTask>>,
-    /// The names of the detach tasks that an administrator has released. They succeed without a
-    /// call to the driver.
-    pub released_detaches: Vec<String>,
     /// How many times the release of an inline volume's device has failed, and when it last failed.
     pub release_failures: Option<(u32, Instant)>,
+}
+
+/// What must last beyond a volume's mounts, until its `detach`, by the volume ID.
+#[derive(Default)]
+pub struct VolumeRow {
+    disk_use: Slot<DiskUse>,
+    reattachment: Slot<Reattachment>,
+    /// Redacts the secrets of all its pods, in the calls that are about the whole volume.
+    pub redactor: Option<Redactor>,
+    /// The names of the detach tasks that an administrator has released. They succeed without a call to the driver.
+    pub released_detaches: Vec<String>,
 }
 
 /// Why a flex volume that works is out of date.
@@ -81,69 +110,135 @@ pub struct Warning {
     pub sent: Instant,
 }
 
-impl Row {
+impl MountRow {
     pub fn is_stale(&self) -> bool {
         self.staleness.secret.is_some() || self.staleness.refresh.is_some()
     }
 
-    /// The parts of the row that the node's status depends on.
-    pub fn state(&self) -> (Option<Phase>, Option<State>, [bool; 6]) {
+    pub fn publication(&self) -> Option<&Publication> {
+        self.publication.as_ref().map(|own| &own.record)
+    }
+}
+
+impl DeviceRow {
+    pub fn stuck_entry(&self) -> Option<Entry> {
+        self.stuck.as_ref().map(|stuck| stuck.0.clone())
+    }
+}
+
+impl Row for MountRow {
+    fn all(rows: &mut Rows) -> &mut BTreeMap<PathBuf, Self> {
+        &mut rows.mounts
+    }
+
+    fn is_empty(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                publication: None,
+                attempt: None,
+                updater: None,
+                redactor: None,
+                is_unhealthy: false,
+                last_error: None,
+                unmount_error: None,
+                secret_files: None,
+                staleness: Staleness {
+                    secret: None,
+                    refresh: None
+                },
+                last_warning: _,
+                failed_revision: _,
+                calls: _,
+                followed: _,
+                secret_hash: _,
+            }
+        )
+    }
+
+    fn state(&self) -> impl PartialEq + use<> {
         let flags = [
             self.is_unhealthy,
             self.is_stale(),
             self.last_error.is_some(),
             self.failed_revision.is_some(),
             self.unmount_error.is_some(),
-            self.stuck_device.is_some(),
         ];
         (
-            self.publication.as_ref().map(|own| own.phase),
+            self.publication().map(|own| own.phase),
             self.attempt.as_ref().map(|own| own.state),
             flags,
         )
     }
+}
 
-    /// An empty row is removed from the table.
-    pub fn is_empty(&self) -> bool {
+impl Row for DeviceRow {
+    fn all(rows: &mut Rows) -> &mut BTreeMap<PathBuf, Self> {
+        &mut rows.devices
+    }
+
+    fn is_empty(&self) -> bool {
         matches!(
             self,
             Self {
-                publication: None, device: None, disk_use: None, reattachment: None, attempt: None, updater: None,
-                redactor: None, is_unhealthy: false, last_error: None, unmount_error: None, stuck_device: None,
-                stuck_detach: None, release_failures: None, secret_files: None,
-                staleness: Staleness { secret: None, refresh: None },
-                is_inherited: _, last_warning: _, failed_revision: _, calls: _, followed: _,
-                secret_hash: _, released_detaches,
-            } if released_detaches.is_empty()
+                device: None,
+                stuck: None,
+                stuck_detach: None,
+                release_failures: None
+            }
         )
+    }
+
+    fn state(&self) -> impl PartialEq + use<> {
+        self.stuck.is_some()
     }
 }
 
-/// A kind of record that has a field in [`Row`].
+impl Row for VolumeRow {
+    fn all(rows: &mut Rows) -> &mut BTreeMap<PathBuf, Self> {
+        &mut rows.volumes
+    }
+
+    fn is_empty(&self) -> bool {
+        matches!(self, Self { disk_use: None, reattachment: None, redactor: None, released_detaches } if released_detaches.is_empty())
+    }
+}
+
+/// A kind of record that has a field in a row.
 pub trait RowRecord: Record {
-    fn field(row: &mut Row) -> &mut Option<Box<Self>>;
+    type Row: Row;
+
+    fn field(row: &mut Self::Row) -> &mut Slot<Self>;
 }
 
 impl RowRecord for Publication {
-    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+    type Row = MountRow;
+
+    fn field(row: &mut MountRow) -> &mut Slot<Self> {
         &mut row.publication
     }
 }
 
 impl RowRecord for Device {
-    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+    type Row = DeviceRow;
+
+    fn field(row: &mut DeviceRow) -> &mut Slot<Self> {
         &mut row.device
     }
 }
 
 impl RowRecord for DiskUse {
-    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+    type Row = VolumeRow;
+
+    fn field(row: &mut VolumeRow) -> &mut Slot<Self> {
         &mut row.disk_use
     }
 }
 
 impl RowRecord for Reattachment {
-    fn field(row: &mut Row) -> &mut Option<Box<Self>> {
+    type Row = VolumeRow;
+
+    fn field(row: &mut VolumeRow) -> &mut Slot<Self> {
         &mut row.reattachment
     }
 }

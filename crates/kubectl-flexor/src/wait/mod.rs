@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use flexor_api::FlexQuerySpec;
+use flexor_api::{FlexQuerySpec, VolumeState};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::{ResourceExt, api::ApiResource};
 use serde::Serialize;
@@ -237,8 +237,9 @@ impl Waiter<'_> {
             let error =
                 report.and_then(|report| report.last_error.as_ref().filter(|_| report.unhealthy));
             // A first mount that is under way may have read the object before its edit.
-            let is_unmounted = report
-                .is_none_or(|own| error.is_some() && matches!(&*own.state, "Mounting" | "Failed"));
+            let is_unmounted = report.is_none_or(|own| {
+                error.is_some() && matches!(own.state, VolumeState::Mounting | VolumeState::Failed)
+            });
             let usual = if report.is_some() {
                 "the edit has not reached it, or waits for spreadSeconds or for refresh"
             } else {

@@ -32,13 +32,13 @@ fn backoff_after(failures: u32) -> Duration {
 }
 
 pub fn is_retry_due(cx: &Context, folder: &Path) -> bool {
-    let failures = cx.table.with_row(folder, |row| row.release_failures);
+    let failures = cx.table.with_device(folder, |row| row.release_failures);
     failures.is_none_or(|(count, last)| last.elapsed() >= backoff_after(count))
 }
 
 fn failure_count(cx: &Context, folder: &Path) -> u32 {
     cx.table
-        .with_row(folder, |row| row.release_failures)
+        .with_device(folder, |row| row.release_failures)
         .map_or(0, |(count, _)| count)
 }
 
@@ -59,7 +59,7 @@ pub async fn release_inline_device(
     }
     let Err(error) = release_device(cx, tried, how).await else {
         cx.table
-            .with_row(&folder, |row| row.release_failures = None);
+            .with_device(&folder, |row| row.release_failures = None);
         return Ok(());
     };
     // Mark the device as not ready. A pod that has not started yet may need it again, and a failed
@@ -72,7 +72,7 @@ pub async fn release_inline_device(
     let is_in_use = matches!(&error, VolumeError::Flex(error) if error.is_in_use());
     if !is_in_use {
         let count = failure_count(cx, &folder).saturating_add(1);
-        cx.table.with_row(&folder, |row| {
+        cx.table.with_device(&folder, |row| {
             row.release_failures = Some((count, Instant::now()))
         });
     }

@@ -59,7 +59,7 @@ pub async fn prepare_device(
     } = wanted;
     let folder = device_folder(cx, publication, volume);
     let earlier: Option<Device> = cx.table.get(&folder);
-    cx.table.mark_wanted(&folder);
+    cx.table.mark_wanted::<Device>(&folder);
     cx.table.clear_problems(&folder);
     let is_shared = users_of(cx, &folder)
         .iter()

@@ -36,7 +36,7 @@ impl Diagnosis {
     fn of(cx: &Context, key: &Path, folders: &[PathBuf]) -> Self {
         let DaemonLog { output, end, .. } = read_log(cx, folders).unwrap_or_default();
         // The supervisor has redacted the output, but may have missed a short-lived version of the Secret.
-        let redactor = cx.table.with_row(key, |row| row.redactor.clone());
+        let redactor = cx.table.with_mount(key, |row| row.redactor.clone());
         Self {
             end,
             output: redactor.unwrap_or_default().tail(&output),
@@ -69,7 +69,7 @@ impl Diagnosis {
 pub fn daemon_output(cx: &Context, target: &Path) -> Option<String> {
     let folders =
         (cx.table.get(target)).map_or(vec![target.to_owned()], |found| driver_folders(cx, &found));
-    let redactor = cx.table.with_row(target, |row| row.redactor.clone());
+    let redactor = cx.table.with_mount(target, |row| row.redactor.clone());
     Some(
         redactor
             .unwrap_or_default()

@@ -80,7 +80,7 @@ pub async fn heal(cx: Arc<Context>, target: PathBuf, died: Arc<Notify>) {
     let span = listing::recorded(publication.clone()).span();
     let (sender, secret_edits) = SecretEdits::new();
     cx.table
-        .with_row(&target, |row| row.secret_hash = Some(sender));
+        .with_mount(&target, |row| row.secret_hash = Some(sender));
     let mut healer = Healer {
         cx,
         publication,

@@ -58,7 +58,8 @@ pub fn start(cx: &Arc<Context>, target: &Path, is_resumed: bool) {
     let Kind::Flex(volume) = publication.kind.clone() else {
         return;
     };
-    if volume.command_inputs().is_none() || cx.table.with_row(target, |row| row.updater.is_some()) {
+    if volume.command_inputs().is_none() || cx.table.with_mount(target, |row| row.updater.is_some())
+    {
         return;
     }
     let files = MountFiles::of(&cx.layout, &pod_folder(cx, &publication, &volume));
@@ -94,16 +95,16 @@ pub fn start(cx: &Arc<Context>, target: &Path, is_resumed: bool) {
             false => mount.follow_secret(is_resumed).await,
         }
     });
-    cx.table.with_row(target, |row| row.updater = Some(task));
+    cx.table.with_mount(target, |row| row.updater = Some(task));
 }
 
 /// Ends the volume's task. The caller holds the volume's lock, so no `refresh` is running.
 pub async fn stop(cx: &Context, target: &Path) {
-    if let Some(task) = cx.table.with_row(target, |row| row.updater.take()) {
+    if let Some(task) = cx.table.with_mount(target, |row| row.updater.take()) {
         task.stop().await;
     }
     cx.table
-        .with_row(target, |row| row.staleness = Staleness::default());
+        .with_mount(target, |row| row.staleness = Staleness::default());
 }
 
 struct Mount {
@@ -131,7 +132,7 @@ impl Mount {
     /// Sends the pod an event when the problem is new, and clears the mark when there is none.
     fn report(&self, mark: fn(&mut Staleness) -> &mut Option<Problem>, problem: Option<Problem>) {
         let (table, Publication { target, pod, .. }) = (&self.cx.table, &self.publication);
-        let last = table.with_row(target, |row| {
+        let last = table.with_mount(target, |row| {
             std::mem::replace(mark(&mut row.staleness), problem.clone())
         });
         if let Some(problem) = problem.filter(|new| Some(new) != last.as_ref()) {
@@ -188,7 +189,7 @@ impl Mount {
                 written: AtomicU64::default(),
             })
         });
-        (self.cx.table).with_row(&self.publication.target, |row| {
+        (self.cx.table).with_mount(&self.publication.target, |row| {
             row.followed = vec![Arc::downgrade(followed)]
         });
         loop {
@@ -239,7 +240,7 @@ impl Mount {
     /// The files cannot show whether the Secret was edited, since a failing `mount` may change them too.
     fn tell_healer(&self, entries: &Entries) {
         let (table, target) = (&self.cx.table, &self.publication.target);
-        let healer = table.with_row(target, |row| row.secret_hash.clone());
+        let healer = table.with_mount(target, |row| row.secret_hash.clone());
         if let Some(healer) = healer.filter(|healer| !healer.is_closed()) {
             let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(entries);
             healer.send_if_modified(|last| last.replace(hash) != Some(hash));

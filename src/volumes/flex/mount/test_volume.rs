@@ -57,7 +57,7 @@ pub async fn test_volume(cx: &Context, test: VolumeTest) -> Result<(), VolumeErr
     clean_up(cx, &target).await?;
     // With the failures of the last test, the serving revision would detach the device, and this test would pass.
     cx.table
-        .with_row(&device, |row| row.release_failures = None);
+        .with_device(&device, |row| row.release_failures = None);
     let mounted = Box::pin(publish(cx, &request, &target, None)).await;
     mounted.and(clean_up(cx, &target).await)
 }

@@ -21,7 +21,7 @@ use crate::{
         context::Context,
         error::VolumeError,
         flex::{
-            calls::{forget_secrets, open_pod_driver, wait_for_calls},
+            calls::{open_pod_driver, wait_for_calls},
             device::{
                 disks::{forget_disks_unless_attached, record_mounted_disks, refuse_if_held},
                 inline::release_inline_device,
@@ -90,7 +90,9 @@ async fn tear_down(
             forget_disks_unless_attached(cx, &publication.volume_id).await?;
         }
     }
-    forget_secrets(cx, &publication.target);
+    cx.table.with_mount(&publication.target, |row| {
+        (row.redactor, row.secret_files) = (None, None)
+    });
     if volume.is_inline
         || volume
             .driver
@@ -98,7 +100,8 @@ async fn tear_down(
             .as_ref()
             .is_some_and(|pinned| !pinned.capabilities.attach)
     {
-        forget_secrets(cx, publication.volume_id.as_ref());
+        cx.table
+            .with_volume(&publication.volume_id, |row| row.redactor = None);
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::{
         VolumeError,
         context::Context,
         flex::{
-            calls::{forget_secrets, open_driver},
+            calls::open_driver,
             device::{
                 disks::{attachment_key, forget_disks, record_attached},
                 release::check_detachable,
@@ -113,6 +113,7 @@ pub async fn detach(cx: &Context, task: &FlexTask) -> Result<(), VolumeError> {
     if is_own {
         forget_disks(cx, &volume.handle).await?;
     }
-    forget_secrets(cx, volume.handle.as_ref());
+    cx.table
+        .with_volume(&volume.handle, |row| row.redactor = None);
     Ok(())
 }

@@ -22,7 +22,7 @@ const MEMORY_REPORT_DELAY: Duration = Duration::from_secs(10);
 impl LiveVolume {
     pub async fn run_updates(mut self) {
         let table = &self.projector.cx.table;
-        table.with_row(&self.target, |row| row.followed = self.inputs.followed());
+        table.with_mount(&self.target, |row| row.followed = self.inputs.followed());
         loop {
             let due = self.work(Self::refresh).await;
             self.wait(due).await;
