@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
-use flexor_api::{Ending, FlexTask, FlexTaskStatus, NODE_LABEL, Problem, TaskPhase, node_label};
+use flexor_api::{
+    Action, Ending, FlexTask, FlexTaskStatus, NODE_LABEL, Problem, TaskPhase, node_label,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
@@ -59,8 +61,8 @@ pub async fn run(client: Client, node: String, volumes: Arc<Volumes>, pods: PodS
 async fn serve(api: Api<FlexTask>, seen: Seen, volumes: Arc<Volumes>, pods: PodStore) {
     let (task, status) = (seen.borrow().clone(), Status::new(None));
     let publishing = publish(&api, seen.clone(), status.subscribe());
-    match task.spec.action.ending() {
-        Ending::Never => tokio::select! {
+    match task.spec.action {
+        Action::ReportUse => tokio::select! {
             () = report_use(&task, pods, &status) => {}
             () = publishing => {}
         },

@@ -31,7 +31,10 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Connection = legacy::Client<HttpsConnector<HttpConnector>, Body>;
 
-pub fn client(config: Config) -> Result<Client, BoxError> {
+pub fn client(mut config: Config) -> Result<Client, BoxError> {
+    // The API server names the manager of each field after this, and its audit log shows it.
+    let name = http::HeaderValue::from_static(concat!("flexor/", env!("CARGO_PKG_VERSION")));
+    config.headers.push((http::header::USER_AGENT, name));
     if config.proxy_url.is_some() {
         return Ok(Client::try_from(config)?);
     }
@@ -41,6 +44,7 @@ pub fn client(config: Config) -> Result<Client, BoxError> {
     };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
+        .layer(config.extra_headers_layer()?)
         .option_layer(config.auth_layer()?)
         .service(tower::service_fn({
             let pool = Arc::new(pool);

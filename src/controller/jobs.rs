@@ -16,15 +16,18 @@ use super::{
     metrics::Backlog,
     planner::{Planner, Shared},
     provision,
-    queue::{Outcome, Queue},
+    queue::{CONFLICT_DELAY, FAILURE_DELAYS, Outcome, Queue},
     resize,
     retries::Retries,
-    writes::{Context, log_failure, write_all},
+    writes::{Context, is_conflict, log_failure, write_all},
 };
 use crate::{cluster::ApiError, support::sleep_until, telemetry::metrics};
 
 /// How many keys may wait for the API server at once.
 const CONCURRENT_KEYS: usize = 32;
+
+/// Keys run between these batches, however fast changes come.
+const CHANGES_PER_TURN: usize = 256;
 
 #[derive(Default)]
 struct Memory {
@@ -50,9 +53,8 @@ pub async fn run<'a>(cx: &'a Context, fleet: Fleet<'a>, mut changes: UnboundedRe
         ..Change::default()
     });
     loop {
-        while let Ok(change) = changes.try_recv() {
-            queue.note(change);
-        }
+        let arrived = std::iter::from_fn(|| changes.try_recv().ok());
+        (arrived.take(CHANGES_PER_TURN)).for_each(|change| queue.note(change));
         while running.len() < CONCURRENT_KEYS
             && let Some((key, memory)) = queue.start(Instant::now())
         {
@@ -78,7 +80,7 @@ impl Runner<'_> {
         let (began, snapshot) = (Instant::now(), self.cx.cache.snapshot());
         let span = tracing::info_span!("reconcile", reconciler, key = &*key.name);
         let outcome = self.run_job(&key, &snapshot, memory).instrument(span).await;
-        metrics::reconcile(reconciler, outcome.has_failed, began.elapsed());
+        metrics::reconcile(reconciler, outcome.failure.is_some(), began.elapsed());
         (key, outcome)
     }
 
@@ -104,7 +106,7 @@ impl Runner<'_> {
                 due: Box::pin(self.fleet.lock().await.reconcile(snapshot)).await,
                 reads: snapshot.take_reads(),
                 // It has a backoff for each object that it writes.
-                has_failed: false,
+                failure: None,
                 memory: None,
             },
         }
@@ -128,7 +130,7 @@ impl Runner<'_> {
         if reads.is_stale {
             return Outcome {
                 reads,
-                has_failed: false,
+                failure: None,
                 due: None,
                 memory: Some(memory),
             };
@@ -158,7 +160,13 @@ impl Runner<'_> {
         });
         Outcome {
             reads,
-            has_failed: outcome.is_err(),
+            failure: outcome.err().map(|error| {
+                if is_conflict(&error) {
+                    CONFLICT_DELAY
+                } else {
+                    FAILURE_DELAYS[1]
+                }
+            }),
             due,
             memory,
         }

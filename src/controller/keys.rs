@@ -2,8 +2,13 @@
 
 use std::fmt;
 
-/// `jobs.rs` has the planner of each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+use serde::{Deserialize, Serialize};
+
+/// `jobs.rs` has the planner of each. Their names are stored in `FlexTask.spec.owner`.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
 pub enum Job {
     /// It has one key, since a rollout is a decision about all nodes.
     #[default]
@@ -21,14 +26,6 @@ pub enum Job {
     /// By the node's name.
     CountLocal,
 }
-
-/// The names of the jobs that give tasks to agents. They are stored in `FlexTask.spec.owner`.
-const OWNERS: [(Job, &str); 4] = [
-    (Job::Attach, "attach"),
-    (Job::Resize, "resize"),
-    (Job::Provision, "provision"),
-    (Job::Delete, "delete"),
-];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
@@ -48,15 +45,13 @@ impl Job {
 impl Key {
     pub fn of_owner(owner: &str) -> Option<Self> {
         let (job, name) = owner.split_once('/')?;
-        Some(OWNERS.iter().find(|(_, own)| *own == job)?.0.key(name))
+        Some(serde_json::from_value::<Job>(job.into()).ok()?.key(name))
     }
 }
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match OWNERS.iter().find(|(job, _)| *job == self.job) {
-            Some((_, job)) => write!(f, "{job}/{}", self.name),
-            None => write!(f, "{:?}/{}", self.job, self.name),
-        }
+        self.job.serialize(&mut *f)?;
+        write!(f, "/{}", self.name)
     }
 }

@@ -17,6 +17,7 @@ mod queries;
 mod queue;
 mod resize;
 mod retries;
+mod scans;
 mod settings;
 mod tasks;
 mod writes;

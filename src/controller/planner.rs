@@ -1,7 +1,8 @@
 //! A planner decides the next steps for one key, with no I/O. This file has what all planners share.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
@@ -27,10 +28,14 @@ const INFORMING_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub struct Shared {
     reservations: Reservations,
+    /// See `scans.rs`.
+    pub scans: RefCell<HashMap<String, Scan>>,
     /// The next free turn for a first event, and for a repeated one. Repeats must not keep others from their first.
     informing_turns: [Cell<Option<Instant>>; 2],
 }
 
+/// When a result expires, and the result.
+type Scan = (Instant, Result<(), String>);
 type Event = Box<dyn FnOnce(&Events)>;
 
 pub struct Planner<'a, S> {
@@ -45,7 +50,7 @@ pub struct Planner<'a, S> {
     pub backlog: Vec<&'static str>,
     /// When the next plan is due, even if nothing changes.
     pub due: Option<Instant>,
-    shared: &'a Shared,
+    pub shared: &'a Shared,
 }
 
 impl<'a, S> Planner<'a, S> {

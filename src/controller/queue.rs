@@ -11,12 +11,13 @@ use std::{
 
 use super::{
     cache::{Change, Kind, Reads, Topic},
-    keys::Key,
+    keys::{Job, Key},
 };
 use crate::support::Backoff;
 
-/// The first is short, since a conflict only means that the cache was a moment behind.
-const FAILURE_DELAYS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(20)];
+pub const FAILURE_DELAYS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(20)];
+/// The longest delay after a conflict, which only means that the cache was behind.
+pub const CONFLICT_DELAY: Duration = Duration::from_secs(1);
 /// A plan that looks at more objects than this rests for each further one. It then handles more changes at once, and
 /// cannot take all of the processor, however large the cluster is.
 const FREE_LOOKS: u32 = 200;
@@ -24,7 +25,8 @@ const REST_PER_LOOK: Duration = Duration::from_micros(20);
 
 pub struct Outcome<M> {
     pub reads: Reads,
-    pub has_failed: bool,
+    /// The longest that the key should rest, if a write has failed.
+    pub failure: Option<Duration>,
     /// When to plan again, even if nothing changes.
     pub due: Option<Instant>,
     /// What the next plan gets from this one.
@@ -114,6 +116,8 @@ impl<M> Queue<M> {
             turn: None,
             unsettled: None,
         });
+        // The fleet reads all nodes, and must not wait for every volume that a node has woken.
+        let lane = lane.filter(|_| key.job != Job::Fleet);
         let last = self.lanes.entry(lane).or_default();
         let turn = self.turn.max(*last) + 1;
         if entry.turn.is_some_and(|own| own <= turn) {
@@ -157,7 +161,7 @@ impl<M> Queue<M> {
         let (
             Outcome {
                 mut reads,
-                has_failed,
+                failure,
                 due,
                 memory,
             },
@@ -183,10 +187,11 @@ impl<M> Queue<M> {
         self.readers.extend(new.map(|topic| (*topic, key.clone())));
         (entry.topics, entry.kinds) = (reads.topics.into(), reads.kinds);
 
+        let has_failed = failure.is_some();
         let earlier = entry.unsettled.take().and_then(|own| own.backoff);
         let mut backoff = has_failed
             .then(|| earlier.unwrap_or(Backoff::new(FAILURE_DELAYS[0], FAILURE_DELAYS[1])));
-        let rest = (backoff.as_mut().map(Backoff::next_delay)).max(
+        let rest = (backoff.as_mut().map(Backoff::next_delay).min(failure)).max(
             reads
                 .looks
                 .checked_sub(FREE_LOOKS)
@@ -236,7 +241,6 @@ impl<M> Queue<M> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::controller::keys::Job;
 
     fn named(names: &[&str], lane: &str) -> Change {
         Change {
@@ -262,7 +266,7 @@ mod tests {
         };
         Outcome {
             reads,
-            has_failed,
+            failure: has_failed.then_some(FAILURE_DELAYS[1]),
             due: None,
             memory: None,
         }

@@ -16,7 +16,7 @@ use super::{
     cache::{Snapshot, Stored, Term},
     objects::{Volume, bytes, claim, reference},
     planner::Planner,
-    tasks::{Subject, capabilities_on, choose_caller, is_inside},
+    tasks::{Subject, can_call, capabilities_on, is_inside},
     writes::Context,
 };
 use crate::{cluster::ApiError, support::abbreviate};
@@ -131,9 +131,12 @@ fn step<'a>(
         (snapshot.attachments.with(Term::Volume(name)).next()).map(|own| &*own.spec.node_name),
         found.home_node(),
     ];
-    let Some(node) = choose_caller(&preferred, &volume.driver, snapshot, |node| {
-        is_inside(node, found, snapshot)
-    }) else {
+    let is_allowed = |node: &str| is_inside(node, found, snapshot);
+    let preferred = (preferred.into_iter().flatten())
+        .find(|node| can_call(node, &volume.driver, snapshot) && is_allowed(node));
+    let Some(node) =
+        preferred.or_else(|| planner.find_node(&volume.driver, &found.place(), is_allowed))
+    else {
         let message = format!(
             "no reachable node that can use the volume has the driver {}: see kubectl get flexdrivers,flexnodes",
             volume.driver

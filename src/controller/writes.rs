@@ -27,9 +27,13 @@ pub async fn write_all(
     outcomes.fold(Ok(()), async |all, one| all.and(one)).await
 }
 
+/// A conflict or a deleted object only means that the cache was out of date.
+pub fn is_conflict(error: &ApiError) -> bool {
+    matches!(error.code(), Some(404 | 409))
+}
+
 pub fn log_failure(error: &ApiError) {
-    // A conflict or a deleted object only means that the cache was out of date.
-    if !matches!(error.code(), Some(404 | 409)) {
+    if !is_conflict(error) {
         tracing::warn!(%error, "a write failed");
     }
 }

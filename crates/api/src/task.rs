@@ -99,17 +99,29 @@ pub enum Ending {
     Never,
 }
 
+/// What an action does to the storage.
+#[derive(Clone, Copy, PartialEq)]
+enum Effect {
+    Small,
+    /// It may copy a whole disk.
+    Heavy,
+    /// It takes a disk away from a node.
+    Destructive,
+    HeavyAndDestructive,
+}
+
 impl Action {
-    fn row(self) -> (&'static str, Ending) {
+    #[rustfmt::skip]
+    fn row(self) -> (&'static str, Ending, Effect) {
         match self {
-            Self::Attach => ("attach", Ending::Success),
-            Self::Detach => ("detach", Ending::Success),
-            Self::Expand => ("expand", Ending::Success),
-            Self::Provision => ("provision", Ending::FirstResult),
-            Self::Clone => ("clone", Ending::FirstResult),
-            Self::Delete => ("delete", Ending::FirstResult),
-            Self::CheckSecret => ("check-secret", Ending::FirstResult),
-            Self::ReportUse => ("report-use", Ending::Never),
+            Self::Attach      => ("attach",       Ending::Success,     Effect::Small),
+            Self::Detach      => ("detach",       Ending::Success,     Effect::Destructive),
+            Self::Expand      => ("expand",       Ending::Success,     Effect::Small),
+            Self::Provision   => ("provision",    Ending::FirstResult, Effect::Small),
+            Self::Clone       => ("clone",        Ending::FirstResult, Effect::Heavy),
+            Self::Delete      => ("delete",       Ending::FirstResult, Effect::HeavyAndDestructive),
+            Self::CheckSecret => ("check-secret", Ending::FirstResult, Effect::Small),
+            Self::ReportUse   => ("report-use",   Ending::Never,       Effect::Small),
         }
     }
 
@@ -119,6 +131,19 @@ impl Action {
 
     pub fn ending(self) -> Ending {
         self.row().1
+    }
+
+    /// A namespace may have only a few of these on a node at once.
+    pub fn is_heavy(self) -> bool {
+        matches!(self.row().2, Effect::Heavy | Effect::HeavyAndDestructive)
+    }
+
+    /// The controller asks the API server whether such a task is still right, before it creates it.
+    pub fn is_destructive(self) -> bool {
+        matches!(
+            self.row().2,
+            Effect::Destructive | Effect::HeavyAndDestructive
+        )
     }
 
     /// The action that makes a volume.

@@ -23,7 +23,7 @@ use crate::{
     controller::{
         cache::{Snapshot, Term},
         objects::{ACCESS_ANNOTATION, Volume, recorded_volume, reference, volume_name},
-        tasks::{Subject, capabilities_on, choose_caller, is_gone, remedy_for},
+        tasks::{Subject, can_call, capabilities_on, is_gone, remedy_for},
     },
     support::abbreviate,
 };
@@ -290,7 +290,8 @@ fn detach<'a>(
     let subject = Subject::Attachment(attachment);
     let assigned = (planner.board.find(Action::Detach, subject)).map(|task| &*task.spec.node);
     let caller = match is_gone(node, snapshot) {
-        true => choose_caller(&[assigned], driver, snapshot, |_| true)
+        true => (assigned.filter(|own| can_call(own, driver, snapshot)))
+            .or_else(|| planner.find_node(driver, "any", |_| true))
             .ok_or_else(|| format!("{node} is gone, and no other node has the driver {driver}"))?,
         false => node,
     };

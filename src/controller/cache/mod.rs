@@ -77,7 +77,7 @@ macro_rules! kinds {
 kinds! {
     drivers:     FlexDriver       = everywhere,      all();
     flex_nodes:  FlexNode         = everywhere,      all().page_size(100);
-    tasks:       FlexTask         = everywhere,      all();
+    tasks:       FlexTask         = everywhere,      all().page_size(50);
     nodes:       Node             = everywhere,      all().page_size(100);
     agents:      AgentPod         = Api::namespaced, pods_named("flexor-agent");
     root_pods:   RootPod          = Api::namespaced, pods_named(ROOT_POD_NAME);
@@ -111,6 +111,21 @@ impl Cache {
 impl Snapshot {
     pub fn is_stale(&self) -> bool {
         self.reads.borrow().is_stale
+    }
+
+    /// What `read` reads does not wake the plan. Also returns how many objects it has looked at.
+    pub fn untracked<T>(&self, read: impl FnOnce() -> T) -> (T, u32) {
+        let before = self.reads.take();
+        let found = read();
+        let Reads {
+            looks,
+            kinds,
+            is_stale,
+            ..
+        } = self.reads.replace(before);
+        let reads = &mut *self.reads.borrow_mut();
+        (reads.kinds, reads.is_stale) = (reads.kinds | kinds, reads.is_stale || is_stale);
+        (found, looks)
     }
 
     pub fn take_reads(&self) -> Reads {

@@ -27,6 +27,8 @@ use crate::{
 pub struct Store<K: Clone> {
     pub api: Api<K>,
     table: Arc<Mutex<Table<K>>>,
+    /// The responses that have come during the current list, which may be older than they are.
+    overtaken: Arc<Mutex<Option<Vec<K>>>>,
     changes: UnboundedSender<Change>,
     _watch: Task,
 }
@@ -49,19 +51,27 @@ impl<K: Stored> Store<K> {
             config,
             list_permits: None,
         };
+        let overtaken = Arc::<Mutex<Option<Vec<K>>>>::default();
+        let responses = overtaken.clone();
         let (mut listed, mut keys) = (Table::new(kind), vec![]);
         let watch = Task::spawn(watch.run(move |event| {
             let table = &mut *lock(&shared);
             let (was_current, mut change) = (table.is_current, None);
             match event {
-                // The list may be older than a write that is made meanwhile, so no plan is made until it ends.
                 Event::ListBegan => {
-                    (table.is_current, listed, keys) = (false, Table::new(kind), vec![])
+                    (table.is_current, listed, keys) = (false, Table::new(kind), vec![]);
+                    *lock(&responses) = Some(vec![]);
                 }
                 Event::Found(object) => keys.extend(listed.add_listed(object, table)),
                 Event::ListEnded(version) => {
                     *table = std::mem::replace(&mut listed, Table::new(kind));
                     (table.is_current, table.position) = (true, version.parse().unwrap_or(0));
+                    let newer = lock(&responses).take().into_iter().flatten();
+                    keys.extend(
+                        newer
+                            .filter_map(|own| table.written(own))
+                            .flat_map(|own| own.keys),
+                    );
                 }
                 Event::Applied(object) => change = table.watched(object, false),
                 Event::Deleted(object) => change = table.watched(object, true),
@@ -84,6 +94,7 @@ impl<K: Stored> Store<K> {
         Self {
             api,
             table,
+            overtaken,
             changes: changes.clone(),
             _watch: watch,
         }
@@ -114,7 +125,15 @@ impl<K: Stored> Store<K> {
     }
 
     pub fn record(&self, written: K) {
-        let _ = (lock(&self.table).written(written)).map(|change| self.changes.send(change));
+        let table = &mut *lock(&self.table);
+        match &mut *lock(&self.overtaken) {
+            Some(responses) => responses.push(written),
+            None => drop(
+                table
+                    .written(written)
+                    .map(|change| self.changes.send(change)),
+            ),
+        }
     }
 
     pub async fn merge(&self, name: &str, patch: Value) -> Result<(), ApiError> {

@@ -14,8 +14,7 @@ use crate::controller::{
     cache::{Snapshot, Term, has_finalizer},
     objects::{VOLUME_FINALIZER, Volume, claim},
     tasks::{
-        Subject, can_call, capabilities_on, is_gone, is_inside, nodes_with, provisioning_task,
-        remedy_for,
+        Subject, can_call, capabilities_on, is_gone, is_inside, provisioning_task, remedy_for,
     },
 };
 
@@ -173,18 +172,19 @@ fn start<'a>(planner: &mut Planner<'a>, volume: &'a Volume, may_try: bool) {
             "The volume's attributes are not valid, so its storage cannot be deleted",
         );
     };
-    let nodes = match volume.home_node() {
-        // A new node with the hostname label of a deleted one would find nothing, and report success.
-        Some(home) if !snapshot.nodes.contains_key(home) => vec![],
-        Some(home) if is_inside(home, volume, snapshot) => vec![home],
-        _ => nodes_with(driver, snapshot),
-    };
-    let is_able = |node: &&str| {
+    let is_allowed = |node: &str| {
         is_inside(node, volume, snapshot)
-            && can_call(node, driver, snapshot)
             && capabilities_on(node, driver, snapshot).is_some_and(|found| found.delete)
     };
-    if let Some(node) = nodes.into_iter().find(is_able) {
+    let found = match volume.home_node() {
+        // A new node with the hostname label of a deleted one would find nothing, and report success.
+        Some(home) if !snapshot.nodes.contains_key(home) => None,
+        Some(home) if is_inside(home, volume, snapshot) => {
+            Some(home).filter(|home| can_call(home, driver, snapshot) && is_allowed(home))
+        }
+        _ => planner.find_node(driver, &format!("delete {}", volume.place()), is_allowed),
+    };
+    if let Some(node) = found {
         node.clone_into(&mut task.node);
         if may_try && planner.reserve(&task) {
             planner.board.start(Subject::Volume(volume), task);

@@ -1,6 +1,6 @@
 //! This file says how FlexTasks are stored.
 
-use flexor_api::{Action, FlexTask, MAX_OPTION_BYTES, Problem, TaskPhase, option_bytes};
+use flexor_api::{Action, Ending, FlexTask, MAX_OPTION_BYTES, Problem, TaskPhase, option_bytes};
 
 use crate::controller::{
     cache::{Stored, Term},
@@ -29,9 +29,8 @@ impl Stored for FlexTask {
     /// The node is a term of the tasks that hold a slot of their own there.
     fn terms(&self, add: &mut dyn FnMut(Term)) {
         add(Term::Owner(&self.spec.owner));
-        if matches!(self.spec.action, Action::Delete | Action::CheckSecret)
-            && self.result().is_none()
-        {
+        let (action, of_attempts) = (self.spec.action, [false, true].map(Action::making));
+        if action.ending() == Ending::FirstResult && !of_attempts.contains(&action) {
             add(Term::Node(&self.spec.node));
         }
     }

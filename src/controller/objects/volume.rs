@@ -154,6 +154,11 @@ impl Volume {
         flexor_api::only_hostname(terms.iter().map(|term| &*term.match_expressions))
     }
 
+    /// A text that is equal for volumes which the same nodes can reach.
+    pub fn place(&self) -> String {
+        format!("{:?} {:?}", self.home_node(), self.spec.node_affinity)
+    }
+
     pub fn provisioner_secret(&self) -> Option<SecretName> {
         Some(SecretName {
             namespace: self.annotations().get(SECRET_NAMESPACE_ANNOTATION)?.clone(),

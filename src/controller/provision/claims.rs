@@ -1,5 +1,7 @@
 //! This file chooses a node for each claim that waits for its volume, and begins an attempt there.
 
+use std::time::Duration;
+
 use flexor_api::{Action, FLEX_CSI_DRIVER, FlexTaskSpec, Problem};
 use kube::{Resource, ResourceExt};
 
@@ -15,9 +17,11 @@ use crate::controller::{
         Attempt, Volume,
         claim::{self, CLONING_FINALIZER, Claim, DataSource, data_source},
     },
-    tasks::{Subject, is_inside, nodes_with, provisioning_task},
+    tasks::{Subject, is_inside, provisioning_task},
 };
 
+/// A watch that fails for a moment gets no event.
+const CLASSES_GRACE_PERIOD: Duration = Duration::from_secs(10);
 /// Up to this many failures, a claim's next try does not wait if it is on another node.
 const QUICK_TRIES: usize = 3;
 /// A namespace gets no new volume while it has this many attempts whose claims are gone.
@@ -34,7 +38,15 @@ pub fn is_waiting(claim: &Claim, snapshot: &Snapshot) -> bool {
 }
 
 pub fn plan<'a>(planner: &mut Planner<'a>, claim: &'a Claim) {
-    begin(planner, claim).unwrap_or_else(|refusal| warn(planner, claim, refusal));
+    if planner.snapshot.classes.if_current().is_some() {
+        begin(planner, claim).unwrap_or_else(|refusal| warn(planner, claim, refusal));
+    } else if planner.has_waited("classes", CLASSES_GRACE_PERIOD) {
+        warn(
+            planner,
+            claim,
+            "The controller cannot read StorageClasses: see its log",
+        );
+    }
 }
 
 /// No ResourceQuota counts an attempt whose claim has been deleted, or a released volume.
@@ -75,6 +87,12 @@ fn begin<'a>(planner: &mut Planner<'a>, claim: &'a Claim) -> Result<(), Refusal>
     let waits_for_pod = class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer");
     let selected = claim::selected_node(claim).filter(|_| waits_for_pod);
     if class.provisioner != FLEX_CSI_DRIVER || waits_for_pod && selected.is_none() {
+        return Ok(());
+    }
+    let namespace = format!("namespace {:?}", claim.metadata.namespace);
+    let check = || check_namespace(claim, snapshot).map_err(|refusal| refusal.to_string());
+    if let Err(message) = planner.check_rarely(&namespace, check) {
+        warn(planner, claim, message);
         return Ok(());
     }
     // No two tries share a name, so the clean-up of one can never delete what another has made. The plain name is only for
@@ -127,8 +145,8 @@ fn begin<'a>(planner: &mut Planner<'a>, claim: &'a Claim) -> Result<(), Refusal>
     if task.secret.is_some() && !is_secret_readable(planner, claim, &task) {
         return Ok(());
     }
-    if planner.reserve(&task) {
-        check_namespace(claim, snapshot)?;
+    // The attempt takes over the slot of the check.
+    if task.secret.is_some() || planner.reserve(&task) {
         planner.retry(&uid).was_tried = true;
         planner.steps.push(Step::Begin {
             claim,
@@ -187,32 +205,54 @@ fn choose_node<'a>(planner: &mut Planner<'a>, request: &Request<'a>) -> Option<&
     let snapshot = planner.snapshot;
     let is_near_source =
         |node: &&str| (request.source).is_none_or(|(_, source)| is_inside(node, source, snapshot));
-    let failed = &planner.retry(&request.claim.uid()?).failed_nodes;
-    let able = (nodes_with(&request.driver.spec.driver, snapshot).into_iter())
-        .filter(|node| is_near_source(node) && request.check_node(node, snapshot).is_ok());
-    let mut others = vec![];
-    for node in able {
-        // Most pods could not follow a volume to a node that is cordoned or tainted.
-        let mut taints = snapshot.nodes.get(node)?.spec.taints.iter();
-        match (
-            taints.any(|taint| taint.effect != "PreferNoSchedule"),
-            failed.iter().any(|own| own == node),
-        ) {
-            (false, false) => return Some(node),
-            drawbacks => others.push((drawbacks, node)),
+    let failed = planner.retry(&request.claim.uid()?).failed_nodes.clone();
+    let is_able = |node: &str| is_near_source(&node) && request.check_node(node, snapshot).is_ok();
+    // Most pods could not follow a volume to a node that is cordoned or tainted.
+    let is_tainted = |node: &str| {
+        let mut taints = snapshot
+            .nodes
+            .get(node)
+            .into_iter()
+            .flat_map(|own| &own.spec.taints);
+        taints.any(|taint| taint.effect != "PreferNoSchedule")
+    };
+    let source = request.source.map(|(_, volume)| volume);
+    for (takes_tainted, avoided) in [
+        (false, &*failed),
+        (false, &[]),
+        (true, &failed),
+        (true, &[]),
+    ] {
+        let rule = format!(
+            "{} {:?} {takes_tainted} {avoided:?}",
+            request.class.name_any(),
+            source.map(Volume::place)
+        );
+        let is_allowed = |node: &str| {
+            (takes_tainted || !is_tainted(node))
+                && !avoided.iter().any(|own| own == node)
+                && is_able(node)
+        };
+        if let Some(node) = planner.find_node(&request.driver.spec.driver, &rule, is_allowed) {
+            return Some(node);
         }
     }
-    if let Some((_, node)) = others.into_iter().min_by_key(|(drawbacks, _)| *drawbacks) {
-        return Some(node);
-    }
-    let mut near = snapshot.nodes.keys().filter(is_near_source);
-    let message =
-        match near.find_map(|node| Some((node, request.check_node(node, snapshot).err()?))) {
-            Some((node, unfit)) => format!(
-                "No node can make the volume now. For example, {node} cannot, since {unfit}"
-            ),
-            None => "No node is left that can use the volume to copy".to_owned(),
-        };
+    let (example, _) = snapshot.untracked(|| {
+        let mut nodes = source
+            .and_then(Volume::home_node)
+            .into_iter()
+            .chain(snapshot.nodes.keys());
+        let node = nodes.find(is_near_source)?;
+        Some((node, request.check_node(node, snapshot).err()))
+    });
+    let message = match example {
+        Some((node, Some(unfit))) => {
+            format!("No node can make the volume now. For example, {node} cannot, since {unfit}")
+        }
+        // The node has just become ready.
+        Some((node, None)) => return Some(node),
+        None => "No node is left that can use the volume to copy".to_owned(),
+    };
     warn(planner, request.claim, message);
     None
 }

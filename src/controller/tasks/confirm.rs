@@ -1,6 +1,6 @@
 //! This file asks the API server itself whether a `detach` or a `delete` is still right, since the plan was made from a cache.
 
-use flexor_api::{Action, FlexTaskSpec, OUT_OF_SERVICE};
+use flexor_api::{FlexTaskSpec, OUT_OF_SERVICE};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 
 use crate::{
@@ -40,7 +40,7 @@ pub async fn confirm(
     subject: Subject<'_>,
     task: &FlexTaskSpec,
 ) -> Result<(), ApiError> {
-    if !matches!(task.action, Action::Detach | Action::Delete) {
+    if !task.action.is_destructive() {
         return Ok(());
     }
     let (cache, name) = (&cx.cache, &task.volume.name);

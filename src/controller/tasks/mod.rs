@@ -8,8 +8,6 @@ mod quota;
 pub use self::{
     board::{Board, provisioning_task},
     confirm::Subject,
-    placement::{
-        can_call, capabilities_on, choose_caller, is_gone, is_inside, nodes_with, remedy_for,
-    },
+    placement::{can_call, capabilities_on, is_gone, is_inside, remedy_for},
     quota::{Reservations, Room},
 };

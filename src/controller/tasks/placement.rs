@@ -1,11 +1,8 @@
-//! This file says what a node can do, and chooses one for a task that several could run. It does no I/O.
+//! This file says what a node can do. It does no I/O.
 
 use flexor_api::{Capabilities, OUT_OF_SERVICE};
 
-use crate::controller::{
-    cache::{Snapshot, Term},
-    objects::Volume,
-};
+use crate::controller::{cache::Snapshot, objects::Volume};
 
 /// Returns the capabilities that the driver reports on a node, if some revision of it serves there.
 pub fn capabilities_on(node: &str, driver: &str, snapshot: &Snapshot) -> Option<Capabilities> {
@@ -50,26 +47,4 @@ pub fn can_call(node: &str, driver: &str, snapshot: &Snapshot) -> bool {
     snapshot.is_reachable(node)
         && !is_gone(node, snapshot)
         && capabilities_on(node, driver, snapshot).is_some()
-}
-
-/// The nodes on which the driver serves. Their order is random, which spreads the work, and lets another node try after a failure.
-pub fn nodes_with<'a>(driver: &str, snapshot: &'a Snapshot) -> Vec<&'a str> {
-    snapshot.flex_nodes.depend_on_all();
-    snapshot.nodes.depend_on_all();
-    snapshot.agents.depend_on_all();
-    let mut nodes = Vec::from_iter(snapshot.flex_nodes.keys_with(Term::Driver(driver)));
-    fastrand::shuffle(&mut nodes);
-    nodes
-}
-
-/// Returns the first of the preferred nodes that can call the driver, or else any that can.
-pub fn choose_caller<'a>(
-    preferred: &[Option<&'a str>],
-    driver: &str,
-    snapshot: &'a Snapshot,
-    is_allowed: impl Fn(&str) -> bool,
-) -> Option<&'a str> {
-    let is_able = |node: &&str| can_call(node, driver, snapshot) && is_allowed(node);
-    (preferred.iter().flatten().copied().find(is_able))
-        .or_else(|| nodes_with(driver, snapshot).into_iter().find(is_able))
 }

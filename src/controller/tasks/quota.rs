@@ -12,6 +12,8 @@ use crate::controller::cache::{Snapshot, Term};
 
 const MAX_PER_NODE: usize = 64;
 const MAX_PER_DRIVER: usize = 32;
+/// These are only for namespaces that have no slot on the node, so that two with many claims do not starve a third.
+const SPARE_PER_DRIVER: usize = 16;
 const MAX_PER_NAMESPACE: usize = 16;
 const MAX_DELETIONS_PER_DRIVER: usize = 16;
 /// A clone or a deletion may copy or wipe a whole disk. One namespace has this many of each.
@@ -54,12 +56,13 @@ fn has_room(taken: &[Slot], new: Slot) -> bool {
     };
     let is_alike = |other: &&Slot| other.action == new.action;
     let is_deletion = new.action == Action::Delete;
-    let is_heavy = is_deletion || new.action == Action::Clone;
+    let is_first = of_namespace().next().is_none();
     taken.len() < MAX_PER_NODE
-        && of_driver().count() < MAX_PER_DRIVER
+        && of_driver().count() < MAX_PER_DRIVER + SPARE_PER_DRIVER * usize::from(is_first)
         && of_namespace().count() < MAX_PER_NAMESPACE
         && (!is_deletion || of_driver().filter(is_alike).count() < MAX_DELETIONS_PER_DRIVER)
-        && (!is_heavy || of_namespace().filter(is_alike).count() < MAX_HEAVY_PER_NAMESPACE)
+        && (!new.action.is_heavy()
+            || of_namespace().filter(is_alike).count() < MAX_HEAVY_PER_NAMESPACE)
 }
 
 impl Reservations {
@@ -99,5 +102,33 @@ impl Reservations {
         let reservation = Rc::new(task.clone());
         reservations.push(Rc::downgrade(&reservation));
         Room::Reserved(reservation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_greedy_namespaces_leave_room_for_a_third_and_for_another_driver() {
+        let new = |driver, namespace| Slot {
+            driver,
+            namespace: Some(namespace),
+            action: Action::Provision,
+        };
+        let mut taken = vec![];
+        let counts = [("a", "one"), ("a", "two"), ("a", "three"), ("b", "four")].map(
+            |(driver, namespace)| {
+                let before = taken.len();
+                while has_room(&taken, new(driver, namespace)) {
+                    taken.push(new(driver, namespace));
+                }
+                taken.len() - before
+            },
+        );
+        assert_eq!(
+            counts,
+            [MAX_PER_NAMESPACE, MAX_PER_NAMESPACE, 1, MAX_PER_NAMESPACE]
+        );
     }
 }

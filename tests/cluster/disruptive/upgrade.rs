@@ -378,13 +378,18 @@ fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
     // A copy of that volume is not taken for the original.
     saved["metadata"]["resourceVersion"] = Value::Null;
     saved["metadata"]["managedFields"] = Value::Null;
-    api::create("", saved).unwrap();
-    until(
-        || volume_events(&leaving),
-        |events| events.contains("never seen bound"),
-    );
-    api::delete("PersistentVolume", "", &leaving);
-    wait_until_deleted(&leaving);
+    for copy in [
+        saved.clone(),
+        merged(saved, json!({"metadata": {"finalizers": null}})),
+    ] {
+        let uid = text(&api::create("", copy).unwrap()["metadata"]["uid"]);
+        until(
+            || volume_events(&leaving),
+            |events| events.contains(&format!("seen-with-claim={uid}")),
+        );
+        api::delete("PersistentVolume", "", &leaving);
+        wait_until_deleted(&leaving);
+    }
     pod.running().delete();
     wait_until_released(&disk, &claim);
     ["old", "new"]
