@@ -121,12 +121,8 @@ impl Load<'_> {
         let annotations = json!({"volume.kubernetes.io/storage-provisioner": FLEX_CSI_DRIVER, "volume.kubernetes.io/selected-node": node_name(node)});
         let mut volumes = Changes::from_now("", "PersistentVolume");
         let began = Instant::now();
-        self.case.request(
-            &name,
-            &self.class,
-            "1Gi",
-            json!({"metadata": {"annotations": annotations}}),
-        );
+        let claim = json!({"metadata": {"annotations": annotations}, "spec": claim_spec(&self.class, "1Gi")});
+        self.case.create(CLAIM, &name, claim);
         let volume = volumes
             .next_where(|volume| volume.data["spec"]["claimRef"]["name"] == name)
             .name_any();

@@ -113,7 +113,7 @@ fn writes_outlast_a_killed_daemon_an_outage_and_a_change_of_keys() {
     pod.exec("echo last >data/third");
     pod.terminate();
     becomes(
-        || json!(node.volumes.list())[0]["call"]["text"].take(),
+        || json!(node.volumes.list()[0].call)["text"].take(),
         "unmount",
     );
     server.start(new_key);
