@@ -3,7 +3,7 @@
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, WatchEvent},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, WatchEvent, WatchParams},
     runtime::watcher::{self, Event},
 };
 
@@ -26,8 +26,17 @@ impl Changes {
         Self(events)
     }
 
-    /// Makes no list, which would take long in a large cluster.
-    pub fn from_now(group: &str, kind: &str) -> Self {
+    pub fn of_volumes() -> Self {
+        Self::from_now("", "PersistentVolume", WatchParams::default())
+    }
+
+    pub fn of_attachment(name: &str) -> Self {
+        let named = WatchParams::default().fields(&format!("metadata.name={name}"));
+        Self::from_now("storage.k8s.io", "VolumeAttachment", named)
+    }
+
+    /// Lists only one object, since all would take long in a large cluster.
+    fn from_now(group: &str, kind: &str, parameters: WatchParams) -> Self {
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
         let objects = Api::<DynamicObject>::all_with(api::CLIENT.clone(), &kind);
         let events = api::RUNTIME.block_on(async {
@@ -41,10 +50,7 @@ impl Changes {
                 .unwrap()
                 .metadata
                 .resource_version;
-            objects
-                .watch(&Default::default(), &version.unwrap())
-                .await
-                .unwrap()
+            objects.watch(&parameters, &version.unwrap()).await.unwrap()
         });
         let applied = events.filter_map(async |event| match event.unwrap() {
             WatchEvent::Added(object) | WatchEvent::Modified(object) => {

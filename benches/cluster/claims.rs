@@ -24,7 +24,7 @@ const FLOOR: &str = "floor.example";
 const SAME_WORK: &str = "same-work.example";
 
 /// Installs the README's driver, and returns its `provision` command.
-pub fn install_example(case: &Case) -> String {
+fn install_example(case: &Case) -> String {
     let example = std::fs::read_to_string(repository().join("docs/examples/scratch.yaml")).unwrap();
     let yaml = example.split("---\n").next().unwrap();
     let driver = case.create(

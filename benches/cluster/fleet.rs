@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use crate::{
+    changes::Changes,
     harness::{drivers::Driver, *},
     in_parallel,
     load::{ATTACHED_PER_NODE, Load},
@@ -42,6 +43,16 @@ fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
     }
 }
 
+fn hold_lease(spec: Value) {
+    api::patch(
+        "Lease",
+        "flexor-system",
+        "flexor-controller",
+        json!({"spec": spec}),
+    )
+    .unwrap();
+}
+
 /// Waits until the leader has planned everything that it has listed.
 fn wait_until_leader_rests() {
     let mut last = 0.0;
@@ -72,16 +83,13 @@ pub fn run() {
         driver: &drivers[1].name,
         class: case.class("disks", &drivers[1].name, json!({})),
     };
-    let signal_controllers = |signal| {
-        NODES.map(|node| node.run(&format!("pkill -{signal} -f '^/flexor controller' || :")))
-    };
     let (agent, mut present, mut filled, mut listings) = (NODE1.agent(), 0, 0, vec![]);
 
     println!(
-        "| Nodes | Attached volumes | New claim | Attach | One rollout | API writes per node | Controller CPU per node | Writes in {} s at rest | Controller's peak RSS |",
+        "| Nodes | Attached volumes | New claim | Attach | A bare write | One rollout | API writes per node | Controller CPU per node | Writes in {} s at rest | Controller's peak RSS |",
         IDLE_PERIOD.as_secs()
     );
-    println!("|---|---|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
     for nodes in [LISTED_NODES, 1000, 5000] {
         in_parallel(4, nodes - present, |number| {
             simulation::add_node(present + number, &agent)
@@ -91,14 +99,19 @@ pub fn run() {
         if nodes == LISTED_NODES {
             listings = time_listing();
         } else {
-            signal_controllers("STOP");
+            // A new leader starts afterwards, so its peak memory includes its first list.
+            hold_lease(json!({"holderIdentity": "bench", "leaseDurationSeconds": 3600}));
+            for node in NODES {
+                node.run("pkill -KILL -f '^/flexor controller' || :");
+            }
             in_parallel(8, nodes - filled, |number| load.fill(filled + number));
             filled = nodes;
-            signal_controllers("KILL");
+            hold_lease(json!({"leaseDurationSeconds": 1}));
         }
-        load.time_new_volume(0);
+        becomes(|| leader().starts_with("flexor"), true);
+        load.time_new_volume(0, &mut Changes::of_volumes());
         wait_until_leader_rests();
-        let [claim, attach] = load.time_under_churn(nodes);
+        let [claim, attach, write] = load.time_under_churn(nodes);
         wait_until_leader_rests();
 
         let (before, (_, cpu), began) = (writes(), leader_usage(), Instant::now());
@@ -110,7 +123,7 @@ pub fn run() {
         let (after, (_, cpu_after)) = (writes(), leader_usage());
         std::thread::sleep(IDLE_PERIOD);
         println!(
-            "| {nodes} | {} | {claim:.1?} | {attach:.1?} | {took:.1?} | {:.2} | {:.2} ms | {} | {:.0} MiB |",
+            "| {nodes} | {} | {claim:.1?} | {attach:.1?} | {write:.1?} | {took:.1?} | {:.2} | {:.2} ms | {} | {:.0} MiB |",
             filled * ATTACHED_PER_NODE,
             (after - before) as f64 / nodes as f64,
             (cpu_after - cpu) * 1000.0 / nodes as f64,

@@ -115,36 +115,34 @@ impl Load<'_> {
         report_in_use(node, ATTACHED_PER_NODE);
     }
 
-    /// Returns the times until a new claim has its PersistentVolume, and until that is attached.
-    pub fn time_new_volume(&self, node: usize) -> [Duration; 2] {
+    /// Returns the times until a new claim has its PersistentVolume, and until that is attached, and of the first write alone.
+    pub fn time_new_volume(&self, node: usize, volumes: &mut Changes) -> [Duration; 3] {
         let name = format!("new-{}", fastrand::u64(..));
         let annotations = json!({"volume.kubernetes.io/storage-provisioner": FLEX_CSI_DRIVER, "volume.kubernetes.io/selected-node": node_name(node)});
-        let mut volumes = Changes::from_now("", "PersistentVolume");
         let began = Instant::now();
         let claim = json!({"metadata": {"annotations": annotations}, "spec": claim_spec(&self.class, "1Gi")});
         self.case.create(CLAIM, &name, claim);
+        let writing = began.elapsed();
         let volume = volumes
             .next_where(|volume| volume.data["spec"]["claimRef"]["name"] == name)
             .name_any();
         let provisioning = began.elapsed();
-        std::thread::sleep(PAUSE);
 
-        let (mut attachments, name) = (
-            Changes::from_now("storage.k8s.io", ATTACHMENT),
-            attachment_name(&volume),
-        );
+        let name = attachment_name(&volume);
+        let mut attachments = Changes::of_attachment(&name);
+        std::thread::sleep(PAUSE);
         let began = Instant::now();
         api::create("", attachment(&volume, &node_name(node))).unwrap();
-        attachments
-            .next_where(|own| own.name_any() == name && own.data["status"]["attached"] == true);
+        attachments.next_where(|own| own.data["status"]["attached"] == true);
         let attaching = began.elapsed();
         api::delete(ATTACHMENT, "", &name);
         std::thread::sleep(PAUSE);
-        [provisioning, attaching]
+        [provisioning, attaching, writing]
     }
 
-    /// Returns the two medians. Meanwhile, ten Nodes a second report other volumes in use.
-    pub fn time_under_churn(&self, nodes: usize) -> [Duration; 2] {
+    /// Returns the medians. Meanwhile, ten Nodes a second report other volumes in use.
+    pub fn time_under_churn(&self, nodes: usize) -> [Duration; 3] {
+        let mut volumes = Changes::of_volumes();
         let is_over = AtomicBool::new(false);
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -156,17 +154,19 @@ impl Load<'_> {
                     std::thread::sleep(PAUSE);
                 }
             });
-            let times =
-                Vec::from_iter((0..ROUNDS).map(|round| self.time_new_volume(round % nodes)));
+            let times = Vec::from_iter(
+                (0..ROUNDS).map(|round| self.time_new_volume(round % nodes, &mut volumes)),
+            );
             is_over.store(true, Ordering::Relaxed);
-            [0, 1].map(|index| percentile(&Vec::from_iter(times.iter().map(|own| own[index])), 50))
+            [0, 1, 2]
+                .map(|index| percentile(&Vec::from_iter(times.iter().map(|own| own[index])), 50))
         })
     }
 
     /// Takes the first nodes out of service. Returns the time until all their volumes are detached, and the times of
     /// the attaches on the next node meanwhile.
     pub fn lose(&self, lost: usize) -> (Duration, Vec<Duration>) {
-        let began = Instant::now();
+        let (mut volumes, began) = (Changes::of_volumes(), Instant::now());
         let names = Vec::from_iter(
             (0..lost * ATTACHED_PER_NODE).map(|number| attachment_name(&volume_name(number))),
         );
@@ -187,7 +187,8 @@ impl Load<'_> {
                 }
                 began.elapsed()
             });
-            let attach = || (!loss.is_finished()).then(|| self.time_new_volume(lost)[1]);
+            let attach =
+                || (!loss.is_finished()).then(|| self.time_new_volume(lost, &mut volumes)[1]);
             let attaches = Vec::from_iter(std::iter::from_fn(attach));
             (loss.join().unwrap(), attaches)
         })

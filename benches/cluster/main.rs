@@ -26,11 +26,10 @@ mod socket;
 mod starts;
 mod tenants;
 mod usage;
-mod volumes;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 14] = [
+const PARTS: [(&str, fn()); 13] = [
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
@@ -44,7 +43,6 @@ const PARTS: [(&str, fn()); 14] = [
     ("tenants", tenants::run),
     ("claims", claims::run),
     ("fleet", fleet::run),
-    ("volumes", volumes::run),
 ];
 
 fn row(measure: impl Display, result: impl Display) {

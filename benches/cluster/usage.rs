@@ -57,11 +57,6 @@ pub fn connections() -> f64 {
 /// Returns the API server's count of writes to the resources that Flexor writes, except Leases,
 /// plus the number of Flexor's events.
 pub fn writes() -> u64 {
-    writes_including(&[])
-}
-
-/// Like [`writes`], and also counts everyone's writes to these resources.
-pub fn writes_including(resources: &[&str]) -> u64 {
     let metrics = api::send(http::Method::GET, "/metrics", &Value::Null).unwrap();
     let has = |line: &str, label: &str, values: &[&str]| {
         values
@@ -78,8 +73,7 @@ pub fn writes_including(resources: &[&str]) -> u64 {
                 "flexdrivers",
                 "controllerrevisions",
             ],
-        ) || has(line, "resource", resources)
-            || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
+        ) || has(line, "resource", &["nodes"]) && has(line, "subresource", &[""]);
         line.starts_with("apiserver_request_total{")
             && is_own
             && has(line, "verb", &["POST", "PUT", "PATCH", "APPLY", "DELETE"])

@@ -1,5 +1,6 @@
 //! The cache has a store for each kind that the controller watches. Each plan reads a `Snapshot` of it.
 
+mod packing;
 mod store;
 mod table;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use kube::{Api, Client, runtime::watcher::Config};
 use tokio::sync::mpsc::UnboundedSender;
 
 pub use self::{
+    packing::pack,
     store::{Store, finalizers_with, has_finalizer},
     table::Stored,
     topics::{Change, Kind, Reads, Term, Topic},

@@ -5,7 +5,10 @@ use std::{borrow::Cow, sync::Arc};
 
 use immutable_chunkmap::{map::Map, set::Set};
 
-use super::topics::{Change, Kind, Term, Topic};
+use super::{
+    packing::unpack,
+    topics::{Change, Kind, Term, Topic},
+};
 use crate::{cluster::informer::Watchable, controller::keys::Key};
 
 const CHUNK: usize = 64;
@@ -35,8 +38,8 @@ pub trait Stored: Watchable + PartialEq + Sync {
         self.meta().namespace.as_deref().unwrap_or_default()
     }
 
-    /// A kind that has an object for each volume returns its JSON, which takes a quarter of the memory.
-    fn pack(&self) -> Option<String> {
+    /// A kind that has an object for each volume calls [`super::pack`] here.
+    fn pack(&self) -> Option<Vec<u8>> {
         None
     }
 }
@@ -44,13 +47,14 @@ pub trait Stored: Watchable + PartialEq + Sync {
 #[derive(Clone, PartialEq)]
 pub enum Held<K> {
     Whole(Arc<K>),
-    Packed(Arc<str>),
+    Packed(Arc<[u8]>),
 }
 
 impl<K: Stored> Held<K> {
-    fn new(object: K) -> Self {
+    /// A clone has no spare room in its lists.
+    fn new(object: &K) -> Self {
         (object.pack()).map_or_else(
-            || Self::Whole(object.into()),
+            || Self::Whole(object.clone().into()),
             |text| Self::Packed(text.into()),
         )
     }
@@ -58,7 +62,7 @@ impl<K: Stored> Held<K> {
     pub fn open(&self) -> Option<Cow<'_, K>> {
         match self {
             Self::Whole(object) => Some(Cow::Borrowed(object)),
-            Self::Packed(text) => serde_json::from_str(text).ok().map(Cow::Owned),
+            Self::Packed(text) => unpack(text).map(Cow::Owned),
         }
     }
 }
@@ -120,7 +124,7 @@ impl<K: Stored> Table<K> {
         for topic in self.topics_of(Some(&object)) {
             self.index.insert_cow((topic, key.clone()));
         }
-        let held = Held::new(object);
+        let held = Held::new(&object);
         let same = earlier.entries.get(&key).filter(|old| old.held == held);
         let held = same.map_or(held, |old| old.held.clone());
         self.entries.insert_cow(
@@ -194,7 +198,7 @@ impl<K: Stored> Table<K> {
             Some(new) => self.entries.insert_cow(
                 key,
                 Entry {
-                    held: Held::new(new),
+                    held: Held::new(&new),
                     was_listed,
                 },
             ),

@@ -5,7 +5,7 @@ use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::ResourceExt;
 
 use crate::controller::{
-    cache::{Stored, Term},
+    cache::{Stored, Term, pack},
     keys::{Job, Key},
 };
 
@@ -56,7 +56,7 @@ impl Stored for VolumeAttachment {
         if is_attached { "attached" } else { "new" }
     }
 
-    fn pack(&self) -> Option<String> {
-        serde_json::to_string(self).ok()
+    fn pack(&self) -> Option<Vec<u8>> {
+        pack(self)
     }
 }

@@ -12,7 +12,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 
 use super::volume::bytes;
 use crate::controller::{
-    cache::{Stored, Term, has_finalizer},
+    cache::{Stored, Term, has_finalizer, pack},
     keys::{Job, Key},
 };
 
@@ -207,10 +207,8 @@ impl Stored for Claim {
         keys.into_iter().flatten().collect()
     }
 
-    fn pack(&self) -> Option<String> {
-        serde_json::to_string(self)
-            .ok()
-            .filter(|_| !waits_for_volume(self))
+    fn pack(&self) -> Option<Vec<u8>> {
+        pack(self).filter(|_| !waits_for_volume(self))
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     cluster::informer::Watchable,
     controller::{
-        cache::{Stored, Term},
+        cache::{Stored, Term, pack},
         keys::{Job, Key},
     },
 };
@@ -244,8 +244,8 @@ impl Stored for Volume {
         &self.status.phase
     }
 
-    fn pack(&self) -> Option<String> {
-        serde_json::to_string(self).ok()
+    fn pack(&self) -> Option<Vec<u8>> {
+        pack(self)
     }
 }
 
