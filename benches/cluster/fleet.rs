@@ -43,6 +43,7 @@ fn wait_for_rollouts(drivers: &[Driver], nodes: usize) {
     }
 }
 
+/// Edits the Lease, and restarts the controllers, which would otherwise sleep until its old end.
 fn hold_lease(spec: Value) {
     api::patch(
         "Lease",
@@ -51,6 +52,9 @@ fn hold_lease(spec: Value) {
         json!({"spec": spec}),
     )
     .unwrap();
+    for node in NODES {
+        node.run("pkill -KILL -f '^/flexor controller' || :");
+    }
 }
 
 /// Waits until the leader has planned everything that it has listed.
@@ -101,9 +105,6 @@ pub fn run() {
         } else {
             // A new leader starts afterwards, so its peak memory includes its first list.
             hold_lease(json!({"holderIdentity": "bench", "leaseDurationSeconds": 3600}));
-            for node in NODES {
-                node.run("pkill -KILL -f '^/flexor controller' || :");
-            }
             in_parallel(8, nodes - filled, |number| load.fill(filled + number));
             filled = nodes;
             hold_lease(json!({"leaseDurationSeconds": 1}));
