@@ -144,25 +144,31 @@ async fn collect(
 ) -> Result<Vec<FlexAnswerSpec>, Error> {
     let api = Api::<FlexAnswer>::all(cluster.client.clone());
     let selector = WatchParams::default().labels(&format!("{QUERY_LABEL}={}", query.name_any()));
-    let mut events = std::pin::pin!(cluster.call(api.watch(&selector, since)).await?);
+    let mut version = since.to_owned();
+    let mut events = Box::pin(cluster.call(api.watch(&selector, &version)).await?);
     let mut collected = vec![];
     while !awaited.is_empty() {
         // Only an awaited answer renews the timeout, so no node can keep the command running.
         let next = async {
             loop {
-                match events.next().await? {
-                    Ok(WatchEvent::Added(answer)) if awaited.remove(&answer.spec.node) => {
-                        return Some(Ok(answer.spec));
+                match events.next().await {
+                    Some(Ok(WatchEvent::Added(answer))) => {
+                        version = answer.resource_version().unwrap_or_default();
+                        if awaited.remove(&answer.spec.node) {
+                            return Ok(answer.spec);
+                        }
                     }
-                    Ok(WatchEvent::Error(status)) => return Some(Err(kube::Error::Api(status))),
-                    Ok(_) | Err(kube::Error::SerdeError(_)) => {}
-                    Err(error) => return Some(Err(error)),
+                    Some(Ok(WatchEvent::Error(status))) => return Err(kube::Error::Api(status)),
+                    Some(Ok(_) | Err(kube::Error::SerdeError(_))) => {}
+                    Some(Err(error)) => return Err(error),
+                    // The API server ends a watch that falls behind, as when many nodes answer at once.
+                    None => events = Box::pin(api.watch(&selector, &version).await?),
                 }
             }
         };
         match tokio::time::timeout(cluster.answer_timeout, next).await {
-            Ok(Some(answer)) => collected.push(answer?),
-            Ok(None) | Err(_) => break,
+            Ok(answer) => collected.push(answer?),
+            Err(_) => break,
         }
     }
     Ok(collected)
