@@ -217,11 +217,12 @@ impl Healer {
             publication,
             volume,
             mounted_at,
+            cause,
             ..
         } = self;
         let attempt = async {
             marker(cx, publication, volume).set(true)?;
-            if remount::remount(cx, publication, volume).await? {
+            if remount::remount(cx, publication, volume, cause.is_some()).await? {
                 *mounted_at = Instant::now();
             }
             spread::spread(cx, publication, volume).await

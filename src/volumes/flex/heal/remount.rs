@@ -56,16 +56,18 @@ pub fn has_same_kind(folder: &Path, target: &Path) -> Result<bool, HostError> {
     Ok(mount::state(folder)?.is_mount() && kind(folder)? == kind(target)?)
 }
 
-/// Returns whether the driver has mounted the volume. The caller holds the volume's lock.
+/// Returns whether the driver has mounted the volume. The caller holds the volume's lock. A death that it has not noticed
+/// yet is left for its next try, since a new mount would erase the cause.
 pub async fn remount(
     cx: &Arc<Context>,
     publication: &Publication,
     volume: &FlexVolume,
+    is_noticed: bool,
 ) -> Result<bool, HealError> {
     // A mount from before the agent's restart may be about to succeed.
     wait_for_calls(cx, &publication.volume_id).await?;
     let folder = pod_folder(cx, publication, volume);
-    if !is_disconnected(&publication.target).await? {
+    if !is_disconnected(&publication.target).await? || !is_noticed {
         return Ok(false);
     }
     let files = MountFiles::of(&cx.layout, &folder);
