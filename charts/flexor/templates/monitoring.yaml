@@ -19,7 +19,7 @@
 
 {{- with $metrics.prometheusRule }}
   {{- if .enabled }}
-    {{- $spec := fromYaml ($.Files.Get "files/examples/alerts.yaml") }}
+    {{- $spec := fromYaml ($.Files.Get "files/alerts.yaml") }}
     {{- $metadata := dict "name" "flexor" "namespace" $namespace "labels" .labels }}
     {{- include "flexor.object" (list $ (dict "apiVersion" "monitoring.coreos.com/v1" "kind" "PrometheusRule" "metadata" $metadata "spec" $spec)) }}
   {{- end }}
@@ -27,7 +27,7 @@
 
 {{- with $metrics.dashboard }}
   {{- if .enabled }}
-    {{- $data := dict "flexor.json" ($.Files.Get "files/examples/dashboard.json") }}
+    {{- $data := dict "flexor.json" ($.Files.Get "files/dashboard.json") }}
     {{- $metadata := dict "name" "flexor-dashboard" "namespace" $namespace "labels" .labels }}
     {{- include "flexor.object" (list $ (dict "apiVersion" "v1" "kind" "ConfigMap" "metadata" $metadata "data" $data)) }}
   {{- end }}
