@@ -236,7 +236,8 @@ fn the_documented_metrics_are_the_exported_ones_and_follow_the_cluster() {
             .collect()
     };
     let read = |file: &str| names(&fs::read_to_string(repository().join(file)).unwrap());
-    let exported = names(&(agent + &controller));
+    // This metric exists only after a healing, so the tests of healing check it.
+    let exported = names(&format!("{agent}{controller} flexor_healings"));
     assert_eq!(read("docs/reference/monitoring.md"), exported);
     assert!(read("docs/examples/alerts.yaml").is_subset(&exported));
     pod.delete();
