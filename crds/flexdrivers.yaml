@@ -484,6 +484,11 @@ spec:
                       revision serves there.
                     nullable: true
                     properties:
+                      mountOptions:
+                        description: As in a PersistentVolume.
+                        items:
+                          type: string
+                        type: array
                       options:
                         additionalProperties:
                           type: string
@@ -491,6 +496,18 @@ spec:
                           The driver's options. Name storage that holds no data, and that several nodes
                           may mount at once.
                         type: object
+                      secret:
+                        description: >-
+                          The name of a Secret in Flexor's namespace, which the commands get. The agents
+                          must be allowed to read it.
+                        nullable: true
+                        type: string
+                      size:
+                        description: >-
+                          With a size, such as 16Mi, the driver's provision makes the volume on each
+                          node, and its delete removes it.
+                        nullable: true
+                        type: string
                     type: object
                 type: object
               root:

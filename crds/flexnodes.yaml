@@ -286,6 +286,13 @@ spec:
                               default: ""
                               description: The revision.
                               type: string
+                            suspects:
+                              description: >-
+                                The revisions with which those volumes first failed. It is empty if this
+                                revision has another volume mounted here.
+                              items:
+                                type: string
+                              type: array
                             volumes:
                               default: 0
                               description: How many volumes it fails to mount.

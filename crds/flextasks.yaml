@@ -193,8 +193,8 @@ spec:
                 type: object
               phase:
                 description: >-
-                  Succeeded and Failed are final. Attach, Detach and Expand stay Running while
-                  the agent tries again.
+                  Succeeded and Failed are final. Attach and Detach stay Running while the agent
+                  tries again.
                 enum:
                 - Running
                 - Succeeded

@@ -17,6 +17,7 @@ mod support;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod tool;
 mod volumes;
 
 pub use crate::cli::run;

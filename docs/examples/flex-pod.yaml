@@ -4,8 +4,6 @@ kind: Pod
 metadata:
   name: flex
 spec:
-  nodeSelector:
-    ready.flexor.dev/example-greeting: "true"
   terminationGracePeriodSeconds: 1
   containers:
   - name: main

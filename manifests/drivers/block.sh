@@ -11,7 +11,8 @@ ids=/dev/disk/by-id
 plain() { case $2 in '' | [!A-Za-z0-9]* | *[!A-Za-z0-9_.-]*) fail "$1 is '$2': write letters, digits, '-', '_' and '.'" ;; esac; }
 
 read_options() {
-  kind=$(option_names | xargs)
+  flexor tool allow-options cinderVolumeID ebsVolumeID gcePD lun rbdImage rbdPool wwns
+  kind=$(env | sed -n 's/^OPT_\([^=]*\)=.*/\1/p' | LC_ALL=C sort | xargs)
   case $kind in
     gcePD | cinderVolumeID) id=$(option "$kind"); plain "$kind" "$id" ;;
     ebsVolumeID) id=$(option ebsVolumeID | sed 's|^aws://[^/]*/||'); plain "$kind" "$id" ;;

@@ -1,58 +1,55 @@
-# shellcheck shell=sh
-# The functions that the ready-made drivers share. Each driver finds this file on its PATH.
+# shellcheck shell=sh disable=SC2034
+# The functions that the ready-made drivers share. Each driver finds this file, and `flexor tool`, on its PATH.
 
 fail() { printf '%s\n' "$1" >&2; exit 1; }
 
 # Prints nothing for an option that the volume does not have.
 option() { printenv "OPT_$1" || :; }
 
-# Prints nothing for a key that the volume's Secret does not have.
-secret() { [ ! -e "$FLEXOR_SECRETS/$1" ] || cat "$FLEXOR_SECRETS/$1"; }
+# The pod gets an event that reads "The volume is mounted, but" and this text.
+warn() { printf 'warning=%s\n' "$1" >"$FLEXOR_OUTPUT"; }
 
-# A value may have several lines, so the variables are separated by NUL.
-option_names() { env -0 | tr '\n\0' ' \n' | sed -n 's/^OPT_\([^=]*\)=.*/\1/p' | LC_ALL=C sort; }
-
-allow_options() { # NAME...
-  for given in $(option_names); do
-    case " $* " in *" $given "*) ;; *) fail "unknown option '$given': the options are $(echo "$*" | sed 's/ /, /g')" ;; esac
-  done
+fail_for_secret() { # MISSING_KEY
+  [ -z "$(ls "$FLEXOR_SECRETS")" ] || fail "the volume's Secret has no key $1: add it, or name a Secret that has it"
+  printenv FLEXOR_DIR >/dev/null || fail "no Secret gives $1: set the class's csi.storage.k8s.io/provisioner-secret-name and -namespace"
+  fail "no Secret gives $1: set the volume's nodePublishSecretRef, or the class's csi.storage.k8s.io/node-publish-secret-name and -namespace"
 }
 
-# Reads the mount table, in which a space is \040. `holder` prints the mount point of the folder's filesystem, and nothing
-# for the node's root. `users` prints the mounts that are on the folder, inside it, or of it. `absent` reads mount points,
-# and prints those that would have the folder if they were mounted.
-mounts() { # holder|users|absent FOLDER
-  FOLDER=$(readlink -m "$2" | sed 's/\\/\\134/g; s/ /\\040/g; s/\t/\\011/g') awk -v question="$1" '
-    function is_within(inner, outer) { return index(inner "/", outer "/") == 1 }
-    { sub(/\/$/, "", $4); sub(/\/$/, "", $5); device[NR] = $3; root[NR] = $4; point[NR] = $5 }
-    is_within(ENVIRON["FOLDER"], point[NR]) && length(point[NR]) >= length(point[own]) { own = NR }
-    END {
-      host = ENVIRON["FLEXOR_HOST"]
-      if (question == "holder") print substr(point[own], length(host) + 1)
-      while (question == "absent" && (getline disk <"/dev/stdin") > 0) {
-        sub(/\/+$/, "", disk)
-        if (is_within(ENVIRON["FOLDER"], host disk) && length(host disk) > length(point[own])) print disk
-      }
-      on_disk = root[own] substr(ENVIRON["FOLDER"], length(point[own]) + 1)
-      if (question == "users") for (line in point)
-        if (is_within(point[line], ENVIRON["FOLDER"]) || device[line] == device[own] && is_within(root[line], on_disk)) print point[line]
-    }' /proc/self/mountinfo
+# Prints why a tool could not talk to its server, or else the given cause.
+network_cause() { # OUTPUT OTHER_CAUSE
+  case $1 in
+    *'resolve host'* | *'resolve server'* | *'resolve address'* | *'tcp: lookup '* | *'DNS resolution'*)
+      echo "the server's name does not resolve: a node does not use the cluster's DNS, so for a Service write its cluster IP" ;;
+    *x509:* | *' certificate '*) echo "the server's certificate is not trusted: check its name, and put its CA in the Secret as ca.crt" ;;
+    *'timed out'* | *'tion refused'* | *'No route'* | *unreachable* | *'dial tcp'* | *'not connect'* | *'suitable address'*)
+      echo "the server cannot be reached: check its address, and that it serves this node" ;;
+    *) echo "$2" ;;
+  esac
 }
 
-# The mount points on which this node has had volumes.
-known_disks=/var/lib/flexor-disks
+mount_flags() { printf %s "$FLEXOR_MOUNT_OPTIONS" | tr , '\n'; }
 
-remember_disk() { # MOUNT_POINT
-  [ -z "$1" ] || grep -qsxF -- "$1" "$FLEXOR_HOST$known_disks" || printf '%s\n' "$1" >>"$FLEXOR_HOST$known_disks" || :
+refuse_template() { # OPTION PATH
+  case $2 in *[$]\{* | *\{\{*) fail "$1 is '$2': only a class's pvc.metadata.namespace and pvc.metadata.name are expanded" ;; esac
 }
 
-# An empty mount point looks like any folder, so only fstab and the node's memory show that a disk belongs there.
-require_disk() { # FOLDER
-  absent=$({ awk '$1 !~ /^#/ && $2 ~ /^\// { print $2 }' "$FLEXOR_HOST/etc/fstab" || :; cat "$FLEXOR_HOST$known_disks" || :; } 2>/dev/null |
-    mounts absent "$1" | tail -n 1)
-  [ -z "$absent" ] ||
-    fail "$FLEXOR_NODE has nothing mounted on $absent: mount that disk. If it is gone for good, remove it from /etc/fstab and $known_disks"
-  remember_disk "$(mounts holder "$1")"
+# This file lists the mount points on which the node has had volumes.
+known_disks=$FLEXOR_HOST/var/lib/flexor-disks
+
+remember_disk() { [ -z "$1" ] || grep -qsxF -- "$1" "$known_disks" || printf '%s\n' "$1" >>"$known_disks" || :; } # MOUNT_POINT
+
+# Sets disk to the mount point of the folder's disk.
+require_disk() { disk=$(flexor tool require-disk "$1" --known "$known_disks"); remember_disk "$disk"; } # FOLDER
+
+# Sets fs_type, and the smallest size in bytes that mkfs takes for it.
+read_fs_type() {
+  fs_type=$(printf %s "$FLEXOR_FS_TYPE" | tr -d ' ' | tr '[:upper:]' '[:lower:]')
+  case $fs_type in xfs) smallest=$((300 << 20)) ;; btrfs) smallest=$((128 << 20)) ;; *) smallest=$((1 << 20)) ;; esac
+}
+
+require_mkfs() {
+  [ -z "$fs_type" ] || PATH=$PATH:$FLEXOR_HOST/sbin:$FLEXOR_HOST/usr/sbin command -v "mkfs.$fs_type" >/dev/null ||
+    fail "$FLEXOR_NODE has no mkfs.$fs_type: install it, or correct the class's csi.storage.k8s.io/fstype"
 }
 
 # A copy of a disk is whole only if nothing was written meanwhile. STAMP prints something that each write changes.

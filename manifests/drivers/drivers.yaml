@@ -12,7 +12,7 @@ spec:
   files:
   - {name: flexor-git, source: {configMap: {name: flexor-driver-scripts, key: git.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [git, setpriv, timeout]
+  requires: [flexor, git, setpriv, timeout]
   kubeletPlugin: None
   timeoutSeconds: 110
 ---
@@ -28,7 +28,7 @@ spec:
   files:
   - {name: flexor-glusterfs, source: {configMap: {name: flexor-driver-scripts, key: glusterfs.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [mount.glusterfs, findmnt]
+  requires: [findmnt, flexor, mount.glusterfs]
   kubeletPlugin: None
 ---
 apiVersion: flexor.dev/v1alpha1
@@ -48,7 +48,7 @@ spec:
   files:
   - {name: flexor-loop, source: {configMap: {name: flexor-driver-scripts, key: loop.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [awk, losetup, flock, blkid, mkfs.ext4]
+  requires: [flexor, losetup, flock, blkid, mkfs.ext4]
   kubeletPlugin: None
   # A clone copies the whole image.
   timeoutSeconds: 600
@@ -64,7 +64,7 @@ spec:
   files:
   - {name: flexor-block, source: {configMap: {name: flexor-driver-scripts, key: block.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [blkid, mkfs.ext4]
+  requires: [blkid, flexor, mkfs.ext4]
   kubeletPlugin: None
 ---
 apiVersion: flexor.dev/v1alpha1
@@ -83,7 +83,7 @@ spec:
   files:
   - {name: flexor-local, source: {configMap: {name: flexor-driver-scripts, key: local.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [awk, mount]
+  requires: [flexor, mount]
   kubeletPlugin: None
 ---
 apiVersion: flexor.dev/v1alpha1
@@ -102,7 +102,7 @@ spec:
   files:
   - {name: flexor-lvm, source: {configMap: {name: flexor-driver-scripts, key: lvm.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [lvm, blkdiscard, blockdev, blkid, mkfs.ext4]
+  requires: [flexor, lvm, blkdiscard, blockdev, blkid, mkfs.ext4]
   kubeletPlugin: None
   # A thick clone copies the whole volume.
   timeoutSeconds: 3600
@@ -122,7 +122,7 @@ spec:
   - {name: flexor-nfs, source: {configMap: {name: flexor-driver-scripts, key: nfs.sh}}}
   - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [mount.nfs, timeout, unshare]
+  requires: [flexor, mount.nfs, timeout, unshare]
   kubeletPlugin: None
   # delete removes the claim's files one by one.
   timeoutSeconds: 600
@@ -134,6 +134,8 @@ metadata:
 spec:
   driver: flexor/smb
   commands:
+    # The mount gives the files to a pod's fsGroup, so Flexor need not visit them.
+    probe: echo fsGroup=false >"$FLEXOR_OUTPUT"
     provision: flexor-smb provision
     mount: flexor-smb mount
     refresh: flexor-smb refresh
@@ -143,7 +145,7 @@ spec:
   - {name: flexor-smb, source: {configMap: {name: flexor-driver-scripts, key: smb.sh}}}
   - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [mount.cifs, timeout, unshare]
+  requires: [flexor, mount.cifs, timeout, unshare]
   kubeletPlugin: None
   # delete removes the claim's files one by one.
   timeoutSeconds: 600
@@ -167,6 +169,6 @@ spec:
   - {name: flexor-rclone-cache.sh, source: {configMap: {name: flexor-driver-scripts, key: rclone-cache.sh}}}
   - {name: flexor-share.sh, source: {configMap: {name: flexor-driver-scripts, key: share.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
-  requires: [awk, cmp, curl, fusermount3, mkfifo, rclone, timeout]
+  requires: [awk, cmp, curl, flexor, fusermount3, mkfifo, rclone, timeout]
   kubeletPlugin: None
   timeoutSeconds: 110

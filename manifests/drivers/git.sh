@@ -1,37 +1,42 @@
 #!/bin/sh
 # flexor/git: a checkout of a repository, made when the pod starts. With flexor.dev/refresh-seconds, it follows its branch.
-# Options: repository, revision, directory. Secret: username and password, or ssh-privatekey and known_hosts.
+# Options: repository, revision, directory. Secret: username, password and ca.crt, or ssh-privatekey and known_hosts.
 set -eu
 # shellcheck source-path=SCRIPTDIR source=common.sh
 . flexor-common.sh
 store=$FLEXOR_HOST/var/lib/flexor-git
 # An ID that owns nothing on the node.
 cloner=2147483000
-work_name=$(printf %s "$FLEXOR_DIR" | sha256sum | cut -c 1-32)
-work=$store/$work_name
+work=$store/$(printf %s "$FLEXOR_DIR" | sha256sum | cut -c 1-32)
 
 # The unprivileged ID cannot enter the folder of the secrets, so it gets the login as an open file.
 open_login() {
+  username=$(flexor tool secret username GITSYNC_USERNAME GIT_SYNC_USERNAME)
+  password=$(flexor tool secret password GITSYNC_PASSWORD GIT_SYNC_PASSWORD)
   login=$(mktemp "$FLEXOR_SECRETS/..login.XXXXXX")
-  printf 'username=%s\npassword=%s\n' "$(secret username)" "$(secret password)" >"$login"
+  [ -z "$username$password" ] || printf 'username=%s\npassword=%s\n' "$username" "$password" >"$login"
   chown $cloner "$login"
   exec 3<"$login"
   rm "$login"
+  authority=$(flexor tool secret ca.crt caFile)
+  [ -n "$authority" ] || return 0
+  export GIT_SSL_CAINFO="$work/ca.crt"
+  printf '%s\n' "$authority" | install -m 644 /dev/stdin "$GIT_SSL_CAINFO"
 }
 
 # ssh reads its key from a file, and runs only as a user that /etc/passwd has. This runs in a mount namespace of its own.
 prepare_ssh() {
   command -v ssh >/dev/null || fail "this node has no ssh: install OpenSSH's client, or use the component driver-tools"
-  # The other two names are those of Flux and git-sync.
-  for key in ssh-privatekey identity ssh; do [ ! -e "$FLEXOR_SECRETS/$key" ] || break; done
-  [ -n "$(secret "$key")" ] || fail "the volume's Secret has no ssh-privatekey: add a private key that has no passphrase"
-  [ -n "$(secret known_hosts)" ] || fail "the volume's Secret has no known_hosts: add the server's key, as ssh-keyscan prints it"
+  # The other names are those of Flux, git-sync and Argo CD.
+  key=$(flexor tool secret ssh-privatekey identity ssh sshPrivateKey)
+  hosts=$(flexor tool secret known_hosts)
+  [ -n "$key" ] || fail_for_secret "ssh-privatekey (a private key with no passphrase)"
+  [ -n "$hosts" ] || fail_for_secret "known_hosts (the server's key, as ssh-keyscan prints it)"
   mkdir -p "$work/ssh"
   mount -t tmpfs -o mode=700,uid=$cloner tmpfs "$work/ssh"
   cd "$work/ssh"
-  # ssh refuses a key with Windows line ends, or with no final line end.
-  printf '%s\n' "$(secret "$key")" | tr -d '\r' | install -m 600 -o $cloner /dev/stdin key
-  secret known_hosts | tr -d '\r' | install -m 600 -o $cloner /dev/stdin known_hosts
+  printf '%s\n' "$key" | install -m 600 -o $cloner /dev/stdin key
+  printf '%s\n' "$hosts" | install -m 600 -o $cloner /dev/stdin known_hosts
   echo "git:x:$cloner:$cloner::/nonexistent:/bin/sh" | install -m 644 /dev/stdin passwd
   mount --bind passwd /etc/passwd
   export GIT_SSH_COMMAND="ssh -F /dev/null -i $PWD/key -o IdentitiesOnly=yes -o BatchMode=yes -o ConnectTimeout=30 \
@@ -46,7 +51,7 @@ git() {
 }
 
 read_options() {
-  allow_options repository revision directory
+  flexor tool allow-options repository revision directory
   case $FLEXOR_MOUNT_OPTIONS in '' | ro | rw) ;; *) fail "mountOptions do not apply to a checkout: remove them" ;; esac
   repository=$(option repository) revision=$(option revision) directory=$(option directory)
   is_ssh=false
@@ -61,7 +66,7 @@ read_options() {
       is_ssh=true
       ;;
   esac
-  case $revision in -*) fail "revision is '$revision': write a branch, a tag or a commit" ;; esac
+  case $revision in '') revision=HEAD ;; -*) fail "revision is '$revision': write a branch, a tag or a commit" ;; esac
   [ -n "$directory" ] || directory=$(basename -- "$(printf %s "$repository" | sed 's|^[^/]*:||')" .git)
   case /$directory/ in
     //* | */../* | */.git/*) fail "directory is '$directory': write '.' or a relative path, with no '..' or '.git' in it" ;;
@@ -72,83 +77,68 @@ read_options() {
   fi
 }
 
-# A clone has only branches and tags, and knows a branch by another name than refs/heads/NAME.
-fetch() {
-  git check-ref-format --allow-onelevel "$revision" && git fetch --quiet origin "$revision" 2>/dev/null &&
-    git rev-parse --quiet --verify 'FETCH_HEAD^{commit}'
+# These two print the revision's commit. The server knows a ref or a whole hash, and only a copy knows a short one.
+fetch_commit() {
+  git check-ref-format --allow-onelevel "$revision" &&
+    git fetch --quiet --no-tags -- "$repository" "+$revision:refs/followed" 2>/dev/null && git rev-parse --verify 'refs/followed^{commit}'
+}
+
+find_commit() { git rev-parse --quiet --verify "$revision^{commit}" || git rev-parse --quiet --verify "origin/$revision^{commit}"; }
+
+fail_for_revision() { fail "the repository has no revision '$revision': write a branch, a tag, a commit or a full ref"; }
+
+# Both would let the repository choose further servers for the node to connect to.
+warn_if_incomplete() {
+  ! git grep --quiet filter=lfs "$commit" -- '*.gitattributes' || set -- "its Git LFS files are only pointers."
+  ! git cat-file -e "$commit:.gitmodules" 2>/dev/null || set -- "$@" "its submodules are empty."
+  [ $# = 0 ] || warn "$(echo "$*" | sed 's/\. / and /') Fetch those in an init container"
 }
 
 check_out() {
   cd "$work/volume"
   git clone --quiet --no-checkout --template= -- "$repository" "./$directory"
   cd "./$directory"
-  [ -n "$revision" ] || revision=HEAD
-  commit=$(git rev-parse --quiet --verify "$revision^{commit}" || git rev-parse --quiet --verify "origin/$revision^{commit}" || fetch) ||
-    fail "the repository has no revision '$revision': write a branch, a tag, a commit or a full ref"
+  commit=$(find_commit || fetch_commit) || fail_for_revision
   git checkout --quiet --detach "$commit"
-}
-
-# The pod can change anything in its volume. So things are made outside, and only renamed into its top folder.
-put_link() { # NAME TARGET
-  ln -sfnT -- "$2" link
-  mv -T link "volume/$1"
-}
-
-# With the directory ".", each name at the top of the tree gets a link.
-link_top_names() {
-  find new -mindepth 1 -maxdepth 1 ! -name '..*' -printf '%f\0' >names
-  rm -rf links
-  mkdir links
-  # shellcheck disable=SC2016
-  xargs -0r sh -euc 'for name; do ln -sT -- "..data/$name" "links/$name"; mv -T "links/$name" "volume/$name"; done' sh <names
-}
-
-# The kubelet binds a subPath's tree on the node. The mount table has its path from the top of its filesystem.
-is_mounted() { # TREE
-  case $mounted in *"/$work_name/$1/"*) ;; *) return 1 ;; esac
+  warn_if_incomplete
 }
 
 # Checks the revision's newest commit out beside the old one, and then turns the link ..data to it.
 follow() {
   cd "$work"
-  [ -n "$revision" ] || revision=HEAD
-  git check-ref-format --allow-onelevel "$revision" || fail "revision is '$revision': to follow it, write a branch, a tag or a full ref"
-  git init --quiet --bare --template= repository
-  # A command that was killed leaves its locks and its download, and no other runs for this volume.
-  find repository -type f \( -name '*.lock' -o -name 'tmp_*' \) -delete
-  git -C repository fetch --quiet --no-tags -- "$repository" "+$revision:refs/followed"
-  commit=$(git -C repository rev-parse --verify 'refs/followed^{commit}')
-  old=$(readlink volume/..data | tr -cd '.0-9a-f')
-  [ "$old" != "..$commit" ] || return 0
-  rm -rf --one-file-system new outdated repository/index
-  install -d -o $cloner new
-  (umask 022 && git --git-dir repository --work-tree new read-tree --reset -u "$commit")
-  chown -hR 0:0 new
-  [ "$directory" != . ] || link_top_names
-  # A reader may still be in the tree that is replaced now, so that one stays until the next commit.
-  mkdir outdated
-  mounted=$(cut -d ' ' -f 4 /proc/self/mountinfo | sed 's|$|/|')
-  for tree in volume/..?*; do
-    case $tree in volume/..data | "volume/$old") continue ;; esac
-    [ ! -e "$tree" ] || is_mounted "$tree" || mv -t outdated "$tree"
-  done
-  # The branch may have returned to a commit whose tree is still mounted.
-  if [ -e "volume/..$commit" ]; then mv new outdated; else mv -T new "volume/..$commit"; fi
-  sync --file-system .
-  put_link ..data "..$commit"
-  if [ "$directory" = . ]; then
-    LC_ALL=C sort -z names >kept
-    find volume -mindepth 1 -maxdepth 1 -lname '..data/*' -printf '%f\0' | LC_ALL=C sort -z | LC_ALL=C comm -z -23 - kept |
-      (cd volume && xargs -0r rm -f --)
+  rm -rf new
+  if [ ! -d repository ]; then
+    # A repository can fetch only from one with the same kind of hash.
+    refs=$(git ls-remote -- "$repository" HEAD 'refs/heads/*')
+    ! printf %s "$refs" | grep -Eq '^[0-9a-f]{64}' || export GIT_DEFAULT_HASH=sha256
+    git init --quiet --bare --template= new
+    mv new repository
   fi
-  rm -rf --one-file-system outdated
+  cd repository
+  # A command that was killed leaves its locks and its download, and no other runs for this volume.
+  find . -type f \( -name '*.lock' -o -name 'tmp_*' -o -path ./index \) -delete
+  if ! commit=$(fetch_commit); then
+    git fetch --quiet --prune -- "$repository" '+refs/heads/*:refs/remotes/origin/*' '+refs/tags/*:refs/tags/*'
+    commit=$(find_commit) || fail_for_revision
+  fi
+  [ "$(readlink ../volume/..data)" != "..$commit" ] || return 0
+  tree=$work/new/..$commit
+  install -d -o $cloner "$work/new" "$tree"
+  (umask 022 && git --git-dir . --work-tree "$tree" read-tree --reset -u "$commit")
+  chown -hR 0:0 "$work/new"
+  warn_if_incomplete
+  [ "$directory" != . ] || set -- --link-names
+  flexor tool switch-data "$work/volume" "$tree" "$@"
 }
 
 # All volumes share the unprivileged ID, so it may enter this one's folder only while it works there.
 download() {
   chown $cloner "$work"
   trap 'chown 0:0 "$work"' EXIT
-  if $is_ssh; then unshare --mount --propagation slave "$0" download; else "$0" download; fi
+  ! $is_ssh || set -- unshare --mount --propagation slave
+  output=$("$@" "$0" download 2>&1) && return
+  case $output in *'could not read Username'*) fail_for_secret "username and password" ;; esac
+  fail "$(network_cause "$output" "cannot check the repository out"). $(printf %s "$output" | tail -c 400)"
 }
 
 case $1 in

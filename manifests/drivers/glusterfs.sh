@@ -9,7 +9,7 @@ log=$logs/flexor-$(printf %s "$FLEXOR_DIR" | sha256sum | cut -c 1-32).log
 
 # mount.glusterfs is a shell script that splits and expands what it is given, so only plain names may reach it.
 read_options() {
-  allow_options servers volume
+  flexor tool allow-options servers volume
   servers=$(option servers | tr -s ', \n' '   ' | sed 's/^ //; s/ $//') volume=$(option volume)
   case " $servers" in
     ' ' | *' -'* | *[!A-Za-z0-9.\ -]*) fail "servers is '$servers': write host names or IPv4 addresses, separated by commas" ;;
@@ -32,7 +32,7 @@ case $1 in
       # The client says why only in its log.
       cause=$(sed -n 's/^[^E]* E .*\] [^ ]*: //p' "$log" 2>/dev/null | head -n 3)
       rm -f "$log"
-      fail "cannot mount the volume $volume from $servers: $(printf %.300s "$cause") $(printf %.150s "$output")"
+      fail "cannot mount the volume $volume from $servers: $(network_cause "$cause" "check both"). $(printf %.250s "$cause") $(printf %.150s "$output")"
     fi
     ;;
   unmount)

@@ -14,11 +14,11 @@ has_valid_path() {
 }
 
 check_options() {
-  allow_options path disk
+  flexor tool allow-options path disk
   has_valid_path || fail "path is '$path': write an absolute path with no '..' in it, such as /mnt/disk/volumes"
   # A bind mount would ignore any other option in silence.
-  flags='ro|rw|(no)?(suid|dev|exec|atime|diratime)|relatime|strictatime|'
-  ! printf '%s\n' "$FLEXOR_MOUNT_OPTIONS" | tr , '\n' | grep -Evqx "$flags" ||
+  flags='ro|rw|(no)?(suid|dev|exec|atime|diratime)|relatime|strictatime'
+  ! mount_flags | grep -Evqx "$flags" ||
     fail "mountOptions is '$FLEXOR_MOUNT_OPTIONS': a folder takes only ro, nosuid, nodev, noexec and the atime options"
   [ ! -L "$folder" ] || fail "$path/$FLEXOR_VOLUME is a symlink: put the volume's folder itself there"
 }
@@ -34,11 +34,11 @@ close_parent() {
 case $1 in
   provision)
     check_options
+    refuse_template path "$path"
     require_disk "$parent"
     close_parent
     install -d -m 777 "$folder"
     sync "$parent"
-    disk=$(mounts holder "$folder")
     [ -z "$disk" ] || printf 'disk=%s\n' "$disk" >"$FLEXOR_OUTPUT"
     ;;
   mount)
@@ -52,13 +52,7 @@ case $1 in
     # With such a path, provision has made nothing.
     has_valid_path || exit 0
     disk=$(option disk)
-    if [ -d "$folder" ] && [ ! -L "$folder" ]; then
-      # rm's --one-file-system would still enter a bind mount of the same filesystem.
-      users=$(mounts users "$folder")
-      [ -z "$users" ] || fail "something is mounted on, in or from $path/$FLEXOR_VOLUME: unmount $users"
-    elif [ -n "$disk" ] && ! cut -d ' ' -f 5 /proc/self/mountinfo | grep -qxF "$FLEXOR_HOST$disk"; then
-      fail "$FLEXOR_NODE has nothing mounted on $disk, where the volume was made: mount that disk"
-    fi
-    rm -rf --one-file-system "$folder"
+    [ -d "$folder" ] || [ -z "$disk" ] || flexor tool require-mount "$disk"
+    flexor tool remove-folder "$parent" "$FLEXOR_VOLUME"
     ;;
 esac

@@ -7,20 +7,11 @@ set -eu
 # For volumes to move between nodes, mount one shared filesystem here on all of them.
 on_host=/var/lib/flexor-loop
 store=$FLEXOR_HOST$on_host
-largest=1Ti
+largest=$((1 << 40))
 # Each attachment is a link, attached/NODE/VOLUME/NAMESPACE~IMAGE.
 attached=$store/attached/$FLEXOR_NODE
 # Provisioned images have this in place of a namespace. No namespace can have the name, so no inline volume reaches them.
 claims=_claims
-
-# Reads a Kubernetes quantity, such as 10Gi, 0.5G or 1e8. It may end in B. Prints nothing for other text.
-bytes() {
-  printf '%s\n' "$1" | LC_ALL=C awk '/^ *[0-9]*[.]?[0-9]+([eE][0-9]+)? *[kKMGT]?i?B? *$/ {
-    power = match($0, /[kKMGT]/) ? index("KMGT", toupper(substr($0, RSTART, 1))) : 0
-    size = $0 * (index($0, "i") ? 1024 : 1000) ^ power
-    printf "%.0f\n", (size > int(size) ? int(size) + 1 : size)
-  }'
-}
 
 is_provisioned() { [ "$(option provisioned)" = true ]; }
 
@@ -30,7 +21,7 @@ locate() { # FOLDER NAME
 }
 
 read_options() {
-  allow_options size image provisioned
+  flexor tool allow-options size image provisioned
   if is_provisioned; then
     [ -z "$(option image)" ] || fail "each claim gets an image of its own: remove the parameter image from the StorageClass"
     folder=$claims name=$FLEXOR_VOLUME asked=$FLEXOR_SIZE
@@ -41,16 +32,12 @@ read_options() {
     [ -n "$name" ] || name=$FLEXOR_VOLUME_NAME
   fi
   case $name in [!a-z0-9]* | *[!a-z0-9.-]*) fail "image is '$name': write lower-case letters, digits, '-' and '.'" ;; esac
-  case $(printf %s "$FLEXOR_FS_TYPE" | tr -d ' ' | tr '[:upper:]' '[:lower:]') in
-    '' | ext4) smallest=1Mi ;;
-    btrfs) smallest=128Mi ;;
-    xfs) smallest=300Mi ;;
-    *) fail "fsType must be ext4, xfs or btrfs" ;;
-  esac
-  size=$(bytes "$asked")
-  case $size in '' | *[!0-9]* | ????????????????*) size=0 ;; esac
-  if [ "$size" -lt "$(bytes $smallest)" ] || [ "$size" -gt "$(bytes $largest)" ]; then
-    fail "size is '$asked': write a size from $smallest to $largest for this fsType, such as 10Gi"
+  read_fs_type
+  case $fs_type in '' | ext4 | btrfs | xfs) ;; *) fail "fsType must be ext4, xfs or btrfs" ;; esac
+  size=$(flexor tool bytes "$asked" 2>/dev/null) || size=0
+  ! is_provisioned || size=$((size < smallest ? smallest : size))
+  if [ "$size" -lt "$smallest" ] || [ "$size" -gt $largest ]; then
+    fail "size is '$asked': write a size from $((smallest >> 20))Mi to 1Ti for this fsType, such as 10Gi"
   fi
   locate "$folder" "$name"
 }
@@ -102,6 +89,7 @@ case $1 in
   provision | clone)
     export OPT_provisioned=true
     read_options
+    require_mkfs
     require_disk "$store"
     # The image gets its name last, so one that exists is whole.
     if [ ! -e "$image" ]; then

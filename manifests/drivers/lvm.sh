@@ -10,9 +10,22 @@ volume=$group/$FLEXOR_VOLUME
 own_tag=flexor.dev ready_tag=flexor.dev/ready
 mebibyte=1048576
 wipe_step=$((4096 * mebibyte))
+read_fs_type
 export LVM_SUPPRESS_FD_WARNINGS=1
 # In a root, the node's own filters and backups still have to apply.
 [ ! -d "$FLEXOR_HOST/etc/lvm" ] || export LVM_SYSTEM_DIR="$FLEXOR_HOST/etc/lvm"
+
+# The image's LVM may not use the node's list of devices by default, and would then even rename that file.
+lvm() {
+  [ -z "$FLEXOR_HOST" ] || [ ! -e "$FLEXOR_HOST/etc/lvm/devices/system.devices" ] || set -- "$@" --devicesfile system.devices
+  command lvm "$@"
+}
+
+# A root has none of the node's kernel modules.
+load_thin_module() {
+  [ -z "$pool" ] || [ -z "$FLEXOR_HOST" ] || [ -d /sys/module/dm_thin_pool ] || chroot "$FLEXOR_HOST" modprobe dm_thin_pool ||
+    fail "$FLEXOR_NODE cannot load the kernel module dm_thin_pool: install it, and have the node load it at boot"
+}
 
 is_name() { case $1 in '' | [-.]* | *[!A-Za-z0-9+_.-]*) return 1 ;; esac; }
 
@@ -22,10 +35,11 @@ has_group() {
 }
 
 check_options() {
-  allow_options volumeGroup thinPool provisioned
+  flexor tool allow-options volumeGroup thinPool provisioned
   is_name "$group" || fail "volumeGroup is '$group': write the name of a volume group"
   [ -z "$pool" ] || is_name "$pool" || fail "thinPool is '$pool': write the name of a thin pool in $group, without the group"
   has_group || fail "$FLEXOR_NODE has no volume group $group: create it, or keep the class from this node with allowedTopologies"
+  load_thin_module
 }
 
 # Sets bytes, layout and tags. bytes is empty if the volume does not exist.
@@ -42,7 +56,7 @@ has_tag() { case ,$tags, in *,"$1",*) ;; *) return 1 ;; esac; }
 activate() { lvm lvchange --quiet --activate y --ignoreactivationskip "$1"; }
 
 # LVM takes only whole sectors, and then rounds up to an extent.
-wanted_size() { echo "$(((FLEXOR_SIZE + mebibyte - 1) / mebibyte))m"; }
+wanted_size() { echo "$((((FLEXOR_SIZE < smallest ? smallest : FLEXOR_SIZE) + mebibyte - 1) / mebibyte))m"; }
 
 grow() { [ "$bytes" -ge "$FLEXOR_SIZE" ] || lvm lvextend --quiet --size "$(wanted_size)" "$volume"; }
 
@@ -103,6 +117,7 @@ wipe() {
 case $1 in
   provision | clone)
     check_options
+    require_mkfs
     source=
     [ "$1" = provision ] || source=$group/$FLEXOR_SOURCE_VOLUME
     inspect
@@ -133,7 +148,7 @@ case $1 in
     inspect
     has_tag $own_tag || exit 0
     [ "$(lvm lvs --noheadings --binary --options lv_device_open "$volume" | tr -d ' ')" != 1 ] || fail "$volume is still open: end that use"
-    [ "$layout" = thin ] || wipe
+    if [ "$layout" = thin ]; then load_thin_module; else wipe; fi
     lvm lvremove --quiet --yes "$volume"
     ;;
 esac

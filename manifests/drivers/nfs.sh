@@ -7,7 +7,7 @@ set -eu
 server=$(option server | tr -d ' []') share=$(option share)
 
 check_options() {
-  allow_options server share subDir folder
+  flexor tool allow-options server share subDir folder
   case $server in
     '' | -* | *[!A-Za-z0-9.:_-]*) fail "server is '$server': write a host name or an IP address, and put the export's path in share" ;;
     *:*:*) server=[$server] ;;
@@ -22,15 +22,13 @@ check_options() {
 mount_share() { # FOLDER
   output=$(LC_ALL=C timeout -k 1 30 mount -t nfs -o "$(mount_options retry=0)" "$server:$share" "$1" 2>&1) && return
   case $?:$output in
-    124:* | 137:* | *'timed out'* | *refused* | *'No route'* | *unreachable* | *'resolve server'*)
-      cause="the server cannot be reached: check its address, and that it serves NFS to this node" ;;
+    124:* | 137:*) cause=$(network_cause 'timed out' '') ;;
+    *rpc.statd*) cause="NFSv3 needs rpc.statd for its locks: start it on the node, or add nfsvers=4 or nolock to mountOptions" ;;
     *'No such file'*) cause="the server has no such share: correct share, or export it" ;;
     *'access denied'* | *'not permitted'*) cause="the server does not export this share to this node: correct share, or the server's exports" ;;
-    *) cause="check mountOptions" ;;
+    *) cause=$(network_cause "$output" "check mountOptions") ;;
   esac
   fail "cannot mount $server:$share: $cause. $output"
 }
 
-remove_folder() { rm -rf --one-file-system "./$1"; } # NAME
-
-serve_share "$1"
+serve_share "$1" delete

@@ -1,8 +1,9 @@
 #!/bin/sh
 # flexor/rclone: a bucket, or a prefix in it, through rclone's FUSE client.
-# Options: remote (name:path), endpoint. Secret: rclone.conf.
+# Options: remote (name:path), endpoint. Secret: rclone.conf, ca.crt.
 set -eu
 if [ "$1" = probe ]; then
+  echo fsGroup=false >"$FLEXOR_OUTPUT"
   # Older releases cannot take new keys while they run.
   rclone version | awk -F '[v.]' 'NR == 1 { exit !($2 > 1 || $3 >= 64) }' && exit
   echo "rclone is older than 1.64: install a release from rclone.org, or use the component driver-tools" >&2
@@ -16,17 +17,17 @@ name=$(option remote | cut -s -d : -f 1) path=$(option remote | cut -s -d : -f 2
 # The socket is as good as a root shell, so it is among the secrets. Its whole path could be too long for a socket.
 cd "$FLEXOR_SECRETS"
 socket=..control config=..config
-flags=$(mount_options '' | tr , '\n' | sed 's/^ *-*//; s/ *$//; s/  */=/')
+flags=$(mount_options '' | tr , '\n' | sed 's/^-*//; s/  */=/')
 # A PersistentVolume's options cannot be edited, but its mountOptions can.
 endpoint=$(option endpoint)
 [ -n "$endpoint" ] || endpoint=$(printf '%s\n' "$flags" | sed -n 's/^endpoint=//p' | tail -n 1)
 
 check_options() {
-  allow_options remote endpoint folder
+  flexor tool allow-options remote endpoint folder
   case $name in '' | *[,=]*) fail "remote is '$(option remote)': write name:path, with the name of a remote in the Secret's rclone.conf" ;; esac
   check_path remote "$name:/$path"
   check_folder
-  [ -e rclone.conf ] || fail "the volume's Secret has no key rclone.conf: add it, or name a Secret that has it"
+  [ -e rclone.conf ] || fail_for_secret rclone.conf
   # Whoever chooses the server can make the node fetch any address, and read the answer as a file.
   case $endpoint:$FLEXOR_SECRET_NAMESPACE in
     : | ":$FLEXOR_NAMESPACE")
@@ -35,55 +36,69 @@ or add endpoint=URL to the PersistentVolume's mountOptions" ;;
   esac
 }
 
+# These say where the data is, and who reads it. Their order is a part of the hash that a cache is stored with.
+keys_of_s3='provider access_key_id secret_access_key session_token region endpoint location_constraint acl bucket_acl storage_class
+  server_side_encryption sse_kms_key_id sse_customer_algorithm sse_customer_key_base64 force_path_style list_version no_check_bucket
+  no_head directory_markers requester_pays use_multipart_etag sign_accept_encoding use_unsigned_payload'
+tuning='chunk_size|upload_concurrency|upload_cutoff|copy_cutoff|disable_checksum|disable_http2|list_chunk|list_url_encode|no_head_object'
+tuning="$tuning|no_system_metadata|use_accept_encoding_gzip|use_already_exists|use_multipart_uploads|use_presigned_request|use_x_id"
+tuning="$tuning|use_data_integrity_protections|might_gzip|v2_auth|pacer_min_sleep|nextcloud_chunk_size"
+
+setting() { printf '%s\n' "$settings" | sed -n "s/^$1 = //p" | tail -n 1; } # KEY
+
 # Prints the volume's remote alone, under a fixed name. A tenant may have written the Secret, and other settings
 # would run programs on the node, or use its files or its identity.
 allowed_config() {
-  NAME=$name ENDPOINT=$endpoint awk '
-    function trim(text) { gsub(/^[ \t\r]+|[ \t\r]+$/, "", text); return text }
-    function refuse(cause) { print "rclone.conf " cause >"/dev/stderr"; exit 1 }
-    BEGIN {
-      keys["s3"] = "provider access_key_id secret_access_key session_token region endpoint location_constraint acl " \
-        "bucket_acl storage_class server_side_encryption sse_kms_key_id sse_customer_algorithm sse_customer_key_base64 " \
-        "force_path_style list_version no_check_bucket no_head directory_markers requester_pays use_multipart_etag " \
-        "sign_accept_encoding use_unsigned_payload"
-      keys["b2"] = "account key endpoint hard_delete"
-      keys["azureblob"] = "account key sas_url endpoint access_tier no_check_container directory_markers"
-      keys["webdav"] = "url vendor user pass bearer_token"
-    }
-    { line = trim($0) }
-    line ~ /^\[.*\]$/ { is_own = trim(substr(line, 2, length(line) - 2)) == ENVIRON["NAME"]; is_found += is_own; next }
-    !is_own || line ~ /^([#;]|$)/ { next }
-    {
-      key = trim(substr(line, 1, index(line, "=") - 1)); value = trim(substr(line, index(line, "=") + 1))
-      if (key !~ /^[a-z][a-z0-9_.]*$/ || value ~ /[\001-\037]/) bad_line = NR
-      else if (value != "" && !(key == "env_auth" && value == "false") && key != "description") { values[key] = value; lines[key] = NR }
-    }
-    END {
-      if (!is_found) refuse("has no section [" ENVIRON["NAME"] "]: add it unencrypted, or correct remote")
-      if (bad_line) refuse("has no key = value in line " bad_line ": correct that")
-      type = values["type"]
-      if (!(type in keys)) refuse("has the type \"" type "\": the types are s3, b2, azureblob and webdav")
-      for (key in values) if (index(" type " keys[type] " ", " " key " ") == 0) refuse("may not have line " lines[key] " (" key "): remove it")
-      if (ENVIRON["ENDPOINT"] != "") {
-        key = type == "webdav" ? "url" : "endpoint"
-        if ("sas_url" in values || key in values && values[key] != ENVIRON["ENDPOINT"]) refuse("names another server than the option endpoint: remove that line")
-        values[key] = ENVIRON["ENDPOINT"]
-      }
-      print "[remote]"
-      count = split("type " keys[type], names, " ")
-      for (at = 1; at <= count; at++) if (names[at] in values) print names[at] " = " values[names[at]]
-    }' rclone.conf
+  settings=$(flexor tool ini rclone.conf "$name") || exit
+  address=endpoint
+  case $(setting type) in
+    s3) keys=$keys_of_s3 ;;
+    b2) keys='account key endpoint hard_delete' ;;
+    azureblob) keys='account key sas_url endpoint access_tier no_check_container directory_markers' ;;
+    webdav) keys='url vendor user pass bearer_token' address=url ;;
+    *) fail "rclone.conf has the type \"$(setting type)\": the types are s3, b2, azureblob and webdav" ;;
+  esac
+  keys=$(printf 'type %s %s' "$keys" "$tuning" | tr -s ' \n' '|')
+  key=$(printf '%s\n' "$settings" | grep -Evx "($keys|description) = .*|env_auth = false" | sed 's/ .*//; q')
+  [ -z "$key" ] || fail "rclone.conf may not have '$key': remove it"
+  # An upload holds its chunks in the node's memory.
+  [ "$FLEXOR_SECRET_NAMESPACE" != "$FLEXOR_NAMESPACE" ] || ! printf '%s\n' "$settings" | grep -E '^(chunk_size|upload_concurrency) ' |
+    grep -Eqvx 'chunk_size = (1[0-2][0-9]|[0-9]{1,2}) ?[Mm](iB?)?|upload_concurrency = [1-8]' ||
+    fail "in a tenant's Secret, 'chunk_size' may be up to 128M, and 'upload_concurrency' up to 8: lower it"
+  if [ -n "$endpoint" ]; then
+    case $(setting sas_url)$(setting $address) in '' | "$endpoint") ;; *) fail "rclone.conf names another server than the option endpoint: remove that line" ;; esac
+    settings=$(printf '%s\n%s = %s' "$settings" $address "$endpoint")
+  fi
+  echo '[remote]'
+  for key in $(echo "$keys" | tr '|' ' '); do
+    case $settings in *"$key = "*) setting "$key" | sed "s/^/$key = /" ;; esac
+  done
 }
 
+# Without a marker object, an empty folder is lost. But a server of unknown make may store the marker as a file.
+keeps_markers() { printf '%s\n' "$1" | grep -vix 'provider = \(other\|rclone\)' | grep -Eq '^(provider = |type = azureblob)'; } # CONFIG
+
 # rclone may write to its configuration, so it gets a copy. The Secret can change at any moment, so it is read only once.
+# The first lines are defaults. Keys that are limited to a prefix may not look at the bucket.
 write_config() { # TEXT
-  printf '%s\n' "$1" >$config.new
+  printf '[remote]\nno_check_bucket = true\ndirectory_markers = %s\n%s\n' "$(keeps_markers "$1" && echo true || echo false)" "$1" >$config.new
   mv $config.new $config
 }
+
+config_in_use() { tail -n +4 $config; }
+
+# rclone trusts this file in addition to the node's own CAs.
+use_authority() {
+  flexor tool secret ca.crt >..ca.crt
+  [ ! -s ..ca.crt ] || export SSL_CERT_FILE="$FLEXOR_SECRETS/..ca.crt"
+}
+
+has_new_authority() { [ "$(flexor tool secret ca.crt)" != "$(cat ..ca.crt)" ]; }
 
 use_secret() {
   new=$(allowed_config)
   write_config "$new"
+  use_authority
 }
 
 s3_keys='access_key_id|secret_access_key|session_token'
@@ -92,7 +107,7 @@ credentials="$s3_keys|key|pass|bearer_token"
 hash_without() { printf '%s\n' "$2" | grep -Ev "^($1) " | sha256sum; } # KEYS TEXT
 
 # Prints a hash of the settings that say where the data is.
-place_of() { hash_without "$credentials" "$(printf '%s\n' "$1" | sed '/^sas_url /s/?.*//')"; }
+place_of() { hash_without "$credentials|$tuning" "$(printf '%s\n' "$1" | sed '/^sas_url /s/?.*//')"; }
 
 # Another server must not get the writes that were meant for this one. A cache of 0.2.0 has a hash with the other types'
 # credentials in it, and perhaps without the endpoint that an administrator has added since.
@@ -101,6 +116,7 @@ is_same_place() {
 }
 
 choose_config() {
+  use_authority
   if [ -d "$cache" ]; then
     if new=$(allowed_config) && is_same_place "$new"; then write_config "$new"; return; fi
     # A healing keeps the settings of the last daemon. A reboot has removed those.
@@ -113,8 +129,9 @@ choose_config() {
   sync "$FLEXOR_STATE/place"
 }
 
+# Without the final slash, rclone looks for an object of that name, which keys that are limited to the prefix may not.
 set_location() { # FOLDER
-  location=remote:$(printf %s "$path/$1" | sed 's|^/||; s|/$||')
+  location=remote:$(printf %s "$path/$1/" | sed 's|^/*||; s|/*$|/|; s|^/$||')
 }
 
 # One attempt of a short command. Flexor does the retries.
@@ -127,20 +144,23 @@ read_remote() { # COMMAND ARGUMENT...
 
 # rclone would mount a remote that it cannot use.
 check_access() {
-  output=$(try_rclone 25 rclone lsf --dirs-only --max-depth 1 "$location" 2>&1 >/dev/null) && return
+  # With markers, it would also miss a prefix that is only empty.
+  unmarked=$(printf %s "$location" | sed '1s/:/,directory_markers=false:/')
+  output=$(try_rclone 25 rclone lsf --dirs-only --max-depth 1 "$unmarked" 2>&1 >/dev/null) && return
   case $?:$output in
     # The listing is only long.
     124:*) return 0 ;;
     3:*) cause="the server has no such bucket or folder: create it, or correct remote" ;;
-    *'dial tcp'*) cause="the server cannot be reached: check its address in rclone.conf" ;;
-    *40[13]* | *Signature* | *AccessKey*) cause="the server refuses the login: correct the keys in rclone.conf" ;;
-    *) cause="check rclone.conf" ;;
+    *' 40'[13]* | *Signature* | *AccessKey*) cause="the server refuses the login: correct the keys in rclone.conf" ;;
+    *) cause=$(network_cause "$output" "check rclone.conf") ;;
   esac
   fail "cannot read $name:$path: $cause. $(printf %s "$output" | tail -n 1 | tail -c 300)"
 }
 
-mount_remote() {
-  set -- --allow-other --umask 000 --vfs-cache-mode writes --vfs-cache-max-size 1G --dir-cache-time 30s
+# Runs a command with the flags of the volume's mount.
+with_flags() { # COMMAND...
+  set -- "$@" --allow-other --umask 000 --vfs-cache-mode writes --vfs-cache-max-size 1G --dir-cache-time 30s
+  [ -z "$FLEXOR_FS_GROUP" ] || set -- "$@" --gid "$FLEXOR_FS_GROUP"
   while IFS= read -r flag; do
     case $flag in
       '' | rw | endpoint=*) ;;
@@ -153,6 +173,12 @@ mount_remote() {
   done <<END
 $flags
 END
+  "$@"
+}
+
+mount_remote() { # FLAG...
+  [ "$FLEXOR_READ_ONLY" = true ] || keeps_markers "$(config_in_use)" || config_in_use | grep -Eq '^(directory_markers|type = webdav)' ||
+    warn "it keeps no empty folder for the next pod. For S3, name the provider in rclone.conf, or set directory_markers there"
   # A cache must be resumed even while the server is away.
   [ -d "$cache" ] || check_access
   prepare_cache
@@ -192,7 +218,7 @@ is_s3() { printf '%s\n' "$1" | grep -qx 'type = s3'; } # CONFIG
 
 give_new_keys() {
   new=$(allowed_config)
-  [ "$new" != "$(cat $config)" ] || return 0
+  [ "$new" != "$(config_in_use)" ] || return 0
   { is_s3 "$new" && is_same_place "$new"; } ||
     fail "only the keys of an S3 remote can change under a mounted volume: delete the pod to use the new rclone.conf"
   printf '%s\n' "$new" | LOCATION=$location awk '
@@ -206,14 +232,10 @@ give_new_keys() {
   write_config "$new"
 }
 
-change_folder() { # STEP
-  check_options
-  use_secret
+# From its parent, rclone also removes the marker of the volume's own folder.
+remove_empty_folders() {
   set_location ''
-  check_access
-  set_location "$FLEXOR_VOLUME"
-  # With no bucket in the path, the volume is a bucket of its own.
-  try_rclone 100 rclone "$1" "$location" --s3-no-check-bucket="$([ -n "$path" ] && echo true || echo false)"
+  try_rclone 15 rclone rc --loopback operations/rmdirs "fs=$location" "remote=$FLEXOR_VOLUME" >/dev/null
 }
 
 set_location "$folder"
@@ -221,7 +243,7 @@ case $1 in
   mount)
     check_options
     choose_config
-    mount_remote
+    with_flags mount_remote
     ;;
   unmount)
     wait_for_uploads
@@ -230,14 +252,15 @@ case $1 in
   refresh)
     check_options
     give_new_keys
+    ! has_new_authority || warn "it keeps its old ca.crt: delete the pod to use the new one"
     ;;
   # No pod has the volume any more, so a daemon that cannot take new credentials can be replaced.
   use-new-keys)
     check_options
     new=$(allowed_config)
-    if is_s3 "$new"; then
+    if is_s3 "$new" && ! has_new_authority; then
       give_new_keys
-    elif [ "$new" != "$(cat $config)" ] && is_same_place "$new" && daemon_answers; then
+    elif { [ "$new" != "$(config_in_use)" ] || has_new_authority; } && is_same_place "$new" && daemon_answers; then
       kill -KILL "$(cat ..pid)"
     fi
     ;;
@@ -251,7 +274,14 @@ case $1 in
     ;;
   provision)
     refuse_given_folder
-    change_folder mkdir
+    check_options
+    require_mount_secret
+    output=$(HOME=/nonexistent with_flags rclone mount --help 2>&1) || fail "correct mountOptions: $(printf '%s\n' "$output" | tail -n 1)"
+    use_secret
+    check_access
+    set_location "$FLEXOR_VOLUME"
+    # With no bucket in the path, the volume is a bucket of its own.
+    try_rclone 80 rclone mkdir "$location" --s3-no-check-bucket="$([ -n "$path" ] && echo true || echo false)"
     report_folder
     ;;
   delete)
@@ -261,11 +291,15 @@ case $1 in
       # purge would also erase the old versions in a bucket that keeps those. 3 says that the folder is not there.
       try_rclone 90 rclone delete "$location" || [ $? = 3 ]
       # A bucket that has old versions cannot be removed.
-      try_rclone 15 rclone rmdirs "$location" || :
+      remove_empty_folders || :
     else
       # provision has failed, perhaps for lack of a server. It can have left only an empty folder.
-      "$0" remove-empty-folder || :
+      "$0" remove-empty-folders || :
     fi
     ;;
-  remove-empty-folder) change_folder rmdir ;;
+  remove-empty-folders)
+    check_options
+    use_secret
+    remove_empty_folders
+    ;;
 esac

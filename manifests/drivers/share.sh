@@ -7,10 +7,9 @@ folder=$(option folder) sub_dir=$(option subDir)
 # Some servers take a backslash for a separator.
 check_path() { # OPTION PATH
   case $(printf /%s/ "$2" | tr '\134' /) in */../*) fail "$1 has '..' in it: write a path that stays inside" ;; esac
-  case $2 in
-    *[[:cntrl:]]*) fail "$1 has a line break or another control character: remove that" ;;
-    *[$]\{*) fail "$1 is '$2', and variables are not expanded: remove them, since each claim gets a folder of its own anyway" ;;
-  esac
+  case $2 in *[[:cntrl:]]*) fail "$1 has a line break or another control character: remove that" ;; esac
+  # A volume that exists has its data there, whatever the path looks like.
+  [ -n "$folder" ] || refuse_template "$1" "$2"
 }
 
 check_folder() {
@@ -23,9 +22,13 @@ report_folder() { printf 'folder=%s\n' "$FLEXOR_VOLUME" >"$FLEXOR_OUTPUT"; }
 
 refuse_given_folder() { [ -z "$folder" ] || fail "remove the parameter folder: each claim gets its own"; }
 
-has_mount_option() { # PATTERN
-  printf '%s\n' "$FLEXOR_MOUNT_OPTIONS" | tr , '\n' | grep -Eqx " *($1) *"
+# A PersistentVolume's Secret cannot be added later.
+require_mount_secret() {
+  [ "$FLEXOR_MOUNT_HAS_SECRET" = true ] ||
+    fail "the class names no Secret for mount: set its csi.storage.k8s.io/node-publish-secret-name and -namespace"
 }
+
+has_mount_option() { mount_flags | grep -Eqx "$1"; } # PATTERN
 
 # Prints the volume's options for mount, after the given ones.
 mount_options() { # DEFAULTS
@@ -34,29 +37,8 @@ mount_options() { # DEFAULTS
   [ "$FLEXOR_READ_ONLY" = false ] || printf ,ro
 }
 
-# Any error but a missing name must not pass for one.
-is_there() { [ -e "./$1" ] || ! LC_ALL=C stat "./$1" 2>&1 | grep -q 'No such file'; } # NAME
-
-# A pod may have put a symlink in the share, and this node would follow it to its own files or another claim's.
-# The working folder cannot be swapped afterwards.
-enter() { # TOP PATH [create]
-  cd -P "$1" || exit
-  rest=$2/
-  while [ -n "$rest" ]; do
-    name=$(printf %s "$rest" | cut -d / -f 1) rest=$(printf %s "$rest" | cut -d / -f 2-)
-    case $name in '' | .) continue ;; esac
-    expected=$PWD/$name
-    [ $# = 2 ] || [ -e "./$name" ] || [ -L "./$name" ] || mkdir -p "./$name"
-    [ ! -L "./$name" ] || fail "'$name' in '$2' is a symlink: put a folder there"
-    is_there "$name" || return 1
-    cd -P "./$name" || fail "cannot enter '$name' in '$2': see its owner and mode on the server"
-    [ "$PWD" = "$expected" ] || fail "'$name' in '$2' is a symlink: put a folder there"
-  done
-}
-
-# Runs a verb of a driver that has the functions check_options, mount_share FOLDER and remove_folder NAME.
-serve_share() { # VERB
-  top=$(dirname "$FLEXOR_OUTPUT")/share
+# Runs a verb of a driver that has the functions check_options and mount_share FOLDER.
+serve_share() { # VERB CONTENT, which says what becomes of a deleted folder's files
   case $1 in
     mount)
       check_options
@@ -64,9 +46,8 @@ serve_share() { # VERB
       top=$FLEXOR_STATE/share
       mkdir -p "$top"
       mount_share "$top"
-      trap 'cd /; umount --lazy --no-canonicalize "$top"; rmdir "$top"' EXIT
-      enter "$top" "$sub_dir/$folder" || fail "the share has no folder '$sub_dir/$folder': create it, or correct subDir"
-      mount --no-canonicalize --bind . "$FLEXOR_DIR"
+      trap 'umount --lazy --no-canonicalize "$top"; rmdir "$top"' EXIT
+      flexor tool bind-folder "$top" "$sub_dir/$folder" "$FLEXOR_DIR"
       ;;
     provision)
       refuse_given_folder
@@ -74,18 +55,15 @@ serve_share() { # VERB
       report_folder
       ;;
     delete)
-      if [ "$folder" = "$FLEXOR_VOLUME" ]; then
-        in_own_namespace remove-folder
-      else
-        # provision has failed, perhaps for lack of a server. It can have left only an empty folder.
-        in_own_namespace remove-empty-folder || :
-      fi
+      # Without that option, provision has failed, perhaps for lack of a server. It can have left only an empty folder.
+      if [ "$folder" = "$FLEXOR_VOLUME" ]; then in_own_namespace remove-folder; else in_own_namespace remove-empty-folder || :; fi
       ;;
     *-folder)
       check_options
+      top=$(dirname "$FLEXOR_OUTPUT")/share FLEXOR_READ_ONLY=false FLEXOR_MOUNT_OPTIONS=$(mount_flags | grep -vx ro | paste -sd ,)
       mkdir -p "$top"
       mount_share "$top"
-      change_folder "$1"
+      change_folder "$1" "$sub_dir/$FLEXOR_VOLUME" "$2"
       ;;
   esac
 }
@@ -93,13 +71,10 @@ serve_share() { # VERB
 # The share is unmounted with the namespace, even if the command is killed.
 in_own_namespace() { unshare --mount --propagation slave "$0" "$1"; }
 
-change_folder() { # STEP
-  if [ "$1" = make-folder ]; then
-    enter "$top" "$sub_dir" create || fail "cannot create '$sub_dir' in the share"
-    # A later chmod would follow a symlink.
-    [ -d "./$FLEXOR_VOLUME" ] || (umask 0 && mkdir "./$FLEXOR_VOLUME")
-    return
-  fi
-  enter "$top" "$sub_dir" || return 0
-  if [ "$1" = remove-folder ]; then remove_folder "$FLEXOR_VOLUME"; else rmdir "./$FLEXOR_VOLUME"; fi
+change_folder() { # STEP PATH CONTENT
+  case $1 in
+    make-folder) flexor tool make-folder "$top" "$2" || fail "The node needs the right to write in subDir. Under root_squash, it is the user nobody" ;;
+    remove-folder) flexor tool remove-folder "$top" "$2" --content "$3" ;;
+    *) flexor tool remove-folder "$top" "$2" --content keep ;;
+  esac
 }

@@ -4,15 +4,22 @@
 set -eu
 # shellcheck source-path=SCRIPTDIR source=share.sh
 . flexor-share.sh
-source=$(option source | tr '\134' /) on_delete=$(option onDelete | tr -d ' ' | tr '[:upper:]' '[:lower:]')
-username=$(secret username) password=$(secret password) domain=$(secret domain)
+source=$(option source | tr '\134' /) sub_dir=$(option subDir | tr '\134' /)
+on_delete=$(option onDelete | tr -d ' ' | tr '[:upper:]' '[:lower:]')
+# Samba shows a symlink as the folder that it leads to, so no client can tell where a recursive removal would go.
+[ -n "$on_delete" ] || on_delete=archive
+username=$(flexor tool secret username)
+password=$(flexor tool secret password)
+domain=$(flexor tool secret domain)
 case $username in
   *\\*) domain=$(printf %s "$username" | cut -d "\\" -f 1) username=$(printf %s "$username" | cut -d "\\" -f 2-) ;;
 esac
 
+needs_no_login() { has_mount_option 'guest|sec=(none|krb5i?)'; }
+
 check_options() {
-  allow_options source subDir folder onDelete
-  case $on_delete in '' | archive | delete) ;; *) fail "onDelete is '$(option onDelete)': write archive or delete" ;; esac
+  flexor tool allow-options source subDir folder onDelete
+  case $on_delete in archive | delete) ;; *) fail "onDelete is '$(option onDelete)': write archive or delete" ;; esac
   check_path source "$source"
   # mount.cifs joins all but the password to its options as they are.
   case $source in
@@ -23,19 +30,29 @@ check_options() {
   check_folder
   case $username$domain in *,* | *[[:cntrl:]]*) fail "the Secret's username or domain has a comma or a line break: remove that" ;; esac
   case $password in *[[:cntrl:]]*) fail "the Secret's password has a line break or another control character: remove that" ;; esac
-  [ -n "$username" ] || [ -z "$(ls "$FLEXOR_SECRETS")" ] || fail "the Secret has no username: give it the keys username and password"
+  [ -n "$username" ] || needs_no_login || fail_for_secret "username (for a guest, add guest to mountOptions)"
   ! has_mount_option '(pass(word)?2?|cred(entials)?)=.*' || fail "mountOptions has a password or credentials: put the login in the volume's Secret"
+}
+
+# SMB has no owners, so the mount itself gives the files to the pod's fsGroup.
+group_options() {
+  [ -n "$FLEXOR_FS_GROUP" ] && ! has_mount_option 'gid=.*' || return 0
+  printf ,gid=%s,forcegid "$FLEXOR_FS_GROUP"
+  for flag in $(mount_flags | grep -Ex '(dir|file)_mode=[0-7]+'); do
+    case $flag in dir*) bits=070 ;; *) bits=060 ;; esac
+    printf ,%s=0%o "$(echo "$flag" | cut -d = -f 1)" $((0$(echo "$flag" | cut -d = -f 2) | bits))
+  done
 }
 
 # The login goes through a pipe, so it is in no argument and no file.
 mount_cifs() { # FOLDER MORE_OPTIONS PASSWORD_KEY
   # A session of its own keeps another volume's old login from standing in for this one's.
   options=nosharesock,dir_mode=0777,file_mode=0777$2
-  if [ -n "$username" ]; then options=$options,credentials=/dev/stdin; elif ! has_mount_option 'sec=.*'; then options=$options,guest; fi
+  [ -z "$username" ] || options=$options,credentials=/dev/stdin
   {
     printf 'username=%s\npassword=\n%s=%s\n' "$username" "$3" "$password"
     [ -z "$domain" ] || printf 'domain=%s\n' "$domain"
-  } | LC_ALL=C timeout -k 1 30 mount.cifs "$source" "$1" -o "$(mount_options "$options")" 2>&1
+  } | LC_ALL=C timeout -k 1 30 mount.cifs "$source" "$1" -o "$(mount_options "$options")$(group_options)" 2>&1
 }
 
 mount_share() { # FOLDER
@@ -47,20 +64,10 @@ mount_share() { # FOLDER
   case $code:$output in
     *'error(13)'* | *'error(127)'* | *'error(128)'*) cause="the server refuses the login: correct the username, password or domain in the volume's Secret" ;;
     *'error(2)'*) cause="the server has no such share: correct source" ;;
-    124:* | 137:* | *'error(11'[0-5]')'* | *'error(101)'* | *'not resolve'* | *'not connect'* | *'suitable address'*)
-      cause="the server cannot be reached: check its address, and that it serves SMB to this node" ;;
-    *) cause="check mountOptions, and see dmesg on the node" ;;
+    124:* | 137:* | *'error(11'[0-5]')'* | *'error(101)'*) cause=$(network_cause 'timed out' '') ;;
+    *) cause=$(network_cause "$output" "check mountOptions, and see dmesg on the node") ;;
   esac
   fail "cannot mount $source: $cause. $(printf %s "$output" | head -n 1)"
-}
-
-# Samba shows a symlink as the folder that it leads to, so no client can tell where a recursive removal would go.
-remove_folder() { # NAME
-  is_there "$1" || return 0
-  if [ "$on_delete" = delete ]; then rm -rf --one-file-system "./$1"; return; fi
-  aside=archived-$1
-  ! is_there "$aside" || aside=$aside-$(date +%s)
-  rmdir "./$1" 2>/dev/null || mv -T "./$1" "./$aside"
 }
 
 case $1 in
@@ -71,5 +78,9 @@ case $1 in
     mount_cifs "$FLEXOR_DIR" ,remount password >/dev/null || output=$(mount_cifs "$FLEXOR_DIR" ,remount password2) ||
       fail "the kernel does not take the new login yet. It takes a password once the server has refused the old one, and another user or domain only in a new pod. $(printf %s "$output" | head -n 1)"
     ;;
-  *) serve_share "$1" ;;
+  provision)
+    needs_no_login || require_mount_secret
+    serve_share provision "$on_delete"
+    ;;
+  *) serve_share "$1" "$on_delete" ;;
 esac

@@ -110,6 +110,7 @@ impl LifeCycle {
             volume: &self.volume,
             source: None,
             secrets: &self.context.secrets,
+            mount_has_secret: !self.context.secrets.0.is_empty(),
         };
         let first = self.ok_or_report(self.driver.call(call).await)??.options;
         match self.driver.call(call).await {
@@ -267,6 +268,11 @@ impl LifeCycle {
                 )
                 .await,
             )
+            .map(|warning| {
+                warning.map(|text| {
+                    lock(&self.report).note(format!("the volume is mounted, but {text}"))
+                })
+            })
             .is_some();
         let is_occupied = || files::is_occupied(&folder).unwrap_or(true);
         if !is_mounted && !is_occupied() {

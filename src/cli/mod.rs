@@ -18,10 +18,13 @@ use std::{
 use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::host::{
-    container::root_copy::{self, COPY_ROOT, CopyError, HOLD_ROOT},
-    exec::supervisor::{self, SUPERVISE},
-    process,
+use crate::{
+    host::{
+        container::root_copy::{self, COPY_ROOT, CopyError, HOLD_ROOT},
+        exec::supervisor::{self, SUPERVISE},
+        process,
+    },
+    tool::Tool,
 };
 
 #[derive(Parser)]
@@ -46,6 +49,9 @@ enum Command {
     /// A filesystem that does not answer is unmounted by force, and the writes that it holds are lost. A disk
     /// that a process still uses is never released.
     Release(release::Arguments),
+    /// Do a step for a driver's command, which finds this program on its PATH
+    #[command(subcommand)]
+    Tool(Tool),
     /// Print the CustomResourceDefinitions
     Crds(crds::Arguments),
     #[command(name = SUPERVISE, hide = true)]
@@ -74,6 +80,7 @@ pub fn run() -> ExitCode {
         Command::Check(arguments) => check::run(arguments),
         Command::Volumes(arguments) => volumes::run(&arguments),
         Command::Release(arguments) => release::run(arguments),
+        Command::Tool(tool) => tool.run().map(|()| ExitCode::SUCCESS).map_err(Into::into),
         Command::Crds(arguments) => crds::run(&arguments),
         Command::Supervise => supervisor::serve()
             .map(|()| ExitCode::SUCCESS)

@@ -48,8 +48,8 @@ fn to_json(entry: &Entry) -> Value {
 pub fn ask_agent(request: &AdminRequest, command: &str) -> anyhow::Result<Vec<Entry>> {
     let answer = admin_socket::send(request).with_context(|| {
         format!(
-            "no agent answers here. Run this in the pod of the node's agent: \
-             kubectl exec -n flexor-system POD -- flexor {command}"
+            "no agent answers here. Run this in the pod of the node's agent, in Flexor's namespace: \
+             kubectl exec -n NAMESPACE POD -- flexor {command}"
         )
     })?;
     // The error may quote a driver's message, which must not send control characters to the

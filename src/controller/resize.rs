@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{Action, FlexTaskSpec, Problem, TaskPhase};
+use flexor_api::{Action, FlexTask, FlexTaskSpec, Problem};
 use k8s_openapi::{
     api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp,
 };
@@ -16,20 +16,21 @@ use super::{
     cache::{Snapshot, Stored, Term},
     objects::{Volume, bytes, claim, reference},
     planner::Planner,
-    tasks::{Subject, can_call, capabilities_on, is_inside},
+    tasks::{Subject, can_call, capabilities_on, is_inside, missing_labels},
     writes::Context,
 };
 use crate::{cluster::ApiError, support::abbreviate};
 
-const OWN_CONDITIONS: [&str; 3] = [
-    "Resizing",
-    "ControllerResizeError",
-    "FileSystemResizePending",
-];
+const ERROR: &str = "ControllerResizeError";
+const OWN_CONDITIONS: [&str; 3] = ["Resizing", ERROR, "FileSystemResizePending"];
+/// The storage may have grown to the claim's `allocatedResources`.
+const IN_PROGRESS: &str = "ControllerResizeInProgress";
+/// The storage has not grown, so a lower request takes effect.
+const INFEASIBLE: &str = "ControllerResizeInfeasible";
 
 pub enum ResizeStep<'a> {
     /// The named PersistentVolume has been expanded to the given size.
-    Expanded(&'a str, &'a str),
+    Expanded(&'a str, String),
     Report {
         claim: &'a PersistentVolumeClaim,
         status: Value,
@@ -109,25 +110,27 @@ fn step<'a>(
     claim: &'a PersistentVolumeClaim,
 ) -> Option<ResizeStep<'a>> {
     let (snapshot, name) = (planner.snapshot, claim::volume_name(claim)?);
-    let found = snapshot.volumes.get(name)?;
-    let requested = claim::request(claim)?;
-    let ((new_bytes, _), old_bytes) = (claim::sizes(claim)?, found.bytes()?);
-    let fail = |message: &str| {
-        report(
-            claim,
-            requested,
-            "ControllerResizeInProgress",
-            "ControllerResizeError",
-            message,
-        )
+    let (found, subject) = (snapshot.volumes.get(name)?, Subject::Claim(claim));
+    let (old_bytes, may_try) = (found.bytes()?, planner.may_try(&claim.uid()?));
+    let unfinished = (planner.board.find(Action::Expand, subject))
+        .filter(|task| task.spec.new_bytes > Some(old_bytes));
+    if let Some(task) = unfinished {
+        return follow(planner, claim, task);
+    }
+    // The request may have been lowered since, but the storage may have that size already.
+    let begun = allocated(claim).filter(|_| phase_of(claim) == Some(IN_PROGRESS));
+    let new_bytes = claim::sizes(claim)?.0.max(begun.unwrap_or(0));
+    let phase = if begun.is_some() {
+        IN_PROGRESS
+    } else {
+        INFEASIBLE
     };
+    let fail = |message: &str| report(claim, new_bytes, phase, ERROR, message);
     let volume = match reference(found) {
         Ok(volume) => volume,
         Err(error) => return fail(&error.to_string()),
     };
-    let subject = Subject::Claim(claim);
     let preferred = [
-        (planner.board.find(Action::Expand, subject)).map(|task| &*task.spec.node),
         (snapshot.attachments.with(Term::Volume(name)).next()).map(|own| &*own.spec.node_name),
         found.home_node(),
     ];
@@ -137,10 +140,10 @@ fn step<'a>(
     let Some(node) =
         preferred.or_else(|| planner.find_node(&volume.driver, &found.place(), is_allowed))
     else {
-        let message = format!(
+        let message = missing_labels(found, snapshot).unwrap_or(format!(
             "no reachable node that can use the volume has the driver {}: see kubectl get flexdrivers,flexnodes",
             volume.driver
-        );
+        ));
         return (old_bytes < new_bytes).then(|| fail(&message))?;
     };
     if old_bytes >= new_bytes {
@@ -150,25 +153,57 @@ fn step<'a>(
             capabilities_on(node, &volume.driver, snapshot)?.requires_fs_resize,
         );
     }
-    let task = FlexTaskSpec {
-        new_bytes: Some(new_bytes),
-        ..FlexTaskSpec::new(node, Action::Expand, volume)
-    };
-    match planner.board.ensure(subject, task) {
-        Some(result) if result.phase == TaskPhase::Succeeded => {
-            Some(ResizeStep::Expanded(name, requested))
-        }
-        result => match result.and_then(|result| result.error.as_ref()) {
-            Some(error) => fail(error),
-            None => report(
-                claim,
-                requested,
-                "ControllerResizeInProgress",
-                "Resizing",
-                "",
-            ),
-        },
+    if may_try {
+        let task = FlexTaskSpec {
+            new_bytes: Some(new_bytes),
+            ..FlexTaskSpec::new(node, Action::Expand, volume)
+        };
+        planner.board.start(subject, task);
     }
+    None
+}
+
+/// A command that runs cannot be taken back, so its task is followed to the end, whatever the claim requests now.
+fn follow<'a>(
+    planner: &mut Planner<'a, ResizeStep<'a>>,
+    claim: &'a PersistentVolumeClaim,
+    task: &'a FlexTask,
+) -> Option<ResizeStep<'a>> {
+    let (spec, size) = (&task.spec, task.spec.new_bytes?);
+    planner.board.follow(Action::Expand, Subject::Claim(claim));
+    let Some(result) = task.result() else {
+        let is_lost = !can_call(&spec.node, &spec.volume.driver, planner.snapshot);
+        if is_lost {
+            planner.board.withdraw(task);
+        }
+        // The last error stays while the same size is tried again.
+        let is_retry =
+            claim::resize_error(claim).is_some() && allocated(claim).is_none_or(|own| own == size);
+        return (is_lost || !is_retry).then(|| report(claim, size, IN_PROGRESS, "Resizing", ""))?;
+    };
+    let Some(error) = &result.error else {
+        return Some(ResizeStep::Expanded(
+            &spec.volume.name,
+            quantity(claim, size),
+        ));
+    };
+    planner.board.withdraw(task);
+    let now = planner.now;
+    (planner.retry(&claim.uid()?)).record_failure(&task.uid()?, &spec.node, now);
+    let phase = if result.timed_out {
+        IN_PROGRESS
+    } else {
+        INFEASIBLE
+    };
+    report(claim, size, phase, ERROR, error)
+}
+
+/// Writes a size as the claim's author did, where that is still known.
+fn quantity(claim: &PersistentVolumeClaim, size: i64) -> String {
+    let mut written = [claim::request(claim), allocated_text(claim)]
+        .into_iter()
+        .flatten();
+    (written.find(|text| bytes(text) == Some(size))).map_or(size.to_string(), str::to_owned)
 }
 
 /// Handles a volume that has been expanded. If work remains on the node, it is handed over to the
@@ -178,10 +213,7 @@ fn hand_over<'a>(
     volume: &Volume,
     needs_node: bool,
 ) -> Option<ResizeStep<'a>> {
-    let (capacity, status) = (
-        volume.spec.capacity.storage.as_ref()?,
-        claim.status.as_ref()?,
-    );
+    let capacity = volume.spec.capacity.storage.as_ref()?;
     if !needs_node && volume.spec.volume_mode != "Block" {
         let status = json!({"capacity": {"storage": capacity}, "allocatedResourceStatuses": null, "conditions": other_conditions(claim)});
         return Some(ResizeStep::Report {
@@ -190,12 +222,8 @@ fn hand_over<'a>(
             failure: None,
         });
     }
-    let phase = status
-        .allocated_resource_statuses
-        .as_ref()
-        .and_then(|phases| phases.get("storage"));
-    let is_handed_over =
-        phase.is_some_and(|phase| phase.starts_with("Node")) && allocated(claim) == bytes(capacity);
+    let is_handed_over = phase_of(claim).is_some_and(|phase| phase.starts_with("Node"))
+        && allocated(claim) == bytes(capacity);
     let message =
         "Waiting for the node to grow the filesystem, when the pod is next synced or started";
     if is_handed_over {
@@ -203,7 +231,7 @@ fn hand_over<'a>(
     } else {
         report(
             claim,
-            capacity,
+            bytes(capacity)?,
             "NodeResizePending",
             "FileSystemResizePending",
             message,
@@ -211,16 +239,22 @@ fn hand_over<'a>(
     }
 }
 
+fn allocated_text(claim: &PersistentVolumeClaim) -> Option<&str> {
+    let allocated = claim.status.as_ref()?.allocated_resources.as_ref()?;
+    Some(&allocated.get("storage")?.0)
+}
+
 fn allocated(claim: &PersistentVolumeClaim) -> Option<i64> {
-    bytes(
-        &claim
-            .status
-            .as_ref()?
-            .allocated_resources
-            .as_ref()?
-            .get("storage")?
-            .0,
-    )
+    bytes(allocated_text(claim)?)
+}
+
+fn phase_of(claim: &PersistentVolumeClaim) -> Option<&str> {
+    let phases = claim
+        .status
+        .as_ref()?
+        .allocated_resource_statuses
+        .as_ref()?;
+    Some(phases.get("storage")?)
 }
 
 fn other_conditions(claim: &PersistentVolumeClaim) -> Vec<Value> {
@@ -236,7 +270,7 @@ fn other_conditions(claim: &PersistentVolumeClaim) -> Vec<Value> {
 /// Returns the step that updates the claim's status, or `None` if the status is already up to date.
 fn report<'a>(
     claim: &'a PersistentVolumeClaim,
-    size: &str,
+    size: i64,
     phase: &str,
     condition: &str,
     message: &str,
@@ -248,12 +282,14 @@ fn report<'a>(
         });
     // The allocated size may be absent. A cluster that does not support recovery from a failed
     // expansion drops that field.
-    if is_reported && allocated(claim).is_none_or(|allocated| Some(allocated) == bytes(size)) {
+    if is_reported
+        && allocated(claim).is_none_or(|own| own == size && phase_of(claim) == Some(phase))
+    {
         return None;
     }
     let mut conditions = other_conditions(claim);
     conditions.push(json!({"type": condition, "status": "True", "message": message, "lastTransitionTime": Time(Timestamp::now())}));
-    let status = json!({"allocatedResources": {"storage": size}, "allocatedResourceStatuses": {"storage": phase}, "conditions": conditions});
+    let status = json!({"allocatedResources": {"storage": quantity(claim, size)}, "allocatedResourceStatuses": {"storage": phase}, "conditions": conditions});
     Some(ResizeStep::Report {
         claim,
         status,

@@ -85,7 +85,11 @@ impl node_server::Node for Node {
         options::parse_attributes(request.volume_context)
             .map_err(|error| to_status(VolumeError::from(error)))?;
         self.volumes
-            .check_stage(&request.volume_id, matches!(access, AccessType::Block(_)))
+            .stage(
+                &request.volume_id,
+                matches!(access, AccessType::Block(_)),
+                !request.secrets.is_empty(),
+            )
             .map_err(to_status)?;
         Ok(NodeStageVolumeResponse {}.into())
     }

@@ -45,7 +45,8 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::NoCommand(_)
         | VolumeError::Withdrawn
         | VolumeError::NotMounted
-        | VolumeError::ProvisionerSecret { .. }
+        | VolumeError::GrantedSecret { .. }
+        | VolumeError::TestSize(_)
         | VolumeError::Selection(_) => Code::FailedPrecondition,
         VolumeError::SecretOverBudget(_) => Code::ResourceExhausted,
         VolumeError::StillRunning => Code::Aborted,

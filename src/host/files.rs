@@ -9,7 +9,9 @@ use std::{
 };
 
 use super::{
-    During, HostError, if_present,
+    During, HostError,
+    foreign_tree::Folder,
+    if_present,
     mount::{self, mountinfo},
     off_thread_within,
     process::memory,
@@ -240,32 +242,13 @@ pub fn remove_tree(path: &Path) -> Result<(), HostError> {
 
 /// Removes a tree whose content a pod or an image chose, and that nothing uses any more. Fails if
 /// anything is mounted in it, and does not follow symlinks.
-///
-/// The tree may be deeper than a path can be long, so each subfolder is first moved to the top.
 pub fn remove_foreign_tree(top: &Path) -> Result<(), HostError> {
     if remove_entry(top).is_ok() {
         return Ok(());
     }
     refuse_if_mounted(top, "remove")?;
-    let mut folders = vec![top.to_owned()];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(&folder).during("list", &folder)? {
-            let entry = entry.during("list", &folder)?;
-            if !entry.file_type().during("inspect", entry.path())?.is_dir() {
-                remove_file(&entry.path())?;
-            } else if folder == top {
-                folders.push(entry.path());
-            } else {
-                let moved = top.join(format!("{:032x}", fastrand::u128(..)));
-                fs::rename(entry.path(), &moved).during("move", entry.path())?;
-                folders.push(moved);
-            }
-        }
-        if folder != top {
-            remove_entry(&folder)?;
-        }
-    }
-    remove_entry(top)
+    let parent = Folder::open(top.parent().unwrap_or(top))?;
+    (parent.remove(top.file_name().unwrap_or_default())).during("remove", top)
 }
 
 /// Whether there is more at the path than an empty folder: a mount, a file, a symlink or entries.
@@ -291,26 +274,5 @@ impl Fingerprint {
                 .ok()
                 .map(|stat| (stat.ino(), stat.size(), stat.ctime(), stat.ctime_nsec())),
         )
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tree_that_is_deeper_than_any_path_is_removed_without_following_links() {
-        let folder = tempfile::tempdir().unwrap();
-        let [top, next, outside] = ["top", "next", "outside"].map(|name| folder.path().join(name));
-        create_folders(&outside.join("kept"), 0o700).unwrap();
-        create_folders(&top, 0o700).unwrap();
-        std::os::unix::fs::symlink(&outside, top.join("link")).unwrap();
-        for _ in 0..3000 {
-            fs::create_dir(&next).unwrap();
-            fs::rename(&top, next.join("deeper")).unwrap();
-            fs::rename(&next, &top).unwrap();
-        }
-        remove_foreign_tree(&top).unwrap();
-        assert!(!top.exists() && outside.join("kept").exists());
     }
 }

@@ -8,6 +8,8 @@ pub mod disk;
 mod error;
 pub mod exec;
 pub mod files;
+pub mod foreign_tree;
+pub mod generations;
 pub mod kubelet;
 pub mod mount;
 pub mod process;

@@ -70,6 +70,8 @@ pub enum Call<'a> {
         volume: &'a VolumeSpec,
         source: Option<&'a str>,
         secrets: &'a Secrets,
+        /// The volume names a Secret for `mount`. A driver that needs one can refuse a class without it.
+        mount_has_secret: bool,
     },
     Delete {
         volume: &'a VolumeSpec,
@@ -118,6 +120,8 @@ pub struct Answer {
     /// The redacted end of the output. It is shown if the driver reported success but did not do
     /// the work.
     pub output: String,
+    /// What the pod has to know of a mount or a refresh that has worked, redacted.
+    pub warning: Option<String>,
     /// The options that [`Call::Provision`] adds to the volume.
     pub options: BTreeMap<String, String>,
 }

@@ -31,6 +31,8 @@ pub struct Execution<'a> {
     pub mounts_on: Option<&'a Path>,
     pub is_command: bool,
     pub variables: BTreeMap<String, String>,
+    /// Where the call finds `flexor tool`.
+    pub tool_folder: Option<PathBuf>,
     /// The host's folders that the call has to see if it runs in a root.
     pub folders: Vec<PathBuf>,
 }
@@ -44,6 +46,7 @@ impl<'a> Execution<'a> {
             mounts_on: None,
             is_command: true,
             variables: BTreeMap::new(),
+            tool_folder: None,
             folders: vec![],
         }
     }
@@ -67,6 +70,7 @@ impl<'a> Execution<'a> {
             timeout: self.timeout,
             lock: Some((settings.lock.clone(), self.verb.to_owned())),
             is_command: self.is_command,
+            tool_folder: self.tool_folder.clone(),
             mount: self.mounts_on.map(mounting),
             root: None,
         }

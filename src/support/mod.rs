@@ -2,6 +2,7 @@
 
 mod backoff;
 mod fail_point;
+pub mod ini;
 mod locks;
 pub mod redact;
 mod task;
@@ -15,7 +16,7 @@ pub use self::{
     fail_point::fail_point,
     locks::{Locks, lock},
     task::{Task, sleep_until},
-    text::{describe, percent_encode},
+    text::{decode_text, describe, percent_encode},
 };
 
 /// Property tests use a fixed seed, so that a failure in CI is a failure everywhere.

@@ -10,7 +10,7 @@ use aho_corasick::{automaton::Automaton, nfa::noncontiguous::NFA};
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use serde::{Deserialize, Serialize};
 
-use super::{text::percent_encode, unescape::unescape};
+use super::{decode_text, ini, text::percent_encode, unescape::unescape};
 
 /// Any run of this many bytes of a secret is hidden, so a truncated or wrapped secret is hidden
 /// too.
@@ -170,7 +170,24 @@ impl Redactor {
                 .filter(|(_, is_found)| *is_found)
                 .for_each(|(origin, _)| hidden[origin].fill(true));
         }
+        self.show_quoted_keys(text, &mut hidden);
         hidden
+    }
+
+    /// The name of a setting in an INI file is no secret, and an error has to say which one is wrong.
+    fn show_quoted_keys(&self, text: &[u8], hidden: &mut [bool]) {
+        let quotes = Vec::from_iter(memchr::memchr_iter(b'\'', text));
+        let mut quoted = Vec::from_iter(quotes.windows(2).map(|ends| ends[0] + 1..ends[1]));
+        quoted.retain(|word| hidden[word.clone()].contains(&true));
+        let values = self.secrets.iter().flat_map(|known| &known.values);
+        for value in values.filter(|_| !quoted.is_empty()) {
+            let value = decode_text(value);
+            let keys = BTreeSet::from_iter(ini::keys(&value).map(str::as_bytes));
+            (quoted
+                .iter()
+                .filter(|word| keys.contains(&text[(*word).clone()])))
+            .for_each(|word| hidden[word.clone()].fill(false));
+        }
     }
 
     /// Marks each byte of the text that matches a short form of a secret, or any [`WINDOW`] bytes
@@ -227,7 +244,7 @@ fn matches(patterns: &NFA, text: &[u8]) -> impl Iterator<Item = aho_corasick::Ma
 
 /// Every form in which a driver is likely to print a value.
 fn forms_of(value: &[u8]) -> BTreeSet<Vec<u8>> {
-    let text = String::from_utf8_lossy(value);
+    let text = decode_text(value);
     // A shell's `$(...)` drops the final newline that so many secrets have.
     let trimmed = text.trim();
     let quoted = serde_json::to_string(trimmed).unwrap_or_default();

@@ -25,3 +25,8 @@ pub fn percent_encode(bytes: &[u8]) -> String {
         .remove(b'~');
     percent_encoding::percent_encode(bytes, RESERVED).to_string()
 }
+
+/// Reads UTF-8, or the encoding that a byte-order mark names.
+pub fn decode_text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}

@@ -72,6 +72,7 @@ impl<'a> Server<'a> {
             staging_target_path: volume.staging_target_path,
             volume_capability: volume.volume_capability,
             volume_context: [("flexor.dev/driver".into(), "example/share".into())].into(),
+            secrets: Default::default(),
         });
         unstage: node_unstage_volume(|volume| NodeUnstageVolumeRequest {
             volume_id: volume.volume_id,

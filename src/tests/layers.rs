@@ -3,9 +3,10 @@
 use std::{fs, path::Path};
 
 /// Each folder may use only those that come after it.
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 15] = [
     "cli",
     "check",
+    "tool",
     "shim",
     "agent",
     "controller",

@@ -162,18 +162,21 @@ pub fn try_run(folder: &Path, script: &str) -> Result<String, String> {
     }
 }
 
-/// The agent starts its own executable as the supervisor of each call. Here that is the test program, so it has to
-/// act as the supervisor before the test harness reads its arguments.
+/// The agent starts its own executable as the supervisor of each call, and commands run it as `flexor tool`. Here that
+/// is the test program, so it has to act as Flexor before the test harness reads its arguments.
 #[allow(
     unsafe_code,
     reason = "a function in this section runs before main, and this one takes no arguments"
 )]
 #[unsafe(link_section = ".init_array")]
 #[used]
-static ACT_AS_SUPERVISOR: extern "C" fn() = {
+static ACT_AS_FLEXOR: extern "C" fn() = {
     extern "C" fn check_arguments() {
-        if std::env::args().nth(1).as_deref() == Some(crate::host::exec::supervisor::SUPERVISE) {
-            std::process::exit(crate::host::exec::supervisor::serve().is_err().into());
+        if matches!(
+            std::env::args().nth(1).as_deref(),
+            Some("supervise" | "tool")
+        ) {
+            std::process::exit((crate::run() != std::process::ExitCode::SUCCESS).into());
         }
     }
     check_arguments

@@ -9,7 +9,7 @@ use super::{
     commands::assert_nothing_is_left,
     driver::Driver,
     pod::{Pod, private_cluster},
-    waiting::{assert_has, becomes},
+    waiting::{assert_has, becomes, until},
 };
 
 fn install(cluster: &Cluster) -> Driver {
@@ -114,4 +114,79 @@ fn a_device_that_the_revision_cannot_detach_fails_each_test_and_is_detached_in_t
         || ["node1", "node2"].map(|node| driver.home(&format!("attached-{node}")).exists()),
         [false; 2],
     );
+}
+
+#[test]
+fn a_test_volume_with_a_size_is_provisioned_with_its_secret_and_deleted_whatever_fails() {
+    let cluster = private_cluster();
+    cluster
+        .api
+        .secret("flexor-system/login", json!({"key": "s3cret"}));
+    let checked = |rest: &str| {
+        format!(
+            r#"[ "$(flexor tool secret key)$FLEXOR_SIZE$FLEXOR_MOUNT_OPTIONS" = s3cret1048576noexec ]; {rest}"#
+        )
+    };
+    let commands = json!({
+        "provision": checked(r#"mkdir -p "@HOME@/store/$FLEXOR_VOLUME"; echo "id=$FLEXOR_VOLUME" >"$FLEXOR_OUTPUT""#),
+        "mount": checked(r#"mount --bind "@HOME@/store/$OPT_id" "$FLEXOR_DIR""#),
+        "delete": checked(r#"flexor tool remove-folder @HOME@/store "$FLEXOR_VOLUME""#),
+    });
+    let volume = json!({"size": "1Mi", "secret": "login", "mountOptions": ["noexec"]});
+    let driver = cluster
+        .declare_commands(
+            "store",
+            commands,
+            json!({"rollout": {"testVolume": volume}}),
+        )
+        .ready();
+    let (stable, good) = (serving(&cluster), driver.get()["spec"]["commands"].take());
+    let left = || fs::read_dir(driver.home("store")).unwrap().count();
+    assert_eq!(left(), 0);
+    for verb in ["provision", "mount", "delete"] {
+        let mut commands = good.clone();
+        commands[verb] = "mount --misspelt".into();
+        driver.edit(json!({"commands": commands}));
+        assert_has(
+            &driver.message("TestVolumeFailed"),
+            &format!("{verb} failed"),
+        );
+        assert_eq!(serving(&cluster), stable);
+    }
+    driver.edit(json!({"commands": good}));
+    driver.reports("Probed");
+    becomes(left, 0);
+}
+
+#[test]
+fn a_real_mount_that_fails_halts_a_rollout_unless_it_failed_with_the_stable_revision_too() {
+    let cluster = private_cluster();
+    let mount = |text: &str| json!({"mount": format!(r#"[ -z "${{OPT_typo-}}" ]; mount -t {text} tmpfs "$FLEXOR_DIR""#)});
+    let rollout = json!({"maxUnavailable": 1, "minReadySeconds": 3600});
+    let driver = cluster
+        .declare_commands("share", mount("tmpfs"), json!({}))
+        .ready();
+    let stable = serving(&cluster);
+    let failures = || {
+        cluster.api.get("flexnodes/node1")["status"]["volumes"]["drivers"][0]["mountFailures"]
+            .clone()
+    };
+    let _wrong = cluster.launch("wrong", &[driver.inline("data", json!({"typo": "x"}))]);
+    becomes(|| failures()["revision"].take(), stable[0].clone());
+
+    driver.edit(json!({"commands": mount("tempfs"), "rollout": rollout}));
+    until(failures, |now| {
+        now["revision"].is_string() && now["revision"] != stable[0]
+    });
+    let pod = cluster.launch("user", &[driver.inline("data", json!({}))]);
+    assert_has(
+        &driver.message("MountFailed"),
+        "fails to mount shop/user/data",
+    );
+    driver.edit(json!({"rollout": {"minReadySeconds": 0}}));
+    assert_eq!(driver.reports("MountFailed")["stableRevision"], stable[0]);
+    assert_eq!(serving(&cluster)[1], stable[1]);
+
+    pod.delete();
+    until(|| serving(&cluster), |now| now[1] != stable[1]);
 }

@@ -74,8 +74,10 @@ pub enum VolumeError {
     Withdrawn,
     #[error("the API server has to confirm this step first: {0}")]
     Unconfirmed(ApiError),
-    #[error("the provisioner's Secret {name} cannot be used: {cause}")]
-    ProvisionerSecret { name: String, cause: String },
+    #[error("its size is {0:?}: write one such as 16Mi")]
+    TestSize(String),
+    #[error("the Secret {name} cannot be used: {cause}")]
+    GrantedSecret { name: String, cause: String },
     #[error(transparent)]
     Selection(#[from] SelectionError),
     #[error(

@@ -175,19 +175,16 @@ impl Publish {
     }
 
     pub fn command_inputs(&self, target: &Target, refresh_seconds: Option<u32>) -> CommandInputs {
-        match self.is_inline {
-            true => CommandInputs {
-                refresh_seconds,
-                ..CommandInputs::of_inline(&target.pod_uid, &target.name)
+        CommandInputs {
+            volume: match self.is_inline {
+                true => CommandInputs::of_inline(&target.pod_uid, &target.name).volume,
+                false => target.name.clone(),
             },
-            false => CommandInputs {
-                volume: target.name.clone(),
-                claim: self.attachment.claim.clone(),
-                mount_options: self.mount_options.join(","),
-                bytes: self.attachment.bytes,
-                refresh_seconds,
-                secret_namespace: None,
-            },
+            claim: self.attachment.claim.clone(),
+            mount_options: self.mount_options.join(","),
+            bytes: self.attachment.bytes,
+            refresh_seconds,
+            secret_namespace: None,
         }
     }
 

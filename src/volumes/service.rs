@@ -247,7 +247,13 @@ impl Volumes {
 
     /// Fails if pods have the volume as a filesystem and it is asked for as a block device, or the
     /// other way round.
-    pub fn check_stage(&self, volume_id: &str, is_block: bool) -> Result<(), VolumeError> {
+    pub fn stage(
+        &self,
+        volume_id: &str,
+        is_block: bool,
+        has_secret: bool,
+    ) -> Result<(), VolumeError> {
+        (self.cx.table).with_volume(volume_id, |row| row.was_staged_without_secret = !has_secret);
         let others = flex::mounted_publications(&self.cx, volume_id);
         match others.iter().all(|(_, other)| other.is_block == is_block) {
             true => Ok(()),
@@ -259,6 +265,7 @@ impl Volumes {
         let (cx, job) = (self.cx.clone(), format!("unstage {volume_id}"));
         let unstage = async move {
             let _lock = cx.locks.take(&volume_id).await;
+            (cx.table).with_volume(&volume_id, |row| row.was_staged_without_secret = false);
             flex::release_devices_of(&cx, &volume_id).await
         };
         self.flex_jobs.run(job, unstage).await
@@ -352,17 +359,22 @@ impl Volumes {
 #[async_trait]
 impl VolumeTester for Volumes {
     async fn test(&self, test: VolumeTest) -> Result<(), Problem> {
-        let job = format!("test {} {:?}", test.pinned.revision, test.options);
+        let job = format!("test {} {:?}", test.pinned.revision, test.volume);
         loop {
-            let (cx, test) = (self.cx.clone(), test.clone());
-            let run = async move { flex::test_volume(&cx, test).await };
+            let (cx, own) = (self.cx.clone(), test.clone());
+            let run = async move { flex::test_volume(&cx, own).await };
             match self.flex_jobs.run(job.clone(), run).await {
                 Ok(()) => return Ok(()),
                 // The driver's own timeout ends the test.
                 Err(error) if matches!(*error, VolumeError::StillRunning) => {}
                 Err(error) => {
+                    let hint =
+                        match test.pinned.capabilities.provision && test.volume.size.is_none() {
+                            true => ". To have provision make the volume, give it a size",
+                            false => "",
+                        };
                     let message = format!(
-                        "rollout.testVolume fails, so the revision does not serve: {}",
+                        "rollout.testVolume fails, so the revision does not serve: {}{hint}",
                         describe(&*error)
                     );
                     return Err(Problem::new("TestVolumeFailed", message));

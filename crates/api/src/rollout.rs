@@ -38,10 +38,20 @@ pub struct Rollout {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct TestVolume {
     /// The driver's options. Name storage that holds no data, and that several nodes may mount at once.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub options: BTreeMap<String, String>,
+    /// With a size, such as 16Mi, the driver's provision makes the volume on each node, and its delete removes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<String>,
+    /// The name of a Secret in Flexor's namespace, which the commands get. The agents must be allowed to read it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+    /// As in a PersistentVolume.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mount_options: Vec<String>,
 }
 
 impl Rollout {

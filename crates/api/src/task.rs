@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::CSIPersistentVolumeSource;
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -116,7 +117,7 @@ impl Action {
         match self {
             Self::Attach      => ("attach",       Ending::Success,     Effect::Small),
             Self::Detach      => ("detach",       Ending::Success,     Effect::Destructive),
-            Self::Expand      => ("expand",       Ending::Success,     Effect::Small),
+            Self::Expand      => ("expand",       Ending::FirstResult, Effect::Small),
             Self::Provision   => ("provision",    Ending::FirstResult, Effect::Small),
             Self::Clone       => ("clone",        Ending::FirstResult, Effect::Heavy),
             Self::Delete      => ("delete",       Ending::FirstResult, Effect::HeavyAndDestructive),
@@ -164,11 +165,23 @@ pub struct SecretName {
     pub name: String,
 }
 
+impl SecretName {
+    /// The Secret that the driver's `mount` gets. Other CSI drivers mount at the stage, so their volumes name it there.
+    pub fn of_mount(volume: &CSIPersistentVolumeSource) -> Option<Self> {
+        let secret =
+            (volume.node_publish_secret_ref.as_ref()).or(volume.node_stage_secret_ref.as_ref())?;
+        Some(Self {
+            namespace: secret.namespace.clone()?,
+            name: secret.name.clone()?,
+        })
+    }
+}
+
 /// What the agent reports. It is absent until the work has a result, or has taken five seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FlexTaskStatus {
-    /// Succeeded and Failed are final. Attach, Detach and Expand stay Running while the agent tries again.
+    /// Succeeded and Failed are final. Attach and Detach stay Running while the agent tries again.
     pub phase: TaskPhase,
     /// What the agent is doing now, for people.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -63,6 +63,9 @@ pub struct MountFailures {
     pub first: String,
     /// The beginning of that volume's first error.
     pub message: String,
+    /// The revisions with which those volumes first failed. It is empty if this revision has another volume mounted here.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub suspects: Vec<String>,
 }
 
 impl NodeVolumes {

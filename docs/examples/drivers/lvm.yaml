@@ -5,9 +5,9 @@ metadata:
 provisioner: flex.flexor.dev
 volumeBindingMode: WaitForFirstConsumer
 allowVolumeExpansion: true
-# The scheduler then chooses only among the nodes that have the driver.
+# Name a label that your nodes with the volume group have from their start.
 allowedTopologies:
-- matchLabelExpressions: [{key: ready.flexor.dev/flexor-lvm, values: ["true"]}]
+- matchLabelExpressions: [{key: example.com/has-lvm, values: ["true"]}]
 parameters:
   flexor.dev/driver: flexor/lvm
   volumeGroup: example-group

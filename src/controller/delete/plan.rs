@@ -14,7 +14,8 @@ use crate::controller::{
     cache::{Snapshot, Term, has_finalizer},
     objects::{VOLUME_FINALIZER, Volume, claim},
     tasks::{
-        Subject, can_call, capabilities_on, is_gone, is_inside, provisioning_task, remedy_for,
+        Subject, can_call, capabilities_on, is_gone, is_inside, missing_labels, provisioning_task,
+        remedy_for,
     },
 };
 
@@ -215,6 +216,13 @@ fn start<'a>(planner: &mut Planner<'a>, volume: &'a Volume, may_try: bool) {
                 volume.name()
             );
             warn(planner, volume, message);
+        }
+        _ if let Some(cause) = missing_labels(volume, snapshot) => {
+            warn(
+                planner,
+                volume,
+                format!("The storage is not deleted yet, since {cause}"),
+            );
         }
         home => {
             let place = home.map_or("a node in the volume's topology".to_owned(), |home| {

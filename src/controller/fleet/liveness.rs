@@ -56,7 +56,7 @@ impl Liveness {
 }
 
 /// Returns the status to write if the FlexNode's `Ready` condition is out of date.
-pub fn correction(is_lost: bool, flex_node: &FlexNode) -> Option<FlexNodeStatus> {
+pub fn correction(is_lost: bool, flex_node: &FlexNode, namespace: &str) -> Option<FlexNodeStatus> {
     let (ready, mut status) = (flex_node.ready()?, flex_node.status.clone()?);
     status
         .conditions
@@ -67,8 +67,9 @@ pub fn correction(is_lost: bool, flex_node: &FlexNode) -> Option<FlexNodeStatus>
         (false, true) => Some(status),
         (true, false) if ready.holds("Ready") => {
             status.ready_drivers = format!("0/{}", flex_node.spec.drivers.len());
-            let message = "The node or its agent's pod has not been Ready for a minute: see kubectl get pods -n \
-                               flexor-system -o wide";
+            let message = format!(
+                "The node or its agent's pod has not been Ready for a minute: see kubectl get pods -n {namespace} -o wide"
+            );
             for volumes in status
                 .conditions
                 .iter_mut()
@@ -119,21 +120,22 @@ mod tests {
             ..Default::default()
         });
         assert!(!liveness.is_lost("n", false, Some(&node), &mut pass) && pass.due.is_some());
-        assert_eq!(correction(false, &node), None);
+        assert_eq!(correction(false, &node, "storage"), None);
 
         liveness
             .since
             .insert("n".into(), Instant::now() - GRACE_PERIOD);
         assert!(liveness.is_lost("n", false, Some(&node), &mut pass));
-        node.status = correction(true, &node);
+        node.status = correction(true, &node, "storage");
         assert_eq!(
             node.ready().map(|ready| (&*ready.status, &*ready.reason)),
             Some(("False", AGENT_UNREACHABLE))
         );
+        assert!(node.ready().unwrap().message.contains("-n storage "));
         assert!(Liveness::default().is_lost("n", false, Some(&node), &mut pass));
-        assert_eq!(correction(true, &node), None);
+        assert_eq!(correction(true, &node, "storage"), None);
 
         assert!(!liveness.is_lost("n", true, Some(&node), &mut pass));
-        assert_eq!(correction(false, &node).unwrap().conditions, []);
+        assert_eq!(correction(false, &node, "storage").unwrap().conditions, []);
     }
 }

@@ -307,7 +307,7 @@ impl<'a> Fleet<'a> {
         pass.write_all("grants", grants).await;
         let correction = |target: &TargetNode| {
             let flex_node = target.flex_node?;
-            let status = liveness::correction(target.is_lost, flex_node)?;
+            let status = liveness::correction(target.is_lost, flex_node, &self.context.namespace)?;
             // The patch fails if the agent has written to the FlexNode since the snapshot.
             let patch = json!({"metadata": {"resourceVersion": flex_node.resource_version()}, "status": {"conditions": status.conditions, "readyDrivers": status.ready_drivers}});
             Some(patch)

@@ -7,7 +7,8 @@ use std::{
 };
 
 use flexor_api::{
-    DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, OUT_OF_SERVICE, Problem,
+    DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, MountFailures, OUT_OF_SERVICE,
+    Problem,
 };
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -47,6 +48,29 @@ impl<'a> TargetNode<'a> {
 
     fn report(&self, resource: &str) -> Option<&'a DriverReport> {
         self.flex_node?.report(resource)
+    }
+
+    /// Returns the failures of real mounts that count against a revision which is not stable yet. A volume's own
+    /// options can be wrong too, so one that already failed with a stable revision does not count.
+    fn mount_failures(
+        &self,
+        driver: &FlexDriver,
+        stable: Option<&str>,
+    ) -> Option<&'a MountFailures> {
+        let volumes = self.flex_node?.status.as_ref()?.volumes.as_ref()?;
+        let failures = volumes
+            .of_driver(&driver.spec.driver)?
+            .mount_failures
+            .as_ref()?;
+        let (granted, history) = (
+            &self.grant(&driver.name_any())?.revision,
+            &driver.status.as_ref()?.history,
+        );
+        let was_stable = |revision: &String| history.iter().any(|own| own.revision == *revision);
+        (failures.revision == *granted
+            && granted != stable?
+            && !failures.suspects.iter().all(was_stable))
+        .then_some(failures)
     }
 
     /// Keeps the grant of a driver that this node would otherwise lose, because a detach or a delete
@@ -118,7 +142,10 @@ pub fn plan_rollout(
             .map(|report| report.observed_revision.as_str());
         // The last report of an unreachable node does not show that the revision works. The
         // revision may be what made the node unreachable.
-        let mut is_available = target.is_reachable && granted.is_some() && granted == ready_on;
+        let mut is_available = target.is_reachable
+            && granted.is_some()
+            && granted == ready_on
+            && target.mount_failures(driver, revisions.stable).is_none();
         if let Some(revision) = ready_on.filter(|own| {
             is_available && rollout.min_ready_seconds > 0 && Some(*own) != revisions.stable
         }) {
@@ -204,6 +231,7 @@ pub fn plan_rollout(
                 && revisions.stable.is_some()
                 && revisions.stable != revisions.newest
                 && member.holds_slot(revisions.stable),
+            mount_failures: target.mount_failures(driver, revisions.stable),
             report,
         });
     }

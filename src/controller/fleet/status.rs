@@ -1,8 +1,8 @@
 //! This file computes a FlexDriver's status from the state of its nodes. Its functions are pure.
 
 use flexor_api::{
-    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, NodeFailure,
-    PULLING_ROOT, Problem, StableRevision,
+    Condition, DriverReport, FlexDriver, FlexDriverStatus, KubeletPlugin, MountFailures,
+    NodeFailure, PULLING_ROOT, Problem, StableRevision, abbreviate,
 };
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
@@ -25,6 +25,8 @@ pub struct NodeProgress<'a> {
     /// The node was lost while it had a revision other than the stable one, so it keeps its slot in
     /// the budget.
     pub halts_rollout: bool,
+    /// The revision passes its probe, but halts the rollout by failing to mount volumes.
+    pub mount_failures: Option<&'a MountFailures>,
     pub report: Option<&'a DriverReport>,
 }
 
@@ -40,7 +42,20 @@ impl NodeProgress<'_> {
     }
 
     fn is_ready(&self) -> bool {
-        self.current_report().is_some_and(|report| report.ready)
+        self.current_report().is_some_and(|report| report.ready) && self.mount_failures.is_none()
+    }
+
+    fn problem(&self) -> Option<(String, String)> {
+        let report = self.current_report().filter(|_| !self.is_pulling_root())?;
+        if !report.ready {
+            return report.reason.clone().zip(report.message.clone());
+        }
+        let MountFailures { first, message, .. } = self.mount_failures?;
+        let message = format!(
+            "the new revision has no volume mounted, and fails to mount {first}: {message}. If the revision is the \
+             cause, go back to the earlier spec. If not, correct that volume or delete its pod"
+        );
+        Some(("MountFailed".to_owned(), abbreviate(&message, 1024)))
     }
 }
 
@@ -132,16 +147,13 @@ impl Summary<'_> {
     /// Returns each failure, together with whether its node has only just joined.
     fn failures(&self) -> Vec<(bool, NodeFailure)> {
         let failure = |node: &NodeProgress| {
-            let report = node
-                .current_report()
-                .filter(|report| !report.ready && !node.is_pulling_root())?
-                .clone();
+            let (reason, message) = node.problem()?;
             Some((
                 node.is_joining,
                 NodeFailure {
                     node: node.node.to_owned(),
-                    reason: report.reason?,
-                    message: report.message?,
+                    reason,
+                    message,
                 },
             ))
         };
@@ -349,6 +361,7 @@ mod tests {
             granted: "new",
             is_queued: word.contains('q'),
             halts_rollout: word.contains('!'),
+            mount_failures: None,
             report: [("ok", &good), ("bad", &bad)]
                 .into_iter()
                 .find(|(name, _)| word.starts_with(name))

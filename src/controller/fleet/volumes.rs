@@ -5,7 +5,7 @@ use kube::ResourceExt;
 
 use super::{plan::TargetNode, status::format_names};
 
-/// Failed mounts change no condition and hold no rollout, since one tenant's options can cause them.
+/// Failed mounts of a stable revision change no condition, since one tenant's options can cause them.
 pub fn add_volumes(status: &mut FlexDriverStatus, driver: &FlexDriver, targets: &[TargetNode]) {
     let reports = Vec::from_iter(targets.iter().filter_map(|target| {
         let volumes = target.flex_node?.status.as_ref()?.volumes.as_ref()?;

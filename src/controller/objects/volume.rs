@@ -154,6 +154,23 @@ impl Volume {
         flexor_api::only_hostname(terms.iter().map(|term| &*term.match_expressions))
     }
 
+    /// The first term of the volume's affinity, for people.
+    pub fn wanted_labels(&self) -> Option<String> {
+        let terms = &self
+            .spec
+            .node_affinity
+            .as_ref()?
+            .required
+            .as_ref()?
+            .node_selector_terms;
+        let term = terms.first()?;
+        let parts = (term.match_expressions.iter().chain(&term.match_fields)).map(|own| {
+            let values = own.values.as_deref().unwrap_or_default().join(", ");
+            format!("{} {} {values}", own.key, own.operator)
+        });
+        Some(Vec::from_iter(parts).join("; "))
+    }
+
     /// A text that is equal for volumes which the same nodes can reach.
     pub fn place(&self) -> String {
         format!("{:?} {:?}", self.home_node(), self.spec.node_affinity)

@@ -1,6 +1,6 @@
 //! This file converts a PersistentVolume into the `PersistentVolumeRef` that an agent receives.
 
-use flexor_api::PersistentVolumeRef;
+use flexor_api::{PersistentVolumeRef, SecretName};
 use kube::ResourceExt;
 
 use super::volume::Volume;
@@ -8,6 +8,7 @@ use crate::protocol::options::{self, Attributes, OptionsError};
 
 pub fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
     let csi = volume.spec.csi.clone().unwrap_or_default();
+    let has_secrets = SecretName::of_mount(&csi).is_some();
     let Attributes {
         driver, options, ..
     } = options::parse_attributes(csi.volume_attributes.unwrap_or_default())?;
@@ -28,7 +29,7 @@ pub fn reference(volume: &Volume) -> Result<PersistentVolumeRef, OptionsError> {
         options,
         fs_type: csi.fs_type.unwrap_or_default(),
         read_only: is_declared_read_only(volume),
-        has_secrets: csi.node_publish_secret_ref.is_some(),
+        has_secrets,
     })
 }
 

@@ -15,13 +15,15 @@ use crate::{
 
 pub const TOPOLOGY_KEY: &str = "flexor.dev/topology-key";
 const PREFIX: &str = "csi.storage.k8s.io/";
+const CLAIM_NAMESPACE: &str = "${pvc.metadata.namespace}";
+const CLAIM_NAME: &str = "${pvc.metadata.name}";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ParameterError {
     #[error(
         "the parameter {0:?} is reserved and unknown: remove it, or use one of {DRIVER_ATTRIBUTE}, {TOPOLOGY_KEY}, \
          flexor.dev/assume-blank, flexor.dev/refresh-seconds, {PREFIX}fstype, \
-         {PREFIX}provisioner-secret-name and -namespace, and {PREFIX}node-publish-secret-name and -namespace"
+         and the -secret-name and -secret-namespace of {PREFIX}provisioner, node-publish and node-stage"
     )]
     Unknown(String),
     #[error(
@@ -37,6 +39,15 @@ pub enum ParameterError {
         "{0:?} cannot be a Secret's name or namespace: write lower-case letters, digits, '-' and '.'"
     )]
     SecretName(String),
+    #[error(
+        "the parameter {0:?} has a template that Flexor does not expand: use only {CLAIM_NAMESPACE} and {CLAIM_NAME}. A \
+         ready-made driver puts a folder with the volume's name beneath its path"
+    )]
+    Template(String),
+    #[error(
+        "the parameter {0:?} would get a name that looks like a volume's, and could lead into that volume: give the claim another name"
+    )]
+    VolumeLikeName(String),
     #[error("the parameters and mountOptions take more than 8 KiB: put large values in a Secret")]
     TooLarge,
     #[error("{0}")]
@@ -53,6 +64,7 @@ pub struct Parameters {
     pub topology_key: Option<String>,
     pub provisioner_secret: Option<SecretName>,
     pub publish_secret: Option<SecretName>,
+    pub stage_secret: Option<SecretName>,
 }
 
 impl Parameters {
@@ -62,6 +74,9 @@ impl Parameters {
         claim: &Claim,
         volume: &str,
     ) -> Result<Self, ParameterError> {
+        for (key, value) in attributes.iter_mut().filter(|(key, _)| !key.contains('/')) {
+            *value = expand_option(key, value, claim)?;
+        }
         if option_bytes(&attributes) + mount_options.join(",").len() > MAX_OPTION_BYTES {
             return Err(ParameterError::TooLarge);
         }
@@ -76,8 +91,11 @@ impl Parameters {
             }
             _ => Err(ParameterError::HalfASecret(purpose)),
         };
-        let (provisioner_secret, publish_secret) =
-            (secret("provisioner")?, secret("node-publish")?);
+        let (provisioner_secret, publish_secret, stage_secret) = (
+            secret("provisioner")?,
+            secret("node-publish")?,
+            secret("node-stage")?,
+        );
         let parsed =
             options::parse_attributes(attributes.clone()).map_err(|error| match error {
                 OptionsError::Reserved(key) => ParameterError::Unknown(key),
@@ -92,8 +110,39 @@ impl Parameters {
             topology_key,
             provisioner_secret,
             publish_secret,
+            stage_secret,
         })
     }
+}
+
+/// The PersistentVolume keeps the result, so its data stays in place if it is bound to another claim.
+fn expand_option(key: &str, template: &str, claim: &Claim) -> Result<String, ParameterError> {
+    let mut value = template.to_owned();
+    let namespace = claim.namespace().unwrap_or_default();
+    for (variable, name) in [(CLAIM_NAMESPACE, namespace), (CLAIM_NAME, claim.name_any())] {
+        if value.contains(variable) && looks_like_a_volume(&name) {
+            return Err(ParameterError::VolumeLikeName(key.to_owned()));
+        }
+        value = value.replace(variable, &name);
+    }
+    // These begin the variables of csi-driver-nfs and of local-path-provisioner. Any other text is the driver's.
+    let compact = value.replace([' ', '-'], "").to_lowercase();
+    match ["${pv.", "${pvc.", "${.pv", "{{.pv"]
+        .iter()
+        .any(|start| compact.contains(start))
+    {
+        true => Err(ParameterError::Template(key.to_owned())),
+        false => Ok(value),
+    }
+}
+
+/// Another class may keep its volumes in the parent folder, and their pods choose what is in those.
+fn looks_like_a_volume(name: &str) -> bool {
+    let uid = name.strip_prefix("pvc-").and_then(|rest| rest.get(..36));
+    uid.is_some_and(|uid| {
+        uid.bytes()
+            .all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+    })
 }
 
 pub fn secret_name(
@@ -179,11 +228,11 @@ mod tests {
         );
         given["csi.storage.k8s.io/fstype"] = "xfs".into();
         given[TOPOLOGY_KEY] = "".into();
-        given["path"] = "${pvc.name}".into();
+        given["path"] = "/${pvc.metadata.namespace}/${pvc.metadata.name}/${HOME}{{.a}}".into();
         let found = read(given, "x").unwrap();
         assert_eq!(
             json!(found.attributes),
-            json!({DRIVER_ATTRIBUTE: "a/b", "path": "${pvc.name}"})
+            json!({DRIVER_ATTRIBUTE: "a/b", "path": "/shop/data/${HOME}{{.a}}"})
         );
         assert_eq!(
             json!(found.provisioner_secret),
@@ -214,6 +263,12 @@ mod tests {
             (secret("a", "${pvc.annotations['absent']}"), "has no value"),
             (secret("a", "${pv.name"), "variable that is unknown"),
             (secret("a", "Login"), "cannot be a Secret's name"),
+            (
+                json!({"path": "/data/{{ .PVC.Namespace }}"}),
+                "does not expand",
+            ),
+            (json!({"subDir": "${pv.metadata.name}"}), "does not expand"),
+            (json!({"subDir": "${.PVC.name}"}), "does not expand"),
             (json!({"a.b": "", "a-b": ""}), "would both be the variable"),
             (
                 json!({"flexor.dev/assume-blank": "yes"}),
@@ -224,6 +279,16 @@ mod tests {
             let error = read(parameters, "").unwrap_err();
             assert!(error.contains(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_claims_name_cannot_lead_into_another_volume() {
+        let expand = |name: &str| {
+            let claim = from_value(json!({"metadata": {"name": name}})).unwrap();
+            expand_option("path", CLAIM_NAME, &claim)
+        };
+        assert!(expand("pvc-0b1c2d3e-0000-4000-8000-000000000000-x1").is_err());
+        assert_eq!(expand("pvc-data").unwrap(), "pvc-data");
     }
 
     proptest! {

@@ -298,6 +298,7 @@ impl<'a> Request<'a> {
                     "volumeAttributes": parameters.attributes,
                     "fsType": parameters.fs_type.as_ref().filter(|_| !self.is_block()),
                     "nodePublishSecretRef": parameters.publish_secret,
+                    "nodeStageSecretRef": parameters.stage_secret,
                 },
                 "mountOptions": class.mount_options.clone().filter(|_| !self.is_block()).unwrap_or_default(),
                 "nodeAffinity": affinity,

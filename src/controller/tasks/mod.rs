@@ -8,6 +8,6 @@ mod quota;
 pub use self::{
     board::{Board, provisioning_task},
     confirm::Subject,
-    placement::{can_call, capabilities_on, is_gone, is_inside, remedy_for},
+    placement::{can_call, capabilities_on, is_gone, is_inside, missing_labels, remedy_for},
     quota::{Reservations, Room},
 };

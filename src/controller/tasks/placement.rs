@@ -21,16 +21,28 @@ pub fn is_gone(node: &str, snapshot: &Snapshot) -> bool {
     (snapshot.nodes.get(node)).is_none_or(|node| node.has_taint(OUT_OF_SERVICE))
 }
 
-/// Whether the node can reach the volume's storage. Two nodes can have the same hostname label, so a
-/// node-local volume has only its home node for as long as that is in its topology.
+/// Whether the node can reach the volume's storage. Two nodes can have the same hostname label, so a node-local volume
+/// has only its home node, unless that has lost its label to another node.
 pub fn is_inside(node: &str, volume: &Volume, snapshot: &Snapshot) -> bool {
     let is_usable_on = |name: &str| {
         (snapshot.nodes.get(name)).is_some_and(|own| volume.is_usable_on(&own.metadata))
     };
-    is_usable_on(node)
-        && volume
-            .home_node()
-            .is_none_or(|home| home == node || !is_usable_on(home))
+    match volume.home_node() {
+        Some(home) if home == node => {
+            is_usable_on(home)
+                || snapshot.nodes.contains_key(home) && !snapshot.nodes.keys().any(is_usable_on)
+        }
+        home => is_usable_on(node) && !home.is_some_and(is_usable_on),
+    }
+}
+
+/// Says which labels the volume needs, if no node can reach its storage.
+pub fn missing_labels(volume: &Volume, snapshot: &Snapshot) -> Option<String> {
+    let labels = volume.wanted_labels()?;
+    let has_node = (snapshot.nodes.keys()).any(|node| is_inside(node, volume, snapshot));
+    (!has_node).then(|| {
+        format!("no node has the labels of the volume's nodeAffinity ({labels}): give them to the node that has its storage")
+    })
 }
 
 /// Says how an administrator declares that the node has stopped.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
-use flexor_api::{DriverName, DriverReport, Problem};
+use flexor_api::{DriverName, DriverReport, Problem, TestVolume};
 use kube::Client;
 use tokio::sync::watch;
 
@@ -31,7 +31,7 @@ pub trait DriverUsers: Send + Sync {
 pub struct VolumeTest {
     pub driver: DriverName,
     pub pinned: Pinned,
-    pub options: BTreeMap<String, String>,
+    pub volume: TestVolume,
     pub namespace: String,
 }
 

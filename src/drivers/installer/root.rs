@@ -22,11 +22,9 @@ use crate::{
             root_copy::{COPY_ROOT, CopyError},
         },
         content::Content,
-        exec::{
-            runner::own_binary,
-            supervisor::{End, Request},
-        },
-        files, process,
+        exec::supervisor::{End, Request},
+        files,
+        process::{self, own_binary},
     },
 };
 

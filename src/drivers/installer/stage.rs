@@ -86,12 +86,12 @@ pub async fn stage(
             verify_mount: spec.policy.rules.verify_mount,
             heal: None,
         };
-        let (options, namespace) = (volume.options, cx.namespace.clone());
+        let namespace = cx.namespace.clone();
         cx.tester
             .test(VolumeTest {
                 driver,
                 pinned,
-                options,
+                volume,
                 namespace,
             })
             .await?;

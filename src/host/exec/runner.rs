@@ -19,7 +19,10 @@ use super::{
     root::{HOST, Root},
     supervisor::{End, LEAVE_CGROUPS, Outcome, Request, SUPERVISE},
 };
-use crate::host::{HostError, process::cgroup};
+use crate::host::{
+    HostError,
+    process::{PROGRAM, cgroup, own_binary},
+};
 
 /// A supervisor uses the agent's memory until it has left the agent's cgroup, so only a few start
 /// at once.
@@ -168,7 +171,7 @@ impl Runner {
 
     /// Whether a call would find this command.
     pub fn finds(&self, command: &str) -> bool {
-        self.with_command(command, |_| Some(())).is_some()
+        command == PROGRAM || self.with_command(command, |_| Some(())).is_some()
     }
 
     /// Looks for a command as a call would, and passes its file to `work`.
@@ -208,8 +211,10 @@ impl Runner {
         if request.is_command {
             environment.retain(|name, _| !name.starts_with("OPT_") && !name.starts_with("FLEXOR_"));
         }
-        if let Some((files, path)) = self.files.as_ref().zip(environment.get_mut("PATH")) {
-            *path = format!("{}:{path}", files.display());
+        for folder in request.tool_folder.iter().chain(&self.files) {
+            if let Some(path) = environment.get_mut("PATH") {
+                *path = format!("{}:{path}", folder.display());
+            }
         }
         environment.append(&mut request.environment);
         request.environment = environment;
@@ -249,7 +254,7 @@ impl Runner {
             }
             _ => {
                 let mut command = Command::new(own_binary);
-                command.arg0("flexor");
+                command.arg0(PROGRAM);
                 command
             }
         };
@@ -297,11 +302,6 @@ impl Runner {
         serde_json::from_str(&answer)
             .map_err(|_| io::Error::other("its supervisor's answer was cut short"))
     }
-}
-
-/// A path of this program that other processes can use too, although its file is in a container.
-pub fn own_binary() -> String {
-    format!("/proc/{}/exe", std::process::id())
 }
 
 fn with_system_path(mut environment: BTreeMap<String, String>) -> BTreeMap<String, String> {

@@ -91,7 +91,7 @@ fn open_unless_mounted(path: &Path) -> io::Result<Option<OwnedFd>> {
 }
 
 /// Returns the line of `/proc` that identifies the mount on which a file lies.
-fn mount_id(file: &OwnedFd) -> io::Result<String> {
+pub(super) fn mount_id(file: &OwnedFd) -> io::Result<String> {
     // The caller must not take a missing /proc for a missing path.
     let details = fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()))
         .map_err(io::Error::other)?;

@@ -94,6 +94,31 @@ pub fn oldest(mount: &Mount) -> Result<Mount, HostError> {
     first.unwrap_or(Ok(mount.clone())).during("read", PATH)
 }
 
+/// The mount on which a canonical path lies.
+pub fn holder<'a>(table: &'a [Mount], path: &Path) -> Option<&'a Mount> {
+    let above = table.iter().filter(|mount| path.starts_with(&mount.point));
+    above.max_by_key(|mount| mount.point.as_os_str().len())
+}
+
+/// The mounts of a canonical folder or of something in it, each with the path of its source inside that folder.
+pub fn made_from<'a>(
+    table: &'a [Mount],
+    folder: &Path,
+) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
+    let on_disk = holder(table, folder).and_then(|own| {
+        Some((
+            &own.device,
+            own.root.join(folder.strip_prefix(&own.point).ok()?),
+        ))
+    });
+    table.iter().filter_map(move |mount| {
+        let (_, folder) = on_disk
+            .as_ref()
+            .filter(|(device, _)| **device == mount.device)?;
+        Some((mount, mount.root.strip_prefix(folder).ok()?))
+    })
+}
+
 /// Returns the path's last name, up to the first character that the kernel may escape. Each line of
 /// the table that has the path has this text.
 fn plain_name(path: &Path) -> &[u8] {
@@ -163,7 +188,16 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     })
 }
 
-fn unescape(mut field: &[u8]) -> PathBuf {
+/// Writes a path as the mount table and fstab do.
+pub fn escape(path: &str) -> String {
+    let escape = |letter| match letter {
+        ' ' | '\t' | '\n' | '\\' => format!("\\{:03o}", u32::from(letter)),
+        _ => letter.to_string(),
+    };
+    path.chars().map(escape).collect()
+}
+
+pub fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::with_capacity(field.len());
     loop {
         field = match field {

@@ -195,6 +195,14 @@ pub fn kill_descendants() -> bool {
     !descendants.is_empty()
 }
 
+/// This program's name.
+pub const PROGRAM: &str = "flexor";
+
+/// A path of this program that other processes can use too, although its file is in a container.
+pub fn own_binary() -> String {
+    format!("/proc/{}/exe", std::process::id())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

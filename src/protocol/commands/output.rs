@@ -45,6 +45,12 @@ pub fn parse_options(
     }
 }
 
+/// Returns one value of an output that Flexor does not need, and so does not refuse.
+pub fn value(bytes: &[u8], key: &str) -> Option<String> {
+    let value = parse(bytes).ok()?.remove(key)?;
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
 /// If a key has several lines, the last one counts.
 pub fn parse(bytes: &[u8]) -> Result<BTreeMap<String, String>, OutputError> {
     if bytes.len() > MAX_BYTES {

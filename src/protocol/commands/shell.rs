@@ -114,7 +114,11 @@ impl Driver for ShellCommands {
                 volume,
                 source,
                 secrets,
-            } => self.provision(volume, source, secrets).await,
+                mount_has_secret,
+            } => {
+                self.provision(volume, source, secrets, mount_has_secret)
+                    .await
+            }
             Call::Delete { volume, secrets } => {
                 let variables = self.variables(Verb::Delete, volume, &self.0.node)?;
                 self.run_for_answer(Verb::Delete, variables, Scope::Storage(secrets))
@@ -144,13 +148,16 @@ impl ShellCommands {
             &self.0.redactor,
         )
         .await?;
-        self.run(Verb::Probe, variables::of_node(&self.0.node), Scope::Node)
+        let probed = self
+            .run(Verb::Probe, variables::of_node(&self.0.node), Scope::Node)
             .await?;
+        let fs_group = probed.and_then(|(_, written)| output::value(&written, "fsGroup"));
         let attach = commands.has(Verb::Attach);
         let capabilities = Capabilities {
             attach,
             requires_fs_resize: attach,
             supports_metrics: true,
+            fs_group: fs_group.as_deref() != Some("false"),
             ..Capabilities::default()
         };
         Ok(Some(Answer {
@@ -297,12 +304,14 @@ impl ShellCommands {
         volume: &VolumeSpec,
         source: Option<&str>,
         secrets: &Secrets,
+        mount_has_secret: bool,
     ) -> Outcome {
         let verb = source.map_or(Verb::Provision, |_| Verb::Clone);
         let mut variables = self.variables(verb, volume, &self.0.node)?;
         if let Some(source) = source {
             variables::set(&mut variables, "SOURCE_VOLUME", source);
         }
+        variables::set(&mut variables, "MOUNT_HAS_SECRET", mount_has_secret);
         let Some((answer, written)) = self.run(verb, variables, Scope::Storage(secrets)).await?
         else {
             return Ok(None);
@@ -412,6 +421,7 @@ impl ShellCommands {
         let execution = Execution {
             variables,
             folders,
+            tool_folder: Some(scratch.join("bin")),
             mounts_on: folder.filter(|_| verb == Verb::Mount),
             ..Execution::command(verb.name(), &arguments, &self.0)
         };
@@ -426,7 +436,8 @@ impl ShellCommands {
         {
             let _ = files::remove_foreign_tree(&scratch);
         }
-        Ok(answer?.map(|answer| (answer, written)))
+        let warning = output::value(&written, "warning").map(|text| redactor.head(&text));
+        Ok(answer?.map(|answer| (Answer { warning, ..answer }, written)))
     }
 
     async fn execute(&self, execution: Execution<'_>, redactor: &Redactor) -> Outcome {

@@ -79,7 +79,11 @@ pub fn of_volume(
             "SECRET_NAMESPACE",
             inputs.secret_namespace.as_deref().unwrap_or_default(),
         );
-        set("MOUNT_OPTIONS", &inputs.mount_options);
+        let flags = inputs.mount_options.split(',').map(str::trim);
+        set(
+            "MOUNT_OPTIONS",
+            &Vec::from_iter(flags.filter(|flag| !flag.is_empty())).join(","),
+        );
         set(
             "SIZE",
             &inputs

@@ -73,6 +73,7 @@ impl FlexExecutable {
             timeout,
             mounts_on,
             is_command: false,
+            tool_folder: None,
             variables: Default::default(),
             folders: folder.map_or(vec![], |folder| folders_around(folder, &settings.name)),
         };

@@ -24,14 +24,14 @@ use crate::{
 /// daemon that systemd starts for the driver.
 const VERIFY_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// `device_folder` is what Flexor binds if the driver does not support `mount`.
+/// `device_folder` is what Flexor binds if the driver does not support `mount`. Returns the driver's warning.
 pub async fn mount(
     driver: &dyn Driver,
     volume: &VolumeSpec,
     context: &MountContext,
     folder: &Path,
     device_folder: Option<&Path>,
-) -> Result<(), StepError> {
+) -> Result<Option<String>, StepError> {
     // Some drivers replace the folder with a symlink. After a reboot that link may still exist,
     // with its target missing.
     if mount::state(folder)? == State::Missing {
@@ -43,8 +43,10 @@ pub async fn mount(
         folder,
     };
     match call_mount(driver, call, folder).await? {
-        Some(_) => Ok(()),
-        None => bind_device_folder(driver, device_folder, folder).await,
+        Some(answer) => Ok(answer.warning),
+        None => bind_device_folder(driver, device_folder, folder)
+            .await
+            .map(|()| None),
     }
 }
 

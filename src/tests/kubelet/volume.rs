@@ -25,8 +25,8 @@ pub struct Volume {
     driver: String,
     /// The PersistentVolume's name, which is also its claim's.
     claim: Option<String>,
-    /// Its nodePublishSecretRef, as `namespace/name`.
-    secret: Option<String>,
+    /// Its nodePublishSecretRef.
+    secret: Value,
     request: NodePublishVolumeRequest,
     attaching: Arc<Mutex<()>>,
 }
@@ -89,10 +89,7 @@ impl Volume {
             node: pod.get()["spec"]["nodeName"].take(),
             driver,
             claim,
-            secret: (csi["nodePublishSecretRef"]["name"].as_str()).map(|name| {
-                let namespace = csi["nodePublishSecretRef"]["namespace"].as_str();
-                format!("{}/{name}", namespace.unwrap_or(&id.namespace))
-            }),
+            secret: csi["nodePublishSecretRef"].clone(),
             request,
             attaching: attaching.clone(),
         })
@@ -141,6 +138,7 @@ impl Volume {
             staging_target_path: self.request.staging_target_path.clone(),
             volume_capability: self.request.volume_capability.clone(),
             volume_context: decode(&volume["spec"]["csi"]["volumeAttributes"]),
+            secrets: self.secrets(&volume["spec"]["csi"]["nodeStageSecretRef"])?,
         };
         self.connect()
             .await?
@@ -150,18 +148,26 @@ impl Volume {
         Ok(decode(&status["attachmentMetadata"]))
     }
 
+    fn secrets(&self, reference: &Value) -> Result<BTreeMap<String, Vec<u8>>, String> {
+        let Some(name) = reference["name"].as_str() else {
+            return Ok(BTreeMap::new());
+        };
+        let namespace = reference["namespace"]
+            .as_str()
+            .unwrap_or(&self.pod.id.namespace);
+        let secret = self.pod.api.get(&format!("secrets/{namespace}/{name}"));
+        secret.as_object().ok_or("failed to find the secret")?;
+        let data: BTreeMap<String, String> = decode(&secret["data"]);
+        let plain = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());
+        Ok(data.into_iter().map(plain).collect())
+    }
+
     pub async fn mount(&self) -> Result<(), String> {
         let mut request = self.request.clone();
         if let Some(claim) = &self.claim {
             request.publish_context = self.stage(claim).await?;
         }
-        if let Some(name) = &self.secret {
-            let secret = self.pod.api.get(&format!("secrets/{name}"));
-            secret.as_object().ok_or("failed to find the secret")?;
-            let data: BTreeMap<String, String> = decode(&secret["data"]);
-            let plain = |(key, value)| (key, BASE64_STANDARD.decode(value).unwrap());
-            request.secrets = data.into_iter().map(plain).collect();
-        }
+        request.secrets = self.secrets(&self.secret)?;
         let mut client = self.connect().await?;
         let mode = if self.claim.is_some() {
             "Persistent"

@@ -129,7 +129,7 @@ fn each_refusal_names_its_cause_and_runs_no_command() {
             "has no provision command",
         ),
         (
-            json!({"parameters": {"csi.storage.k8s.io/node-stage-secret-name": "a"}}),
+            json!({"parameters": {"csi.storage.k8s.io/node-expand-secret-name": "a"}}),
             json!({}),
             "is reserved and unknown",
         ),

@@ -185,3 +185,35 @@ fn one_namespaces_slow_deletions_do_not_hold_up_another() {
     storage.set("hold-delete-greedy", false);
     greedy.iter().for_each(Claim::wait_until_volume_is_gone);
 }
+
+#[test]
+fn a_volume_is_deleted_on_its_home_node_whose_hostname_label_has_changed_and_a_lost_zone_is_named()
+{
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    let label = |labels| {
+        cluster
+            .api
+            .apply("nodes/node1", json!({"metadata": {"labels": labels}}))
+    };
+    label(json!({"zone": "a"}));
+    storage.class(
+        "zonal",
+        json!({"parameters": {"flexor.dev/topology-key": "zone"}}),
+    );
+    let local = storage.bound("local");
+    let zonal = storage.claim(
+        "zonal",
+        "node1",
+        json!({"spec": {"storageClassName": "zonal"}}),
+    );
+    zonal.bind();
+    label(json!({HOSTNAME: "node1.example", "zone": "b"}));
+    storage.settle();
+    [&local, &zonal].iter().for_each(|claim| claim.release());
+    local.wait_until_volume_is_gone();
+    zonal.event("no node has the labels of the volume's nodeAffinity (zone In a)");
+    label(json!({"zone": "a"}));
+    zonal.wait_until_volume_is_gone();
+    assert!(storage.folders().is_empty());
+}

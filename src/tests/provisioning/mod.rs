@@ -5,6 +5,7 @@ mod claims;
 mod clones;
 mod deletions;
 mod faults;
+mod growth;
 #[cfg(feature = "privileged-tests")]
 mod ready_made;
 mod restores;
@@ -30,9 +31,9 @@ const COMMAND: &str = r#"cd @HOME@; echo "$NODE\t$0" >>calls; env >"env-$0"
     [ ! -e "fail-$0-$NODE" ] || { echo "no room on $NODE"; exit 1; }"#;
 
 /// A driver and its class, which have the same name.
-struct Storage<'a> {
-    cluster: &'a Cluster,
-    driver: Driver,
+pub struct Storage<'a> {
+    pub cluster: &'a Cluster,
+    pub driver: Driver,
 }
 
 fn commands() -> Value {
@@ -142,11 +143,11 @@ impl<'a> Storage<'a> {
     }
 }
 
-struct Claim<'a> {
+pub struct Claim<'a> {
     cluster: &'a Cluster,
-    path: String,
+    pub path: String,
     uid: String,
-    volume: String,
+    pub volume: String,
 }
 
 impl Claim<'_> {
@@ -210,7 +211,7 @@ impl Claim<'_> {
     }
 
     #[track_caller]
-    fn bind(&self) -> Value {
+    pub fn bind(&self) -> Value {
         let volume = self.wait_for_volume();
         self.edit_volume(json!({"status": {"phase": "Bound"}}));
         self.cluster
@@ -220,13 +221,13 @@ impl Claim<'_> {
     }
 
     #[track_caller]
-    fn release(&self) {
+    pub fn release(&self) {
         self.cluster.delete(&self.path);
         self.edit_volume(json!({"status": {"phase": "Released"}}));
     }
 
     #[track_caller]
-    fn wait_until_volume_is_gone(&self) {
+    pub fn wait_until_volume_is_gone(&self) {
         until(
             || (self.volume(), self.events()),
             |(volume, _)| volume.is_null(),
@@ -240,7 +241,7 @@ impl Claim<'_> {
     }
 
     #[track_caller]
-    fn event(&self, part: &str) -> String {
+    pub fn event(&self, part: &str) -> String {
         line_with(|| self.events(), part)
     }
 }

@@ -19,7 +19,7 @@ fn storage<'a>(cluster: &'a Cluster, name: &str) -> Storage<'a> {
 
 impl<'a> Storage<'a> {
     /// Creates a claim on node1, and a class for it alone. `class` is merged into that.
-    fn claim_of_class(&self, name: &str, class: Value, size: &str) -> Claim<'a> {
+    pub fn claim_of_class(&self, name: &str, class: Value, size: &str) -> Claim<'a> {
         self.class(name, class);
         let spec = json!({"storageClassName": name, "resources": {"requests": {"storage": size}}});
         self.claim(name, "node1", json!({"spec": spec}))
@@ -180,6 +180,65 @@ fn a_loop_volume_is_detached_and_deleted_on_a_full_disk() {
 }
 
 #[test]
+fn a_path_may_have_the_claims_names_and_its_volume_outlasts_its_class() {
+    let cluster = private_cluster();
+    let (node, local) = (&cluster.nodes[0], storage(&cluster, "local"));
+    let path = node
+        .root
+        .join("top/${pvc.metadata.namespace}/${pvc.metadata.name}");
+    let class = json!({"parameters": {"path": path}, "mountOptions": ["noexec, nosuid"]});
+    let claim = local.claim_of_class("data", class, "1Mi");
+    claim.bind();
+    let pod = cluster.run("user", &[claimed("data", &claim.volume)]);
+    pod.exec("echo mine >data/file");
+    assert_eq!(
+        node.run(&format!("cat top/shop/data/{}/file", claim.volume)),
+        "mine"
+    );
+    pod.delete();
+    claim.release();
+    claim.wait_until_volume_is_gone();
+    assert!(node.list("top/shop/data").is_empty());
+}
+
+#[test]
+fn a_claim_that_is_too_small_for_its_filesystem_is_rounded_up() {
+    let cluster = private_cluster();
+    let class = json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}});
+    let claim = storage(&cluster, "loop").claim_of_class("data", class, "100Mi");
+    claim.bind();
+    let pod = cluster.run("user", &[claimed("data", &claim.volume)]);
+    assert!(pod.mebibytes(&claim.volume) > 100);
+    pod.delete();
+}
+
+#[test]
+fn a_stage_secret_reaches_the_mount_also_after_the_agents_restart_and_is_followed() {
+    let mut cluster = private_cluster();
+    let mount = r#"mount -t tmpfs tmpfs "$FLEXOR_DIR"; ln -s "$FLEXOR_SECRETS/key" "$FLEXOR_DIR/key"; cp "$FLEXOR_SECRETS/key" "$FLEXOR_DIR/first""#;
+    let class = json!({"parameters": {
+        "csi.storage.k8s.io/node-stage-secret-name": "${pvc.name}",
+        "csi.storage.k8s.io/node-stage-secret-namespace": "storage",
+    }});
+    cluster.api.secret("storage/data", json!({"key": "one"}));
+    let storage = Storage::with(&cluster, "store", json!({"mount": mount}), json!({}), class);
+    let volume = [claimed("data", &storage.bound("data").volume)];
+    assert!(
+        storage
+            .driver
+            .read("env-provision")
+            .contains("FLEXOR_MOUNT_HAS_SECRET=true")
+    );
+    let first = cluster.run("first", &volume);
+    assert_eq!(first.exec("cat data/first"), "one");
+    cluster.restart_agent(0);
+    cluster.register_drivers(0);
+    cluster.api.secret("storage/data", json!({"key": "two"}));
+    first.shows("data/key", "two");
+    assert_eq!(cluster.run("second", &volume).exec("cat data/first"), "two");
+}
+
+#[test]
 fn a_class_or_a_size_that_cannot_work_is_refused() {
     let cluster = private_cluster();
     let [local, images] = ["local", "loop"].map(|name| storage(&cluster, name));
@@ -200,6 +259,12 @@ fn a_class_or_a_size_that_cannot_work_is_refused() {
             at(&format!("{top}/a/../b")),
             "1Mi",
             "write an absolute path",
+        ),
+        (
+            &local,
+            at(&format!("{top}/{{{{ .Values.a }}}}")),
+            "1Mi",
+            "are expanded",
         ),
         (&local, with_option, "1Mi", "a folder takes only"),
         (&images, json!({}), "2Ti", "write a size from 1Mi to 1Ti"),

@@ -13,7 +13,7 @@ use http::{StatusCode, header};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, process::Command};
 
-use super::{ON_EACH_NODE, install, install_as};
+use super::{ON_EACH_NODE, install, install_as, s3::S3Server, serve_with_tls, use_no_name_server};
 use crate::tests::{
     cluster::{Cluster, merged},
     driver::Driver,
@@ -130,6 +130,73 @@ fn a_revision_is_checked_out_and_options_stay_text() {
 }
 
 #[test]
+fn a_revision_means_the_same_whether_or_not_it_is_followed_and_what_is_missing_is_said() {
+    let cluster = private_cluster();
+    let ((driver, repository), url) = (driver_and_repository(&cluster), serve_git(&cluster));
+    let newer = cluster.folder().join("newer.git");
+    fs::create_dir(&newer).unwrap();
+    change(
+        &newer,
+        &format!("export GIT_DEFAULT_HASH=sha256; {HISTORY}"),
+    );
+    let short = try_run(&repository, "cut -c 1-8 .git/refs/tags/v1").unwrap();
+    change(
+        &repository,
+        "git checkout -qb large; mkdir a; echo '*.bin filter=lfs' >a/.gitattributes; touch .gitmodules; git add -A; git commit -qm large",
+    );
+    for seconds in [None, Some("3600")] {
+        let at = |name, url: &str, revision: &str| {
+            let options = json!({"repository": url, "revision": revision, "directory": ".", "flexor.dev/refresh-seconds": seconds});
+            driver.inline(name, options)
+        };
+        let volumes = [
+            at("short", &url, &short),
+            at("remote", &url, "origin/draft"),
+            at("sha256", &url.replace("site", "newer"), ""),
+            at("large", &url, "large"),
+        ];
+        let pod = cluster.run("user", &volumes);
+        assert_eq!(
+            pod.exec("cat short/page remote/page sha256/page"),
+            "first\nthird\nsecond"
+        );
+        pod.event(r#""large" is mounted, but its Git LFS files are only pointers and its submodules are empty"#);
+        assert_eq!(pod.events("VolumeWarning").len(), 1);
+        delete_and_find_nothing(&cluster, &pod);
+    }
+}
+
+#[test]
+fn a_sites_own_ca_is_trusted_and_a_name_of_the_clusters_dns_is_explained() {
+    let cluster = private_cluster();
+    let ((driver, _), mut server) = (driver_and_repository(&cluster), S3Server::new("127.0.0.1"));
+    let authority = serve_with_tls(&cluster, &mut server, &["http"]);
+    try_run(
+        cluster.folder(),
+        &format!("cp -r site.git/.git {}", server.path("site.git").display()),
+    )
+    .unwrap();
+    let from = |host: &str| {
+        driver.inline(
+            "data",
+            json!({"repository": format!("https://{host}/my-bucket/site.git")}),
+        )
+    };
+    cluster.api.secret("site", json!({"ca.crt": authority}));
+    let pod = cluster.run("user", &[with_secret(from(&server.address), "site")]);
+    assert_eq!(pod.exec("cat data/site/page"), "second");
+    use_no_name_server(&cluster);
+    cluster.assert_all_refused(
+        "shop",
+        &[
+            (from(&server.address), "put its CA in the Secret as ca.crt"),
+            (from("git.shop.svc.cluster.local"), "write its cluster IP"),
+        ],
+    );
+    delete_and_find_nothing(&cluster, &pod);
+}
+
+#[test]
 fn a_password_reaches_the_server_and_not_the_volume() {
     let cluster = private_cluster();
     let ((driver, repository), (listener, port)) =
@@ -162,7 +229,29 @@ fn a_password_reaches_the_server_and_not_the_volume() {
     let pod = cluster.run("user", &[with_secret(volume.clone(), "login")]);
     let look = "cat data/private/page; grep -rlF 'p$ss' data/ || :; ls data/private/.git/hooks 2>/dev/null || :";
     assert_eq!(pod.exec(look), "first");
-    cluster.assert_all_refused("shop", &[(volume, "Authentication failed")]);
+    let with = |name, data| {
+        cluster.api.secret(name, data);
+        with_secret(volume.clone(), name)
+    };
+    let of_git_sync =
+        json!({"GITSYNC_USERNAME": "\u{feff}me\r\n", "GITSYNC_PASSWORD": "p$ss 'w\"\r\n"});
+    cluster
+        .run("other", &[with("git-sync", of_git_sync)])
+        .delete();
+    cluster.assert_all_refused(
+        "shop",
+        &[
+            (
+                with("wrong", json!({"username": "someone"})),
+                "Authentication failed",
+            ),
+            (
+                with("misnamed", json!({"login": "someone"})),
+                "has no key username and password",
+            ),
+            (volume.clone(), "set the volume's nodePublishSecretRef"),
+        ],
+    );
     delete_and_find_nothing(&cluster, &pod);
 }
 
@@ -216,7 +305,7 @@ fn a_branch_is_followed() {
     );
     change(&repository, "git checkout -q main; git branch -qD live");
     cluster.api.secret("poke", json!({"round": "fourth"}));
-    assert_has(&pod.event("RefreshFailed"), "couldn't find remote ref live");
+    assert_has(&pod.event("RefreshFailed"), "has no revision 'live'");
     assert_eq!(pod.exec("cat top/a"), "3");
     delete_and_find_nothing(&cluster, &pod);
 }
@@ -321,7 +410,7 @@ fn ssh_needs_the_key_and_the_known_host() {
             ),
             (
                 with("unknown", json!({"known_hosts": null})),
-                "has no known_hosts",
+                "has no key known_hosts",
             ),
         ],
     );

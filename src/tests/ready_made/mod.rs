@@ -5,6 +5,7 @@ mod loop_images;
 mod options;
 mod rclone;
 mod rclone_faults;
+mod rclone_prefix;
 #[path = "../../../tests/servers/s3.rs"]
 mod s3;
 
@@ -94,4 +95,26 @@ fn persistent(
     let attributes = merged(json!({"size": null}), options);
     let spec = merged(json!({"csi": {"volumeAttributes": attributes}}), more);
     super::kubelet::claimed("data", &cluster.claim(name, driver, "8Mi", spec))
+}
+
+/// Serves the server's files with this protocol and a new certificate. Returns its CA, as Windows would save that.
+fn serve_with_tls(cluster: &Cluster, server: &mut s3::S3Server, arguments: &[&str]) -> String {
+    let (node, host) = (&cluster.nodes[0], server.address.split(':').next().unwrap());
+    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+    let authority = node.run(&format!(
+        "{new} -subj /CN=ca -keyout ca.key -out ca; cat ca
+         {new} -subj /CN=site -keyout key -out cert -CA ca -CAkey ca.key -addext basicConstraints=CA:false -addext subjectAltName=IP:{host}"
+    ));
+    let [cert, key] =
+        ["cert", "key"].map(|name| format!("--{name}={}/{name}", node.root.display()));
+    server.serve(&[arguments, &[&cert, &key]].concat());
+    format!("\u{feff}{}", authority.replace('\n', "\r\n"))
+}
+
+/// No name resolves after this, and no query leaves the machine. Only the test's own mounts change.
+fn use_no_name_server(cluster: &Cluster) {
+    cluster.nodes[0].run(
+        "echo nameserver 127.0.0.99 >resolv.conf; mount --bind resolv.conf /etc/resolv.conf
+         echo hosts: files >nsswitch.conf; mount --bind nsswitch.conf /etc/nsswitch.conf",
+    );
 }

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{
     ON_EACH_NODE, install_as, persistent,
     s3::{RCLONE, S3Server, SECRET_KEY},
+    serve_with_tls, use_no_name_server,
 };
 use crate::tests::{
     cluster::{Cluster, merged},
@@ -125,18 +126,23 @@ fn writes_outlast_a_killed_daemon_an_outage_and_a_change_of_keys() {
 fn a_secret_cannot_name_a_program_a_file_or_the_nodes_identity() {
     let cluster = private_cluster();
     let (driver, server) = start(&cluster);
+    use_no_name_server(&cluster);
     let faults = [
         ("other:/absent", "", "has the type \"local\""),
-        ("store:my-bucket", "env_auth = true", "may not have line 12"),
+        (
+            "store:my-bucket",
+            "env_auth = true",
+            "may not have 'env_auth'",
+        ),
         (
             "store:my-bucket",
             "shared_credentials_file=/root/.aws/credentials",
-            "may not have line 12",
+            "may not have 'shared_credentials_file'",
         ),
         (
             "store:my-bucket",
             "global.metadata_mapper = id",
-            "may not have line 12",
+            "may not have 'global.metadata_mapper'",
         ),
         (
             "store:my-bucket",
@@ -151,7 +157,7 @@ fn a_secret_cannot_name_a_program_a_file_or_the_nodes_identity() {
         (
             "web:",
             "[web]\ntype = webdav\nbearer_token_command = id",
-            "may not have line 14",
+            "may not have 'bearer_token_command'",
         ),
         ("absent:my-bucket", "", "has no section [absent]"),
         ("/absent", "", "write name:path"),
@@ -160,6 +166,12 @@ fn a_secret_cannot_name_a_program_a_file_or_the_nodes_identity() {
         ("store:my-bucket/../other", "", "has '..' in it"),
         ("store:../other", "", "has '..' in it"),
         ("store:absent", "", "no such bucket"),
+        ("store:my-bucket/{{ .Name }}", "", "are expanded"),
+        (
+            "store:my-bucket",
+            "endpoint = http://s3.shop.svc.cluster.local",
+            "write its cluster IP",
+        ),
         (
             "store:my-bucket",
             "secret_access_key = wrong-key",
@@ -232,6 +244,49 @@ fn a_tenants_secret_needs_a_server_that_the_administrator_has_named() {
         assert_eq!(pod.exec("cat data/file"), "static");
         pod.delete();
     }
+    cluster
+        .api
+        .secret("login", server.config("chunk_size = 5G"));
+    cluster.assert_all_refused(
+        "shop",
+        &[(
+            volume("greedy", json!({"endpoint": url}), &[]),
+            "may be up to 128M",
+        )],
+    );
+}
+
+#[test]
+fn a_secret_from_windows_with_harmless_settings_and_a_ca_works() {
+    let cluster = private_cluster();
+    let (driver, mut server) = start(&cluster);
+    let login = ["s3", "--auth-key", &format!("my-key-id,{SECRET_KEY}")];
+    let authority = serve_with_tls(&cluster, &mut server, &login);
+    let config = format!(
+        "\u{feff}[store]\r\ntype = s3\r\nprovider = Other\r\nendpoint = https://{}\r\naccess_key_id = my-key-id\r\n\
+         secret_access_key = {SECRET_KEY}\r\nchunk_size = 64M\r\nupload_concurrency = 16\r\n",
+        server.address
+    );
+    let volume = bucket(
+        &cluster,
+        "login",
+        &driver,
+        json!({"remote": "store:my-bucket/media"}),
+        None,
+    );
+    cluster
+        .api
+        .secret("storage/login", json!({"rclone.conf": config}));
+    let pod = cluster.launch("user", &[volume]);
+    pod.event("put its CA in the Secret as ca.crt");
+    cluster
+        .api
+        .secret("storage/login", json!({"ca.crt": authority}));
+    let pod = pod.running();
+    pod.exec("echo new >data/new");
+    pod.event("it keeps no empty folder");
+    pod.delete();
+    assert_eq!(server.read("media/new"), "new\n");
 }
 
 /// rclone's own server keeps no versions, so this one has a bucket with one object in two versions.

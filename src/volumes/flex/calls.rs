@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use flexor_api::CallReport;
+use flexor_api::{CallReport, Problem};
 
 use crate::{
     host::{
@@ -179,5 +179,17 @@ fn describe_end(end: &End) -> String {
         End::NeverMounted => "mounted nothing in time".to_owned(),
         End::Overlapped => "not started, since an earlier call still ran".to_owned(),
         End::NotStarted { .. } => "not started".to_owned(),
+    }
+}
+
+/// Tells the pod of a volume that works, but not in the way that its author may expect.
+pub fn warn_pod(cx: &Context, publication: &Publication, warning: Option<String>) {
+    if let Some(warning) = warning {
+        let message = format!(
+            "The volume {:?} is mounted, but {warning}",
+            publication.name
+        );
+        let problem = Problem::new("VolumeWarning", message);
+        cx.events.warning(publication.pod.reference(), problem);
     }
 }

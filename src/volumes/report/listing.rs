@@ -110,6 +110,7 @@ fn complete(cx: &Context, mut entry: Entry) -> Entry {
     let (is_unhealthy, is_stale, is_stuck, last_error) =
         cx.table.with_mount(&entry.target, |row| {
             entry.failed_revision = row.failed_revision.clone();
+            entry.first_failed_revision = row.first_failed_revision.clone();
             (
                 row.is_unhealthy,
                 row.is_stale(),

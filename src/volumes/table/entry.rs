@@ -18,6 +18,8 @@ pub struct Entry {
     pub target: PathBuf,
     /// The revision whose driver failed the last mount.
     pub failed_revision: Option<String>,
+    /// The first revision that failed to mount the volume.
+    pub first_failed_revision: Option<String>,
     /// The key of the lock file that the volume's driver calls hold.
     pub lock_key: String,
 }

@@ -278,6 +278,11 @@ impl Table {
             .for_each(|error| self.record_error(&target, error));
         self.with_mount(&target, |row| {
             row.failed_revision = attempt.failed_revision.clone();
+            let first = row
+                .first_failed_revision
+                .take()
+                .or(attempt.failed_revision.clone());
+            row.first_failed_revision = first.filter(|_| error.is_some());
             row.attempt = error.map(|_| Box::new(attempt))
         });
     }

@@ -53,6 +53,8 @@ pub struct MountRow {
     pub attempt: Option<Box<Entry>>,
     /// The revision whose driver failed the last mount.
     pub failed_revision: Option<String>,
+    /// The first revision that failed to mount the volume.
+    pub first_failed_revision: Option<String>,
     pub calls: CallLog,
     /// The Secrets and ConfigMaps that a live volume shows, or the Secret that a flex volume's driver has.
     pub followed: Vec<Weak<Followed>>,
@@ -92,6 +94,8 @@ pub struct VolumeRow {
     reattachment: Slot<Reattachment>,
     /// Redacts the secrets of all its pods, in the calls that are about the whole volume.
     pub redactor: Option<Redactor>,
+    /// Spares each publish a search for the volume's `nodeStageSecretRef`.
+    pub was_staged_without_secret: bool,
     /// The names of the detach tasks that an administrator has released. They succeed without a call to the driver.
     pub released_detaches: Vec<String>,
 }
@@ -149,6 +153,7 @@ impl Row for MountRow {
                 },
                 last_warning: _,
                 failed_revision: _,
+                first_failed_revision: _,
                 calls: _,
                 followed: _,
                 secret_hash: _,
@@ -200,7 +205,7 @@ impl Row for VolumeRow {
     }
 
     fn is_empty(&self) -> bool {
-        matches!(self, Self { disk_use: None, reattachment: None, redactor: None, released_detaches } if released_detaches.is_empty())
+        matches!(self, Self { disk_use: None, reattachment: None, redactor: None, was_staged_without_secret: false, released_detaches } if released_detaches.is_empty())
     }
 }
 

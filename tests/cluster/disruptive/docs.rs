@@ -29,7 +29,7 @@ fn install_with_kustomize_and_with_helm() {
     shell.run_console("docs/how-to/upgrade.md");
 
     shell.run("kubectl delete -k manifests").unwrap();
-    let release = Release;
+    let release = Release("flexor-system");
     shell.run_block("docs/how-to/install.md", 2, "");
     runs_the_image();
     drop(release);

@@ -8,29 +8,55 @@ use crate::{
 };
 
 const LIVE: &str = "projected.flexor.dev";
+const ELSEWHERE: [&str; 2] = ["storage", "storage-again"];
 
-/// A Helm release. Dropping it restores the kustomize install.
-pub struct Release;
+/// A Helm release in this namespace. Dropping it restores the kustomize install.
+pub struct Release(pub &'static str);
 
 impl Release {
     fn run(&self, command: &str, flags: &str) {
         helm(&format!(
-            "{command} flexor {} -n flexor-system {flags}",
-            chart()
+            "{command} flexor {} -n {} {flags}",
+            chart(),
+            self.0
         ))
         .unwrap();
-        installs::wait_for_rollout();
+        installs::wait_for_rollout_in(self.0);
     }
 
     fn uninstall(&self) {
-        helm("uninstall flexor -n flexor-system --ignore-not-found").unwrap();
-        becomes(|| api::list("Pod", "flexor-system", "").len(), 0);
+        helm(&format!(
+            "uninstall flexor -n {} --ignore-not-found",
+            self.0
+        ))
+        .unwrap();
+        becomes(|| api::list("Pod", self.0, "").len(), 0);
+    }
+
+    fn move_to(&mut self, namespace: &'static str, flags: &str) {
+        self.uninstall();
+        kubectl(&format!(
+            "delete configmap -n {} flexor-driver-scripts --ignore-not-found",
+            self.0
+        ));
+        self.0 = namespace;
+        kubectl(&format!("create namespace {namespace}"));
+        kubectl(&format!(
+            "label namespace {namespace} pod-security.kubernetes.io/enforce=privileged"
+        ));
+        self.run("install", flags);
     }
 }
 
 impl Drop for Release {
     fn drop(&mut self) {
         self.uninstall();
+        if self.0 != "flexor-system" {
+            kubectl(&format!(
+                "delete namespace --ignore-not-found --wait=false {}",
+                ELSEWHERE.join(" ")
+            ));
+        }
         reinstall();
     }
 }
@@ -63,7 +89,7 @@ fn volumes_outlive_an_install_an_upgrade_and_an_uninstall_and_tenants_cannot_fil
         "delete --ignore-not-found -k {}/manifests/components/live-v1beta1",
         repository().display()
     ));
-    let release = Release;
+    let release = Release("flexor-system");
     release.run("install", "--take-ownership --server-side=false");
     assert_edit_arrives("green");
 
@@ -190,15 +216,15 @@ fn fill_live_memory(case: &Case, meanwhile: impl FnOnce()) {
 }
 
 #[test]
-fn one_install_on_an_empty_cluster_gives_a_class_that_works_and_an_upgrade_keeps_its_driver() {
+fn one_install_in_any_namespace_gives_a_class_that_works_and_an_upgrade_or_a_move_keeps_its_driver()
+{
     let case = Case::exclusive("helm-drivers");
-    let release = Release;
+    let mut release = Release("flexor-system");
     release.run("install", "--take-ownership --server-side=false");
     release.uninstall();
-    kubectl("delete configmap -n flexor-system flexor-driver-scripts --ignore-not-found");
     kubectl(&format!("delete -k {}/crds", repository().display()));
     let values = format!("-f {}/docs/examples/values.yaml", repository().display());
-    release.run("install", &values);
+    release.move_to(ELSEWHERE[0], &values);
     // The claim names no class, so it gets the default one.
     case.request("data", "", "1Mi", json!({"storageClassName": null}));
     let pod = case
@@ -218,7 +244,8 @@ fn one_install_on_an_empty_cluster_gives_a_class_that_works_and_an_upgrade_keeps
         ),
         (&before["metadata"]["uid"], &json!(77))
     );
-    helm("rollback flexor 1 -n flexor-system").unwrap();
+    helm(&format!("rollback flexor 1 -n {}", release.0)).unwrap();
+    release.move_to(ELSEWHERE[1], &format!("{values} --take-ownership"));
     assert_eq!(
         [
             &driver()["metadata"]["uid"],
@@ -229,5 +256,4 @@ fn one_install_on_an_empty_cluster_gives_a_class_that_works_and_an_upgrade_keeps
     pod.delete();
     case.delete_claim("data");
     case.delete("FlexDriver", "flexor-local");
-    api::delete("ConfigMap", "flexor-system", "flexor-driver-scripts");
 }

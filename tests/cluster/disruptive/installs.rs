@@ -6,9 +6,13 @@ use super::*;
 use crate::{admission, live::app_and_db};
 
 pub fn wait_for_rollout() {
+    wait_for_rollout_in("flexor-system");
+}
+
+pub fn wait_for_rollout_in(namespace: &str) {
     for workload in ["daemonset/flexor-agent", "deployment/flexor-controller"] {
         kubectl(&format!(
-            "rollout status -n flexor-system --timeout 2m {workload}"
+            "rollout status -n {namespace} --timeout 2m {workload}"
         ));
     }
 }

@@ -146,6 +146,7 @@ fn thin_volumes_are_made_grown_cloned_and_outlast_a_power_cut() {
         &[
             (&format!("{}-group", case.name), &case.name),
             ("# thinPool", "thinPool"),
+            ("example.com/has-lvm", "ready.flexor.dev/flexor-lvm"),
         ],
     );
     run("echo precious >/data/file; sync");
@@ -166,4 +167,56 @@ fn thin_volumes_are_made_grown_cloned_and_outlast_a_power_cut() {
     case.delete("Pod", "lvm");
     case.delete_claim("lvm");
     assert_eq!(logical_volumes(&case), "pool");
+}
+
+#[test]
+fn a_small_claim_gets_room_for_xfs_and_a_root_uses_the_nodes_modules_and_devices() {
+    let case = Case::exclusive("rooted");
+    let (_volume_group, group) = (volume_group(&case), &case.name);
+    let request = |fs_type: &str| {
+        let parameters =
+            json!({"parameters": {"volumeGroup": group, "csi.storage.k8s.io/fstype": fs_type}});
+        case.request(
+            fs_type,
+            &case.class(fs_type, "flexor/lvm", merged(at_once_on(VM), parameters)),
+            "100Mi",
+            json!({}),
+        );
+    };
+    ["xfs", "ext5"].into_iter().for_each(request);
+    case.event("ext5", "has no mkfs.ext5");
+    case.delete(CLAIM, "ext5");
+    case.bound("xfs");
+    let pod = case.run("user", VM, &[claimed("data", "xfs")]);
+    assert!(mebibytes(&pod, "/data") > 100);
+    pod.delete();
+    case.delete_claim("xfs");
+
+    // The root is the machine's own files, without its kernel modules.
+    let drivers = lab_folder().join("shared/drivers");
+    lab(&[
+        "run",
+        "cp",
+        "-rT",
+        &format!("{}/manifests/drivers", repository().display()),
+        &drivers.display().to_string(),
+    ]);
+    let check = format!(
+        "mkdir -p /run/image; unshare --mount sh -ec 'mount --bind / /run/image; mount -t tmpfs tmpfs /run/image/usr/lib/modules
+         /proc/{}/exe check {}/drivers.yaml --driver flexor/lvm --root /run/image -o volumeGroup={group} -o thinPool=pool' || :",
+        VM.agent_pid().unwrap(),
+        drivers.display()
+    );
+    let list = "/etc/lvm/devices/system.devices";
+    let _list = Undo::after(
+        VM,
+        &format!(
+            "lvcreate --type thin-pool --size 256m --name pool {group}; vgchange --activate n {group}; modprobe --remove dm_thin_pool
+             vgimportdevices --devicesfile system.devices {group}"
+        ),
+        &format!("rm -f {list}"),
+    );
+    assert_has(&VM.run(&check), "passes.");
+    VM.run(&format!("sed -i '/^IDTYPE/d' {list}"));
+    assert_has(&VM.run(&check), "has no volume group");
 }

@@ -7,8 +7,8 @@ use super::{
 use crate::{harness::claims::*, ready_made::*};
 
 /// The other node has no mount helpers.
-fn install(name: &str, unit: &str) -> Case {
-    let case = Case::exclusive(name);
+fn install(case: &str, name: &str, unit: &str) -> Case {
+    let case = Case::exclusive(case);
     VM.run(&format!(
         "systemctl restart {unit}; cd /srv/export; rm -rf claims; mkdir -p media; echo static >media/file; ln -sfn /etc link"
     ));
@@ -74,10 +74,7 @@ fn assert_faults_are_explained(
     let common = [
         (json!({"subDir": "media/../.."}), "has '..' in it"),
         (json!({"subDir": "absent"}), "has no folder 'absent"),
-        (
-            json!({"subDir": "${pvc.metadata.name}"}),
-            "variables are not expanded",
-        ),
+        (json!({"subDir": "${pvc.metadata.name}"}), "are expanded"),
     ];
     let faults = wrong.into_iter().chain(common).enumerate();
     let mut faults = Vec::from_iter(
@@ -104,7 +101,7 @@ fn assert_faults_are_explained(
 #[test]
 fn nfs_serves_claims_and_says_what_is_wrong() {
     let server = Server::nfs();
-    let case = install("nfs", "nfs-server");
+    let case = install("nfs", "nfs", "nfs-server");
     assert_the_example_works(&case, "nfs", &[("nfs.example", ADDRESS)]);
     let options = |more| merged(json!({"server": ADDRESS, "share": "/srv/export"}), more);
     let with = |name: &str, more| persistent(&case, name, "nfs", options(more), json!({}));
@@ -139,10 +136,140 @@ fn nfs_serves_claims_and_says_what_is_wrong() {
     );
 }
 
+fn as_user(user: u32, group: u32) -> Value {
+    json!({"spec": {"securityContext": {"runAsUser": user, "runAsGroup": user, "fsGroup": group}}})
+}
+
+#[test]
+fn nfs_works_where_the_server_squashes_root() {
+    let _server = Server::nfs();
+    VM.run(&format!(
+        "mkdir -p /srv/squashed; cd /srv/squashed; install -d -o nobody claims; install -d -o 1001 -m 700 private
+         echo '/srv/squashed {ADDRESS}(rw,root_squash,no_subtree_check)' >>/etc/exports"
+    ));
+    let case = install("squashed", "nfs", "nfs-server");
+    let options =
+        |folder: &str| json!({"server": ADDRESS, "share": "/srv/squashed", "subDir": folder});
+    let request = |name: &str, folder: &str| {
+        let class = merged(at_once_on(VM), json!({"parameters": options(folder)}));
+        case.request(
+            name,
+            &case.class(name, "flexor/nfs", class),
+            "1Mi",
+            json!({}),
+        );
+    };
+    request("closed", "");
+    case.event("closed", "Under root_squash, it is the user nobody");
+    case.delete(CLAIM, "closed");
+
+    request("data", "claims/${pvc.metadata.name}");
+    let volume = case.bound("data");
+    let volumes = [
+        claimed("data", "data"),
+        merged(
+            persistent(&case, "private", "nfs", options("private"), json!({})),
+            json!({"name": "private"}),
+        ),
+    ];
+    let pod = case
+        .launch("user", VM, &volumes, as_user(1001, 2000))
+        .running();
+    pod.exec("cd /data; mkdir -m 700 db db/deep; touch db/f db/deep/g /private/own; chmod 0 db/deep; chmod 500 db");
+    pod.event("change their owner or mode on the server");
+    pod.delete();
+    VM.run(&format!(
+        "cd /srv/squashed; test -e private/own -a -e claims/data/{volume}/db/deep/g"
+    ));
+    case.delete_claim("data");
+    assert_eq!(VM.run("ls -A /srv/squashed/claims/data"), "");
+
+    let _stopped = Undo::after(
+        VM,
+        "systemctl mask --runtime --now rpc-statd; mount --bind /bin/false /usr/sbin/start-statd",
+        "umount /usr/sbin/start-statd; systemctl unmask --runtime rpc-statd",
+    );
+    let old = persistent(
+        &case,
+        "old",
+        "nfs",
+        options(""),
+        json!({"mountOptions": ["nfsvers=3"]}),
+    );
+    assert_all_refused_on(VM, &case, vec![(old, "NFSv3 needs rpc.statd")]);
+}
+
+#[test]
+fn smb_takes_a_volume_of_csi_driver_smb_and_deletes_what_a_pod_made_read_only() {
+    let _server = Server::samba();
+    let case = install("staged", "smb", "smbd");
+    let login = json!({"Username": "\u{feff}root\r\n", "password": format!("{PASSWORD}\r\n")});
+    case.secret("login", login);
+    kubectl(&format!(
+        "-n {} create role login --verb get --resource secrets",
+        case.name
+    ));
+    kubectl(&format!(
+        "-n {} create rolebinding login --role login --serviceaccount flexor-system:flexor-agent",
+        case.name
+    ));
+    let source = json!({"source": format!("//{ADDRESS}/export")});
+    let mut volumes = vec![];
+    for name in ["delete", "archive"] {
+        let mut parameters = merged(
+            source.clone(),
+            json!({"subDir": "windows\\path", "onDelete": name}),
+        );
+        for purpose in ["provisioner", "node-stage"] {
+            parameters[format!("csi.storage.k8s.io/{purpose}-secret-name")] = "login".into();
+            parameters[format!("csi.storage.k8s.io/{purpose}-secret-namespace")] = json!(case.name);
+        }
+        let class =
+            json!({"parameters": parameters, "mountOptions": ["dir_mode=0770", "file_mode=0600"]});
+        case.request(
+            name,
+            &case.class(name, "flexor/smb", merged(at_once_on(VM), class)),
+            "1Mi",
+            json!({}),
+        );
+        volumes.push(claimed(name, name));
+    }
+    let [_, archived] = ["delete", "archive"].map(|name| case.bound(name));
+    let pod = case
+        .launch("user", VM, &volumes, as_user(1000, 1001))
+        .running();
+    let write = "for top in /delete /archive; do mkdir -p $top/db/deep; echo mine >$top/db/deep/f; done; stat -c %g:%a /delete/db/deep/f";
+    assert_eq!(pod.exec(write), "1001:660");
+    pod.delete();
+    let pod = case.run("root", VM, &volumes);
+    pod.exec("chmod -R a-w /delete /archive");
+    pod.delete();
+    ["delete", "archive"]
+        .iter()
+        .for_each(|name| case.delete_claim(name));
+    assert_eq!(
+        VM.run("cd /srv/export/windows/path; ls; cat */db/deep/f; rm -r /srv/export/windows"),
+        format!("archived-{archived}\nmine")
+    );
+
+    let with = |name, more| persistent(&case, name, "smb", source.clone(), more);
+    let faults = vec![
+        (
+            with("silent", json!({})),
+            "for a guest, add guest to mountOptions",
+        ),
+        (
+            with("guest", json!({"mountOptions": ["guest"]})),
+            "refuses the login",
+        ),
+    ];
+    assert_all_refused_on(VM, &case, faults);
+}
+
 #[test]
 fn smb_serves_claims_takes_new_passwords_and_says_what_is_wrong() {
     let server = Server::samba();
-    let case = install("smb", "smbd");
+    let case = install("smb", "smb", "smbd");
     assert_the_example_works(
         &case,
         "smb",
@@ -152,26 +279,6 @@ fn smb_serves_claims_takes_new_passwords_and_says_what_is_wrong() {
             ("my-password", PASSWORD),
         ],
     );
-    let login = format!("{}-smb", case.name);
-    let parameters = json!({
-        "source": format!("//{ADDRESS}/export"),
-        "subDir": "removed",
-        "onDelete": "Delete",
-        "csi.storage.k8s.io/provisioner-secret-name": login,
-        "csi.storage.k8s.io/provisioner-secret-namespace": "flexor-system",
-    });
-    let class = case.class(
-        "removing",
-        "flexor/smb",
-        merged(at_once_on(VM), json!({"parameters": parameters})),
-    );
-    case.request("removed", &class, "1Mi", json!({}));
-    VM.run(&format!(
-        "touch /srv/export/removed/{}/file",
-        case.bound("removed")
-    ));
-    case.delete_claim("removed");
-    VM.run("rmdir /srv/export/removed");
     case.secret(
         "login",
         json!({"username": "WORKGROUP\\root", "password": format!("{PASSWORD}\n")}),

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flexor_api::{DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, Verb, owner_of};
+use flexor_api::{DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, SecretName, Verb, owner_of};
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Volume};
 use kube::ResourceExt;
 
 use super::uses::{Object, Uses};
 use crate::{cluster::Cluster, error::Error};
 
-/// A CSI volume that has the Secret as its `nodePublishSecretRef`.
+/// A CSI volume whose driver gets the Secret.
 #[derive(Clone)]
 struct Login {
     /// The name under which the agent lists it.
@@ -47,9 +47,8 @@ impl Logins {
         let of_claim = |volume: &PersistentVolume| {
             let spec = volume.spec.as_ref()?;
             let (csi, claim) = (spec.csi.as_ref()?, spec.claim_ref.clone()?);
-            let secret = csi.node_publish_secret_ref.as_ref()?;
-            let is_named = secret.namespace.as_ref() == Some(&cluster.namespace)
-                && secret.name.as_ref() == Some(&object.name);
+            let secret = SecretName::of_mount(csi)?;
+            let is_named = secret.namespace == cluster.namespace && secret.name == object.name;
             let login = login(
                 &volume.name_any(),
                 &csi.driver,

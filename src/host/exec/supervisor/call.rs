@@ -30,8 +30,10 @@ use super::{
 };
 use crate::{
     host::{
+        During, HostError,
         exec::{daemon_log, root::Root},
-        mount,
+        files, mount,
+        process::{PROGRAM, own_binary},
     },
     support::redact,
 };
@@ -58,6 +60,12 @@ pub struct Call {
 
 impl Call {
     pub fn start(request: &Request) -> io::Result<Self> {
+        (request
+            .tool_folder
+            .as_deref()
+            .map(offer_own_program)
+            .transpose())
+        .map_err(io::Error::other)?;
         let root = (request.root.as_ref().map(Root::hold).transpose()).map_err(io::Error::other)?;
         let (pid, pipes) = match &request.root {
             // The supervisor itself has to keep the host's view, so only a thread enters the root.
@@ -253,6 +261,14 @@ impl Call {
         }
         Ok(())
     }
+}
+
+/// The link leads through this process, so it works in a root too, and after the agent's container has gone.
+fn offer_own_program(folder: &Path) -> Result<(), HostError> {
+    let link = folder.join(PROGRAM);
+    files::create_folders(folder, 0o700)?;
+    files::remove_file(&link)?;
+    std::os::unix::fs::symlink(own_binary(), &link).during("create", link)
 }
 
 /// Returns the process, and the reading ends of its stdout and its stderr.

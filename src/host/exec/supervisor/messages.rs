@@ -18,6 +18,8 @@ pub struct Request {
     /// The call is one of a driver's `commands`. It prints no reply, so both of its streams are read
     /// as stdout, and it may stay in the foreground as a FUSE daemon.
     pub is_command: bool,
+    /// The folder in which the supervisor puts a link to this program. It is on the call's `PATH`.
+    pub tool_folder: Option<PathBuf>,
     pub mount: Option<Mounting>,
     pub root: Option<Root>,
 }

@@ -67,7 +67,7 @@ pub async fn mount_context(
     })
 }
 
-/// Returns the volume's `nodePublishSecretRef`, which can never change.
+/// Returns the name of the volume's Secret, which can never change.
 pub async fn secret_name(
     cx: &Context,
     publication: &Publication,
@@ -95,15 +95,9 @@ pub async fn persistent_secret_name(
     let spec = read("PersistentVolume", api.get(name)).await?.spec;
     let csi = spec.and_then(|spec| spec.csi);
     let own = csi.filter(|csi| csi.volume_handle == volume_id);
-    let secret = own
-        .ok_or(OriginError::VolumeReplaced)?
-        .node_publish_secret_ref;
-    Ok(secret.and_then(|secret| {
-        Some(SecretName {
-            namespace: secret.namespace?,
-            name: secret.name?,
-        })
-    }))
+    Ok(SecretName::of_mount(
+        &own.ok_or(OriginError::VolumeReplaced)?,
+    ))
 }
 
 pub async fn secrets(
@@ -111,7 +105,11 @@ pub async fn secrets(
     publication: &Publication,
     volume: &FlexVolume,
 ) -> Result<Secrets, OriginError> {
-    let Some(SecretName { namespace, name }) = secret_name(cx, publication, volume).await? else {
+    read_secret(cx, secret_name(cx, publication, volume).await?).await
+}
+
+pub async fn read_secret(cx: &Context, name: Option<SecretName>) -> Result<Secrets, OriginError> {
+    let Some(SecretName { namespace, name }) = name else {
         return Ok(Secrets::default());
     };
     let secret = read(

@@ -8,7 +8,12 @@ use std::{
 
 use flexor_api::Verb;
 
-use super::{folders::pod_folder, origin, refresh, siblings, unpublish::remove};
+use super::{
+    folders::pod_folder,
+    origin::{self, OriginError},
+    refresh, siblings,
+    unpublish::remove,
+};
 use crate::{
     cluster::pod::PodId,
     host::{
@@ -37,7 +42,7 @@ use crate::{
         backend::{Removal, finish_publish},
         context::Context,
         flex::{
-            calls::{charge_secret_files, open_pod_driver, remember_secrets},
+            calls::{charge_secret_files, open_pod_driver, remember_secrets, warn_pod},
             device::{
                 disks::{persistent_volume_named, record_mounted_disks},
                 setup::{DeviceRequest, prepare_device},
@@ -114,6 +119,8 @@ pub async fn publish(
             )
             .await?;
     }
+    let staged = with_stage_secret(cx, request, target).await?;
+    let request = staged.as_ref().unwrap_or(request);
     if request.is_too_large {
         return Err(RequestError::TooLarge.into());
     }
@@ -187,6 +194,31 @@ pub async fn publish(
         remove(cx, failed, Removal::Normal)
     })
     .await
+}
+
+/// The kubelet gives a `nodeStageSecretRef` only to the stage, which may have reached an earlier agent. So this reads
+/// the Secret again, and returns a request that has it.
+async fn with_stage_secret(
+    cx: &Context,
+    request: &Publish,
+    target: &Target,
+) -> Result<Option<Publish>, VolumeError> {
+    let has_none = (cx.table).with_volume(&request.volume_id, |row| row.was_staged_without_secret);
+    if has_none
+        || request.is_inline
+        || request.is_too_large
+        || !request.context.secrets.0.is_empty()
+    {
+        return Ok(None);
+    }
+    let name = match origin::persistent_secret_name(cx, &target.name, &request.volume_id).await {
+        Err(OriginError::Unreadable(_, error)) if error.code() == Some(404) => None,
+        found => found?,
+    };
+    let mut request = request.clone();
+    request.context.secrets = origin::read_secret(cx, name).await?;
+    request.drop_secrets_if_too_large();
+    Ok(Some(request))
 }
 
 async fn mount_and_bind(
@@ -271,7 +303,7 @@ async fn mount_and_bind(
                     .unwrap_or_else(|error| tracing::warn!(%error, "a mount was not undone"));
                 return Err(error.into());
             }
-            outcome => outcome?,
+            outcome => warn_pod(cx, publication, outcome?),
         }
     }
     // A second mount of a disk shares the filesystem of the first mount, even if the kernel has
@@ -337,13 +369,10 @@ async fn apply_fs_group(
         failures = off_thread(move || ownership::apply(&walked, group)) => failures?,
         () = mount_failed => return Err(StepError::BrokenMount { folder, cause: std::io::ErrorKind::TimedOut.into() }.into()),
     };
-    if failures > 0 {
-        tracing::warn!(
-            pod = publication.pod.name,
-            volume = publication.name,
-            failures,
-            "fsGroup was not applied to every file"
-        );
-    }
+    let warning = format!(
+        "its storage does not let Flexor give {failures} of its files to the pod's fsGroup. If the pod cannot write, \
+         change their owner or mode on the server"
+    );
+    warn_pod(cx, publication, (failures > 0).then_some(warning));
     Ok(())
 }

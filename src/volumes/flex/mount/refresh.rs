@@ -28,7 +28,7 @@ use crate::{
         VolumeError,
         context::Context,
         feed::{Cause, Content, Entries, Feed, Followed, binary_entries},
-        flex::calls::{charge_secret_files, open_driver, remember_secrets},
+        flex::calls::{charge_secret_files, open_driver, remember_secrets, warn_pod},
         request::{MAX_ARGUMENT_BYTES, RequestError},
         table::row::Staleness,
     },
@@ -337,13 +337,14 @@ impl Mount {
         }
         changes.mark_unchanged();
         let context = &origin::mount_context(cx, publication, volume).await?;
-        driver
+        let answer = driver
             .call(Call::Refresh {
                 volume: &volume.spec,
                 context,
                 folder,
             })
             .await?;
+        warn_pod(cx, publication, answer.and_then(|answer| answer.warning));
         if !changes.has_changed().unwrap_or_default() {
             self.files.refresh_marker().set(false)?;
             self.note_version();

@@ -11,7 +11,9 @@ use flexor_api::{Action, DEVICE_OUTPUT, FlexTask};
 pub use self::{
     attaching::detach,
     control::TaskControl,
-    provisioning::{expire_made_markers, remove_left_secrets},
+    provisioning::{
+        check_unused, expire_made_markers, open_storage_driver, remove_left_secrets, secrets_of,
+    },
 };
 use crate::volumes::{VolumeError, context::Context};
 
@@ -35,7 +37,7 @@ pub async fn run_task(
         Action::Provision | Action::Clone | Action::Delete => {
             outputs = provisioning::run(cx, task, control).await?
         }
-        Action::CheckSecret => drop(provisioning::secrets_of(cx, spec).await?),
+        Action::CheckSecret => drop(secrets_of(cx, spec.secret.as_ref()).await?),
         // The agent answers this from its pods.
         Action::ReportUse => {}
     }

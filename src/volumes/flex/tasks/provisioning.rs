@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use flexor_api::{Action, DriverName, FlexTask, FlexTaskSpec, SecretName};
+use flexor_api::{Action, DriverName, FlexTask, SecretName};
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
@@ -17,6 +17,7 @@ use crate::{
     },
     protocol::{
         call::Call,
+        driver::Driver,
         options::{OptionsError, Secrets},
     },
     state::{
@@ -51,7 +52,7 @@ pub async fn run(
     let (volume, spec, secrets) = (
         &task.volume,
         spec_of(&task.volume),
-        secrets_of(cx, task).await?,
+        secrets_of(cx, task.secret.as_ref()).await?,
     );
     let call = match task.action == Action::Delete {
         true => Call::Delete {
@@ -62,6 +63,7 @@ pub async fn run(
             volume: &spec,
             source: task.source.as_deref(),
             secrets: &secrets,
+            mount_has_secret: volume.has_secrets,
         },
     };
     let name: DriverName = volume.driver.parse().map_err(OptionsError::from)?;
@@ -74,19 +76,8 @@ pub async fn run(
             ..inputs_of(volume)
         }),
     };
-    let (mut redactor, lock) = (Redactor::default(), cx.layout.call_lock(&volume.handle));
-    redactor.learn(&secrets.0);
     let namespace = volume.namespace.as_deref().unwrap_or_default();
-    let driver = cx
-        .catalogue
-        .open(&used, lock.clone(), redactor, namespace, None)
-        .await?;
-    // A command from before the agent's restart may still run. The agent waits for it here, because a
-    // supervisor that waited could outlive this agent too, and run its command after a later one.
-    let timeout = driver.settings().timeout;
-    if lock.exists() && !off_thread(move || CallLock::is_free_within(&lock, timeout)).await? {
-        return Err(VolumeError::StillRunning);
-    }
+    let driver = open_storage_driver(cx, &used, &volume.handle, namespace, &secrets).await?;
     if task.action == Action::Delete {
         check_unused(cx, &volume.handle).await?;
         confirm(cx, object).await?;
@@ -102,6 +93,29 @@ pub async fn run(
     );
     off_thread(move || Marker(marker).set(is_made)).await?;
     Ok(answer.options)
+}
+
+/// Returns the driver for `provision`, `clone` or `delete`, when no earlier call for the volume runs.
+pub async fn open_storage_driver(
+    cx: &Context,
+    used: &DriverUse,
+    volume_id: &str,
+    namespace: &str,
+    secrets: &Secrets,
+) -> Result<Box<dyn Driver>, VolumeError> {
+    let (mut redactor, lock) = (Redactor::default(), cx.layout.call_lock(volume_id));
+    redactor.learn(&secrets.0);
+    let driver = cx
+        .catalogue
+        .open(used, lock.clone(), redactor, namespace, None)
+        .await?;
+    // A command from before the agent's restart may still run. The agent waits for it here, because a
+    // supervisor that waited could outlive this agent too, and run its command after a later one.
+    let timeout = driver.settings().timeout;
+    if lock.exists() && !off_thread(move || CallLock::is_free_within(&lock, timeout)).await? {
+        return Err(VolumeError::StillRunning);
+    }
+    Ok(driver)
 }
 
 /// Another node may delete a volume that this one has made, so the markers expire.
@@ -133,7 +147,7 @@ pub fn remove_left_secrets(layout: &Layout) -> Result<(), HostError> {
 }
 
 /// The controller knows only what the kubelets report. This node also asks its own kernel.
-async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
+pub async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
     release_devices_of(cx, volume_id).await?;
     match refuse_if_held(cx, volume_id).await? {
         DiskState::Shared(_, point) => Err(VolumeError::DiskShared(point)),
@@ -141,11 +155,12 @@ async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> 
     }
 }
 
-pub async fn secrets_of(cx: &Context, task: &FlexTaskSpec) -> Result<Secrets, VolumeError> {
-    let Some(SecretName { namespace, name }) = &task.secret else {
+/// Reads a Secret that no pod names, and that the node itself therefore may not read.
+pub async fn secrets_of(cx: &Context, secret: Option<&SecretName>) -> Result<Secrets, VolumeError> {
+    let Some(SecretName { namespace, name }) = secret else {
         return Ok(Secrets::default());
     };
-    let unusable = |cause| VolumeError::ProvisionerSecret {
+    let unusable = |cause| VolumeError::GrantedSecret {
         name: format!("{namespace}/{name}"),
         cause,
     };
@@ -153,7 +168,7 @@ pub async fn secrets_of(cx: &Context, task: &FlexTaskSpec) -> Result<Secrets, Vo
     let secret = call(api.get(name)).await.map_err(|error| {
         unusable(match error.code() {
             Some(403) => format!("let the ServiceAccount flexor-agent get it, with a Role in {namespace} that names it"),
-            Some(404) => "it was not found: create it, or correct the StorageClass".to_owned(),
+            Some(404) => "it was not found: create it, or correct its name".to_owned(),
             _ => error.to_string(),
         })
     })?;

@@ -1,35 +1,31 @@
-//! Writes files in the kubelet's layout: `name -> ..data/name` and `..data -> ..<time>`. Each
-//! `..<time>` folder is a generation, and one rename of `..data` switches to a new one.
+//! Writes each payload as a new generation, in the [kubelet's layout](generations).
 //!
 //! Unlike the kubelet, this keeps an old generation for a moment, because a reader may be in the
 //! middle of resolving a path into it.
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    fs, io,
-    os::unix::fs::{MetadataExt, symlink},
+    ffi::OsStr,
+    fs,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use k8s_openapi::jiff::Timestamp;
-use rustix::{
-    fs::{AtFlags, Mode, mkdirat, renameat, symlinkat, unlinkat},
-    io::Errno,
-};
+use rustix::fs::{Mode, mkdirat};
 
 use super::{FOLDER_MODE, create_file};
 use crate::{
     host::{
-        During, HostError, blocking, files, if_present, mount::mountinfo,
+        During, HostError, blocking, files,
+        generations::{self, DATA, NEXT_DATA},
+        if_present,
         process::namespaces::KeptFolder,
     },
     support::fail_point,
     volumes::live::payload::{self, Payload},
 };
 
-const DATA: &str = "..data";
-const NEXT_DATA: &str = "..data_tmp";
 /// How long an old generation stays: the usual time, and the minimum when edits come quickly.
 const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(250)];
 /// The grace period is longer with a subPath. The kubelet resolves the subPath first, and starts
@@ -103,7 +99,7 @@ impl Generations {
                 fastrand::u32(..)
             );
             write_generation(root, name.as_ref(), &payload)
-                .and_then(|()| swap(root, &name))
+                .and_then(|()| generations::switch_to(root, name.as_ref()))
                 .inspect_err(|_| discard(&root.path(), &name))?;
             if let Some(name) = self.current.replace(name) {
                 let (size, memory) = (payload::size(written), payload::memory(written));
@@ -121,7 +117,8 @@ impl Generations {
         if keeps_links {
             Ok(())
         } else {
-            link(&root.path(), written)
+            let names = written.keys().map(|path| path.top().as_ref());
+            generations::link_names(&root.path(), &names.collect())
         }
     }
 
@@ -169,17 +166,17 @@ impl Generations {
             self.bound.extend(self.retired.pop_front());
         }
         let in_use = if self.has_sub_path {
-            blocking(|| bound_generations(root))
+            blocking(|| generations::bound(root)).unwrap_or_default()
         } else {
             BTreeSet::new()
         };
         self.bound
-            .extract_if(.., |old| !in_use.contains(&old.name))
+            .extract_if(.., |old| !in_use.contains(OsStr::new(&old.name)))
             .for_each(|old| discard(root, &old.name));
     }
 }
 
-/// Writes a new generation. Only this and [`swap`] delay an edit on its way to readers, so both use
+/// Writes a new generation. Only this and the switch delay an edit on its way to readers, so both use
 /// the folder's descriptor and make few system calls.
 fn write_generation(
     root: &KeptFolder,
@@ -197,56 +194,8 @@ fn write_generation(
         .try_for_each(|(path, file)| create_file(root, &generation.join(path), file))
 }
 
-fn swap(root: &KeptFolder, generation: &str) -> Result<(), HostError> {
-    let stage = || symlinkat(generation, root, NEXT_DATA);
-    match stage() {
-        Err(Errno::EXIST) => unlinkat(root, NEXT_DATA, AtFlags::empty()).and_then(|()| stage()),
-        outcome => outcome,
-    }
-    .during("create", NEXT_DATA)?;
-    fail_point("staged");
-    renameat(root, NEXT_DATA, root, DATA).during("rename", NEXT_DATA)
-}
-
-/// Makes the visible links match the payload. As with the kubelet, a mount point hides a link that
-/// has the same name.
-fn link(root: &Path, payload: &Payload) -> Result<(), HostError> {
-    let wanted: BTreeSet<&str> = payload.keys().map(|path| path.top()).collect();
-    for name in &wanted {
-        match symlink(Path::new(DATA).join(name), root.join(name)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            outcome => outcome.during("create", root.join(name))?,
-        }
-    }
-    for entry in files::list(root)? {
-        let name = files::name_of(&entry);
-        if !name.starts_with("..") && !wanted.contains(name.as_str()) && entry.is_symlink() {
-            files::remove_file(&entry)?;
-        }
-    }
-    Ok(())
-}
-
 fn discard(root: &Path, generation: &str) {
     if let Err(error) = files::remove_tree(&root.join(generation)) {
         tracing::warn!(%error, "an old generation stays until its volume goes");
     }
-}
-
-/// Returns the generations that contain the source of a bind mount.
-fn bound_generations(root: &Path) -> BTreeSet<String> {
-    let device = root.metadata().map(|stat| {
-        format!(
-            "{}:{}",
-            rustix::fs::major(stat.dev()),
-            rustix::fs::minor(stat.dev())
-        )
-    });
-    let mounts = mountinfo::read()
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|mount| device.as_ref().is_ok_and(|own| *own == mount.device));
-    mounts
-        .filter_map(|mount| Some(mount.root.iter().nth(1)?.to_str()?.to_owned()))
-        .collect()
 }
