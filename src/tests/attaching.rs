@@ -73,6 +73,8 @@ fn a_stale_cache_detaches_nothing() {
     ["node1", "node2"]
         .iter()
         .for_each(|node| drop(api.apply(&format!("nodes/{node}"), taint.clone())));
+    // The old controller could see the next deletion before the taints, since each kind has its own watch.
+    cluster.restart_controller();
     let has_error = |name: &str| {
         api.get(&format!("volumeattachments/{name}"))["status"]["detachError"].is_object()
     };

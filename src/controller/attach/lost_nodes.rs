@@ -57,10 +57,7 @@ pub fn mark_stopped<'a>(
     let is_unmounted = || {
         attachment.metadata.deletion_timestamp.is_some()
             && (attachment.status.as_ref()).is_none_or(|status| status.detach_error.is_none())
-            && !node
-                .volumes_in_use()
-                .iter()
-                .any(|own| own == volume.handle())
+            && !is_in_use_on(&attachment.spec.node_name, volume, snapshot)
     };
     // A node that is switched off after its drain gets an error for each detach.
     let is_drained =
@@ -71,6 +68,10 @@ pub fn mark_stopped<'a>(
         false => (!node.spec.taints.is_empty() && is_drained()).then_some(DRAINED),
     };
     (recorded.map(String::as_str) != wanted).then_some(AttachStep::MarkStopped(attachment, wanted))
+}
+
+fn is_in_use_on(node: &str, volume: &Volume, snapshot: &Snapshot) -> bool {
+    (snapshot.nodes.keys_with(Term::Handle(volume.handle()))).any(|user| user == node)
 }
 
 fn recorded_writer(volume: &Volume) -> Option<&str> {
@@ -84,11 +85,9 @@ fn active_writer<'a>(
     holders: &[Holder],
     snapshot: &Snapshot,
 ) -> Option<&'a str> {
-    let (name, handle) = (recorded_writer(volume)?, volume.handle());
+    let name = recorded_writer(volume)?;
     let is_active = match snapshot.nodes.get(name) {
-        Some(node) => {
-            node.volumes_in_use().iter().any(|own| own == handle) && !node.has_taint(OUT_OF_SERVICE)
-        }
+        Some(node) => is_in_use_on(name, volume, snapshot) && !node.has_taint(OUT_OF_SERVICE),
         None => {
             !fences_itself(volume.driver().unwrap_or_default(), snapshot)
                 && !holders

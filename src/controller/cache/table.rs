@@ -28,6 +28,11 @@ pub trait Stored: Watchable + PartialEq + Sync {
     /// Passes on each term that the object is to be found by.
     fn terms(&self, _add: &mut dyn FnMut(Term)) {}
 
+    /// Whether all that has changed is a private field, which plans see only through [`Term::Handle`].
+    fn differs_only_in_handles(&self, _old: &Self) -> bool {
+        false
+    }
+
     /// The keys that are about this object. Any other key that reads the object is woken too.
     fn keys(&self) -> Vec<Key> {
         vec![]
@@ -166,7 +171,7 @@ impl<K: Stored> Table<K> {
             .map_or_else(|| object.key().into(), |(key, _)| key.clone());
         let new = (!is_deleted && object.trim()).then_some(object);
         let (before, after) = (self.topics_of(old.as_deref()), self.topics_of(new.as_ref()));
-        let mut topics = vec![Topic::whole(self.kind), Topic::object(self.kind, &key)];
+        let mut topics = vec![];
         for &topic in before
             .iter()
             .filter(|own| after.binary_search(own).is_err())
@@ -183,6 +188,10 @@ impl<K: Stored> Table<K> {
         }
         if let Some((old, new)) = old.as_mut().zip(new.as_ref()) {
             old.to_mut().meta_mut().resource_version = new.meta().resource_version.clone();
+        }
+        let pair = new.as_ref().zip(old.as_deref());
+        if !pair.is_some_and(|(new, old)| new.differs_only_in_handles(old)) {
+            topics.extend([Topic::whole(self.kind), Topic::object(self.kind, &key)]);
         }
         let about = new.as_ref().or(old.as_deref());
         let change = about

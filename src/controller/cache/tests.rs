@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use serde_json::{Value, from_value, json};
 
 use super::{Objects, Stored, Term, Topic, table::Table};
-use crate::controller::objects::Volume;
+use crate::controller::objects::{Node, Volume};
 
 pub fn table_of<K: Stored>(objects: Vec<Value>) -> Table<K> {
     let mut table = Table::new(1);
@@ -43,6 +43,23 @@ fn responses_and_events_may_come_in_any_order() {
         assert!(table.watched(object, is_deleted).is_none());
         assert_eq!(handle(&table).unwrap(), "3");
     }
+}
+
+#[test]
+fn a_volume_that_a_node_mounts_wakes_only_those_who_ask_for_its_users() {
+    let node =
+        |in_use: &[&str]| json!({"metadata": {"name": "one"}, "status": {"volumesInUse": in_use}});
+    let mut table = table_of::<Node>(vec![node(&[])]);
+    let [of_fleet, of_volume] = [Rc::default(), Rc::default()];
+    for reads in [&of_fleet, &of_volume] {
+        Objects::new(table.clone(), reads).depend_on_all();
+    }
+    assert!(!Objects::new(table.clone(), &of_volume).any_has(Term::Handle("a")));
+    let mounted = from_value(node(&["kubernetes.io/csi/flex.flexor.dev^a"])).unwrap();
+    let topics = table.watched(mounted, false).unwrap().topics;
+    let is_woken = [of_fleet, of_volume]
+        .map(|reads| reads.borrow().topics.iter().any(|own| topics.contains(own)));
+    assert_eq!(is_woken, [false, true]);
 }
 
 proptest! {

@@ -98,6 +98,10 @@ impl<K: Stored> Objects<K> {
         let topic = Topic::members(self.table.kind, term);
         let mut keys = self.table.members(topic).peekable();
         self.note(|| topic, keys.peek().is_some());
+        // A change of the handles alone does not wake the readers of the whole kind.
+        if matches!(term, Term::Handle(_)) {
+            self.reads.borrow_mut().topics.push(topic);
+        }
         keys
     }
 

@@ -89,11 +89,6 @@ impl Node {
             && label("eks.amazonaws.com/compute-type") != Some("fargate")
     }
 
-    /// The handles of Flexor's volumes that the kubelet has mounted, or is about to mount.
-    pub fn volumes_in_use(&self) -> &[String] {
-        &self.status.volumes_in_use
-    }
-
     pub fn has_taint(&self, key: &str) -> bool {
         self.spec.taints.iter().any(|taint| taint.key == key)
     }
@@ -109,10 +104,15 @@ impl Stored for Node {
         true
     }
 
+    /// The handles of Flexor's volumes that the kubelet has mounted, or is about to mount.
     fn terms(&self, add: &mut dyn FnMut(Term)) {
-        self.volumes_in_use()
-            .iter()
-            .for_each(|handle| add(Term::Handle(handle)));
+        (self.status.volumes_in_use.iter()).for_each(|handle| add(Term::Handle(handle)));
+    }
+
+    /// That list changes with each pod, and must not start a pass over the fleet.
+    fn differs_only_in_handles(&self, old: &Self) -> bool {
+        (&self.metadata, &self.spec, &self.status.conditions)
+            == (&old.metadata, &old.spec, &old.status.conditions)
     }
 }
 
