@@ -31,4 +31,4 @@ mount_share() { # FOLDER
   fail "cannot mount $server:$share: $cause. $output"
 }
 
-serve_share "$1" delete
+serve_share "$@"

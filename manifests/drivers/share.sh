@@ -2,7 +2,7 @@
 # What the drivers of network storage share. A claim gets a folder with its volume's name, inside the class's path.
 # shellcheck source-path=SCRIPTDIR source=common.sh
 . flexor-common.sh
-folder=$(option folder) sub_dir=$(option subDir)
+folder=$(option folder) sub_dir=$(option subDir) on_delete=delete
 
 # Some servers take a backslash for a separator.
 check_path() { # OPTION PATH
@@ -38,7 +38,7 @@ mount_options() { # DEFAULTS
 }
 
 # Runs a verb of a driver that has the functions check_options and mount_share FOLDER.
-serve_share() { # VERB CONTENT, which says what becomes of a deleted folder's files
+serve_share() { # VERB
   case $1 in
     mount)
       check_options
@@ -51,30 +51,23 @@ serve_share() { # VERB CONTENT, which says what becomes of a deleted folder's fi
       ;;
     provision)
       refuse_given_folder
-      in_own_namespace make-folder
+      in_share make-folder
       report_folder
       ;;
     delete)
       # Without that option, provision has failed, perhaps for lack of a server. It can have left only an empty folder.
-      if [ "$folder" = "$FLEXOR_VOLUME" ]; then in_own_namespace remove-folder; else in_own_namespace remove-empty-folder || :; fi
+      if [ "$folder" = "$FLEXOR_VOLUME" ]; then in_share remove-folder --content "$on_delete"; else in_share remove-folder --content keep || :; fi
       ;;
     *-folder)
       check_options
       top=$(dirname "$FLEXOR_OUTPUT")/share FLEXOR_READ_ONLY=false FLEXOR_MOUNT_OPTIONS=$(mount_flags | grep -vx ro | paste -sd ,)
       mkdir -p "$top"
       mount_share "$top"
-      change_folder "$1" "$sub_dir/$FLEXOR_VOLUME" "$2"
+      [ "$1" = make-folder ] || exec flexor tool "$@" "$top" "$sub_dir/$FLEXOR_VOLUME"
+      flexor tool "$@" "$top" "$sub_dir/$FLEXOR_VOLUME" || fail "The node must be able to write in subDir. Under root_squash, it is the user nobody"
       ;;
   esac
 }
 
 # The share is unmounted with the namespace, even if the command is killed.
-in_own_namespace() { unshare --mount --propagation slave "$0" "$1"; }
-
-change_folder() { # STEP PATH CONTENT
-  case $1 in
-    make-folder) flexor tool make-folder "$top" "$2" || fail "The node needs the right to write in subDir. Under root_squash, it is the user nobody" ;;
-    remove-folder) flexor tool remove-folder "$top" "$2" --content "$3" ;;
-    *) flexor tool remove-folder "$top" "$2" --content keep ;;
-  esac
-}
+in_share() { unshare --mount --propagation slave "$0" "$@"; } # TOOL FLAG...

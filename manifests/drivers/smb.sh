@@ -78,9 +78,6 @@ case $1 in
     mount_cifs "$FLEXOR_DIR" ,remount password >/dev/null || output=$(mount_cifs "$FLEXOR_DIR" ,remount password2) ||
       fail "the kernel does not take the new login yet. It takes a password once the server has refused the old one, and another user or domain only in a new pod. $(printf %s "$output" | head -n 1)"
     ;;
-  provision)
-    needs_no_login || require_mount_secret
-    serve_share provision "$on_delete"
-    ;;
-  *) serve_share "$1" "$on_delete" ;;
+  provision) needs_no_login || require_mount_secret; serve_share provision ;;
+  *) serve_share "$@" ;;
 esac
