@@ -287,9 +287,7 @@ spec:
                               description: The revision.
                               type: string
                             suspects:
-                              description: >-
-                                The revisions with which those volumes first failed. It is empty if this
-                                revision has another volume mounted here.
+                              description: The revisions with which those volumes first failed.
                               items:
                                 type: string
                               type: array
@@ -300,6 +298,10 @@ spec:
                               minimum: 0.0
                               type: integer
                           type: object
+                        mountedRevision:
+                          description: The serving revision, while it has one of them mounted.
+                          nullable: true
+                          type: string
                         total:
                           default: 0
                           description: How many there are.

@@ -55,6 +55,7 @@ fn help_and_version_describe_the_program() {
                 "check",
                 "volumes",
                 "release",
+                "tool",
                 "crds",
                 "help"
             ][..]

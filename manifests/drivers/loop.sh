@@ -35,7 +35,7 @@ read_options() {
   read_fs_type
   case $fs_type in '' | ext4 | btrfs | xfs) ;; *) fail "fsType must be ext4, xfs or btrfs" ;; esac
   size=$(flexor tool bytes "$asked" 2>/dev/null) || size=0
-  ! is_provisioned || size=$((size < smallest ? smallest : size))
+  ! is_provisioned || size=$((size > 0 && size < smallest ? smallest : size))
   if [ "$size" -lt "$smallest" ] || [ "$size" -gt $largest ]; then
     fail "size is '$asked': write a size from $((smallest >> 20))Mi to 1Ti for this fsType, such as 10Gi"
   fi

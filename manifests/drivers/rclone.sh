@@ -40,7 +40,7 @@ or add endpoint=URL to the PersistentVolume's mountOptions" ;;
 keys_of_s3='provider access_key_id secret_access_key session_token region endpoint location_constraint acl bucket_acl storage_class
   server_side_encryption sse_kms_key_id sse_customer_algorithm sse_customer_key_base64 force_path_style list_version no_check_bucket
   no_head directory_markers requester_pays use_multipart_etag sign_accept_encoding use_unsigned_payload'
-tuning='chunk_size|upload_concurrency|upload_cutoff|copy_cutoff|disable_checksum|disable_http2|list_chunk|list_url_encode|no_head_object'
+tuning='chunk_size|upload_concurrency|upload_cutoff|copy_cutoff|disable_checksum|disable_http2|list_chunk|list_url_encode'
 tuning="$tuning|no_system_metadata|use_accept_encoding_gzip|use_already_exists|use_multipart_uploads|use_presigned_request|use_x_id"
 tuning="$tuning|use_data_integrity_protections|might_gzip|v2_auth|pacer_min_sleep|nextcloud_chunk_size"
 
@@ -62,11 +62,11 @@ allowed_config() {
   key=$(printf '%s\n' "$settings" | grep -Evx "($keys|description) = .*|env_auth = false" | sed 's/ .*//; q')
   [ -z "$key" ] || fail "rclone.conf may not have '$key': remove it"
   # An upload holds its chunks in the node's memory.
-  [ "$FLEXOR_SECRET_NAMESPACE" != "$FLEXOR_NAMESPACE" ] || ! printf '%s\n' "$settings" | grep -E '^(chunk_size|upload_concurrency) ' |
-    grep -Eqvx 'chunk_size = (1[0-2][0-9]|[0-9]{1,2}) ?[Mm](iB?)?|upload_concurrency = [1-8]' ||
+  [ "$FLEXOR_SECRET_NAMESPACE" != "$FLEXOR_NAMESPACE" ] || ! printf '%s\n' "$settings" | grep -E 'chunk_size =|^upload_concurrency ' |
+    grep -Eqvx '(nextcloud_)?chunk_size = (1[0-2][0-9]|[0-9]{1,2}) ?[Mm](iB?)?|upload_concurrency = [1-8]' ||
     fail "in a tenant's Secret, 'chunk_size' may be up to 128M, and 'upload_concurrency' up to 8: lower it"
   if [ -n "$endpoint" ]; then
-    case $(setting sas_url)$(setting $address) in '' | "$endpoint") ;; *) fail "rclone.conf names another server than the option endpoint: remove that line" ;; esac
+    case $(setting sas_url | wc -c):$(setting $address) in 0: | "0:$endpoint") ;; *) fail "rclone.conf names another server than the option endpoint: remove that line" ;; esac
     settings=$(printf '%s\n%s = %s' "$settings" $address "$endpoint")
   fi
   echo '[remote]'
@@ -278,7 +278,8 @@ case $1 in
     require_mount_secret
     output=$(HOME=/nonexistent with_flags rclone mount --help 2>&1) || fail "correct mountOptions: $(printf '%s\n' "$output" | tail -n 1)"
     use_secret
-    check_access
+    # WebDAV has real folders, so a missing parent is no fault, and mkdir fails for any other.
+    grep -qx 'type = webdav' $config || check_access
     set_location "$FLEXOR_VOLUME"
     # With no bucket in the path, the volume is a bucket of its own.
     try_rclone 80 rclone mkdir "$location" --s3-no-check-bucket="$([ -n "$path" ] && echo true || echo false)"

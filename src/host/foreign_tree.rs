@@ -114,9 +114,13 @@ impl Folder {
             outcome => return if_present(outcome).map(drop),
         }
         let (mut folder, mount) = (self.subfolder(name)?, mount::mount_id(&self.0)?);
-        let list = |folder: &Folder, rights: &mut Rights| match mount::mount_id(&folder.0)? {
-            id if id == mount => Ok(rights.inside(folder, None, || folder.some_names())?),
-            _ => Err(io::Error::other("something is mounted in it: unmount that")),
+        let list = |folder: &Folder, rights: &mut Rights| {
+            // Before Linux 5.14, only root can read a descriptor's mount.
+            *rights = Rights::default();
+            if mount::mount_id(&folder.0)? != mount {
+                return Err(io::Error::other("something is mounted in it: unmount that"));
+            }
+            Ok(rights.inside(folder, None, || folder.some_names())?)
         };
         let (mut level, mut above) = (Level::of(list(&folder, &mut rights)?), vec![]);
         loop {

@@ -40,10 +40,13 @@ fn replace_link(root: impl AsFd, name: &OsStr, target: &Path) -> Result<(), Host
     renameat(&root, NEXT_DATA, &root, name).during("replace", name)
 }
 
-/// Gives each of these names its link into `..data`, and removes the other such links. As with the kubelet, a mount
-/// point hides a link that has the same name.
-pub fn link_names(root: &Path, wanted: &BTreeSet<&OsStr>) -> Result<(), HostError> {
-    let is_own_link = |entry: &Path| entry.read_link().is_ok_and(|to| to.starts_with(DATA));
+fn is_own_link(entry: &Path) -> bool {
+    entry.read_link().is_ok_and(|to| to.starts_with(DATA))
+}
+
+/// Gives each of these names its link into `..data`. As with the kubelet, a mount point hides a link that has the
+/// same name.
+pub fn add_links(root: &Path, wanted: &BTreeSet<&OsStr>) -> Result<(), HostError> {
     for name in wanted {
         let (entry, target) = (root.join(name), Path::new(DATA).join(name));
         match symlink(&target, &entry) {
@@ -56,6 +59,10 @@ pub fn link_names(root: &Path, wanted: &BTreeSet<&OsStr>) -> Result<(), HostErro
             outcome => outcome.during("create", entry)?,
         }
     }
+    Ok(())
+}
+
+pub fn remove_other_links(root: &Path, wanted: &BTreeSet<&OsStr>) -> Result<(), HostError> {
     for entry in files::list(root)? {
         let name = entry.file_name().unwrap_or_default();
         if !is_reserved(name) && !wanted.contains(name) && is_own_link(&entry) {

@@ -188,5 +188,14 @@ fn a_real_mount_that_fails_halts_a_rollout_unless_it_failed_with_the_stable_revi
     assert_eq!(serving(&cluster)[1], stable[1]);
 
     pod.delete();
-    until(|| serving(&cluster), |now| now[1] != stable[1]);
+    let stable = driver.reports("Probed")["stableRevision"].take();
+
+    // One volume that works shows that the others fail for reasons of their own.
+    driver.edit(json!({"commands": mount("ramfs"), "rollout": {"minReadySeconds": 3600}}));
+    until(|| serving(&cluster), |now| now[0] != stable);
+    let _typo = cluster.launch("typo", &[driver.inline("data", json!({"typo": "x"}))]);
+    driver.reports("MountFailed");
+    let _good = cluster.run("good", &[driver.inline("data", json!({}))]);
+    driver.edit(json!({"rollout": {"minReadySeconds": 0}}));
+    assert_ne!(driver.reports("Probed")["stableRevision"], stable);
 }

@@ -37,12 +37,17 @@ pub fn switch_data(volume: &Path, tree: &Path, links_names: bool) -> Result<(), 
         true => files::remove_foreign_tree(tree)?,
         false => fs::rename(tree, volume.join(name)).during("move", tree)?,
     }
+    let names = content.iter().filter_map(|entry| entry.file_name());
+    let names = names
+        .filter(|own| links_names && !is_reserved(own))
+        .collect();
+    // The switch comes last, since a caller that finds it done does not try again.
+    generations::add_links(volume, &names)?;
     let root = File::open(volume).during("open", volume)?;
     rustix::fs::syncfs(&root).during("flush", volume)?;
     generations::switch_to(&root, name)?;
     if links_names {
-        let names = content.iter().filter_map(|entry| entry.file_name());
-        generations::link_names(volume, &names.filter(|own| !is_reserved(own)).collect())?;
+        generations::remove_other_links(volume, &names)?;
     }
     Ok(())
 }

@@ -46,6 +46,9 @@ pub struct DriverVolumes {
     pub total: u32,
     /// How many have a fault.
     pub unhealthy: u32,
+    /// The serving revision, while it has one of them mounted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mounted_revision: Option<String>,
     /// Present while the serving revision fails to mount some of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mount_failures: Option<MountFailures>,
@@ -63,7 +66,7 @@ pub struct MountFailures {
     pub first: String,
     /// The beginning of that volume's first error.
     pub message: String,
-    /// The revisions with which those volumes first failed. It is empty if this revision has another volume mounted here.
+    /// The revisions with which those volumes first failed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub suspects: Vec<String>,
 }

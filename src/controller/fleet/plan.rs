@@ -7,8 +7,8 @@ use std::{
 };
 
 use flexor_api::{
-    DriverReport, FlexDriver, FlexDriverStatus, FlexNode, Grant, MountFailures, OUT_OF_SERVICE,
-    Problem,
+    DriverReport, DriverVolumes, FlexDriver, FlexDriverStatus, FlexNode, Grant, MountFailures,
+    OUT_OF_SERVICE, Problem,
 };
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -50,27 +50,23 @@ impl<'a> TargetNode<'a> {
         self.flex_node?.report(resource)
     }
 
-    /// Returns the failures of real mounts that count against a revision which is not stable yet. A volume's own
-    /// options can be wrong too, so one that already failed with a stable revision does not count.
+    pub fn volumes_of(&self, driver: &FlexDriver) -> Option<&'a DriverVolumes> {
+        let volumes = self.flex_node?.status.as_ref()?.volumes.as_ref()?;
+        volumes.of_driver(&driver.spec.driver)
+    }
+
+    /// Returns the failures of real mounts that count against a revision which has yet to show that it works. A
+    /// volume's own options can be wrong too, so one that already failed with a stable revision does not count.
     fn mount_failures(
         &self,
         driver: &FlexDriver,
-        stable: Option<&str>,
+        unproven: Option<&str>,
     ) -> Option<&'a MountFailures> {
-        let volumes = self.flex_node?.status.as_ref()?.volumes.as_ref()?;
-        let failures = volumes
-            .of_driver(&driver.spec.driver)?
-            .mount_failures
-            .as_ref()?;
-        let (granted, history) = (
-            &self.grant(&driver.name_any())?.revision,
-            &driver.status.as_ref()?.history,
-        );
+        let failures = self.volumes_of(driver)?.mount_failures.as_ref()?;
+        let history = &driver.status.as_ref()?.history;
         let was_stable = |revision: &String| history.iter().any(|own| own.revision == *revision);
-        (failures.revision == *granted
-            && granted != stable?
-            && !failures.suspects.iter().all(was_stable))
-        .then_some(failures)
+        (failures.revision == unproven? && !failures.suspects.iter().all(was_stable))
+            .then_some(failures)
     }
 
     /// Keeps the grant of a driver that this node would otherwise lose, because a detach or a delete
@@ -133,6 +129,13 @@ pub fn plan_rollout(
         .filter(|target| dependents.need(target.name))
         .for_each(|target| target.keep_grant(driver, dependents));
 
+    let has_mounted = |revision: &str| {
+        let mut reports = selected.iter().filter_map(|own| own.volumes_of(driver));
+        reports.any(|own| own.mounted_revision.as_deref() == Some(revision))
+    };
+    let unproven = (revisions.newest).filter(|newest| {
+        revisions.stable.is_some_and(|stable| stable != *newest) && !has_mounted(newest)
+    });
     let seen_ready = std::mem::take(ready_since);
     let mut member = |target: &TargetNode<'_>| {
         let granted = target.grant(&resource).map(|grant| grant.revision.as_str());
@@ -145,7 +148,7 @@ pub fn plan_rollout(
         let mut is_available = target.is_reachable
             && granted.is_some()
             && granted == ready_on
-            && target.mount_failures(driver, revisions.stable).is_none();
+            && target.mount_failures(driver, unproven).is_none();
         if let Some(revision) = ready_on.filter(|own| {
             is_available && rollout.min_ready_seconds > 0 && Some(*own) != revisions.stable
         }) {
@@ -231,7 +234,7 @@ pub fn plan_rollout(
                 && revisions.stable.is_some()
                 && revisions.stable != revisions.newest
                 && member.holds_slot(revisions.stable),
-            mount_failures: target.mount_failures(driver, revisions.stable),
+            mount_failures: target.mount_failures(driver, unproven),
             report,
         });
     }

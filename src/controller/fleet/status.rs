@@ -53,7 +53,7 @@ impl NodeProgress<'_> {
         let MountFailures { first, message, .. } = self.mount_failures?;
         let message = format!(
             "the new revision has no volume mounted, and fails to mount {first}: {message}. If the revision is the \
-             cause, go back to the earlier spec. If not, correct that volume or delete its pod"
+             cause, go back to the earlier spec. If not, correct that volume, or mount another one with this revision"
         );
         Some(("MountFailed".to_owned(), abbreviate(&message, 1024)))
     }

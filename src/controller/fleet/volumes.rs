@@ -7,10 +7,11 @@ use super::{plan::TargetNode, status::format_names};
 
 /// Failed mounts of a stable revision change no condition, since one tenant's options can cause them.
 pub fn add_volumes(status: &mut FlexDriverStatus, driver: &FlexDriver, targets: &[TargetNode]) {
-    let reports = Vec::from_iter(targets.iter().filter_map(|target| {
-        let volumes = target.flex_node?.status.as_ref()?.volumes.as_ref()?;
-        Some((target, volumes.of_driver(&driver.spec.driver)?))
-    }));
+    let reports = Vec::from_iter(
+        targets
+            .iter()
+            .filter_map(|target| Some((target, target.volumes_of(driver)?))),
+    );
     // A node can report any number.
     let sum = |counts: Vec<u32>| {
         counts

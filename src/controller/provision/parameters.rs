@@ -117,13 +117,10 @@ impl Parameters {
 
 /// The PersistentVolume keeps the result, so its data stays in place if it is bound to another claim.
 fn expand_option(key: &str, template: &str, claim: &Claim) -> Result<String, ParameterError> {
-    let mut value = template.to_owned();
-    let namespace = claim.namespace().unwrap_or_default();
-    for (variable, name) in [(CLAIM_NAMESPACE, namespace), (CLAIM_NAME, claim.name_any())] {
-        if value.contains(variable) && looks_like_a_volume(&name) {
-            return Err(ParameterError::VolumeLikeName(key.to_owned()));
-        }
-        value = value.replace(variable, &name);
+    let value = (template.replace(CLAIM_NAMESPACE, &claim.namespace().unwrap_or_default()))
+        .replace(CLAIM_NAME, &claim.name_any());
+    if count_volume_names(&value) > count_volume_names(template) {
+        return Err(ParameterError::VolumeLikeName(key.to_owned()));
     }
     // These begin the variables of csi-driver-nfs and of local-path-provisioner. Any other text is the driver's.
     let compact = value.replace([' ', '-'], "").to_lowercase();
@@ -137,12 +134,14 @@ fn expand_option(key: &str, template: &str, claim: &Claim) -> Result<String, Par
 }
 
 /// Another class may keep its volumes in the parent folder, and their pods choose what is in those.
-fn looks_like_a_volume(name: &str) -> bool {
-    let uid = name.strip_prefix("pvc-").and_then(|rest| rest.get(..36));
-    uid.is_some_and(|uid| {
+fn count_volume_names(path: &str) -> usize {
+    let uids =
+        (path.match_indices("pvc-")).filter_map(|(at, start)| path[at + start.len()..].get(..36));
+    uids.filter(|uid| {
         uid.bytes()
             .all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
     })
+    .count()
 }
 
 pub fn secret_name(
@@ -283,12 +282,16 @@ mod tests {
 
     #[test]
     fn a_claims_name_cannot_lead_into_another_volume() {
-        let expand = |name: &str| {
+        let expand = |before: &str, name: &str| {
             let claim = from_value(json!({"metadata": {"name": name}})).unwrap();
-            expand_option("path", CLAIM_NAME, &claim)
+            expand_option("path", &format!("{before}{CLAIM_NAME}"), &claim)
         };
-        assert!(expand("pvc-0b1c2d3e-0000-4000-8000-000000000000-x1").is_err());
-        assert_eq!(expand("pvc-data").unwrap(), "pvc-data");
+        let uid = "0b1c2d3e-0000-4000-8000-000000000000";
+        assert!(
+            expand("/", &format!("archived-pvc-{uid}-x1")).is_err()
+                && expand("/pvc-", uid).is_err()
+        );
+        assert_eq!(expand("/", "pvc-data").unwrap(), "/pvc-data");
     }
 
     proptest! {

@@ -189,6 +189,11 @@ fn a_secret_cannot_name_a_program_a_file_or_the_nodes_identity() {
     let pinned = json!({"remote": "store:my-bucket", "endpoint": "http://127.0.0.1:1"});
     let by_endpoint = [
         (pinned.clone(), "", "names another server"),
+        (
+            merged(pinned.clone(), json!({"remote": "blob:a"})),
+            "[blob]\ntype = azureblob\nsas_url = http://127.0.0.1\nendpoint = :1",
+            "names another server",
+        ),
         (pinned, "endpoint = http://127.0.0.1:1", "cannot be reached"),
     ];
     for (number, (options, more, cause)) in by_remote.into_iter().chain(by_endpoint).enumerate() {

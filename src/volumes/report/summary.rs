@@ -1,10 +1,6 @@
 //! Counts the node's volumes for its FlexNode, when their states have changed.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use flexor_api::{DriverVolumes, MountFailures, NodeVolumes, UnhealthyVolume, abbreviate};
 use tokio::sync::watch;
@@ -51,8 +47,6 @@ fn summarize(
     serving: impl Fn(&str) -> Option<String>,
     earlier: Option<&NodeVolumes>,
 ) -> NodeVolumes {
-    let mounted = entries.iter().filter(|entry| entry.state == State::Ready);
-    let working = BTreeSet::from_iter(mounted.filter_map(|entry| entry.revision.as_ref()));
     let mut drivers = BTreeMap::<&str, DriverVolumes>::new();
     for entry in entries {
         let Some((driver, revision)) =
@@ -66,14 +60,15 @@ fn summarize(
         });
         counts.total += 1;
         counts.unhealthy += u32::from(entry.unhealthy);
-        if entry.failed_revision.as_ref() == Some(&revision) {
+        if entry.state == State::Ready && entry.revision.as_ref() == Some(&revision) {
+            counts.mounted_revision = Some(revision);
+        } else if entry.failed_revision.as_ref() == Some(&revision) {
             let old = earlier.and_then(|all| all.of_driver(driver)?.mount_failures.as_ref());
-            let is_proven = working.contains(&revision);
             let failures =
                 (counts.mount_failures).get_or_insert_with(|| first_failure(entry, revision, old));
             failures.volumes += 1;
             let suspect = (entry.first_failed_revision.clone())
-                .filter(|first| !is_proven && !failures.suspects.contains(first));
+                .filter(|first| !failures.suspects.contains(first));
             // A volume that has begun to fail with this revision says more about it than one that failed before.
             if suspect.as_ref() == Some(&failures.revision) {
                 let named = first_failure(entry, failures.revision.clone(), old);

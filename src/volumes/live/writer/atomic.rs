@@ -117,8 +117,9 @@ impl Generations {
         if keeps_links {
             Ok(())
         } else {
-            let names = written.keys().map(|path| path.top().as_ref());
-            generations::link_names(&root.path(), &names.collect())
+            let names = written.keys().map(|path| path.top().as_ref()).collect();
+            generations::add_links(&root.path(), &names)?;
+            generations::remove_other_links(&root.path(), &names)
         }
     }
 
