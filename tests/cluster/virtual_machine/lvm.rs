@@ -212,7 +212,7 @@ fn a_small_claim_gets_room_for_xfs_and_a_root_uses_the_nodes_modules_and_devices
         VM,
         &format!(
             "lvcreate --type thin-pool --size 256m --name pool {group}; vgchange --activate n {group}; modprobe --remove dm_thin_pool
-             vgimportdevices --devicesfile system.devices {group}"
+             lvm vgimportdevices --devicesfile system.devices {group}"
         ),
         &format!("rm -f {list}"),
     );
