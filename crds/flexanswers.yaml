@@ -150,6 +150,14 @@ spec:
                       default: false
                       description: Whether it has a fault now.
                       type: boolean
+                    usedBytes:
+                      description: >-
+                        How much of its own filesystem is in use, when the kubelet last asked. A folder
+                        or a share has none of its own.
+                      format: uint64
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     versions:
                       additionalProperties:
                         type: string

@@ -275,23 +275,22 @@ impl Volumes {
     /// `supportsMetrics`.
     pub async fn usage(&self, volume_id: &str, path: &str) -> Shared<Option<(Usage, Usage)>> {
         let (Publication { target, .. }, volume) = flex::find_published(&self.cx, volume_id, path)?;
-        if !volume
-            .driver
-            .pinned
-            .is_some_and(|pinned| pinned.capabilities.supports_metrics)
-        {
+        let capabilities = volume.driver.pinned.map(|pinned| pinned.capabilities);
+        let Some(capabilities) = capabilities.filter(|own| own.supports_metrics) else {
             return Ok(None);
-        }
+        };
         // This runs as a job, so that a dead mount blocks only one thread, however often the
         // kubelet asks.
-        let job = target.to_string_lossy().into_owned();
-        self.measurements
-            .run(job, async move {
-                Ok(Some(
-                    off_thread(move || flex::measure(target, volume.is_block)).await?,
-                ))
-            })
-            .await
+        let (job, table) = (target.to_string_lossy().into_owned(), self.cx.table.clone());
+        let measure = async move {
+            let path = target.clone();
+            let usage = off_thread(move || flex::measure(path, volume.is_block)).await?;
+            if capabilities.attach && !volume.is_block {
+                table.with_mount(&target, |row| row.used_bytes = Some(usage.0.used));
+            }
+            Ok(Some(usage))
+        };
+        self.measurements.run(job, measure).await
     }
 
     pub async fn expand(&self, volume_id: String, path: String, new_bytes: i64) -> Shared<()> {

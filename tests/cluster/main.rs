@@ -11,6 +11,7 @@ mod access_modes;
 mod admission;
 mod bare_node;
 mod chart;
+mod claims;
 mod commands;
 mod csi;
 mod deleted_nodes;

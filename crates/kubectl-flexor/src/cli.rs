@@ -1,6 +1,9 @@
 //! Lists the commands. Each has its flags in its own file.
 
-use crate::{cluster::Connection, doctor, logs, output::Printer, release, rollout, volumes, wait};
+use crate::{
+    claims, cluster::Connection, doctor, logs, output::Printer, release, rollout, undelete,
+    volumes, wait,
+};
 
 /// Look at Flexor's volumes and drivers, across the cluster
 #[derive(clap::Parser)]
@@ -24,6 +27,11 @@ pub enum Command {
     /// List volumes, with their states and last errors
     #[command(alias = "volume")]
     Volumes(volumes::Flags),
+    /// List claims, mounted or not, with their nodes, sizes and states
+    #[command(alias = "claim")]
+    Claims(claims::Flags),
+    /// Bring back a deleted claim whose volume is still kept
+    Undelete(undelete::Flags),
     /// Print the recent driver calls of a pod's volumes, and the output of their daemons
     Logs(logs::Flags),
     /// Wait until every volume has the current version of a Secret or a ConfigMap

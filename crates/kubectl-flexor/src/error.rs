@@ -28,12 +28,41 @@ pub enum Error {
     RolloutFailed(String),
     #[error("cannot undo: {0}")]
     CannotUndo(String),
+    #[error("cannot undelete: {0}")]
+    Undelete(#[from] UndeleteError),
     #[error("{0}")]
     Findings(String),
     #[error("cannot encode or decode an object: {0}")]
     Json(#[from] serde_json::Error),
     #[error(transparent)]
     Output(#[from] io::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum UndeleteError {
+    #[error("{0} is not a claim: write pvc/NAME or pv/NAME")]
+    Kind(String),
+    #[error("no volume of Flexor's is kept for {0}: see kubectl flexor claims -A")]
+    NothingKept(String),
+    #[error(
+        "several volumes are kept for that claim: name one of {0}. kubectl flexor claims -o wide describes them"
+    )]
+    Several(String),
+    #[error(
+        "a new claim {0} exists, and may have data of its own. Set persistentVolumeReclaimPolicy to Retain on its volume \
+         and on {1}. Then stop its workload, delete that claim, and run kubectl flexor undelete pv/{1}"
+    )]
+    NameTaken(String, String),
+    #[error(
+        "the volume {0} is not kept any more, and its delete may have begun. To prevent another try, set its \
+         persistentVolumeReclaimPolicy to Retain. Check on the storage what is left, before you use it"
+    )]
+    TooLate(String),
+    #[error(
+        "the PersistentVolume {0} has been deleted too. Save its YAML, set its persistentVolumeReclaimPolicy to Retain so \
+         that it goes, create it again, and run this again"
+    )]
+    VolumeDeleted(String),
 }
 
 impl Error {

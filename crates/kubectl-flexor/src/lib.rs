@@ -3,16 +3,20 @@
 //! This library exists for the package's two programs, and its interface may change in any release.
 
 mod ask;
+mod claims;
 mod cli;
 mod cluster;
 mod completion;
 mod doctor;
 mod error;
 mod logs;
+mod names;
 mod output;
+mod pods;
 mod release;
 mod rollout;
 mod storage;
+mod undelete;
 mod volumes;
 mod wait;
 
@@ -73,6 +77,8 @@ async fn dispatch(
     let cluster = Cluster::connect(&connection).await?;
     match command {
         Command::Volumes(flags) => volumes::run(&cluster, &printer, &flags).await,
+        Command::Claims(flags) => claims::run(&cluster, &printer, &flags).await,
+        Command::Undelete(flags) => undelete::run(&cluster, &printer, &flags).await,
         Command::Logs(flags) => logs::run(&cluster, &printer, &flags).await,
         Command::Wait(flags) => wait::run(&cluster, &printer, &flags).await,
         Command::Rollout(command) => rollout::run(&cluster, &printer, &command).await,

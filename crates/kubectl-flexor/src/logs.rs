@@ -1,36 +1,29 @@
 //! Implements `kubectl flexor logs`.
 
 use flexor_api::{FlexNode, FlexQuerySpec, VolumeReport, VolumeType, format_age};
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use kube::ResourceExt;
 
 use crate::{
     ask::ask,
     cluster::Cluster,
     error::Error,
+    names::{self, Named},
     output::{Printer, line},
+    pods,
 };
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// The pod, as NAME or pod/NAME
+    /// The pod, as NAME or pod/NAME. Or a claim or a workload, such as pvc/NAME or deploy/NAME, for one of its pods
     pod: String,
     /// The volume's name in the pod, or that of its claim or its PersistentVolume [default: all]
     volume: Option<String>,
 }
 
 pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<(), Error> {
-    let name = match flags.pod.split_once('/') {
-        None => &flags.pod,
-        Some(("po" | "pod" | "pods", name)) => name,
-        Some(_) => {
-            return Err(Error::Usage(format!(
-                "{} is not a pod: write NAME or pod/NAME",
-                flags.pod
-            )));
-        }
-    };
-    let pod: Pod = cluster.get(Some(&cluster.namespace), name).await?;
-    let spec = pod.spec.unwrap_or_default();
+    let pod = find_pod(cluster, &flags.pod).await?;
+    let (name, spec) = (&pod.name_any(), pod.spec.clone().unwrap_or_default());
     let unscheduled = || {
         Error::Usage(format!(
             "the pod {name} is on no node yet: see kubectl describe pod {name}"
@@ -43,17 +36,25 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
         cluster,
         &[node],
         FlexQuerySpec {
-            pod_uid: pod.metadata.uid,
+            pod_uid: pod.uid(),
             ..Default::default()
         },
     )
     .await?;
     answers.check_complete()?;
     let known = Vec::from_iter(answers.items.iter().map(|own| own.report.volume.clone()));
+    if let (Named::Claim, claim) = names::split(&flags.pod) {
+        let wanted = persistent_volume_of(cluster, claim).await?;
+        answers
+            .items
+            .retain(|own| Some(&own.report.volume) == wanted.as_ref());
+    }
     if let Some(wanted) = flags.volume.as_ref() {
+        let volume = pods::volumes(&pod).find(|own| own.name == *wanted);
+        let claim = volume.and_then(|volume| pods::claim_of(&pod, volume));
         let wanted = match known.contains(wanted) {
             true => Some(wanted.clone()),
-            false => persistent_volume_of(cluster, name, &spec, wanted).await?,
+            false => persistent_volume_of(cluster, claim.as_ref().unwrap_or(wanted)).await?,
         };
         answers
             .items
@@ -78,21 +79,40 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
     })
 }
 
-/// A node knows a claim's volume only by its PersistentVolume's name.
-async fn persistent_volume_of(
-    cluster: &Cluster,
-    pod: &str,
-    spec: &PodSpec,
-    wanted: &str,
-) -> Result<Option<String>, Error> {
-    let volume = spec.volumes.iter().flatten().find(|own| own.name == wanted);
-    let claim = match volume.and_then(|own| own.persistent_volume_claim.as_ref()) {
-        Some(source) => source.claim_name.clone(),
-        None if volume.is_some_and(|own| own.ephemeral.is_some()) => format!("{pod}-{wanted}"),
-        None => wanted.to_owned(),
+async fn find_pod(cluster: &Cluster, text: &str) -> Result<Pod, Error> {
+    let namespace = Some(&*cluster.namespace);
+    let is_meant: &dyn Fn(&Pod) -> bool = match names::split(text) {
+        (Named::Bare | Named::Pod, name) => return cluster.get(namespace, name).await,
+        (Named::Claim, name) => &move |pod| pods::has_claim(pod, name),
+        (Named::Workload(kind), name) => &move |pod| pods::belongs_to(pod, kind, name),
+        (Named::Volume | Named::Other(_), _) => {
+            return Err(Error::Usage(format!(
+                "{text} has no pods: write NAME, or pod/, pvc/, deploy/, sts/, ds/, rs/ or job/ before a name"
+            )));
+        }
     };
+    let mut found = cluster.list::<Pod>(namespace).await?;
+    found.retain(is_meant);
+    let count = found.len();
+    let pod = found
+        .into_iter()
+        .min_by_key(pods::interest)
+        .ok_or_else(|| {
+            let namespace = &cluster.namespace;
+            Error::Usage(format!(
+                "no pod in the namespace {namespace} belongs to {text}: see kubectl describe {text}"
+            ))
+        })?;
+    if count > 1 {
+        eprintln!("Found {count} pods, using pod/{}", pod.name_any());
+    }
+    Ok(pod)
+}
+
+/// A node knows a claim's volume only by its PersistentVolume's name.
+async fn persistent_volume_of(cluster: &Cluster, claim: &str) -> Result<Option<String>, Error> {
     let claim = cluster
-        .find::<PersistentVolumeClaim>(Some(&cluster.namespace), &claim)
+        .find::<PersistentVolumeClaim>(Some(&cluster.namespace), claim)
         .await?;
     Ok(claim.and_then(|claim| claim.spec?.volume_name))
 }

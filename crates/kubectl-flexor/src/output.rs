@@ -60,6 +60,22 @@ impl Printer {
         }
     }
 
+    /// Each column has its title, and whether it is shown.
+    pub fn table_of<const N: usize>(
+        &self,
+        columns: [(&str, bool); N],
+        rows: impl Iterator<Item = [String; N]>,
+    ) -> Result<(), Error> {
+        let header = Vec::from_iter(columns.iter().filter(|own| own.1).map(|own| own.0));
+        let shown = |row: [String; N]| {
+            let cells = row.into_iter().zip(columns);
+            cells
+                .filter_map(|(cell, (_, is_shown))| is_shown.then_some(cell))
+                .collect()
+        };
+        self.table(&header, rows.map(shown))
+    }
+
     pub fn table(
         &self,
         header: &[&str],

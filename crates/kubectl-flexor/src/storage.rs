@@ -1,10 +1,19 @@
 //! Reads the cluster's classes, volumes and attachments that are Flexor's.
 
-use flexor_api::FLEX_CSI_DRIVER;
-use k8s_openapi::api::{
-    core::v1::PersistentVolume,
-    storage::v1::{StorageClass, VolumeAttachment},
+use std::collections::BTreeMap;
+
+use flexor_api::{
+    FLEX_CSI_DRIVER, HOME_NODE_ANNOTATION, HOSTNAME_LABEL, PROVISIONED_BY_ANNOTATION,
+    only_hostname, was_seen_with,
 };
+use k8s_openapi::{
+    api::{
+        core::v1::{Node, PersistentVolume},
+        storage::v1::{StorageClass, VolumeAttachment},
+    },
+    jiff::Timestamp,
+};
+use kube::ResourceExt;
 
 use crate::{cluster::Cluster, error::Error};
 
@@ -48,4 +57,75 @@ impl Storage {
             .retain(|own| own.spec.attacher == FLEX_CSI_DRIVER);
         Ok(storage)
     }
+}
+
+/// Finds the node that has a node-local volume's data.
+pub struct Homes<'a>(BTreeMap<&'a str, &'a str>);
+
+impl<'a> Homes<'a> {
+    pub fn of(nodes: &'a [Node]) -> Self {
+        let entry = |node: &'a Node| {
+            Some((
+                &**node.labels().get(HOSTNAME_LABEL)?,
+                node.metadata.name.as_deref()?,
+            ))
+        };
+        Self(nodes.iter().filter_map(entry).collect())
+    }
+
+    pub fn node_of(&self, volume: &'a PersistentVolume) -> Option<&'a str> {
+        if let Some(home) = volume.annotations().get(HOME_NODE_ANNOTATION) {
+            return Some(home);
+        }
+        let required = volume
+            .spec
+            .as_ref()?
+            .node_affinity
+            .as_ref()?
+            .required
+            .as_ref()?;
+        let terms = required.node_selector_terms.iter();
+        let hostname =
+            only_hostname(terms.map(|term| term.match_expressions.as_deref().unwrap_or_default()))?;
+        Some(self.0.get(hostname).copied().unwrap_or(hostname))
+    }
+}
+
+pub fn attributes(volume: &PersistentVolume) -> BTreeMap<String, String> {
+    let attributes =
+        (volume.spec.as_ref()).and_then(|spec| spec.csi.as_ref()?.volume_attributes.clone());
+    attributes.unwrap_or_default()
+}
+
+/// The namespace and the name of the claim that the volume is or was bound to.
+pub fn claim_key(volume: &PersistentVolume) -> Option<(&str, &str)> {
+    let claim = volume.spec.as_ref()?.claim_ref.as_ref()?;
+    claim.namespace.as_deref().zip(claim.name.as_deref())
+}
+
+pub fn claim_uid(volume: &PersistentVolume) -> Option<&str> {
+    volume.spec.as_ref()?.claim_ref.as_ref()?.uid.as_deref()
+}
+
+pub fn is_released(volume: &PersistentVolume) -> bool {
+    (volume.status.as_ref()).is_some_and(|status| status.phase.as_deref() == Some("Released"))
+}
+
+pub fn has_delete_policy(volume: &PersistentVolume) -> bool {
+    let policy =
+        (volume.spec.as_ref()).and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
+    policy == Some("Delete") && volume.annotations().contains_key(PROVISIONED_BY_ANNOTATION)
+}
+
+/// Whether the driver's `delete` follows the volume's release. It does not for a restored object.
+pub fn deletes_its_storage(volume: &PersistentVolume) -> bool {
+    has_delete_policy(volume)
+        && claim_uid(volume).is_some_and(|uid| was_seen_with(&volume.metadata, uid))
+}
+
+/// When the `delete` of a Released volume may run, if it has to wait. A number that cannot be read keeps it for ever.
+pub fn kept_until(volume: &PersistentVolume) -> Option<Timestamp> {
+    let released = volume.status.as_ref()?.last_phase_transition_time.as_ref();
+    let end = flexor_api::kept_until(&volume.metadata, released).unwrap_or(Some(Timestamp::MAX));
+    end.filter(|_| deletes_its_storage(volume))
 }

@@ -118,7 +118,7 @@ fn print_table(printer: &Printer, volumes: &[Volume], with_namespace: bool) -> R
                 abbreviate(&error.text, error_bytes)
             )
         });
-        let cells = [
+        [
             report.namespace,
             report.pod,
             report.volume,
@@ -129,15 +129,7 @@ fn print_table(printer: &Printer, volumes: &[Volume], with_namespace: bool) -> R
             format!("{:?}", report.state),
             call.unwrap_or_default(),
             error.unwrap_or_default(),
-        ];
-        (cells.into_iter().zip(columns))
-            .filter_map(|(cell, (_, is_shown))| is_shown.then_some(cell))
-            .collect()
+        ]
     };
-    let header = Vec::from_iter(
-        columns
-            .into_iter()
-            .filter_map(|(name, is_shown)| is_shown.then_some(name)),
-    );
-    printer.table(&header, volumes.iter().map(row))
+    printer.table_of(columns, volumes.iter().map(row))
 }

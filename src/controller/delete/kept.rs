@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use flexor_api::{PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION, seen_mark, was_seen_with};
+use flexor_api::{
+    KEEP_DELETED, PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION, has_expired, kept_until,
+    seen_mark, was_seen_with,
+};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
@@ -53,6 +57,48 @@ pub fn report_policy(planner: &mut Planner, volume: &Volume) {
     let problem = Problem::new(KEPT, format!("The storage stays, since {cause}"));
     let uid = volume.uid().unwrap_or_default();
     planner.inform(&uid, volume.object_ref(&()), problem);
+}
+
+/// Whether the volume still waits for a person to bring its claim back.
+pub fn is_within_its_time<'a>(planner: &mut Planner<'a>, volume: &'a Volume) -> bool {
+    let (uid, claim) = (
+        volume.uid().unwrap_or_default(),
+        volume.claim_uid().unwrap_or_default(),
+    );
+    if !volume.annotations().contains_key(KEEP_DELETED) || has_expired(&volume.metadata, claim) {
+        return false;
+    }
+    let now = Timestamp::now();
+    let first_seen = Time(now - (planner.now - planner.retry(&uid).since));
+    let end = match kept_until(
+        &volume.metadata,
+        volume.status.last_phase_transition_time.as_ref(),
+    ) {
+        // A restore of etcd can bring back a release that a person has undone since. So its time begins again.
+        Ok(Some(end)) if end < first_seen.0 => kept_until(&volume.metadata, Some(&first_seen)),
+        other => other,
+    };
+    let left = |end| Some((end, Duration::try_from(now.duration_until(end)).ok()?));
+    let (end, left) = match end.map(|end| end.and_then(left)) {
+        Ok(Some(found)) => found,
+        Ok(None) => {
+            planner.steps.push(Step::Expire(volume));
+            return true;
+        }
+        Err(error) => {
+            warn(planner, volume, format!("The storage stays, since {error}"));
+            return true;
+        }
+    };
+    planner.has_come(planner.now + left.max(Duration::from_millis(1)));
+    let name = volume.name();
+    let message = format!(
+        "The storage stays until {} UTC. To bring its claim back, run kubectl flexor undelete pv/{name}. To delete it now, \
+         run kubectl annotate --overwrite pv {name} {KEEP_DELETED}=0",
+        end.strftime("%F %R")
+    );
+    planner.inform(&uid, volume.object_ref(&()), Problem::new(KEPT, message));
+    true
 }
 
 /// Reports that a claim names the volume, which is not bound to it.

@@ -88,7 +88,7 @@ fn is_given_up<'a>(planner: &mut Planner<'a>, volume: &'a Volume) -> bool {
     if !claimants.is_empty() {
         kept::report_claimant(planner, volume, &claimants);
     } else if kept::was_seen_bound(volume) && volume.first_claim().is_some() {
-        return true;
+        return !kept::is_within_its_time(planner, volume);
     } else if kept::was_seen_bound(volume) {
         kept::report_unknown_first_claim(planner, volume);
     } else if volume.metadata.deletion_timestamp.is_none() {

@@ -1,6 +1,6 @@
 //! This file makes the writes that the planner of deletions can ask for.
 
-use flexor_api::{PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION};
+use flexor_api::{EXPIRED_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry, jiff::SignedDuration};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
@@ -21,6 +21,8 @@ pub enum Step<'a> {
     Mark(&'a Volume, Option<&'a Claim>),
     /// Marks a released volume if 0.2.0 has created this very object. Any other gets the warning, and its storage stays.
     MarkOrKeep(&'a Volume, Problem),
+    /// Ends the time in which the claim can be brought back.
+    Expire(&'a Volume),
     SetFinalizer(&'a Volume, bool),
     DeleteVolume(&'a Volume),
 }
@@ -48,6 +50,12 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
                 }
                 None => Ok(()),
             }
+        }
+        Step::Expire(volume) => {
+            let metadata = json!({"resourceVersion": volume.resource_version(), "annotations": {EXPIRED_ANNOTATION: volume.claim_uid()}});
+            volumes
+                .merge(volume.name(), json!({"metadata": metadata}))
+                .await
         }
         Step::SetFinalizer(volume, is_wanted) => {
             volumes

@@ -1,10 +1,14 @@
 //! This file defines the parts of a PersistentVolume that the controller reads.
 
 use flexor_api::{
-    Amount, FLEX_CSI_DRIVER, HOME_NODE_ANNOTATION, LAST_NODE_ANNOTATION, PROVISIONED_BY_ANNOTATION,
-    PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION, SecretName, WRITER_NODE_ANNOTATION,
+    Amount, EXPIRED_ANNOTATION, FLEX_CSI_DRIVER, HOME_NODE_ANNOTATION, KEEP_DELETED,
+    LAST_NODE_ANNOTATION, PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION,
+    SecretName, WRITER_NODE_ANNOTATION,
 };
-use k8s_openapi::api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement};
+use k8s_openapi::{
+    api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement},
+    apimachinery::pkg::apis::meta::v1::Time,
+};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
 
@@ -51,9 +55,11 @@ pub struct Capacity {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct VolumeStatus {
     pub phase: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_phase_transition_time: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -219,7 +225,7 @@ fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool
     }
 }
 
-// The type takes only text from fields that the API server validates, so decoding it cannot fail.
+// The type takes only text and times from fields that the API server validates, so decoding it cannot fail.
 impl Watchable for Volume {}
 
 impl Stored for Volume {
@@ -231,16 +237,20 @@ impl Stored for Volume {
             PROVISIONED_FOR_ANNOTATION,
             SEEN_ANNOTATION,
             HOME_NODE_ANNOTATION,
+            KEEP_DELETED,
+            EXPIRED_ANNOTATION,
             SECRET_NAMESPACE_ANNOTATION,
             SECRET_NAME_ANNOTATION,
         ];
         (self.metadata.labels, self.metadata.creation_timestamp) = (None, None);
+        (self.status.last_phase_transition_time).take_if(|_| self.status.phase != "Released");
         self.annotations_mut()
             .retain(|key, _| kept.contains(&key.as_str()));
         (self.spec.csi.as_ref()).is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
     }
 
     /// The driver is a term of the volumes that it will have to delete, and the node is one of a node-local volume.
+    /// The namespace is one of a deleted claim's volume that is kept for a time.
     fn terms(&self, add: &mut dyn FnMut(Term)) {
         let driver = (self.driver()).filter(|_| self.has_delete_policy() && self.is_provisioned());
         let terms = [
@@ -248,6 +258,13 @@ impl Stored for Volume {
             self.claim_uid().map(Term::ClaimUid),
             (self.home_node().map(Term::Node)).or(self.hostname().map(Term::Hostname)),
             driver.map(Term::Driver),
+            (self.spec.claim_ref.as_ref())
+                .filter(|_| {
+                    driver.is_some()
+                        && self.status.phase == "Released"
+                        && self.annotations().contains_key(KEEP_DELETED)
+                })
+                .and_then(|claim| claim.namespace.as_deref().map(Term::Namespace)),
             (driver.zip(self.home_node())).map(|(driver, node)| Term::DriverOn(driver, node)),
         ];
         terms.into_iter().flatten().for_each(add);

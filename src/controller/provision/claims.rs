@@ -28,6 +28,8 @@ const QUICK_TRIES: usize = 3;
 const MAX_ORPHANS: usize = 32;
 /// The same, while its claims keep this many released volumes.
 const MAX_KEPT: usize = 2;
+/// The same, while this many volumes of its deleted claims are kept for a time.
+const MAX_DELETED: usize = 100;
 
 pub fn is_waiting(claim: &Claim, snapshot: &Snapshot) -> bool {
     claim::waits_for_volume(claim)
@@ -59,6 +61,9 @@ fn check_namespace(claim: &Claim, snapshot: &Snapshot) -> Result<(), Refusal> {
         >= MAX_ORPHANS
     {
         return Err(Refusal::TooManyOrphans(MAX_ORPHANS));
+    }
+    if snapshot.volumes.keys_with(namespace).count() >= MAX_DELETED {
+        return Err(Refusal::TooManyDeleted(MAX_DELETED));
     }
     let unbound = snapshot.claims.with(namespace);
     match unbound

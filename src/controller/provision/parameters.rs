@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{DRIVER_ATTRIBUTE, MAX_OPTION_BYTES, SecretName, option_bytes};
+use flexor_api::{
+    DRIVER_ATTRIBUTE, InvalidKeepSeconds, KEEP_DELETED, MAX_OPTION_BYTES, SecretName, keep_seconds,
+    option_bytes,
+};
 use kube::ResourceExt;
 
 use crate::{
@@ -22,7 +25,7 @@ const CLAIM_NAME: &str = "${pvc.metadata.name}";
 pub enum ParameterError {
     #[error(
         "the parameter {0:?} is reserved and unknown: remove it, or use one of {DRIVER_ATTRIBUTE}, {TOPOLOGY_KEY}, \
-         flexor.dev/assume-blank, flexor.dev/refresh-seconds, {PREFIX}fstype, \
+         {KEEP_DELETED}, flexor.dev/assume-blank, flexor.dev/refresh-seconds, {PREFIX}fstype, \
          and the -secret-name and -secret-namespace of {PREFIX}provisioner, node-publish and node-stage"
     )]
     Unknown(String),
@@ -50,6 +53,8 @@ pub enum ParameterError {
     VolumeLikeName(String),
     #[error("the parameters and mountOptions take more than 8 KiB: put large values in a Secret")]
     TooLarge,
+    #[error(transparent)]
+    Keep(#[from] InvalidKeepSeconds),
     #[error("{0}")]
     Invalid(String),
 }
@@ -62,6 +67,7 @@ pub struct Parameters {
     pub fs_type: Option<String>,
     /// An empty key stands for no topology.
     pub topology_key: Option<String>,
+    pub keep_seconds: Option<u32>,
     pub provisioner_secret: Option<SecretName>,
     pub publish_secret: Option<SecretName>,
     pub stage_secret: Option<SecretName>,
@@ -82,6 +88,9 @@ impl Parameters {
         }
         let mut take = |key: &str| attributes.remove(key).map(|value| value.trim().to_owned());
         let (fs_type, topology_key) = (take(&format!("{PREFIX}fstype")), take(TOPOLOGY_KEY));
+        let keep_seconds = take(KEEP_DELETED)
+            .map(|text| keep_seconds(&text))
+            .transpose()?;
         let mut secret = |purpose| match ["namespace", "name"]
             .map(|part| take(&format!("{PREFIX}{purpose}-secret-{part}")))
         {
@@ -108,6 +117,7 @@ impl Parameters {
             attributes,
             fs_type: fs_type.filter(|name| !name.is_empty()),
             topology_key,
+            keep_seconds,
             provisioner_secret,
             publish_secret,
             stage_secret,
@@ -261,6 +271,7 @@ mod tests {
             (secret("${pvc.name}", "a"), "variable that is unknown"),
             (secret("a", "${pvc.annotations['absent']}"), "has no value"),
             (secret("a", "${pv.name"), "variable that is unknown"),
+            (json!({KEEP_DELETED: "1h"}), "a whole number of seconds"),
             (secret("a", "Login"), "cannot be a Secret's name"),
             (
                 json!({"path": "/data/{{ .PVC.Namespace }}"}),

@@ -3,7 +3,8 @@
 
 use flexor_api::{
     Capabilities, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, HOME_NODE_ANNOTATION,
-    HOSTNAME_LABEL, PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Verb, owner_of,
+    HOSTNAME_LABEL, KEEP_DELETED, PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Verb,
+    owner_of,
 };
 use k8s_openapi::api::{
     core::v1::{PersistentVolumeClaimSpec, TopologySelectorTerm},
@@ -53,6 +54,11 @@ pub enum Refusal {
          deleted or bound: see the VolumeKept events of the PersistentVolumes"
     )]
     TooManyKept(usize),
+    #[error(
+        "This namespace has {0} kept volumes of deleted claims, and gets no new one until the time of one ends: see kubectl \
+         flexor claims"
+    )]
+    TooManyDeleted(usize),
     #[error("The claim has {0}, which Flexor does not support: create it again without that")]
     Unsupported(&'static str),
     #[error(
@@ -264,6 +270,9 @@ impl<'a> Request<'a> {
         if let Some(secret) = &parameters.provisioner_secret {
             annotations[SECRET_NAMESPACE_ANNOTATION] = json!(secret.namespace);
             annotations[SECRET_NAME_ANNOTATION] = json!(secret.name);
+        }
+        if let Some(seconds) = parameters.keep_seconds {
+            annotations[KEEP_DELETED] = json!(seconds.to_string());
         }
         if self.topology_key() == Some(HOSTNAME_LABEL) {
             annotations[HOME_NODE_ANNOTATION] = json!(node.metadata.name);

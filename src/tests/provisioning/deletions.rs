@@ -1,5 +1,8 @@
 //! When `delete` runs, and when it never does.
 
+use flexor_api::KEEP_DELETED;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+
 use super::*;
 
 #[test]
@@ -216,4 +219,59 @@ fn a_volume_is_deleted_on_its_home_node_whose_hostname_label_has_changed_and_a_l
     label(json!({"zone": "a"}));
     zonal.wait_until_volume_is_gone();
     assert!(storage.folders().is_empty());
+}
+
+#[test]
+fn a_volume_is_kept_for_its_time_by_any_leader_and_for_ever_if_that_cannot_be_read() {
+    let cluster = Cluster::start();
+    let class = json!({"parameters": {KEEP_DELETED: "3600"}});
+    let storage = Storage::with(&cluster, "store", json!({}), json!({}), class);
+    // As after a restore of etcd, the time of the second has passed before the controller sees its release.
+    let [ending, shortened, unreadable] = [0, 7200, 1].map(|seconds_ago| {
+        let claim = storage.bound(&format!("c{seconds_ago}"));
+        let time = Timestamp::now() - SignedDuration::from_secs(seconds_ago);
+        claim.edit_volume(json!({"status": {"lastPhaseTransitionTime": time.to_string()}}));
+        claim
+    });
+    let keep = |claim: &Claim, text| {
+        claim.edit_volume(json!({"metadata": {"annotations": {KEEP_DELETED: text}}}))
+    };
+    keep(&unreadable, "1d");
+    keep(&ending, "2");
+    [&ending, &shortened, &unreadable]
+        .iter()
+        .for_each(|claim| claim.release());
+    shortened.event(&format!("kubectl flexor undelete pv/{}", shortened.volume));
+    unreadable.event("write a whole number of seconds");
+    cluster.api.delete(&shortened.volume_path());
+    cluster.restart_controller();
+    ending.wait_until_volume_is_gone();
+    assert_eq!(storage.folders().len(), 2);
+    keep(&shortened, "0");
+    shortened.wait_until_volume_is_gone();
+    assert_eq!(storage.folders(), [format!("{}@node1", unreadable.volume)]);
+}
+
+#[test]
+fn a_namespace_cannot_pile_up_kept_volumes() {
+    let cluster = Cluster::start();
+    let class = json!({"parameters": {KEEP_DELETED: "3600"}});
+    let storage = Storage::with(&cluster, "store", json!({}), json!({}), class);
+    let first = storage.bound("first");
+    first.release();
+    for number in 1..100 {
+        let name = format!("kept-{number}");
+        let copy = json!({"metadata": {"name": name, "uid": null, "resourceVersion": null}, "spec": {"csi": {"volumeHandle": name}}});
+        cluster.api.apply(
+            &format!("persistentvolumes/{name}"),
+            merged(first.volume(), copy),
+        );
+    }
+    storage
+        .claim("other/data", "node1", json!({}))
+        .wait_for_volume();
+    let refused = storage.claim("data", "node1", json!({}));
+    refused.event("has 100 kept volumes");
+    first.edit_volume(json!({"metadata": {"annotations": {KEEP_DELETED: "0"}}}));
+    refused.with_later_volume();
 }

@@ -202,13 +202,17 @@ fn a_path_may_have_the_claims_names_and_its_volume_outlasts_its_class() {
 }
 
 #[test]
-fn a_claim_that_is_too_small_for_its_filesystem_is_rounded_up() {
+fn a_claim_that_is_too_small_for_its_filesystem_is_rounded_up_and_reports_its_use() {
     let cluster = private_cluster();
     let class = json!({"parameters": {"csi.storage.k8s.io/fstype": "xfs"}});
     let claim = storage(&cluster, "loop").claim_of_class("data", class, "100Mi");
     claim.bind();
     let pod = cluster.run("user", &[claimed("data", &claim.volume)]);
     assert!(pod.mebibytes(&claim.volume) > 100);
+    let (node, target) = (&cluster.nodes[0], pod.target(&claim.volume));
+    let measure = node.volumes.usage(&claim.volume, target.to_str().unwrap());
+    let (bytes, _) = node.process.runtime().block_on(measure).unwrap().unwrap();
+    assert_eq!(node.volumes.list()[0].used_bytes, Some(bytes.used));
     pod.delete();
 }
 

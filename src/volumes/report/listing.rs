@@ -111,6 +111,7 @@ fn complete(cx: &Context, mut entry: Entry) -> Entry {
         cx.table.with_mount(&entry.target, |row| {
             entry.failed_revision = row.failed_revision.clone();
             entry.first_failed_revision = row.first_failed_revision.clone();
+            entry.report.used_bytes = row.used_bytes;
             (
                 row.is_unhealthy,
                 row.is_stale(),

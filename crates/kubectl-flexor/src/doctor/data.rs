@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{
-    DETACH_FINALIZER, HOME_NODE_ANNOTATION, HOSTNAME_LABEL, OUT_OF_SERVICE,
-    PROVISIONED_BY_ANNOTATION, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION, only_hostname,
-};
+use flexor_api::{DETACH_FINALIZER, OUT_OF_SERVICE, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION};
 use k8s_openapi::{
     api::core::v1::{Node, PersistentVolume},
-    jiff::SignedDuration,
+    jiff::{SignedDuration, Timestamp},
 };
 use kube::ResourceExt;
 
 use super::{facts::Facts, report::Findings};
+use crate::storage::{Homes, has_delete_policy, is_released, kept_until};
 
 /// A released volume is normally deleted within this time.
 const SLOW_DELETION: SignedDuration = SignedDuration::from_mins(2);
@@ -33,31 +31,9 @@ fn object(volume: &PersistentVolume) -> String {
 }
 
 fn local_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
-    let by_hostname = BTreeMap::from_iter(
-        nodes
-            .iter()
-            .filter_map(|(name, node)| Some((&**node.labels().get(HOSTNAME_LABEL)?, *name))),
-    );
-    let mut by_node = BTreeMap::<&str, Vec<_>>::new();
+    let (homes, mut by_node) = (Homes::of(&facts.machines), BTreeMap::<&str, Vec<_>>::new());
     for volume in &facts.storage.volumes {
-        let by_affinity = || {
-            let terms = &volume
-                .spec
-                .as_ref()?
-                .node_affinity
-                .as_ref()?
-                .required
-                .as_ref()?
-                .node_selector_terms;
-            let hostname = only_hostname(
-                terms
-                    .iter()
-                    .map(|term| term.match_expressions.as_deref().unwrap_or_default()),
-            )?;
-            Some(by_hostname.get(hostname).copied().unwrap_or(hostname))
-        };
-        let home = volume.annotations().get(HOME_NODE_ANNOTATION);
-        if let Some(node) = home.map(String::as_str).or_else(by_affinity) {
+        if let Some(node) = homes.node_of(volume) {
             by_node.entry(node).or_default().push(volume);
         }
     }
@@ -125,20 +101,25 @@ fn held_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
 }
 
 fn released_volume(facts: &Facts, volume: &PersistentVolume, found: &mut Findings) {
-    let Some(status) =
-        (volume.status.as_ref()).filter(|status| status.phase.as_deref() == Some("Released"))
-    else {
+    let Some(status) = volume.status.as_ref().filter(|_| is_released(volume)) else {
         return;
     };
-    let policy =
-        (volume.spec.as_ref()).and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
-    let since = status.last_phase_transition_time.as_ref();
-    if policy != Some("Delete") || !volume.annotations().contains_key(PROVISIONED_BY_ANNOTATION) {
+    let kept = kept_until(volume).filter(|end| *end < Timestamp::MAX);
+    let since = kept.or(status
+        .last_phase_transition_time
+        .as_ref()
+        .map(|time| time.0));
+    if !has_delete_policy(volume) {
         found.note(
             object(volume),
             "It is Released, and stays because it is static or has the policy Retain",
         );
-    } else if since.is_none_or(|since| facts.now.duration_since(since.0) > SLOW_DELETION) {
+    } else if kept.is_some_and(|end| facts.now < end) {
+        found.note(
+            object(volume),
+            "It is Released, and kept for kubectl flexor undelete",
+        );
+    } else if since.is_none_or(|since| facts.now.duration_since(since) > SLOW_DELETION) {
         found.warning(
             object(volume),
             "It is Released, and its storage is not deleted",
@@ -149,6 +130,7 @@ fn released_volume(facts: &Facts, volume: &PersistentVolume, found: &mut Finding
 
 #[cfg(test)]
 mod tests {
+    use flexor_api::{HOME_NODE_ANNOTATION, HOSTNAME_LABEL};
     use serde_json::{from_value, json};
 
     use super::*;

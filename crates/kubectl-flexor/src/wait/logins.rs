@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Volume};
 use kube::ResourceExt;
 
 use super::uses::{Object, Uses};
-use crate::{cluster::Cluster, error::Error};
+use crate::{cluster::Cluster, error::Error, pods};
 
 /// A CSI volume whose driver gets the Secret.
 #[derive(Clone)]
@@ -80,22 +80,12 @@ impl Logins {
             return is_named
                 .then(|| login(&volume.name, &csi.driver, csi.volume_attributes.as_ref()));
         }
-        let claim = match &volume.persistent_volume_claim {
-            Some(source) => source.claim_name.clone(),
-            None => volume
-                .ephemeral
-                .as_ref()
-                .map(|_| format!("{}-{}", pod.name_any(), volume.name))?,
-        };
+        let claim = pods::claim_of(pod, volume)?;
         self.claims.get(&(namespace, claim)).cloned()
     }
 
     pub fn add_uses(&self, pod: &Pod, uses: &mut Uses) {
-        let volumes = pod
-            .spec
-            .iter()
-            .flat_map(|spec| spec.volumes.iter().flatten());
-        for Login { volume, driver } in volumes
+        for Login { volume, driver } in pods::volumes(pod)
             .filter(|own| uses.mounted.contains(&own.name))
             .filter_map(|own| self.find(pod, own))
         {
