@@ -31,7 +31,7 @@ driver-tools:
 package:
     scripts/package
 
-# Regenerate crds/, the field reference, and the chart's copies of the manifests
+# Regenerate crds/ and the field reference
 crds:
     cargo run --quiet -- crds --write-to crds
     FLEXOR_WRITE_DOCS=1 cargo test --quiet --test docs fields

@@ -24,6 +24,31 @@ spec:
           spec:
             description: What one agent knows of the selected volumes.
             properties:
+              folders:
+                additionalProperties:
+                  description: What kubectl flexor adopt needs to know of a folder.
+                  properties:
+                    disk:
+                      default: ""
+                      description: >-
+                        The mount point of its disk, as fstab writes it. It is empty for the node's
+                        root.
+                      type: string
+                    fault:
+                      description: Why it cannot be a volume.
+                      nullable: true
+                      type: string
+                    isMountPoint:
+                      default: false
+                      description: Whether the folder is that mount point itself.
+                      type: boolean
+                    resolved:
+                      default: ""
+                      description: Its path with no symlink in it. It is empty if the folder does not exist.
+                      type: string
+                  type: object
+                description: The folders that the query names, by path.
+                type: object
               node:
                 description: The agent's node.
                 type: string

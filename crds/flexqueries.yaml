@@ -26,6 +26,15 @@ spec:
           spec:
             description: Which volumes the agents are to describe. An absent field selects all.
             properties:
+              folders:
+                description: >-
+                  Folders of the node to describe, in place of volumes. Only who may patch
+                  PersistentVolumes can ask for this.
+                items:
+                  maxLength: 4096
+                  type: string
+                maxItems: 1000
+                type: array
               namespace:
                 description: The namespace of the volumes.
                 maxLength: 63

@@ -8,6 +8,7 @@ spec:
   matchConstraints:
     resourceRules:
     - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status, flextasks, flextasks/status, flexanswers]}
+    - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [flexuses]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
   matchConditions:
   - name: from-an-agent
@@ -17,18 +18,25 @@ spec:
     expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
   - name: subjects
     expression: >-
-      request.resource.resource in ['flexanswers', 'flextasks'] ? [string(dyn(object).spec.node)]
+      request.operation == 'DELETE' ? [string(dyn(oldObject).spec.node)]
+      : request.resource.resource in ['flexanswers', 'flextasks', 'flexuses'] ? [string(dyn(object).spec.node)]
       : request.resource.resource != 'events' ? [request.name]
       : (request.operation == 'UPDATE' ? [object, oldObject] : [object]).map(event, string(event.?source.?host.orValue('')))
   validations:
   - expression: variables.own != '' && variables.subjects.all(subject, subject == variables.own)
-    message: an agent may write only its own node's FlexNode, FlexTasks and events, and answer only for that node
+    message: an agent may write only its own node's FlexNode, FlexTasks, FlexUses and events, and answer only for that node
     reason: Forbidden
   - expression: >-
       request.resource.resource != 'flexanswers' || !has(object.metadata.finalizers) &&
       object.metadata.?ownerReferences.orValue([]).map(owner, owner.apiVersion + '/' + owner.kind) == ['flexor.dev/v1alpha1/FlexQuery'] &&
       object.metadata.name == object.metadata.ownerReferences[0].uid + '.' + variables.own
     message: an answer must belong to one FlexQuery, and be named after that query's UID and its node
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'flexuses' || request.operation != 'CREATE' ||
+      !has(object.metadata.finalizers) && !has(object.metadata.annotations) && !has(object.metadata.ownerReferences) &&
+      object.metadata.name.substring(object.metadata.name.indexOf('.') + 1) == variables.own
+    message: a FlexUse must be named after its node, and have no finalizer, annotation or owner
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -14,6 +14,8 @@ rules:
 # get is to confirm a delete or a detach just before it runs.
 - {apiGroups: [flexor.dev], resources: [flextasks], verbs: [get, list, watch]}
 - {apiGroups: [flexor.dev], resources: [flexnodes/status, flextasks/status], verbs: [patch]}
+# To record the shares that its node has mounted.
+- {apiGroups: [flexor.dev], resources: [flexuses], verbs: [list, watch, create, delete]}
 # For kubectl flexor. An agent cannot read another's answer.
 - {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [list, watch]}
 - {apiGroups: [flexor.dev], resources: [flexanswers], verbs: [create]}

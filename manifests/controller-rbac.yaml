@@ -13,6 +13,8 @@ rules:
 - {apiGroups: [flexor.dev], resources: [flexdrivers], verbs: [list, watch, patch]}
 - {apiGroups: [flexor.dev], resources: [flexdrivers/status], verbs: [patch]}
 - {apiGroups: [flexor.dev], resources: [flexnodes, flextasks], verbs: [list, watch, create, patch, delete]}
+# delete is for the records of a node that is out of service.
+- {apiGroups: [flexor.dev], resources: [flexuses], verbs: [list, watch, delete]}
 # To say that an agent is unreachable.
 - {apiGroups: [flexor.dev], resources: [flexnodes/status], verbs: [patch]}
 # To delete what an interrupted kubectl flexor leaves.

@@ -22,7 +22,7 @@ metadata:
   name: flexor-provisioner
   namespace: flexor-system
 rules:
-# The records of volumes that are being made.
+# The records of volumes that are being made or replaced.
 - {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch, delete]}
 # The pods that pull drivers' roots.
 - {apiGroups: [""], resources: [pods], verbs: [create, delete]}

@@ -11,6 +11,17 @@ spec:
   fsGroupPolicy: File
   volumeLifecycleModes: [Persistent, Ephemeral]
 ---
+# For volumes on one node's own disk, and for shares. Their pods wait for no VolumeAttachment.
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: mount.flexor.dev
+spec:
+  attachRequired: false
+  podInfoOnMount: true
+  fsGroupPolicy: File
+  volumeLifecycleModes: [Persistent]
+---
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:

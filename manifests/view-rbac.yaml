@@ -4,7 +4,7 @@ kind: ClusterRole
 metadata:
   name: flexor-view
 rules:
-- {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes, flextasks, flexanswers], verbs: [get, list, watch]}
+- {apiGroups: [flexor.dev], resources: [flexdrivers, flexnodes, flextasks, flexuses, flexanswers], verbs: [get, list, watch]}
 # A query only makes the agents describe their volumes.
 - {apiGroups: [flexor.dev], resources: [flexqueries], verbs: [create, delete]}
 - {apiGroups: [""], resources: [nodes, pods, persistentvolumeclaims], verbs: [get, list]}
@@ -18,3 +18,26 @@ rules:
   resources: [validatingadmissionpolicies, validatingadmissionpolicybindings, mutatingadmissionpolicies]
   resourceNames: [flexor-agent-confinement, flexor-live]
   verbs: [get]
+---
+# An agent describes any folder that a query names, so flexor-view is not enough for that.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: flexor-folder-queries
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexqueries]}
+  validations:
+  - expression: "!has(object.spec.folders) || authorizer.group('').resource('persistentvolumes').check('patch').allowed()"
+    message: to ask about a node's folders, you need the right to patch PersistentVolumes
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: flexor-folder-queries
+spec:
+  policyName: flexor-folder-queries
+  validationActions: [Deny]

@@ -23,6 +23,7 @@ fn the_shipped_definitions_are_the_generated_ones() {
         include_str!("../crds/flexnodes.yaml"),
         include_str!("../crds/flexqueries.yaml"),
         include_str!("../crds/flextasks.yaml"),
+        include_str!("../crds/flexuses.yaml"),
     ]
     .concat();
     assert!(flexor(&["crds"]) == (Some(0), shipped), "run `just crds`");

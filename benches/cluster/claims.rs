@@ -6,7 +6,7 @@ use std::{
 };
 
 use flexor_api::{Action, FlexTask, FlexTaskSpec};
-use kube::{Resource, ResourceExt, api::DynamicObject};
+use kube::{ResourceExt, api::DynamicObject};
 
 use crate::{
     changes::Changes,
@@ -17,9 +17,8 @@ use crate::{
 const SINGLE_ROUNDS: usize = 100;
 const BURST: usize = 200;
 const BURST_ROUNDS: usize = 2;
-const POD_ROUNDS: usize = 15;
 /// The provisioner that creates the PersistentVolume the moment it sees the claim.
-const FLOOR: &str = "floor.example";
+pub const FLOOR: &str = "floor.example";
 /// The provisioner that first makes the same writes as Flexor, and runs the same command.
 const SAME_WORK: &str = "same-work.example";
 
@@ -36,8 +35,8 @@ fn install_example(case: &Case) -> String {
     text(&driver["spec"]["commands"]["provision"])
 }
 
-/// Plays both bare provisioners. Their volumes are on node1, and are mounted by the same driver.
-fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
+/// Plays both bare provisioners. They make `hostPath` volumes on node1.
+pub fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
     let mut served = HashSet::new();
     loop {
         let provisioner = |claim: &DynamicObject| {
@@ -61,7 +60,7 @@ fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
             "capacity": spec["resources"]["requests"],
             "storageClassName": spec["storageClassName"],
             "claimRef": {"namespace": claim.namespace(), "name": claim.name_any(), "uid": claim.uid()},
-            "csi": {"driver": "flex.flexor.dev", "volumeHandle": name, "volumeAttributes": {"flexor.dev/driver": "example/scratch"}},
+            "hostPath": {"path": format!("/srv/scratch/{name}")},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [requirement]}]}},
         }});
         if provisioner(&claim).unwrap() == SAME_WORK {
@@ -92,7 +91,7 @@ fn serve_claims(mut claims: Changes, command: &str, record_namespace: &str) {
 }
 
 /// Deletes all claims and volumes, and waits until the cluster is quiet again.
-fn clear(case: &Case) {
+pub fn clear(case: &Case) {
     api::delete(CLAIM, &case.name, "");
     api::delete("FlexTask", "", "?labelSelector=!flexor.dev/node");
     let left = || {
@@ -111,12 +110,12 @@ fn clear(case: &Case) {
 }
 
 /// Returns the times of each class. The classes take turns, so that a change in the machine's speed affects all.
-fn in_turns<const N: usize, T>(
+pub fn in_turns<T>(
     rounds: usize,
-    classes: &[String; N],
+    classes: &[String],
     mut time: impl FnMut(&str, &str) -> T,
-) -> [Vec<T>; N] {
-    let mut times = classes.each_ref().map(|_| vec![]);
+) -> Vec<Vec<T>> {
+    let mut times = Vec::from_iter(classes.iter().map(|_| vec![]));
     for round in 0..rounds {
         for (index, class) in classes.iter().enumerate() {
             times[index].push(time(&format!("r{round}-{index}"), class));
@@ -148,13 +147,6 @@ pub fn run() {
     .map(|(name, provisioner)| class(name, provisioner, at_once_on(NODE1)));
     one_claim(&case, &[floor.clone(), same_work, flexor.clone()]);
     many_claims(&case, &[floor, flexor]);
-    stateful_set(
-        &case,
-        &[
-            class("late-floor", FLOOR, json!({})),
-            class("late", "flex.flexor.dev", json!({})),
-        ],
-    );
 }
 
 fn one_claim(case: &Case, classes: &[String; 3]) {
@@ -169,7 +161,7 @@ fn one_claim(case: &Case, classes: &[String; 3]) {
         std::thread::sleep(Duration::from_millis(400));
         took
     });
-    let [floor, same_work, flexor] = times.map(|times| percentile(&times, 50));
+    let [floor, same_work, flexor] = [0, 1, 2].map(|index| percentile(&times[index], 50));
     let ratio = flexor.div_duration_f64(same_work);
     row(
         "One claim, until its PersistentVolume exists",
@@ -198,64 +190,11 @@ fn many_claims(case: &Case, classes: &[String; 2]) {
         clear(case);
         took
     });
-    let [floor, flexor] = times.map(|times| times.iter().sum::<Duration>() / BURST_ROUNDS as u32);
+    let [floor, flexor] =
+        [0, 1].map(|index| times[index].iter().sum::<Duration>() / BURST_ROUNDS as u32);
     let ratio = flexor.div_duration_f64(floor);
     row(
         format!("{BURST} claims at once, until all are Bound"),
         format!("{flexor:.1?}: {ratio:.2} times the floor ({floor:.1?})"),
     );
-}
-
-fn stateful_set(case: &Case, classes: &[String; 2]) {
-    let times = in_turns(POD_ROUNDS, classes, |name, class| {
-        let pod = json!({
-            "nodeSelector": {HOSTNAME: NODE1.name},
-            "hostNetwork": true,
-            "containers": [case.container(&[json!({"name": "data"})])],
-        });
-        let spec = json!({
-            "selector": {"matchLabels": {"app": name}},
-            "template": {"metadata": {"labels": {"app": name}}, "spec": pod},
-            "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim_spec(class, "1Mi")}],
-        });
-        let (mut pods, mut attachments) = (
-            Changes::of("", "Pod"),
-            Changes::of("storage.k8s.io", "VolumeAttachment"),
-        );
-        // The kubelet mounts only after its next periodic report of the Node, so each round begins right after one.
-        let in_use = || api::get("Node", "", NODE1.name)["status"]["volumesInUse"].take();
-        while !in_use().is_null() {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        let began = Instant::now();
-        case.create("StatefulSet", name, json!({"spec": spec}));
-        attachments.next_where(|attachment| {
-            attachment.data["status"]["attached"] == true
-                && attachment.meta().deletion_timestamp.is_none()
-        });
-        let attached = began.elapsed();
-        pods.next_where(|pod| {
-            pod.name_any() == format!("{name}-0")
-                && api::condition(&pod.data, "Ready")["status"] == "True"
-        });
-        let ready = began.elapsed();
-        api::delete("StatefulSet", &case.name, name);
-        (attached, ready)
-    });
-    for (until, pick) in [
-        (
-            "its volume is attached",
-            (|(attached, _)| attached) as fn((Duration, Duration)) -> Duration,
-        ),
-        ("it is Ready", |(_, ready)| ready),
-    ] {
-        let [floor, flexor] = times
-            .each_ref()
-            .map(|times| percentile(&Vec::from_iter(times.iter().copied().map(pick)), 50));
-        row(
-            format!("A StatefulSet's pod with a new claim, until {until}"),
-            format!("p50 {flexor:.2?}, and {floor:.2?} with the floor"),
-        );
-    }
-    clear(case);
 }

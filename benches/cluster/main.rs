@@ -19,6 +19,7 @@ mod fleet;
 mod harness;
 mod healing;
 mod load;
+mod local;
 mod mounts;
 mod node;
 mod simulation;
@@ -29,7 +30,7 @@ mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 13] = [
+const PARTS: [(&str, fn()); 14] = [
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
@@ -42,6 +43,7 @@ const PARTS: [(&str, fn()); 13] = [
     ("socket", socket::run),
     ("tenants", tenants::run),
     ("claims", claims::run),
+    ("local", local::run),
     ("fleet", fleet::run),
 ];
 

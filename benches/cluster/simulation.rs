@@ -110,7 +110,7 @@ async fn simulate_answers() {
             FlexAnswerSpec {
                 node,
                 volumes,
-                omitted: 0,
+                ..Default::default()
             },
         );
         answer

@@ -4,6 +4,7 @@
 LAB=$(realpath -m "${LAB_DIR:-/var/tmp/flexor-lab}")
 MARKER=$LAB/.flexor-lab
 TIMEOUT_SCALE=${LAB_TIMEOUT_SCALE:-1}
+DEFAULT_PERIODS=${LAB_DEFAULT_PERIODS:-}
 SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 # A `bare` node has empty program folders. The lab's own commands on it find the programs here.
 HIDDEN=/run/lab/hidden

@@ -61,10 +61,11 @@ run_control_plane() {
     "${extra_flags[@]}"
   wait_for 90 api_is_ready
 
+  local periods=(--node-monitor-period=2s "--node-monitor-grace-period=$((20 * TIMEOUT_SCALE))s" --pvclaimbinder-sync-period=1s)
+  [[ -z $DEFAULT_PERIODS ]] || periods=()
   control_daemon kube-controller-manager "${client_flags[@]}" --feature-gates="$FEATURE_GATES" \
     --root-ca-file="$PKI/ca.crt" --service-account-private-key-file="$PKI/service-accounts.key" \
-    --node-monitor-period=2s --node-monitor-grace-period="$((20 * TIMEOUT_SCALE))s" \
-    --pvclaimbinder-sync-period=1s --flex-volume-plugin-dir="$LAB/control/flex"
+    "${periods[@]}" --flex-volume-plugin-dir="$LAB/control/flex"
   control_daemon kube-scheduler "${client_flags[@]}"
   wait
 }

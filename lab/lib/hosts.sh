@@ -43,7 +43,8 @@ start_host() { # HOST VARIABLE=VALUE...
   (
     close_inherited_descriptors
     cd /
-    exec setsid --fork env --ignore-environment LAB_DIR="$LAB" LAB_TIMEOUT_SCALE="$TIMEOUT_SCALE" "$@" \
+    exec setsid --fork env --ignore-environment LAB_DIR="$LAB" LAB_TIMEOUT_SCALE="$TIMEOUT_SCALE" \
+      LAB_DEFAULT_PERIODS="$DEFAULT_PERIODS" "$@" \
       unshare --net --pid --uts --ipc --fork --kill-child "$SOURCE/init" confine "$host"
   ) </dev/null >>"$LAB/$host/init.log" 2>&1
   wait_for 10 is_running "$host"

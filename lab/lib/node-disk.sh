@@ -61,8 +61,6 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 featureGates: {${gates//,/, }}
-nodeLeaseDurationSeconds: 20
-nodeStatusUpdateFrequency: 4s
 failSwapOn: false
 resolvConf: ""
 makeIPTablesUtilChains: false
@@ -70,6 +68,7 @@ imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: 0%, imagefs.available: 0%}
 END
   {
+    [[ -n $DEFAULT_PERIODS ]] || printf '%s\n' 'nodeLeaseDurationSeconds: 20' 'nodeStatusUpdateFrequency: 4s'
     ! has_systemd || echo 'cgroupDriver: systemd'
     [[ $KIND != systemd ]] || echo 'volumePluginDir: /var/lib/k8s/flex'
     # Only a node with its own kernel can be sure of the right to lower an OOM score and to raise a limit.

@@ -1,26 +1,31 @@
 #!/bin/sh
 # flexor/local: a folder of the node's own disk for each claim.
-# Options: path (the parent folder).
+# Options: path (the parent folder). kubectl flexor adopt also sets folder (its name) and adopted.
 set -eu
 # shellcheck source-path=SCRIPTDIR source=common.sh
 . flexor-common.sh
 path=$(option path)
 [ -n "$path" ] || path=/var/lib/flexor-local
 parent=$FLEXOR_HOST$path
-folder=$parent/$FLEXOR_VOLUME
+# A class cannot know a volume's name, so none can lead all its claims, and their delete, to one folder.
+name=$FLEXOR_VOLUME known='path disk'
+[ "$(option adopted)" != "$FLEXOR_VOLUME" ] || name=$(option folder) known="$known folder adopted"
+folder=$parent/$name
 
 has_valid_path() {
-  case $path/ in [!/]* | */../* | *[[:cntrl:]]*) return 1 ;; esac
+  case $name in '' | . | */*) return 1 ;; esac
+  case $path/$name/ in [!/]* | */../* | *[[:cntrl:]]*) return 1 ;; esac
 }
 
 check_options() {
-  flexor tool allow-options path disk
+  # shellcheck disable=SC2086
+  flexor tool allow-options $known
   has_valid_path || fail "path is '$path': write an absolute path with no '..' in it, such as /mnt/disk/volumes"
   # A bind mount would ignore any other option in silence.
   flags='ro|rw|(no)?(suid|dev|exec|atime|diratime)|relatime|strictatime'
   ! mount_flags | grep -Evqx "$flags" ||
     fail "mountOptions is '$FLEXOR_MOUNT_OPTIONS': a folder takes only ro, nosuid, nodev, noexec and the atime options"
-  [ ! -L "$folder" ] || fail "$path/$FLEXOR_VOLUME is a symlink: put the volume's folder itself there"
+  [ ! -L "$folder" ] || fail "$path/$name is a symlink: put the volume's folder itself there"
 }
 
 # Only root may enter the parent, because any user could read the volumes, or run a setuid program that a pod has left.
@@ -44,7 +49,9 @@ case $1 in
   mount)
     check_options
     # An empty folder must not stand in for data on a disk that is not mounted yet.
-    [ -d "$folder" ] || fail "$FLEXOR_NODE does not have $path/$FLEXOR_VOLUME: mount its disk, or put the folder back"
+    [ -d "$folder" ] || fail "$FLEXOR_NODE does not have $path/$name: mount its disk, or put the folder back"
+    # An adopted folder may be a whole disk, whose mount point exists without it.
+    [ "$name" = "$FLEXOR_VOLUME" ] || [ -z "$(option disk)" ] || flexor tool require-mount "$(option disk)"
     remember_disk "$(option disk)"
     mount -o "bind,$FLEXOR_MOUNT_OPTIONS" "$folder" "$FLEXOR_DIR"
     ;;
@@ -53,6 +60,6 @@ case $1 in
     has_valid_path || exit 0
     disk=$(option disk)
     [ -d "$folder" ] || [ -z "$disk" ] || flexor tool require-mount "$disk"
-    flexor tool remove-folder "$parent" "$FLEXOR_VOLUME"
+    flexor tool remove-folder "$parent" "$name"
     ;;
 esac

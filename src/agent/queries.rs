@@ -44,7 +44,7 @@ pub async fn run(client: Client, node: String, volumes: Arc<Volumes>) {
         while let Some(query) = receiver.recv().await {
             // The admission policy wants this name, so that each node can give one answer and block no other's.
             let name = format!("{}.{node}", query.uid().unwrap_or_default());
-            let mut answer = FlexAnswer::new(&name, volumes.answer(&query.spec));
+            let mut answer = FlexAnswer::new(&name, volumes.answer(&query.spec).await);
             answer
                 .labels_mut()
                 .insert(QUERY_LABEL.to_owned(), query.name_any());

@@ -73,6 +73,7 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         budget,
         locks: Default::default(),
         devices_changed: Default::default(),
+        uses_changed: Default::default(),
         released: Default::default(),
         daemon_ended: Default::default(),
     };
@@ -102,6 +103,7 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
     flex_worker.spawn(queries::run(client.clone(), node.clone(), volumes.clone()));
     if plugins.contains(&Plugin::Flex) {
         tokio::spawn(listen_to_reports(volumes.clone()));
+        flex_worker.spawn(volumes.keep_uses_recorded());
         flex_worker.spawn(tasks::run(
             client.clone(),
             node,

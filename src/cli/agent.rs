@@ -158,7 +158,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         flex_worker: flex_runtime.handle().clone(),
         plugins: match arguments.serve {
             Serve::All => Plugin::ALL.into(),
-            Serve::Flex => vec![Plugin::Flex],
+            Serve::Flex => vec![Plugin::Flex, Plugin::Mount],
             Serve::Live => vec![Plugin::Live],
         },
     };

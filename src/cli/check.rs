@@ -182,7 +182,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         .timeout_seconds
         .or(spec.as_ref().map(|spec| spec.timeout_seconds));
     let mut options = arguments.options.iter().cloned().collect();
-    let assume_blank = options::take_assume_blank(&mut options)?;
+    let assume_blank = options::take_flag(&mut options, options::ASSUME_BLANK)?;
     let refresh_seconds = options::take_refresh_seconds(&mut options)?;
     options::check_keys(&options).context("an --option is not allowed")?;
     let check = Check {

@@ -2,7 +2,7 @@
 //! that replaces an object that cannot be decoded.
 
 use flexor_api::{
-    Condition, FlexDriver, FlexNode, FlexNodeStatus, FlexQuery, FlexTask, Problem, Rollout,
+    Condition, FlexDriver, FlexNode, FlexNodeStatus, FlexQuery, FlexTask, FlexUse, Problem, Rollout,
 };
 use k8s_openapi::{
     api::{
@@ -23,6 +23,7 @@ impl Watchable for Secret {}
 impl Watchable for ConfigMap {}
 impl Watchable for DynamicObject {}
 impl Watchable for FlexQuery {}
+impl Watchable for FlexUse {}
 impl Watchable for PartialObjectMeta<Namespace> {}
 
 /// Decodes the object without its status, which other components write.

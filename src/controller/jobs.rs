@@ -17,8 +17,9 @@ use super::{
     planner::{Planner, Shared},
     provision,
     queue::{CONFLICT_DELAY, FAILURE_DELAYS, Outcome, Queue},
-    resize,
+    replace, resize,
     retries::Retries,
+    uses,
     writes::{Context, is_conflict, log_failure, write_all},
 };
 use crate::{cluster::ApiError, support::sleep_until, telemetry::metrics};
@@ -74,8 +75,8 @@ impl Runner<'_> {
     async fn run(&self, key: Rc<Key>, memory: Memory) -> (Rc<Key>, Outcome<Memory>) {
         let reconciler = match key.job {
             Job::Fleet | Job::CountLocal => "fleet",
-            Job::Attach | Job::Resize => "storage",
-            Job::Provision | Job::Unprotect | Job::Delete => "provisioning",
+            Job::Attach | Job::Resize | Job::Use => "storage",
+            Job::Provision | Job::Unprotect | Job::Delete | Job::Replace => "provisioning",
         };
         let (began, snapshot) = (Instant::now(), self.cx.cache.snapshot());
         let span = tracing::info_span!("reconcile", reconciler, key = &*key.name);
@@ -98,6 +99,8 @@ impl Runner<'_> {
                     .await
             }
             Job::Delete => self.reconcile(work, delete::plan, delete::apply).await,
+            Job::Use => self.reconcile(work, uses::plan, uses::apply).await,
+            Job::Replace => self.reconcile(work, replace::plan, replace::apply).await,
             Job::CountLocal => {
                 self.reconcile(work, local_volumes::plan, local_volumes::apply)
                     .await

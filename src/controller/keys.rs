@@ -25,6 +25,10 @@ pub enum Job {
     Delete,
     /// By the node's name.
     CountLocal,
+    /// By the FlexUse's name.
+    Use,
+    /// By the name of the replacement's record.
+    Replace,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -15,11 +15,13 @@ mod planner;
 mod provision;
 mod queries;
 mod queue;
+mod replace;
 mod resize;
 mod retries;
 mod scans;
 mod settings;
 mod tasks;
+mod uses;
 mod writes;
 
 use std::{sync::Arc, time::Duration};

@@ -1,4 +1,4 @@
-//! Implements the CSI Node service for both of Flexor's CSI drivers.
+//! Implements the CSI Node service for all of Flexor's CSI drivers.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -51,12 +51,21 @@ fn access(capability: Option<VolumeCapability>) -> Result<(AccessType, Mode), St
 
 impl Node {
     fn only_for_flex(&self) -> Result<(), Status> {
-        if self.plugin == Plugin::Flex {
+        if self.plugin != Plugin::Live {
             Ok(())
         } else {
             Err(Status::unimplemented(
                 "live volumes are only published and unpublished",
             ))
+        }
+    }
+
+    fn check_stages(&self) -> Result<(), Status> {
+        match self.plugin {
+            Plugin::Flex => Ok(()),
+            Plugin::Mount | Plugin::Live => {
+                Err(Status::unimplemented("this driver stages no volume"))
+            }
         }
     }
 
@@ -78,7 +87,7 @@ impl node_server::Node for Node {
         request: Request<NodeStageVolumeRequest>,
     ) -> RpcResult<NodeStageVolumeResponse> {
         let request = request.into_inner();
-        self.only_for_flex()?;
+        self.check_stages()?;
         required("volume_id", &request.volume_id)?;
         self.check_staging_path(&request.staging_target_path)?;
         let (access, _) = access(request.volume_capability)?;
@@ -99,7 +108,7 @@ impl node_server::Node for Node {
         request: Request<NodeUnstageVolumeRequest>,
     ) -> RpcResult<NodeUnstageVolumeResponse> {
         let request = request.into_inner();
-        self.only_for_flex()?;
+        self.check_stages()?;
         required("volume_id", &request.volume_id)?;
         self.check_staging_path(&request.staging_target_path)?;
         self.volumes
@@ -115,7 +124,7 @@ impl node_server::Node for Node {
     ) -> RpcResult<NodePublishVolumeResponse> {
         let request = request.into_inner();
         let is_staged = !request.staging_target_path.is_empty();
-        let mut request = decode_publish(request)?;
+        let mut request = decode_publish(request, self.plugin)?;
         request.drop_secrets_if_too_large();
         let _pending = Pending::admit(&request)?;
         if self.plugin == Plugin::Flex && !request.is_inline && !is_staged {
@@ -203,6 +212,11 @@ impl node_server::Node for Node {
                 Capability::ExpandVolume,
                 Capability::VolumeMountGroup,
             ],
+            Plugin::Mount => &[
+                Capability::GetVolumeStats,
+                Capability::ExpandVolume,
+                Capability::VolumeMountGroup,
+            ],
             Plugin::Live => &[Capability::VolumeMountGroup],
         };
         let encode = |kind: &Capability| NodeServiceCapability {
@@ -227,7 +241,7 @@ impl node_server::Node for Node {
     }
 }
 
-fn decode_publish(request: NodePublishVolumeRequest) -> Result<Publish, Status> {
+fn decode_publish(request: NodePublishVolumeRequest, plugin: Plugin) -> Result<Publish, Status> {
     required("volume_id", &request.volume_id)?;
     required("target_path", &request.target_path)?;
     let (access, mode) = access(request.volume_capability)?;
@@ -259,14 +273,17 @@ fn decode_publish(request: NodePublishVolumeRequest) -> Result<Publish, Status> 
         secrets: Secrets(request.secrets),
     };
     // If the kind is unclear, treat the volume as inline, because policy restricts inline volumes.
+    let is_unattached = plugin == Plugin::Mount;
     let is_inline = from_kubelet("ephemeral")
         .parse()
-        .unwrap_or(request.staging_target_path.is_empty());
+        .unwrap_or(!is_unattached && request.staging_target_path.is_empty());
     Ok(Publish {
         tested_revision: None,
         volume_id: request.volume_id,
         target: request.target_path,
         is_inline,
+        is_unattached,
+        last_node: None,
         attributes,
         is_block,
         fs_type: mount.fs_type,

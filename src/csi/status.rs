@@ -26,7 +26,8 @@ fn code(error: &VolumeError) -> Code {
         VolumeError::Request(
             RequestError::InlineBlock
             | RequestError::AttachedForReaders
-            | RequestError::NotAttached,
+            | RequestError::NotAttached
+            | RequestError::NeedsAttachment,
         ) => Code::FailedPrecondition,
         VolumeError::Path(_) | VolumeError::Request(_) | VolumeError::Options(_) => {
             Code::InvalidArgument
@@ -53,6 +54,7 @@ fn code(error: &VolumeError) -> Code {
         VolumeError::Origin(_)
         | VolumeError::Unstored(_)
         | VolumeError::Unconfirmed(_)
+        | VolumeError::Unannounced(_)
         | VolumeError::FailedWithoutCleanup(_)
         | VolumeError::NotUndone { .. } => Code::Unavailable,
     }

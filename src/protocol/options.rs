@@ -5,7 +5,7 @@ use std::{
     fmt,
 };
 
-use flexor_api::{DRIVER_ATTRIBUTE, DriverName, InvalidDriverName, is_reserved};
+use flexor_api::{DRIVER_ATTRIBUTE, DriverName, IGNORE_FS_GROUP, InvalidDriverName, is_reserved};
 use k8s_openapi::api::core::v1::Secret;
 
 use crate::cluster::pod::PodId;
@@ -66,8 +66,8 @@ pub enum OptionsError {
              from volumeAttributes"
     )]
     Reserved(String),
-    #[error("{ASSUME_BLANK} is {0:?}: write \"true\" or \"false\"")]
-    AssumeBlank(String),
+    #[error("{0} is {1:?}: write \"true\" or \"false\"")]
+    Flag(&'static str, String),
     #[error(
         "{REFRESH_SECONDS} is {0:?}: write a whole number of seconds, at least {MIN_REFRESH_SECONDS}, such as \"60\""
     )]
@@ -81,6 +81,7 @@ pub struct Attributes {
     pub options: BTreeMap<String, String>,
     pub assume_blank: bool,
     pub refresh_seconds: Option<u32>,
+    pub ignores_fs_group: bool,
 }
 
 /// Splits a volume's attributes into its driver and its options.
@@ -93,7 +94,8 @@ pub fn parse_attributes(mut options: BTreeMap<String, String>) -> Result<Attribu
         .ok_or(OptionsError::NoDriver)?
         .trim()
         .parse()?;
-    let assume_blank = take_assume_blank(&mut options)?;
+    let assume_blank = take_flag(&mut options, ASSUME_BLANK)?;
+    let ignores_fs_group = take_flag(&mut options, IGNORE_FS_GROUP)?;
     let refresh_seconds = take_refresh_seconds(&mut options)?;
     check_keys(&options)?;
     Ok(Attributes {
@@ -101,17 +103,21 @@ pub fn parse_attributes(mut options: BTreeMap<String, String>) -> Result<Attribu
         options,
         assume_blank,
         refresh_seconds,
+        ignores_fs_group,
     })
 }
 
-pub fn take_assume_blank(options: &mut BTreeMap<String, String>) -> Result<bool, OptionsError> {
-    let Some(text) = options.remove(ASSUME_BLANK) else {
+pub fn take_flag(
+    options: &mut BTreeMap<String, String>,
+    key: &'static str,
+) -> Result<bool, OptionsError> {
+    let Some(text) = options.remove(key) else {
         return Ok(false);
     };
     text.trim()
         .to_lowercase()
         .parse()
-        .map_err(|_| OptionsError::AssumeBlank(text))
+        .map_err(|_| OptionsError::Flag(key, text))
 }
 
 pub fn take_refresh_seconds(

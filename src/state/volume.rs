@@ -51,9 +51,26 @@ pub struct FlexVolume {
     /// `None` if the record is from the first release, or was lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub details: Option<RequestDetails>,
+    /// Present for a volume of `mount.flexor.dev`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unattached: Option<Announcement>,
+}
+
+/// When a volume with no VolumeAttachment has a FlexUse.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Announcement {
+    /// Its `delete` runs on this node, which knows its own mounts.
+    Never,
+    /// The controller has to learn that the volume has been on this node.
+    OnceMounted,
+    BeforeMount,
 }
 
 impl FlexVolume {
+    pub fn is_self_attached(&self) -> bool {
+        self.is_inline || self.unattached.is_some()
+    }
+
     pub fn command_inputs(&self) -> Option<&CommandInputs> {
         (self.driver.inputs.as_ref()).or_else(|| self.details.as_ref()?.inputs.as_ref())
     }
@@ -94,8 +111,9 @@ pub struct Device {
     pub driver: DriverUse,
     pub spec: VolumeSpec,
     pub is_block: bool,
-    /// The agent attaches an inline volume, and so detaches it too.
-    pub is_inline: bool,
+    /// The volume has no VolumeAttachment, so the agent attaches and detaches it unasked.
+    #[serde(rename = "isInline")]
+    pub is_self_attached: bool,
     #[serde(flatten)]
     pub progress: DeviceProgress,
 }

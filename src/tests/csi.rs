@@ -144,10 +144,11 @@ fn with_access(volume: &NodePublishVolumeRequest, access: AccessType) -> NodePub
 #[test]
 fn each_driver_identifies_itself_and_serves_exactly_the_calls_that_it_announces() {
     let cluster = private_cluster();
-    for (plugin, name) in Plugin::ALL
-        .into_iter()
-        .zip(["flex.flexor.dev", "projected.flexor.dev"])
-    {
+    for (plugin, name) in Plugin::ALL.into_iter().zip([
+        "flex.flexor.dev",
+        "mount.flexor.dev",
+        "projected.flexor.dev",
+    ]) {
         let (server, identity) = (Server::new(&cluster, plugin), csi::Identity(plugin));
         let info = server
             .wait(identity.get_plugin_info(Request::new(GetPluginInfoRequest {})))

@@ -52,6 +52,8 @@ mod rollouts;
 #[cfg(feature = "privileged-tests")]
 mod test_volumes;
 #[cfg(feature = "privileged-tests")]
+mod unattached;
+#[cfg(feature = "privileged-tests")]
 mod volume_status;
 mod waiting;
 mod watching;

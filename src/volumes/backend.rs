@@ -45,7 +45,7 @@ pub struct Backends {
 impl Backends {
     pub fn get(&self, plugin: Plugin) -> &dyn Backend {
         match plugin {
-            Plugin::Flex => &*self.flex,
+            Plugin::Flex | Plugin::Mount => &*self.flex,
             Plugin::Live => &*self.live,
         }
     }

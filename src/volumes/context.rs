@@ -29,6 +29,8 @@ pub struct Context {
     pub secret_watches: Watches,
     /// Notified when a device leaves the node, because another device may be waiting for that.
     pub devices_changed: Notify,
+    /// Notified when a volume that has a FlexUse is mounted or unmounted.
+    pub uses_changed: Notify,
     /// Notified when an administrator releases a volume, because a failed detach may succeed now.
     pub released: Notify,
     /// Notified when a daemon ends under its mount, so that the volumes are checked at once.

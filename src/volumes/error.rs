@@ -74,6 +74,8 @@ pub enum VolumeError {
     Withdrawn,
     #[error("the API server has to confirm this step first: {0}")]
     Unconfirmed(ApiError),
+    #[error("the share is not mounted until this node has recorded that in a FlexUse: {0}")]
+    Unannounced(ApiError),
     #[error("its size is {0:?}: write one such as 16Mi")]
     TestSize(String),
     #[error("the Secret {name} cannot be used: {cause}")]

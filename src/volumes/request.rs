@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{Access, AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER};
+use flexor_api::{Access, AttachmentMetadata, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER, MOUNT_CSI_DRIVER};
 
 use crate::{
     protocol::options::MountContext,
@@ -14,18 +14,21 @@ use crate::{
 
 pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 
-/// One of the two CSI drivers.
+/// One of the CSI drivers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plugin {
     Flex,
+    /// Flex volumes with no attach step.
+    Mount,
     Live,
 }
 
 impl Plugin {
-    pub const ALL: [Self; 2] = [Self::Flex, Self::Live];
+    pub const ALL: [Self; 3] = [Self::Flex, Self::Mount, Self::Live];
 
     pub fn of(kind: &Kind) -> Self {
         match kind {
+            Kind::Flex(volume) if volume.unattached.is_some() => Self::Mount,
             Kind::Flex(_) => Self::Flex,
             Kind::Live(_) => Self::Live,
         }
@@ -34,6 +37,7 @@ impl Plugin {
     pub fn name(self) -> &'static str {
         match self {
             Self::Flex => FLEX_CSI_DRIVER,
+            Self::Mount => MOUNT_CSI_DRIVER,
             Self::Live => LIVE_CSI_DRIVER,
         }
     }
@@ -44,6 +48,9 @@ pub struct Publish {
     pub volume_id: String,
     pub target: String,
     pub is_inline: bool,
+    /// The request is for [`Plugin::Mount`], so the agent fills in `attachment` and `last_node` itself.
+    pub is_unattached: bool,
+    pub last_node: Option<String>,
     /// The attributes that the volume's author wrote, without those that the kubelet adds.
     pub attributes: BTreeMap<String, String>,
     pub is_block: bool,
@@ -97,6 +104,16 @@ pub enum RequestError {
         "the volume is being attached to this node again, for a pod that writes: see kubectl get volumeattachments"
     )]
     NotAttached,
+    #[error(
+        "{MOUNT_CSI_DRIVER} serves PersistentVolumes only: an inline volume names {FLEX_CSI_DRIVER}"
+    )]
+    NotPersistent,
+    #[error(
+        "nothing would keep this volume to one node: create its PersistentVolume again with csi.driver: {FLEX_CSI_DRIVER}. \
+         {MOUNT_CSI_DRIVER} needs a nodeAffinity for one kubernetes.io/hostname, or else a ReadWriteMany claim and a \
+         driver that does not attach"
+    )]
+    NeedsAttachment,
 }
 
 impl Publish {
@@ -111,6 +128,7 @@ impl Publish {
             {
                 RequestError::Mismatch
             }
+            Plugin::Mount if self.is_inline => RequestError::NotPersistent,
             Plugin::Live if !self.is_inline => RequestError::NotInline,
             Plugin::Live if !self.read_only => RequestError::NotReadOnly,
             Plugin::Live if self.is_too_large || !self.context.secrets.0.is_empty() => {

@@ -27,7 +27,7 @@ use super::{
         release,
         selection::Selection,
     },
-    report::{answers, listing, native, stuck, summary},
+    report::{answers, folders, listing, native, stuck, summary},
     request::{Plugin, Publish},
     table::entry::{Entry, Type},
 };
@@ -127,8 +127,16 @@ impl Volumes {
         listing::list(&self.cx)
     }
 
-    pub fn answer(&self, query: &FlexQuerySpec) -> FlexAnswerSpec {
-        answers::answer(&self.cx, query)
+    pub async fn answer(&self, query: &FlexQuerySpec) -> FlexAnswerSpec {
+        match query.folders.is_empty() {
+            true => answers::answer(&self.cx, query),
+            false => folders::answer(&self.cx, &query.folders).await,
+        }
+    }
+
+    /// Keeps this node's FlexUses equal to what it has mounted, for ever.
+    pub fn keep_uses_recorded(&self) -> impl Future<Output = ()> + use<> {
+        flex::keep_uses_recorded(self.cx.clone())
     }
 
     /// Returns the counts for the node's status, which `worker` keeps current.
@@ -245,8 +253,6 @@ impl Volumes {
         }
     }
 
-    /// Fails if pods have the volume as a filesystem and it is asked for as a block device, or the
-    /// other way round.
     pub fn stage(
         &self,
         volume_id: &str,
@@ -254,11 +260,7 @@ impl Volumes {
         has_secret: bool,
     ) -> Result<(), VolumeError> {
         (self.cx.table).with_volume(volume_id, |row| row.was_staged_without_secret = !has_secret);
-        let others = flex::mounted_publications(&self.cx, volume_id);
-        match others.iter().all(|(_, other)| other.is_block == is_block) {
-            true => Ok(()),
-            false => Err(VolumeError::Incompatible),
-        }
+        flex::check_same_mode(&self.cx, volume_id, is_block)
     }
 
     pub async fn unstage(&self, volume_id: String) -> Shared<()> {

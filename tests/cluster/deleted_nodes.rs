@@ -1,7 +1,9 @@
 //! Tests that the volumes of a deleted Node wait for `kubectl flexor release`. The node here never had a machine: the
 //! test writes what the controller would have left of it.
 
-use crate::harness::{drivers::*, plugin::with_plugin, *};
+use flexor_api::{FlexUse, FlexUseSpec};
+
+use crate::harness::{claims::*, drivers::*, plugin::with_plugin, *};
 
 #[test]
 fn a_deleted_node_keeps_its_volumes_until_it_is_released() {
@@ -70,4 +72,44 @@ fn a_deleted_node_keeps_its_volumes_until_it_is_released() {
     let pod = pod.running();
     assert_eq!(disk.calls_of("detach")[0][2..], [&*attached, &*ghost]);
     pod.delete();
+}
+
+#[test]
+fn a_share_that_a_deleted_node_had_is_deleted_after_the_release() {
+    let case = Case::new("shared");
+    let (ghost, driver) = (
+        format!("{}-ghost", case.name),
+        case.folder_driver("folders"),
+    );
+    let everywhere =
+        json!({"volumeBindingMode": "Immediate", "parameters": {"flexor.dev/topology-key": ""}});
+    case.request(
+        "data",
+        &case.class("share", &driver.name, everywhere),
+        "1Mi",
+        json!({"accessModes": ["ReadWriteMany"]}),
+    );
+    let volume = case.bound("data");
+    let spec = FlexUseSpec {
+        node: ghost.clone(),
+        volume: volume.clone(),
+        handle: volume.clone(),
+    };
+    let name = text(&api::create("", json!(FlexUse::from(spec))).unwrap()["metadata"]["name"]);
+    let agent = "--as system:serviceaccount:flexor-system:flexor-agent --as-user-extra authentication.kubernetes.io/node-name=node1";
+    assert_has(
+        &with_plugin(&format!("delete flexuse {name} {agent}")).stderr,
+        "only its own node's",
+    );
+    case.delete(CLAIM, "data");
+    let release = format!("flexor release --node {ghost}");
+    assert_has(&case.viewer()("doctor").stdout, &release);
+    assert_has(
+        &with_plugin(&format!("{release} --dry-run")).expect(0),
+        &volume,
+    );
+    assert!(driver.calls_of("delete").is_empty());
+    with_plugin(&release).expect(0);
+    wait_until_deleted(&volume);
+    assert_eq!(driver.calls_of("delete").len(), 1);
 }

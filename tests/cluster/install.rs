@@ -260,7 +260,23 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
         api::delete("FlexTask", "", &name);
         outcome
     };
+    let path = api::path("FlexUse", "", "");
+    let record = |node: &str| {
+        let [node, volume, handle] = [node, &case.name, &case.name].map(str::to_owned);
+        json!(flexor_api::FlexUse::from(flexor_api::FlexUseSpec {
+            node,
+            volume,
+            handle
+        }))
+    };
+    let announce = |node| as_agent("POST", &path, record(node));
+    let squatting = merged(record("node2"), json!({"spec": {"node": "node1"}}));
+    assert_has(
+        &as_agent("POST", &path, squatting).unwrap_err(),
+        "named after its node",
+    );
     [
+        announce("node1"),
         report("node1"),
         event("node1"),
         rewrite("node1"),
@@ -269,6 +285,7 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
     .into_iter()
     .for_each(|own| drop(own.unwrap()));
     [
+        announce("node2"),
         report("node2"),
         event("node2"),
         rewrite("node2"),

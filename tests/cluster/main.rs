@@ -9,6 +9,7 @@
 
 mod access_modes;
 mod admission;
+mod adoption;
 mod bare_node;
 mod chart;
 mod claims;

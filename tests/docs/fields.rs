@@ -5,10 +5,11 @@ use std::fmt::Write;
 use serde_json::Value;
 
 const PAGE: &str = "docs/reference/fields.md";
-const KINDS: [&str; 5] = [
+const KINDS: [&str; 6] = [
     "FlexDriver",
     "FlexNode",
     "FlexTask",
+    "FlexUse",
     "FlexQuery",
     "FlexAnswer",
 ];

@@ -2,7 +2,7 @@
 What needs no template comes from the kustomize manifests themselves, to which files/ has links.
 The CRDs are here, not in crds/, so that an upgrade changes them. Their annotation keeps them at an uninstall.
 */}}
-{{- $files := list "crds/flexanswers" "crds/flexdrivers" "crds/flexnodes" "crds/flexqueries" "crds/flextasks" "manifests/quota" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" "manifests/view-rbac" }}
+{{- $files := list "crds/flexanswers" "crds/flexdrivers" "crds/flexnodes" "crds/flexqueries" "crds/flextasks" "crds/flexuses" "manifests/quota" "manifests/storage" "manifests/agent-rbac" "manifests/agent-confinement" "manifests/controller-rbac" "manifests/view-rbac" }}
 {{- $budget := .Values.controller.podDisruptionBudget | default dict }}
 {{- if $budget.enabled }}
   {{- $files = append $files "manifests/disruption-budget" }}
@@ -26,7 +26,7 @@ The CRDs are here, not in crds/, so that an upgrade changes them. Their annotati
 {{- $versions := .Capabilities.APIVersions }}
 {{- $isBeta := and ($versions.Has (print $group "/v1beta1/MutatingAdmissionPolicy")) (not ($versions.Has (print $group "/v1/MutatingAdmissionPolicy"))) }}
 {{- $policyVersion := .Values.live.policyVersion | default (ternary "v1beta1" "v1" $isBeta) }}
-{{- $unserved := dict "all" list "flex" (list "CSIDriver/projected.flexor.dev") "live" (list "CSIDriver/flex.flexor.dev" "StorageClass/flexor") }}
+{{- $unserved := dict "all" list "flex" (list "CSIDriver/projected.flexor.dev") "live" (list "CSIDriver/flex.flexor.dev" "CSIDriver/mount.flexor.dev" "StorageClass/flexor") }}
 
 {{- range $file := $files }}
   {{- $path := printf "files/%s.yaml" $file }}

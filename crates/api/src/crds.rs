@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{FlexAnswer, FlexDriver, FlexNode, FlexQuery, FlexTask, rules::rules};
+use crate::{FlexAnswer, FlexDriver, FlexNode, FlexQuery, FlexTask, FlexUse, rules::rules};
 
 /// The CustomResourceDefinitions, as they are shipped.
 pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
@@ -17,14 +17,15 @@ pub fn definitions() -> Result<Vec<Value>, serde_json::Error> {
             .into_iter()
             .map(|rule| json!({"rule": rule.cel, "message": rule.message}))
             .collect();
-    let [answer, node, query, task] = [
+    let [answer, node, query, task, used] = [
         FlexAnswer::crd(),
         FlexNode::crd(),
         FlexQuery::crd(),
         FlexTask::crd(),
+        FlexUse::crd(),
     ]
     .map(serde_json::to_value);
-    let mut definitions = vec![answer?, driver, node?, query?, task?];
+    let mut definitions = vec![answer?, driver, node?, query?, task?, used?];
     for definition in &mut definitions {
         unwrap_descriptions(definition);
         // Pruning a definition would delete every driver with it.

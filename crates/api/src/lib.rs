@@ -15,6 +15,7 @@ mod marks;
 mod node;
 mod quantity;
 mod query;
+mod replacement;
 mod revision;
 mod rollout;
 mod rules;
@@ -24,6 +25,7 @@ mod task;
 #[cfg(test)]
 mod testing;
 mod text;
+mod unattached;
 mod verb;
 mod volume;
 mod volume_health;
@@ -40,18 +42,24 @@ pub use marks::*;
 pub use node::*;
 pub use quantity::*;
 pub use query::*;
+pub use replacement::*;
 pub use revision::*;
 pub use rollout::*;
 pub use selector::*;
 pub use source::*;
 pub use task::*;
 pub use text::*;
+pub use unattached::*;
 pub use verb::*;
 pub use volume::*;
 pub use volume_health::*;
 
 /// The CSI driver that runs the drivers of FlexDrivers.
 pub const FLEX_CSI_DRIVER: &str = "flex.flexor.dev";
+/// The same, for PersistentVolumes that need no VolumeAttachment. See [`Unattached`].
+pub const MOUNT_CSI_DRIVER: &str = "mount.flexor.dev";
+/// The two names under which drivers serve.
+pub const FLEX_CSI_DRIVERS: [&str; 2] = [FLEX_CSI_DRIVER, MOUNT_CSI_DRIVER];
 /// The CSI driver that serves live projected volumes.
 pub const LIVE_CSI_DRIVER: &str = "projected.flexor.dev";
 /// The option that tells `attach` where a PersistentVolume was last attached, so that a driver with
@@ -60,3 +68,5 @@ pub const LIVE_CSI_DRIVER: &str = "projected.flexor.dev";
 pub const LAST_NODE_OPTION: &str = "kubernetes.io/flexor.lastNode";
 /// The volume attribute that names the driver.
 pub const DRIVER_ATTRIBUTE: &str = "flexor.dev/driver";
+/// The volume attribute that keeps a pod's `fsGroup` from changing the volume's files.
+pub const IGNORE_FS_GROUP: &str = "flexor.dev/ignore-fs-group";

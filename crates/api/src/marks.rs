@@ -1,6 +1,6 @@
 //! The annotations and finalizers that Flexor keeps on PersistentVolumes and VolumeAttachments.
 
-use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, PersistentVolumeSpec};
 use kube::api::ObjectMeta;
 
 pub const PROVISIONED_BY_ANNOTATION: &str = "pv.kubernetes.io/provisioned-by";
@@ -18,6 +18,10 @@ pub const SEEN_ANNOTATION: &str = "flexor.dev/seen-with-claim";
 pub const STOPPED_ANNOTATION: &str = "flexor.dev/node-stopped";
 /// A VolumeAttachment has this from before the driver's `attach` until its `detach` has succeeded.
 pub const DETACH_FINALIZER: &str = "flexor.dev/detach";
+/// This finalizer keeps a PersistentVolume that is deleted before its storage.
+pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
+/// Marks a record that would be of no use if it came back from a backup.
+pub const NOT_FOR_BACKUP_LABEL: &str = "velero.io/exclude-from-backup";
 pub const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
@@ -43,4 +47,10 @@ pub fn only_hostname<'a>(
         [hostname] => Some(hostname),
         _ => None,
     }
+}
+
+/// Like [`only_hostname`], for a whole PersistentVolume.
+pub fn hostname_of(volume: &PersistentVolumeSpec) -> Option<&str> {
+    let terms = &(volume.node_affinity.as_ref()?.required.as_ref()?).node_selector_terms;
+    only_hostname((terms.iter()).map(|term| term.match_expressions.as_deref().unwrap_or_default()))
 }

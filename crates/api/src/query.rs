@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 pub const QUERY_LABEL: &str = "flexor.dev/query";
 /// Every agent receives each query, so a longer list of nodes costs more than the answers that it saves.
 pub const MAX_NAMED_NODES: usize = 100;
+pub const MAX_FOLDERS: usize = 1000;
 
 /// Which volumes the agents are to describe. An absent field selects all.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -36,6 +37,10 @@ pub struct FlexQuerySpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub pod_uid: Option<String>,
+    /// Folders of the node to describe, in place of volumes. Only who may patch PersistentVolumes can ask for this.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = MAX_FOLDERS), inner(length(max = 4096)))]
+    pub folders: Vec<String>,
 }
 
 /// What one agent knows of the selected volumes.
@@ -56,6 +61,24 @@ pub struct FlexAnswerSpec {
     /// How many more volumes did not fit into this object.
     #[serde(default)]
     pub omitted: u32,
+    /// The folders that the query names, by path.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub folders: BTreeMap<String, FolderReport>,
+}
+
+/// What kubectl flexor adopt needs to know of a folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FolderReport {
+    /// Its path with no symlink in it. It is empty if the folder does not exist.
+    pub resolved: String,
+    /// The mount point of its disk, as fstab writes it. It is empty for the node's root.
+    pub disk: String,
+    /// Whether the folder is that mount point itself.
+    pub is_mount_point: bool,
+    /// Why it cannot be a volume.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
 }
 
 /// One volume of one pod, or a device that is stuck on the node after its pods have gone.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use flexor_api::{
     AGENT_UNREACHABLE, FlexAnswer, FlexAnswerSpec, FlexNode, FlexQuery, FlexQuerySpec,
-    MAX_NAMED_NODES, QUERY_LABEL, VolumeReport,
+    FolderReport, MAX_NAMED_NODES, QUERY_LABEL, VolumeReport,
 };
 use futures::StreamExt;
 use kube::{
@@ -28,6 +28,9 @@ pub struct Answers {
     pub items: Vec<Volume>,
     /// The nodes whose volumes are missing, each with the cause.
     pub unanswered: BTreeMap<String, String>,
+    /// The folders of the one node that was asked about them.
+    #[serde(skip)]
+    pub folders: BTreeMap<String, FolderReport>,
 }
 
 impl Answers {
@@ -111,8 +114,10 @@ pub async fn ask(
         node,
         volumes,
         omitted,
+        folders,
     } in collected?
     {
+        answers.folders = folders;
         if omitted > 0 {
             let cause =
                 format!("{omitted} volumes did not fit into its answer: ask for one namespace");

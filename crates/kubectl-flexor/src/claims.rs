@@ -16,7 +16,9 @@ use crate::{
     cluster::{Cluster, not_found},
     error::Error,
     output::Printer,
-    storage::{Homes, Storage, attributes, claim_key, is_released, kept_until},
+    storage::{
+        Homes, LOCAL_DRIVER, Storage, attributes, claim_key, is_released, kept_until, local_folder,
+    },
 };
 
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
@@ -199,8 +201,7 @@ fn place(driver: &str, options: &BTreeMap<String, String>, volume: &str) -> Stri
         parts.fold(top.to_owned(), |path, part| format!("{path}/{part}"))
     };
     match driver {
-        "flexor/local" if option("path").is_empty() => format!("/var/lib/flexor-local/{volume}"),
-        "flexor/local" => format!("{}/{volume}", option("path").trim_end_matches('/')),
+        LOCAL_DRIVER => local_folder(options, volume),
         "flexor/loop" if option("provisioned") == "true" => {
             format!("/var/lib/flexor-loop/images/_claims/{volume}.img")
         }

@@ -1,7 +1,7 @@
 //! Lists the commands. Each has its flags in its own file.
 
 use crate::{
-    claims, cluster::Connection, doctor, logs, output::Printer, release, rollout, undelete,
+    adopt, claims, cluster::Connection, doctor, logs, output::Printer, release, rollout, undelete,
     volumes, wait,
 };
 
@@ -30,6 +30,8 @@ pub enum Command {
     /// List claims, mounted or not, with their nodes, sizes and states
     #[command(alias = "claim")]
     Claims(claims::Flags),
+    /// Take over hostPath and local volumes where they lie, such as local-path-provisioner's
+    Adopt(adopt::Flags),
     /// Bring back a deleted claim whose volume is still kept
     Undelete(undelete::Flags),
     /// Print the recent driver calls of a pod's volumes, and the output of their daemons

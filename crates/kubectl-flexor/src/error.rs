@@ -30,6 +30,8 @@ pub enum Error {
     CannotUndo(String),
     #[error("cannot undelete: {0}")]
     Undelete(#[from] UndeleteError),
+    #[error(transparent)]
+    Adopt(#[from] crate::adopt::Refusal),
     #[error("{0}")]
     Findings(String),
     #[error("cannot encode or decode an object: {0}")]

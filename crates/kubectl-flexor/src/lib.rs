@@ -2,6 +2,7 @@
 //!
 //! This library exists for the package's two programs, and its interface may change in any release.
 
+mod adopt;
 mod ask;
 mod claims;
 mod cli;
@@ -78,6 +79,7 @@ async fn dispatch(
     match command {
         Command::Volumes(flags) => volumes::run(&cluster, &printer, &flags).await,
         Command::Claims(flags) => claims::run(&cluster, &printer, &flags).await,
+        Command::Adopt(flags) => adopt::run(&cluster, &printer, &flags).await,
         Command::Undelete(flags) => undelete::run(&cluster, &printer, &flags).await,
         Command::Logs(flags) => logs::run(&cluster, &printer, &flags).await,
         Command::Wait(flags) => wait::run(&cluster, &printer, &flags).await,

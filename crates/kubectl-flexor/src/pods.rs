@@ -1,6 +1,6 @@
 //! Finds the pods of a claim or of a workload. It reads only pods, so it needs no further rights.
 
-use k8s_openapi::api::core::v1::{Pod, Volume};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Volume};
 use kube::ResourceExt;
 
 /// The name of the claim behind one of the pod's volumes.
@@ -19,6 +19,23 @@ pub fn has_claim(pod: &Pod, claim: &str) -> bool {
     volumes(pod).any(|volume| claim_of(pod, volume).as_deref() == Some(claim))
 }
 
+/// Whether the pod has the claim on a node, or is about to.
+pub fn holds_claim(pod: &Pod, claim: &PersistentVolumeClaim) -> bool {
+    pod.metadata.namespace == claim.metadata.namespace
+        && has_claim(pod, &claim.name_any())
+        && is_placed(pod)
+        && !has_ended(pod)
+}
+
+fn is_placed(pod: &Pod) -> bool {
+    pod.spec.iter().any(|spec| spec.node_name.is_some())
+}
+
+pub fn has_ended(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|own| own.phase.as_deref());
+    matches!(phase, Some("Succeeded" | "Failed"))
+}
+
 pub fn belongs_to(pod: &Pod, kind: &str, name: &str) -> bool {
     // A Deployment names each of its ReplicaSets after itself and the hash of the pods' template.
     let (kind, name) = match (kind, pod.labels().get("pod-template-hash")) {
@@ -31,14 +48,9 @@ pub fn belongs_to(pod: &Pod, kind: &str, name: &str) -> bool {
 /// Orders pods by how likely a person is to ask about them: one that is on a node and not Ready comes first.
 pub fn interest(pod: &Pod) -> impl Ord + use<> {
     let status = pod.status.clone().unwrap_or_default();
-    let has_ended = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-    let is_placed = pod
-        .spec
-        .as_ref()
-        .is_some_and(|spec| spec.node_name.is_some());
     let mut conditions = status.conditions.iter().flatten();
     let is_ready = conditions.any(|own| own.type_ == "Ready" && own.status == "True");
-    (has_ended, !is_placed, is_ready, pod.name_any())
+    (has_ended(pod), !is_placed(pod), is_ready, pod.name_any())
 }
 
 #[cfg(test)]

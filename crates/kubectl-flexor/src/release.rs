@@ -1,10 +1,10 @@
 //! Implements `kubectl flexor release`.
 
-use flexor_api::{OUT_OF_SERVICE, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION};
+use flexor_api::{FlexUse, OUT_OF_SERVICE, STOPPED_ANNOTATION, WRITER_NODE_ANNOTATION};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
     Api, ResourceExt,
-    api::{Patch, PatchParams},
+    api::{DeleteParams, Patch, PatchParams},
 };
 use serde_json::{Value, json};
 
@@ -63,6 +63,18 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
             released.push(volume.name_any());
         }
     }
+    let uses = Api::<FlexUse>::all(cluster.client.clone());
+    for record in storage.uses.iter().filter(|own| own.spec.node == node) {
+        let parameters = DeleteParams {
+            dry_run: flags.dry_run.is_set(),
+            ..DeleteParams::default()
+        };
+        let deleted = cluster
+            .call(uses.delete_opt(&record.name_any(), &parameters))
+            .await;
+        deleted.map_err(with_rights)?;
+        released.push(record.spec.volume.clone());
+    }
     released.sort();
     released.dedup();
     let note = if flags.dry_run.is_set() {
@@ -81,6 +93,15 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
             }),
         },
     )
+}
+
+fn with_rights(error: Error) -> Error {
+    match error {
+        Error::Forbidden(cause) => Error::Usage(format!(
+            "{cause}. To release a node, you need to patch VolumeAttachments and PersistentVolumes, and to delete FlexUses"
+        )),
+        other => other,
+    }
 }
 
 /// Skips an object that has gone, or that names another node by now.
@@ -106,12 +127,7 @@ async fn annotate<K: Kind>(
             Err(Error::Refused(status)) if matches!(status.code, 404 | 409) => {
                 cluster.find(None, &name).await?
             }
-            Err(Error::Forbidden(cause)) => {
-                return Err(Error::Usage(format!(
-                    "{cause}. To release a node, you need to patch VolumeAttachments and PersistentVolumes"
-                )));
-            }
-            outcome => return outcome.map(drop),
+            outcome => return outcome.map(drop).map_err(with_rights),
         };
     }
     Ok(())

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use flexor_api::{
-    FLEX_CSI_DRIVER, HOME_NODE_ANNOTATION, HOSTNAME_LABEL, PROVISIONED_BY_ANNOTATION,
-    only_hostname, was_seen_with,
+    FLEX_CSI_DRIVER, FLEX_CSI_DRIVERS, FlexUse, HOME_NODE_ANNOTATION, HOSTNAME_LABEL,
+    PROVISIONED_BY_ANNOTATION, hostname_of, was_seen_with,
 };
 use k8s_openapi::{
     api::{
@@ -17,7 +17,9 @@ use kube::ResourceExt;
 
 use crate::{cluster::Cluster, error::Error};
 
-/// The objects that name `flex.flexor.dev`.
+pub const LOCAL_DRIVER: &str = "flexor/local";
+
+/// The objects that name `flex.flexor.dev` or `mount.flexor.dev`.
 #[derive(Default)]
 pub struct Storage {
     pub classes: Vec<StorageClass>,
@@ -25,17 +27,23 @@ pub struct Storage {
     /// The native `flexVolume` ones, of any driver.
     pub native_volumes: Vec<PersistentVolume>,
     pub attachments: Vec<VolumeAttachment>,
+    pub uses: Vec<FlexUse>,
 }
 
 impl Storage {
     pub async fn read(cluster: &Cluster) -> Result<Self, Error> {
-        let (classes, volumes, attachments) =
-            tokio::try_join!(cluster.list(None), cluster.list(None), cluster.list(None))?;
+        let (classes, volumes, attachments, uses) = tokio::try_join!(
+            cluster.list(None),
+            cluster.list(None),
+            cluster.list(None),
+            cluster.list(None)
+        )?;
         let mut storage = Self {
             classes,
             native_volumes: vec![],
             volumes,
             attachments,
+            uses,
         };
         let is_native = |own: &mut PersistentVolume| {
             own.spec
@@ -50,7 +58,7 @@ impl Storage {
             own.spec
                 .iter()
                 .flat_map(|spec| &spec.csi)
-                .any(|csi| csi.driver == FLEX_CSI_DRIVER)
+                .any(|csi| FLEX_CSI_DRIVERS.contains(&&*csi.driver))
         });
         storage
             .attachments
@@ -77,16 +85,7 @@ impl<'a> Homes<'a> {
         if let Some(home) = volume.annotations().get(HOME_NODE_ANNOTATION) {
             return Some(home);
         }
-        let required = volume
-            .spec
-            .as_ref()?
-            .node_affinity
-            .as_ref()?
-            .required
-            .as_ref()?;
-        let terms = required.node_selector_terms.iter();
-        let hostname =
-            only_hostname(terms.map(|term| term.match_expressions.as_deref().unwrap_or_default()))?;
+        let hostname = hostname_of(volume.spec.as_ref()?)?;
         Some(self.0.get(hostname).copied().unwrap_or(hostname))
     }
 }
@@ -95,6 +94,23 @@ pub fn attributes(volume: &PersistentVolume) -> BTreeMap<String, String> {
     let attributes =
         (volume.spec.as_ref()).and_then(|spec| spec.csi.as_ref()?.volume_attributes.clone());
     attributes.unwrap_or_default()
+}
+
+/// Where `flexor/local` keeps a volume that has these options.
+pub fn local_folder(options: &BTreeMap<String, String>, volume: &str) -> String {
+    let option = |key: &str| {
+        options
+            .get(key)
+            .map(String::as_str)
+            .filter(|own| !own.is_empty())
+    };
+    let parent = option("path").unwrap_or("/var/lib/flexor-local");
+    let name = option("folder").filter(|_| option("adopted") == Some(volume));
+    format!(
+        "{}/{}",
+        parent.trim_end_matches('/'),
+        name.unwrap_or(volume)
+    )
 }
 
 /// The namespace and the name of the claim that the volume is or was bound to.

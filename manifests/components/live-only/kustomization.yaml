@@ -21,6 +21,11 @@ patches:
 - patch: |
     $patch: delete
     apiVersion: storage.k8s.io/v1
+    kind: CSIDriver
+    metadata: {name: mount.flexor.dev}
+- patch: |
+    $patch: delete
+    apiVersion: storage.k8s.io/v1
     kind: StorageClass
     metadata: {name: flexor}
 - patch: |

@@ -5,7 +5,7 @@ metadata:
 rules:
 - {apiGroups: [""], resources: [pods, secrets, configmaps, nodes], verbs: [list, watch]}
 - {apiGroups: [certificates.k8s.io], resources: [clustertrustbundles], verbs: [list, watch]}
-# For the old size that a driver's expandfs is told.
+# For the volumes of mount.flexor.dev, and for the old size that a driver's expandfs is told.
 - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

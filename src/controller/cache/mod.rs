@@ -10,7 +10,7 @@ mod view;
 
 use std::{cell::RefCell, rc::Rc};
 
-use flexor_api::{FlexDriver, FlexNode, FlexTask, REVISION_OWNER_LABEL, owner_of};
+use flexor_api::{FlexDriver, FlexNode, FlexTask, FlexUse, REVISION_OWNER_LABEL, owner_of};
 use k8s_openapi::api::{
     core::v1::ConfigMap,
     storage::v1::{StorageClass, VolumeAttachment},
@@ -87,6 +87,7 @@ kinds! {
     attempts:    Attempt          = Api::namespaced, all().labels(ATTEMPT_LABEL);
     revisions:   StoredRevision   = Api::namespaced, all().labels(REVISION_OWNER_LABEL);
     attachments: VolumeAttachment = everywhere,      all();
+    uses:        FlexUse          = everywhere,      all();
     volumes:     Volume           = everywhere,      all();
     claims:      Claim            = everywhere,      all();
     classes:     StorageClass     = everywhere,      all();

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use flexor_api::{Action, Problem};
+use flexor_api::{Action, Problem, VOLUME_FINALIZER};
 use kube::{Resource, ResourceExt};
 
 use super::{
@@ -12,11 +12,12 @@ use super::{
 };
 use crate::controller::{
     cache::{Snapshot, Term, has_finalizer},
-    objects::{VOLUME_FINALIZER, Volume, claim},
+    objects::{Volume, claim},
     tasks::{
         Subject, can_call, capabilities_on, is_gone, is_inside, missing_labels, provisioning_task,
         remedy_for,
     },
+    uses,
 };
 
 const FAILED: &str = "VolumeFailedDelete";
@@ -69,7 +70,7 @@ pub fn plan(planner: &mut Planner, name: &str) {
         return;
     }
     planner.backlog.push("released_volumes");
-    match user_of(name, snapshot) {
+    match user_of(volume, snapshot) {
         None => delete(planner, volume),
         Some(user) if planner.has_waited(&uid(volume), USUAL_WAIT) => {
             warn(
@@ -115,7 +116,8 @@ fn warn(planner: &mut Planner, volume: &Volume, message: impl ToString) {
 }
 
 /// Says what still uses the volume.
-fn user_of(name: &str, snapshot: &Snapshot) -> Option<String> {
+fn user_of(volume: &Volume, snapshot: &Snapshot) -> Option<String> {
+    let name = volume.name();
     let twin = (snapshot.volumes.keys_with(Term::Handle(name))).find(|other| *other != name);
     let attached =
         (snapshot.attachments.with(Term::Volume(name)).next()).map(|own| &own.spec.node_name);
@@ -123,6 +125,7 @@ fn user_of(name: &str, snapshot: &Snapshot) -> Option<String> {
     // node may still have the volume mounted.
     let mounted =
         (snapshot.nodes.keys_with(Term::Handle(name))).find(|node| !is_gone(node, snapshot));
+    let mounted = mounted.or_else(|| uses::nodes_with(volume, snapshot).next());
     (twin.map(|other| format!("the PersistentVolume {other} has the same volumeHandle")))
         .or(attached
             .map(|node| format!("it is attached to {node}. {}", remedy_for(node, snapshot))))

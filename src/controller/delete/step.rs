@@ -1,6 +1,8 @@
 //! This file makes the writes that the planner of deletions can ask for.
 
-use flexor_api::{EXPIRED_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION};
+use flexor_api::{
+    EXPIRED_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION, VOLUME_FINALIZER,
+};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry, jiff::SignedDuration};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
@@ -9,7 +11,7 @@ use crate::{
     cluster::{ApiError, call},
     controller::{
         marks::mark_volume,
-        objects::{VOLUME_FINALIZER, Volume, claim::Claim},
+        objects::{Volume, claim::Claim},
         planner,
         writes::{Context, only, unless_done},
     },

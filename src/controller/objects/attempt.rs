@@ -4,7 +4,7 @@
 //! It is created before `provision` runs, and deleted only after a PersistentVolume has taken its place or
 //! `delete` has succeeded. `docs/reference/provisioning.md` has the format, which later releases must be able to read.
 
-use flexor_api::{Action, was_seen_with};
+use flexor_api::{Action, FAILURE_KEY, NOT_FOR_BACKUP_LABEL, was_seen_with};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
@@ -20,7 +20,6 @@ use crate::{
 };
 
 pub const ATTEMPT_LABEL: &str = "flexor.dev/provisioning";
-pub const FAILURE_KEY: &str = "failure";
 const NAME_PREFIX: &str = "provisioning-";
 
 #[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
@@ -56,9 +55,8 @@ impl Attempt {
             Some(("node", node.to_owned())),
             source.map(|name| ("source", name.to_owned())),
         ];
-        // A record that came back from a backup would be of no use.
-        let labels = [ATTEMPT_LABEL, "velero.io/exclude-from-backup"]
-            .map(|key| (key.to_owned(), "true".to_owned()));
+        let labels =
+            [ATTEMPT_LABEL, NOT_FOR_BACKUP_LABEL].map(|key| (key.to_owned(), "true".to_owned()));
         ConfigMap {
             metadata: ObjectMeta {
                 name: Some(Self::name_for(claim_uid)),

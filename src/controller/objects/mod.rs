@@ -8,7 +8,7 @@ mod task;
 mod volume;
 mod volume_ref;
 
-use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode};
+use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode, REPLACEMENT_LABEL};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
     core::v1::{self, ConfigMap, Taint},
@@ -192,7 +192,13 @@ impl Stored for FlexNode {
     }
 }
 
-impl Stored for ConfigMap {}
+impl Stored for ConfigMap {
+    fn keys(&self) -> Vec<Key> {
+        let is_record = self.labels().contains_key(REPLACEMENT_LABEL);
+        Vec::from_iter(is_record.then(|| Job::Replace.key(&self.name_any())))
+    }
+}
+
 impl Stored for FlexDriver {}
 impl Stored for RootPod {}
 /// A revision keeps its annotations, because they hold the digests of its images and its root.

@@ -1,9 +1,9 @@
 //! This file defines the parts of a PersistentVolume that the controller reads.
 
 use flexor_api::{
-    Amount, EXPIRED_ANNOTATION, FLEX_CSI_DRIVER, HOME_NODE_ANNOTATION, KEEP_DELETED,
-    LAST_NODE_ANNOTATION, PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION,
-    SecretName, WRITER_NODE_ANNOTATION,
+    Amount, EXPIRED_ANNOTATION, FLEX_CSI_DRIVER, FLEX_CSI_DRIVERS, HOME_NODE_ANNOTATION,
+    KEEP_DELETED, LAST_NODE_ANNOTATION, MOUNT_CSI_DRIVER, PROVISIONED_BY_ANNOTATION,
+    PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION, SecretName, WRITER_NODE_ANNOTATION,
 };
 use k8s_openapi::{
     api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement},
@@ -20,8 +20,6 @@ use crate::{
     },
 };
 
-/// This finalizer keeps a PersistentVolume that is deleted before its storage.
-pub const VOLUME_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
 pub const SECRET_NAMESPACE_ANNOTATION: &str =
     "volume.kubernetes.io/provisioner-deletion-secret-namespace";
 pub const SECRET_NAME_ANNOTATION: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
@@ -148,28 +146,23 @@ impl Volume {
             .map(String::as_str)
     }
 
+    pub fn has_no_attach_step(&self) -> bool {
+        (self.spec.csi.as_ref()).is_some_and(|csi| csi.driver == MOUNT_CSI_DRIVER)
+    }
+
+    fn affinity(&self) -> Option<&[NodeTerm]> {
+        let required = self.spec.node_affinity.as_ref()?.required.as_ref()?;
+        Some(&required.node_selector_terms)
+    }
+
     /// The value of the hostname label that the volume's affinity asks for, if it allows only one.
     pub fn hostname(&self) -> Option<&str> {
-        let terms = &self
-            .spec
-            .node_affinity
-            .as_ref()?
-            .required
-            .as_ref()?
-            .node_selector_terms;
-        flexor_api::only_hostname(terms.iter().map(|term| &*term.match_expressions))
+        flexor_api::only_hostname(self.affinity()?.iter().map(|term| &*term.match_expressions))
     }
 
     /// The first term of the volume's affinity, for people.
     pub fn wanted_labels(&self) -> Option<String> {
-        let terms = &self
-            .spec
-            .node_affinity
-            .as_ref()?
-            .required
-            .as_ref()?
-            .node_selector_terms;
-        let term = terms.first()?;
+        let term = self.affinity()?.first()?;
         let parts = (term.match_expressions.iter().chain(&term.match_fields)).map(|own| {
             let values = own.values.as_deref().unwrap_or_default().join(", ");
             format!("{} {} {values}", own.key, own.operator)
@@ -204,9 +197,7 @@ impl Volume {
                     .iter()
                     .all(|own| is_met(own, node.name.as_ref()))
         };
-        (self.spec.node_affinity.as_ref())
-            .and_then(|affinity| affinity.required.as_ref())
-            .is_none_or(|terms| terms.node_selector_terms.iter().any(matches))
+        (self.affinity()).is_none_or(|terms| terms.iter().any(matches))
     }
 }
 
@@ -246,7 +237,7 @@ impl Stored for Volume {
         (self.status.last_phase_transition_time).take_if(|_| self.status.phase != "Released");
         self.annotations_mut()
             .retain(|key, _| kept.contains(&key.as_str()));
-        (self.spec.csi.as_ref()).is_some_and(|csi| csi.driver == FLEX_CSI_DRIVER)
+        (self.spec.csi.as_ref()).is_some_and(|csi| FLEX_CSI_DRIVERS.contains(&&*csi.driver))
     }
 
     /// The driver is a term of the volumes that it will have to delete, and the node is one of a node-local volume.

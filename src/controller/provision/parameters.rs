@@ -25,7 +25,7 @@ const CLAIM_NAME: &str = "${pvc.metadata.name}";
 pub enum ParameterError {
     #[error(
         "the parameter {0:?} is reserved and unknown: remove it, or use one of {DRIVER_ATTRIBUTE}, {TOPOLOGY_KEY}, \
-         {KEEP_DELETED}, flexor.dev/assume-blank, flexor.dev/refresh-seconds, {PREFIX}fstype, \
+         {KEEP_DELETED}, flexor.dev/assume-blank, flexor.dev/ignore-fs-group, flexor.dev/refresh-seconds, {PREFIX}fstype, \
          and the -secret-name and -secret-namespace of {PREFIX}provisioner, node-publish and node-stage"
     )]
     Unknown(String),

@@ -3,8 +3,8 @@
 
 use flexor_api::{
     Capabilities, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, HOME_NODE_ANNOTATION,
-    HOSTNAME_LABEL, KEEP_DELETED, PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, Verb,
-    owner_of,
+    HOSTNAME_LABEL, KEEP_DELETED, MOUNT_CSI_DRIVER, PROVISIONED_BY_ANNOTATION,
+    PROVISIONED_FOR_ANNOTATION, VOLUME_FINALIZER, Verb, owner_of,
 };
 use k8s_openapi::api::{
     core::v1::{PersistentVolumeClaimSpec, TopologySelectorTerm},
@@ -17,7 +17,7 @@ use super::parameters::{ParameterError, Parameters};
 use crate::controller::{
     cache::{Snapshot, Stored},
     objects::{
-        Node, SECRET_NAME_ANNOTATION, SECRET_NAMESPACE_ANNOTATION, VOLUME_FINALIZER, Volume, bytes,
+        Node, SECRET_NAME_ANNOTATION, SECRET_NAMESPACE_ANNOTATION, Volume, bytes,
         claim::{self, Claim, DataSource, data_source},
     },
     tasks::{capabilities_on, is_gone},
@@ -274,9 +274,15 @@ impl<'a> Request<'a> {
         if let Some(seconds) = parameters.keep_seconds {
             annotations[KEEP_DELETED] = json!(seconds.to_string());
         }
-        if self.topology_key() == Some(HOSTNAME_LABEL) {
+        let is_node_local = self.topology_key() == Some(HOSTNAME_LABEL);
+        if is_node_local {
             annotations[HOME_NODE_ANNOTATION] = json!(node.metadata.name);
         }
+        // Many writers are refused if the driver attaches.
+        let csi_driver = match is_node_local || self.has_many_writers() {
+            true => MOUNT_CSI_DRIVER,
+            false => FLEX_CSI_DRIVER,
+        };
         let affinity = self.topology_key().map(|key| {
             let requirement =
                 json!({"key": key, "operator": "In", "values": [node.labels().get(key)]});
@@ -302,7 +308,7 @@ impl<'a> Request<'a> {
                 "capacity": {"storage": claim::request(claim)},
                 "claimRef": claim_ref,
                 "csi": {
-                    "driver": FLEX_CSI_DRIVER,
+                    "driver": csi_driver,
                     "volumeHandle": name,
                     "volumeAttributes": parameters.attributes,
                     "fsType": parameters.fs_type.as_ref().filter(|_| !self.is_block()),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use flexor_api::Problem;
+use flexor_api::{FAILURE_KEY, Problem};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference, PersistentVolume};
 use kube::{
     Api, Resource, ResourceExt,
@@ -16,7 +16,7 @@ use crate::{
         cache::{finalizers_with, has_finalizer},
         marks::{mark_attempt, mark_volume, record_first_claim},
         objects::{
-            Attempt, FAILURE_KEY, Volume,
+            Attempt, Volume,
             claim::{self, CLONING_FINALIZER, Claim, SELECTED_NODE_ANNOTATION},
         },
         planner,

@@ -10,6 +10,7 @@ use crate::{
             Attempt, Volume,
             claim::{self, Claim},
         },
+        uses::is_shared_now,
         writes::Context,
     },
 };
@@ -60,14 +61,16 @@ pub async fn confirm(
                 cache.claims_in(reference.namespace.as_deref()),
                 reference.name.unwrap_or_default(),
             );
-            let ((), claim) = tokio::try_join!(
+            let ((), claim, is_shared) = tokio::try_join!(
                 cache.volumes.confirm(volume),
-                call(claims.get_opt(&claim_name))
+                call(claims.get_opt(&claim_name)),
+                is_shared_now(cx, volume)
             )?;
-            claim.is_none_or(|claim| match claim::volume_name(&claim) {
-                Some(named) => named != name,
-                None => claim.metadata.uid != reference.uid,
-            })
+            !is_shared
+                && claim.is_none_or(|claim| match claim::volume_name(&claim) {
+                    Some(named) => named != name,
+                    None => claim.metadata.uid != reference.uid,
+                })
         }
         Subject::Attempt(attempt) => {
             cache.attempts.confirm(attempt).await?;

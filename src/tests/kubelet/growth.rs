@@ -31,7 +31,7 @@ impl Cluster {
             }),
         };
         self.kubelets.process.runtime().block_on(async {
-            let mut client = connect(&pod.root, flexor_api::FLEX_CSI_DRIVER).await?;
+            let mut client = connect(&pod.root, volume["csi"]["driver"].as_str().unwrap()).await?;
             client.node_expand_volume(request).await.map_err(message)
         })?;
         let done = json!({"capacity": {"storage": size}, "allocatedResourceStatuses": null, "conditions": null});

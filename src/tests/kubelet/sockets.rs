@@ -47,7 +47,7 @@ pub async fn connect(root: &Path, driver: &str) -> Result<NodeClient<Channel>, S
 }
 
 impl Cluster {
-    /// Tells the node's agent that the kubelet has accepted both drivers. Only its FlexNode's status depends on that.
+    /// Tells the node's agent that the kubelet has accepted all its drivers. Only its FlexNode's status depends on that.
     #[track_caller]
     pub fn register_drivers(&self, node: usize) {
         let notify = async |plugin: Plugin| {

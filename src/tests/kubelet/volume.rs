@@ -5,6 +5,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use flexor_api::MOUNT_CSI_DRIVER;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tonic::Code;
@@ -81,7 +82,9 @@ impl Volume {
         };
         if let Some(claim) = &claim {
             let staging = format!("kubelet/plugins/kubernetes.io/csi/{driver}/{claim}/globalmount");
-            request.staging_target_path = pod.root.join(staging).display().to_string();
+            if driver != MOUNT_CSI_DRIVER {
+                request.staging_target_path = pod.root.join(staging).display().to_string();
+            }
             request.volume_id = text(&csi["volumeHandle"]);
         }
         Some(Self {
@@ -110,6 +113,12 @@ impl Volume {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.to_string()),
             _ => Ok(()),
         }
+    }
+
+    fn attached_claim(&self) -> Option<&String> {
+        self.claim
+            .as_ref()
+            .filter(|_| self.driver != MOUNT_CSI_DRIVER)
     }
 
     fn attachment(&self, claim: &str) -> String {
@@ -164,7 +173,7 @@ impl Volume {
 
     pub async fn mount(&self) -> Result<(), String> {
         let mut request = self.request.clone();
-        if let Some(claim) = &self.claim {
+        if let Some(claim) = self.attached_claim() {
             request.publish_context = self.stage(claim).await?;
         }
         request.secrets = self.secrets(&self.secret)?;
@@ -214,7 +223,7 @@ impl Volume {
 
     /// Unstages a PersistentVolume and asks for its detach, unless another pod on the node has it.
     pub async fn release(&self) -> Result<(), String> {
-        let (Some(claim), api) = (&self.claim, &self.pod.api) else {
+        let (Some(claim), api) = (self.attached_claim(), &self.pod.api) else {
             return Ok(());
         };
         let _lock = self.attaching.lock().await;

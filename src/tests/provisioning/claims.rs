@@ -48,7 +48,7 @@ fn the_volume_has_all_that_delete_needs_and_no_secret() {
     assert_eq!(read("token"), "hunter2");
     let attributes = json!({"flexor.dev/driver": "example/store", "path": path, "id": "7"});
     let secret = json!({"namespace": "shop", "name": "data-key"});
-    let csi = json!({"driver": FLEX_CSI_DRIVER, "volumeHandle": claim.volume, "fsType": "xfs", "volumeAttributes": attributes, "nodePublishSecretRef": secret});
+    let csi = json!({"driver": "mount.flexor.dev", "volumeHandle": claim.volume, "fsType": "xfs", "volumeAttributes": attributes, "nodePublishSecretRef": secret});
     assert_eq!(volume["spec"]["csi"], csi);
     assert_eq!(
         volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"][0]["matchExpressions"],

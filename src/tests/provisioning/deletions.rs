@@ -267,9 +267,11 @@ fn a_namespace_cannot_pile_up_kept_volumes() {
             merged(first.volume(), copy),
         );
     }
-    storage
-        .claim("other/data", "node1", json!({}))
-        .wait_for_volume();
+    // Once this volume has gone, the controller has seen the copies.
+    let other = storage.bound("other/data");
+    other.edit_volume(json!({"metadata": {"annotations": {KEEP_DELETED: "0"}}}));
+    other.release();
+    other.wait_until_volume_is_gone();
     let refused = storage.claim("data", "node1", json!({}));
     refused.event("has 100 kept volumes");
     first.edit_volume(json!({"metadata": {"annotations": {KEEP_DELETED: "0"}}}));

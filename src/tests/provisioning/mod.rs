@@ -8,6 +8,7 @@ mod faults;
 mod growth;
 #[cfg(feature = "privileged-tests")]
 mod ready_made;
+mod replacements;
 mod restores;
 
 use std::fs;

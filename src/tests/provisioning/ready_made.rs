@@ -76,6 +76,20 @@ fn local_deletes_a_folder_on_its_own_disk_only_when_that_is_there_and_free() {
 }
 
 #[test]
+fn no_class_of_local_can_name_a_folder_for_its_claims_to_delete() {
+    let cluster = private_cluster();
+    let node = &cluster.nodes[0];
+    node.run("mkdir -p volumes/shared");
+    let parameters =
+        json!({"path": node.root.join("volumes"), "folder": "shared", "adopted": "other"});
+    let claim =
+        storage(&cluster, "local").claim_of_class("data", json!({"parameters": parameters}), "1Mi");
+    claim.event("unknown option");
+    becomes(|| claim.selected_node(), Value::Null);
+    assert_eq!(node.list("volumes"), ["shared"]);
+}
+
+#[test]
 fn no_volume_is_made_on_the_root_disk_in_place_of_one_that_is_not_mounted() {
     let cluster = private_cluster();
     let node = &cluster.nodes[0];

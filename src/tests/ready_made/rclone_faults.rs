@@ -107,7 +107,8 @@ impl Bucket {
         self.cluster.while_agent_is_down(0, |cluster| {
             let node = &cluster.nodes[0];
             node.run(&format!("kill -KILL {pid}"));
-            becomes(|| node.run("grep -L '\"end\"' run/mounts/*/daemon.json || :"), "");
+            // The supervisor writes this file last, and may not have written it before.
+            becomes(|| node.run("grep -qs '\"end\"' run/mounts/*/daemon.json || echo running"), "");
             node.run(&format!(
                 r#"for point in $(readlink -f state/pods/*/volumes/*~bucket)/login "$(readlink -f kubelet/pods/*/volumes/*/login)/mount"; do
                    umount --lazy --no-canonicalize "$point" || :; done; rm -r run/mounts; {damage}"#

@@ -12,8 +12,8 @@ mod tasks;
 pub use self::{
     backend::FlexBackend,
     device::{
-        inline::{is_retry_due, release_inline_device},
         release::{release_device, release_persistent_device},
+        self_attached::{is_retry_due, release_self_attached_device},
     },
     heal::{
         diagnosis::{daemon_output, describe_fault},
@@ -23,9 +23,10 @@ pub use self::{
         folders::users_of,
         origin::OriginError,
         refresh::resume_refreshing,
-        resize::{expand, find_published, measure, mounted_publications},
+        resize::{check_same_mode, expand, find_published, measure},
         test_volume::test_volume,
         unpublish::release_devices_of,
+        uses::keep_uses_recorded,
     },
     rebuild::{rebuild_devices, targets_with_folders},
     tasks::{TaskControl, detach, expire_made_markers, remove_left_secrets, run_task},

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use flexor_api::DriverName;
+use flexor_api::{DriverName, MOUNT_CSI_DRIVER};
 
 use super::mount::{folders::users_of, siblings::driver_folders};
 use crate::{
@@ -15,7 +15,8 @@ use crate::{
     state::{
         layout::{Layout, Target},
         volume::{
-            CommandInputs, Device, DeviceProgress, DriverUse, FlexVolume, Mounter, VolumeSpec,
+            Announcement, CommandInputs, Device, DeviceProgress, DriverUse, FlexVolume, Mounter,
+            VolumeSpec,
         },
     },
     volumes::{context::Context, recovery::kubelet_volume_data::kubelet_volume_data},
@@ -77,7 +78,12 @@ pub fn rebuild_volume(cx: &Context, volume_id: &str, target: &Target) -> Option<
             DriverName::of_folder(&files::name_of(drivers.iter().find(holds_it)?))?
         }
     };
-    let is_inline = kubelet_volume_data(cx, target).map_or_else(
+    let note = kubelet_volume_data(cx, target);
+    // Whether it is a share is not known, and a FlexUse too many does no harm.
+    let unattached = (note.as_ref())
+        .filter(|note| note.driver_name == MOUNT_CSI_DRIVER)
+        .map(|_| Announcement::BeforeMount);
+    let is_inline = note.map_or_else(
         || {
             device_folders(cx, Some(&target.pod_uid))
                 .iter()
@@ -88,7 +94,13 @@ pub fn rebuild_volume(cx: &Context, volume_id: &str, target: &Target) -> Option<
     let device_folder =
         layout.device_folder(&driver, &target.name, is_inline.then_some(&target.pod_uid));
     if entries(device_folder.parent()?).contains(&device_folder) {
-        rebuild_device(cx, volume_id, driver.clone(), device_folder, is_inline);
+        rebuild_device(
+            cx,
+            volume_id,
+            driver.clone(),
+            device_folder,
+            is_inline || unattached.is_some(),
+        );
     }
     let spec = VolumeSpec {
         name: target.name.clone(),
@@ -100,6 +112,7 @@ pub fn rebuild_volume(cx: &Context, volume_id: &str, target: &Target) -> Option<
         is_inline,
         is_block: target.is_block,
         details: None,
+        unattached,
     })
 }
 
@@ -108,7 +121,7 @@ fn rebuild_device(
     volume_id: &str,
     driver: DriverName,
     folder: PathBuf,
-    is_inline: bool,
+    is_self_attached: bool,
 ) {
     if cx.table.get::<Device>(&folder).is_some() {
         return;
@@ -138,7 +151,7 @@ fn rebuild_device(
             ..VolumeSpec::default()
         },
         is_block,
-        is_inline,
+        is_self_attached,
         progress: DeviceProgress {
             path: mount.map(|mount| mount.source.to_string_lossy().into_owned()),
             is_formatting: false,

@@ -15,7 +15,7 @@ use crate::{
         VolumeError,
         backend::{Backends, Removal},
         context::Context,
-        flex::{is_retry_due, release_inline_device, release_persistent_device, users_of},
+        flex::{is_retry_due, release_persistent_device, release_self_attached_device, users_of},
         report::{listing::forget_deleted_pods, stuck::remove_and_report},
         table::row::RowRecord,
     },
@@ -103,7 +103,7 @@ fn is_abandoned(cx: &Context, publication: &Publication) -> bool {
 /// It is safe to release a PersistentVolume's unused device, because it is mounted again when a pod
 /// next needs it.
 fn is_unused(cx: &Context, device: &Device) -> bool {
-    (device.is_inline || cx.table.is_inherited(device))
+    (device.is_self_attached || cx.table.is_inherited(device))
         && is_retry_due(cx, &device.folder)
         && !cx.table.is_newer::<Device>(&device.folder)
         && users_of(cx, &device.folder).is_empty()
@@ -127,15 +127,15 @@ async fn remove_orphan(cx: &Context, backends: &Backends, key: &Path) -> Result<
         remove_and_report(cx, backends, publication).await?;
         for device in cx
             .table
-            .find::<Device>(|found| found.volume_id == volume_id && !found.is_inline)
+            .find::<Device>(|found| found.volume_id == volume_id && !found.is_self_attached)
         {
             if users_of(cx, &device.folder).is_empty() {
                 release_persistent_device(cx, device).await?;
             }
         }
     } else if let Some(device) = cx.table.get(key).filter(|found| is_unused(cx, found)) {
-        match device.is_inline {
-            true => release_inline_device(cx, device, Removal::Normal).await?,
+        match device.is_self_attached {
+            true => release_self_attached_device(cx, device, Removal::Normal).await?,
             false => release_persistent_device(cx, device).await?,
         }
     }

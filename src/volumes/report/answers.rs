@@ -27,6 +27,7 @@ pub fn answer(cx: &Context, query: &FlexQuerySpec) -> FlexAnswerSpec {
         node: cx.node.clone(),
         omitted: (count - volumes.len()) as u32,
         volumes,
+        ..FlexAnswerSpec::default()
     }
 }
 

@@ -85,7 +85,7 @@ pub struct DeviceRow {
     pub stuck: Option<Box<(Entry, String, Instant)>>,
     /// The detach that the controller asked for, if it keeps failing.
     pub stuck_detach: Option<Box<FlexTask>>,
-    /// How many times the release of an inline volume's device has failed, and when it last failed.
+    /// How many times the release of a self-attached device has failed, and when it last failed.
     pub release_failures: Option<(u32, Instant)>,
 }
 

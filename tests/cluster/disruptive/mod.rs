@@ -20,6 +20,7 @@ mod records;
 mod restarts;
 mod restores;
 mod soak;
+mod unattached;
 mod upgrade;
 
 use crate::harness::{drivers::*, *};

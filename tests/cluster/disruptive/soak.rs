@@ -14,7 +14,7 @@ use super::{
     moving_log::{MovingLog, SEPARATE_DEVICES},
     *,
 };
-use crate::harness::claims::{CLAIM, claim_spec};
+use crate::harness::claims::{CLAIM, HOSTNAME, claim_spec};
 
 const PODS_AT_ONCE: usize = 12;
 const CLAIMS_AT_ONCE: usize = 5;
@@ -42,6 +42,10 @@ struct Soak<'a> {
     /// Provisions the claims. `classes` has one for pods' own volumes, and one that binds at once.
     folders: Driver<'a>,
     classes: [String; 2],
+    /// Each pod also has a share of its own, whose driver notes a `delete` under a mount.
+    share_class: String,
+    /// The claim of a disk on each node, which all its pods share, and which has no attach step.
+    local_disks: [String; 2],
     claims: VecDeque<String>,
     rng: Rng,
     canary: String,
@@ -79,12 +83,13 @@ impl Soak<'_> {
         let template =
             json!({"volumeClaimTemplate": {"spec": claim_spec(&self.classes[0], "1Mi")}});
         volumes.push(volume("own", "ephemeral", template));
-        self.starting.push_back(self.case.schedule(
-            &name,
-            NODES[self.rng.usize(..2)],
-            &volumes,
-            json!({}),
-        ));
+        let many = json!({"accessModes": ["ReadWriteMany"]});
+        let template = json!({"volumeClaimTemplate": {"spec": merged(claim_spec(&self.share_class, "1Mi"), many)}});
+        volumes.push(volume("own-share", "ephemeral", template));
+        let node = self.rng.usize(..2);
+        volumes.push(claimed("local-disk", &self.local_disks[node]));
+        self.starting
+            .push_back(self.case.schedule(&name, NODES[node], &volumes, json!({})));
     }
 
     /// Creates a claim, and deletes an earlier one at whatever step that has reached.
@@ -118,6 +123,7 @@ impl Soak<'_> {
             )
             .unwrap()
         });
+        pod.exec(&format!("echo {} >/local-disk/{}", pod.uid, pod.name));
         self.running.push(pod);
     }
 
@@ -134,7 +140,9 @@ impl Soak<'_> {
         }
         // The daemon may have been killed, and the container must have its volume again.
         pod.shows(&format!("/fuse-{0}/{0}", pod.name), &pod.uid);
-        api::delete("Pod", &self.case.name, &pod.name);
+        // After a deletion by force, the pod's own claims go while they are still mounted.
+        let force = ["", "?gracePeriodSeconds=0"][self.rng.usize(..2)];
+        api::delete("Pod", &self.case.name, &format!("{}{force}", pod.name));
         self.ended.push((pod.name, pod.uid));
     }
 
@@ -333,12 +341,26 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     let folders = folders.ready();
     let classes = [("late", "WaitForFirstConsumer"), ("now", "Immediate")]
         .map(|(name, mode)| case.class(name, &folders.name, json!({"volumeBindingMode": mode})));
+    let commands = json!({
+        "provision": "mkdir -p @HOME@/store/$FLEXOR_VOLUME",
+        "mount": r#"mount --bind @HOME@/store/$FLEXOR_VOLUME "$FLEXOR_DIR"; touch "$FLEXOR_DIR/mounted""#,
+        "unmount": r#"rm -f @HOME@/store/$FLEXOR_VOLUME/mounted; umount "$FLEXOR_DIR""#,
+        "delete": "[ ! -e @HOME@/store/$FLEXOR_VOLUME/mounted ] || touch @HOME@/deleted-in-use; rm -rf @HOME@/store/$FLEXOR_VOLUME",
+    });
+    let shares = case.declare_commands("shares", commands, json!({})).ready();
+    let local_disks = NODES.map(|node| {
+        let term = json!({"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [node.name]}]});
+        let spec = json!({"csi": {"driver": "mount.flexor.dev"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}});
+        case.claim(node.name, &drivers[2], "64Mi", spec)
+    });
     let at_rest = NODES.map(|node| until(|| agent_resources(node), |(_, has_calls)| !has_calls));
     let mut soak = Soak {
         case: &case,
         drivers,
         folders,
         classes,
+        share_class: case.class("shares", &shares.name, json!({})),
+        local_disks,
         claims: VecDeque::new(),
         rng: Rng::with_seed(seed),
         canary,
@@ -397,24 +419,34 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     becomes(storage, (0, vec![], vec![]));
     becomes(secret_watches, "0");
     let [share, fuse, disk] = &soak.drivers;
+    becomes(
+        || (shares.stored(), api::list("FlexUse", "", "")),
+        (vec![], vec![]),
+    );
+    assert!(!shares.home("deleted-in-use").exists());
+    // The kubelet may still be unmounting for a pod that was deleted by force.
+    becomes(|| NODE1.run("losetup --list").contains(&case.name), false);
     for (name, uid) in &soak.ended {
-        let on_disk = lab(&[
-            "run",
-            "debugfs",
-            "-R",
-            &format!("cat {name}"),
-            disk.home(&format!("disk-{name}.img")).to_str().unwrap(),
-        ]);
+        let read = |image: &str| {
+            let image = disk.home(&format!("{image}.img"));
+            lab(&[
+                "run",
+                "debugfs",
+                "-R",
+                &format!("cat {name}"),
+                image.to_str().unwrap(),
+            ])
+        };
         assert_eq!(
             [
                 share.read(&format!("data/{name}")),
                 fuse.read(&format!("data/{name}")),
-                on_disk
+                read(&format!("disk-{name}")),
+                soak.local_disks.each_ref().map(|own| read(own)).concat(),
             ],
-            [uid.as_str(); 3]
+            [uid.as_str(); 4]
         );
     }
-    assert!(!NODE1.run("losetup --list").contains(&case.name));
     for (node, at_rest) in NODES.into_iter().zip(at_rest) {
         becomes(
             || {
@@ -442,7 +474,7 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     }
     assert_eq!(places_containing(&case, &soak.canary), Vec::<String>::new());
     assert_search_finds_planted_secret(&case);
-    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len() + 1);
+    let cycles = soak.ended.len() * (FLEX_VOLUMES.len() + LIVE_VOLUMES.len() + 3);
     print_uncaptured(&format!(
         "soak of {seconds} s with seed {seed}: {cycles} volume life cycles, {} edits, {moves} moves of held disks \
          with {synced} synced entries, {:?}",

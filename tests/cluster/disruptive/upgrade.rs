@@ -7,7 +7,12 @@ use super::{
     installs::{reinstall, wait_for_rollout},
     *,
 };
-use crate::{chart::helm, disks::wait_until_released, harness::claims::*, live::app_and_db};
+use crate::{
+    chart::helm,
+    disks::wait_until_released,
+    harness::{claims::*, plugin::with_plugin},
+    live::app_and_db,
+};
 
 const OLD_TAG: &str = "0.2.0";
 const NEW_TAG: &str = env!("CARGO_PKG_VERSION");
@@ -392,6 +397,27 @@ fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
     }
     pod.running().delete();
     wait_until_released(&disk, &claim);
+
+    // A volume of the last release keeps its attach step until it is adopted.
+    let csi_drivers = || {
+        ["old", "new"].map(|claim| {
+            api::get("PersistentVolume", "", &case.bound(claim))["spec"]["csi"]["driver"].take()
+        })
+    };
+    assert_eq!(csi_drivers(), ["flex.flexor.dev"; 2]);
+    let volumes = [claimed("old", "old"), claimed("new", "new")];
+    let before = case.run("before", NODE1, &volumes);
+    before.exec("echo precious | tee /old/file >/new/file");
+    before.delete();
+    let adopted = with_plugin(&format!("flexor adopt --all -n {}", case.name)).expect(0);
+    assert_eq!(
+        (adopted.lines().count(), csi_drivers()),
+        (2, [(); 2].map(|()| json!("mount.flexor.dev")))
+    );
+    let after = case.run("after", NODE1, &volumes);
+    after.shows("/old/file /new/file", "precious\nprecious");
+    assert_eq!(api::list("VolumeAttachment", "", ""), Vec::<Value>::new());
+    after.delete();
     ["old", "new"]
         .iter()
         .for_each(|claim| case.delete_claim(claim));

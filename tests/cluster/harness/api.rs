@@ -18,7 +18,7 @@ pub static CLIENT: LazyLock<kube::Client> = LazyLock::new(|| {
 /// Returns the API group and version of a kind, and whether the kind is namespaced.
 fn group_of(kind: &str) -> (&'static str, bool) {
     match kind {
-        "FlexDriver" | "FlexNode" | "FlexTask" => ("flexor.dev/v1alpha1", false),
+        "FlexDriver" | "FlexNode" | "FlexTask" | "FlexUse" => ("flexor.dev/v1alpha1", false),
         "Namespace" | "Node" | "PersistentVolume" => ("v1", false),
         "StorageClass" | "VolumeAttachment" => ("storage.k8s.io/v1", false),
         "ClusterTrustBundle" => ("certificates.k8s.io/v1beta1", false),

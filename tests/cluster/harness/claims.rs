@@ -1,6 +1,8 @@
 //! Creates StorageClasses, claims that Flexor provisions, and pods that the scheduler places.
 
-use super::{Case, Node, Pod, Value, api, drivers::Driver, json, merged, text, until_or_explain};
+use super::{
+    Case, NODE1, Node, Pod, Value, api, drivers::Driver, json, merged, text, until_or_explain,
+};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const CLAIM: &str = "PersistentVolumeClaim";
@@ -71,6 +73,30 @@ impl Case {
     pub fn schedule(&self, name: &str, node: Node, volumes: &[Value], more: Value) -> Pod<'_> {
         let placed = json!({"spec": {"nodeName": "", "nodeSelector": {HOSTNAME: node.name}}});
         self.launch(name, node, volumes, merged(placed, more))
+    }
+
+    /// Makes a folder and a bound volume on node1, as local-path-provisioner does, and returns the volume's name. `kind` is
+    /// `hostPath` or `local`.
+    #[track_caller]
+    pub fn local_path_claim(&self, name: &str, kind: &str, folder: &str) -> String {
+        self.request(name, "local-path", "1Gi", json!({}));
+        let uid = text(&self.get(CLAIM, name)["metadata"]["uid"]);
+        NODE1.run(&format!("[ -e '{folder}' ] || mkdir -m 777 -p '{folder}'"));
+        let term = json!({"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [NODE1.name]}]});
+        let volume = json!({
+            "metadata": {"annotations": {"pv.kubernetes.io/provisioned-by": "rancher.io/local-path"}},
+            "spec": {
+                kind: {"path": folder},
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": "1Gi"},
+                "claimRef": {"namespace": self.name, "name": name, "uid": uid},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
+                "persistentVolumeReclaimPolicy": "Delete",
+                "storageClassName": "local-path",
+            },
+        });
+        self.create("PersistentVolume", &format!("pvc-{uid}"), volume);
+        self.bound(name)
     }
 
     /// The PersistentVolumes whose claims are or were in this namespace.

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flexor_api::{
-    AGENT_UNREACHABLE, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER, VOLUMES_HEALTHY,
-    owner_of,
+    AGENT_UNREACHABLE, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER, MOUNT_CSI_DRIVER,
+    VOLUMES_HEALTHY, owner_of,
 };
 use k8s_openapi::{
     api::core::v1::{Container, PodTemplateSpec},
@@ -61,9 +61,9 @@ fn served(facts: &Facts) -> &'static [&'static str] {
                 .is_some_and(|own| own.value.as_deref() == Some(kind))
     };
     match (is_only("flex"), is_only("live")) {
-        (true, _) => &[FLEX_CSI_DRIVER],
+        (true, _) => &[FLEX_CSI_DRIVER, MOUNT_CSI_DRIVER],
         (_, true) => &[LIVE_CSI_DRIVER],
-        _ => &[FLEX_CSI_DRIVER, LIVE_CSI_DRIVER],
+        _ => &[FLEX_CSI_DRIVER, MOUNT_CSI_DRIVER, LIVE_CSI_DRIVER],
     }
 }
 

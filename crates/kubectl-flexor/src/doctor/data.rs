@@ -88,8 +88,10 @@ fn held_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
             own.annotations().get(WRITER_NODE_ANNOTATION)?,
         ))
     });
+    let shared = (facts.storage.uses.iter()).map(|own| (own.spec.volume.clone(), &own.spec.node));
     for (volume, node) in attached
         .chain(written)
+        .chain(shared)
         .filter(|(_, node)| !nodes.contains_key(node.as_str()))
     {
         found.error(

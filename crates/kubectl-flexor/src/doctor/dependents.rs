@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Volume};
 use kube::ResourceExt;
 
 use super::report::Findings;
-use crate::storage::Storage;
+use crate::{pods, storage::Storage};
 
 pub fn find(pods: &[Pod], drivers: &[FlexDriver], storage: &Storage, found: &mut Findings) {
     let has_driver = |volume: &&PersistentVolume| {
@@ -24,14 +24,7 @@ pub fn find(pods: &[Pod], drivers: &[FlexDriver], storage: &Storage, found: &mut
     );
     for pod in pods {
         let is_flexors = |volume: &Volume| {
-            let claim = (volume
-                .persistent_volume_claim
-                .as_ref()
-                .map(|own| own.claim_name.clone()))
-            .or(volume
-                .ephemeral
-                .as_ref()
-                .map(|_| format!("{}-{}", pod.name_any(), volume.name)));
+            let claim = pods::claim_of(pod, volume);
             volume
                 .csi
                 .as_ref()
@@ -42,12 +35,7 @@ pub fn find(pods: &[Pod], drivers: &[FlexDriver], storage: &Storage, found: &mut
                     .is_some_and(|flex| owner_of(drivers, &flex.driver).is_some())
                 || claim.is_some() && claims.contains(&(pod.namespace(), claim))
         };
-        let phase = pod
-            .status
-            .as_ref()
-            .and_then(|status| status.phase.as_deref());
-        let mut volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
-        if !matches!(phase, Some("Succeeded" | "Failed")) && volumes.any(is_flexors) {
+        if !pods::has_ended(pod) && pods::volumes(pod).any(is_flexors) {
             let object = format!(
                 "pod/{}/{}",
                 pod.namespace().unwrap_or_default(),

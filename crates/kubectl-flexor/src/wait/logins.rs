@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flexor_api::{DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, SecretName, Verb, owner_of};
+use flexor_api::{DRIVER_ATTRIBUTE, FLEX_CSI_DRIVERS, FlexDriver, SecretName, Verb, owner_of};
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod, Volume};
 use kube::ResourceExt;
 
@@ -30,7 +30,7 @@ pub struct Logins {
 fn login(volume: &str, csi_driver: &str, attributes: Option<&BTreeMap<String, String>>) -> Login {
     let driver = attributes
         .and_then(|all| all.get(DRIVER_ATTRIBUTE))
-        .filter(|_| csi_driver == FLEX_CSI_DRIVER);
+        .filter(|_| FLEX_CSI_DRIVERS.contains(&csi_driver));
     Login {
         volume: volume.to_owned(),
         driver: driver.map(|name| name.trim().to_owned()),

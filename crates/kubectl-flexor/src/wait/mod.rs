@@ -215,7 +215,9 @@ impl Waiter<'_> {
             namespace,
             ..Default::default()
         };
-        let Answers { items, unanswered } = ask(self.cluster, &nodes, query).await?;
+        let Answers {
+            items, unanswered, ..
+        } = ask(self.cluster, &nodes, query).await?;
         let reports = std::collections::BTreeMap::from_iter(items.iter().map(|own| {
             (
                 (&own.node, &own.report.pod_uid, &own.report.volume),

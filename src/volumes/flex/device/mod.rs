@@ -1,6 +1,6 @@
 //! An attached volume's device, which the node's pods share.
 
 pub mod disks;
-pub mod inline;
 pub mod release;
+pub mod self_attached;
 pub mod setup;

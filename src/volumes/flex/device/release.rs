@@ -25,14 +25,14 @@ use crate::{
     },
 };
 
-/// Unmounts the device, and detaches it if it belongs to an inline volume. The caller holds the
+/// Unmounts the device, and detaches it if it has no VolumeAttachment. The caller holds the
 /// volume's lock, and has made sure that no pod uses the device.
 pub async fn release_device(cx: &Context, device: Device, how: Removal) -> Result<(), VolumeError> {
     unmount_device(cx, &device, how).await?;
     let state = refuse_if_held(cx, &device.volume_id).await?;
     let _lock = cx.locks.take(&attachment_key_of(&device)).await;
     let mut waiting = None;
-    if device.is_inline {
+    if device.is_self_attached {
         let same_name_devices = cx.table.find::<Device>(|other| {
             other.folder != device.folder && attachment_key_of(other) == attachment_key_of(&device)
         });
@@ -52,7 +52,7 @@ pub async fn release_device(cx: &Context, device: Device, how: Removal) -> Resul
                 && persistent_volume_named(cx, &device.driver.name, device.attachment_name())
                     .is_none() =>
             {
-                detach_inline(cx, &device, how).await?;
+                detach_self_attached(cx, &device, how).await?;
             }
             _ => {}
         }
@@ -132,7 +132,11 @@ async fn defer_detach(cx: &Context, device: &Device) -> Result<Device, VolumeErr
     Ok(waiting)
 }
 
-async fn detach_inline(cx: &Context, device: &Device, how: Removal) -> Result<(), VolumeError> {
+async fn detach_self_attached(
+    cx: &Context,
+    device: &Device,
+    how: Removal,
+) -> Result<(), VolumeError> {
     let node = &cx.node;
     let marker = cx
         .layout
@@ -170,7 +174,7 @@ pub async fn check_detachable(cx: &Context, task: &FlexTask, key: &str) -> Resul
     }
     let same_name_devices = cx
         .table
-        .find::<Device>(|other| other.is_inline && attachment_key_of(other) == key);
+        .find::<Device>(|other| other.is_self_attached && attachment_key_of(other) == key);
     // The driver is not called for a released volume, so other volumes with the same name are safe.
     let Some(same_name_device) = same_name_devices.first().filter(|_| !is_released(cx, task))
     else {

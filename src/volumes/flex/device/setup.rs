@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use flexor_api::Problem;
+use flexor_api::{LAST_NODE_OPTION, Problem};
 
 use super::disks::{
     attachment_key_of, record_attached, record_mounted_disks, record_named_disk, refuse_if_held,
@@ -93,7 +93,7 @@ pub async fn prepare_device(
                 driver: volume.driver.clone(),
                 spec: volume.spec.clone(),
                 is_block: volume.is_block,
-                is_inline: volume.is_inline,
+                is_self_attached: volume.is_self_attached(),
                 progress: DeviceProgress {
                     is_formatting,
                     ..DeviceProgress::default()
@@ -143,34 +143,33 @@ async fn make_device(
         driver, request, ..
     } = wanted;
     let (node, spec, folder) = (&cx.node, device.spec.clone(), device.folder.clone());
+    let mut to_attach = spec.clone();
+    // A PersistentVolume is attached for all of the node's pods.
+    if !request.is_inline {
+        to_attach.read_only = request.is_volume_read_only();
+    }
+    let last_node = request.last_node.clone();
+    (to_attach.options).extend(last_node.map(|node| (LAST_NODE_OPTION.to_owned(), node)));
     let attached = {
         let _lock = cx.locks.take(&attachment_key_of(device)).await;
         cx.table.save(device.clone()).await?;
-        if !device.is_inline {
+        if !device.is_self_attached {
             record_attached(cx, &device.volume_id, &device.driver.name, &spec).await;
         }
         files::create_folders(&folder, 0o750)?;
-        match device.is_inline {
-            true => logged("attach", steps::attach(driver, &spec, node)).await?,
+        match device.is_self_attached {
+            true => logged("attach", steps::attach(driver, &to_attach, node)).await?,
             false => attached_device(cx, driver, request, &spec).await?,
         }
     };
     device.progress.path = Some(attached.clone());
     cx.table.save(device.clone()).await?;
-    // Commands may attach a PersistentVolume again here, and that is for all of the node's pods.
-    let read_only = match device.driver.inputs.is_some() && !device.is_inline {
-        true => request.is_volume_read_only(),
-        false => spec.read_only,
+    // Commands may attach the volume again here.
+    let awaited = match device.driver.inputs {
+        Some(_) => &to_attach,
+        None => &spec,
     };
-    let path = steps::wait_for_attach(
-        driver,
-        &VolumeSpec {
-            read_only,
-            ..spec.clone()
-        },
-        &attached,
-    )
-    .await?;
+    let path = steps::wait_for_attach(driver, awaited, &attached).await?;
     device.progress.path = Some(path.clone());
     if device.is_block {
         steps::wait_for_block(driver, &path).await?;

@@ -8,4 +8,6 @@ pub mod resize;
 pub mod siblings;
 pub mod target;
 pub mod test_volume;
+mod unattached;
 pub mod unpublish;
+pub mod uses;

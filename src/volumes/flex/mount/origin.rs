@@ -2,7 +2,9 @@
 //! Secret, and no record holds its values.
 
 use flexor_api::SecretName;
-use k8s_openapi::api::core::v1::{PersistentVolume, Secret};
+use k8s_openapi::api::core::v1::{
+    PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, Secret,
+};
 use kube::Api;
 use tokio::sync::Semaphore;
 
@@ -24,6 +26,8 @@ pub enum OriginError {
     PodGone,
     #[error("its PersistentVolume has been replaced by another of the same name: delete the pod")]
     VolumeReplaced,
+    #[error("the volume's claim has been deleted: delete the pod")]
+    Released,
 }
 
 async fn read<T>(
@@ -91,13 +95,35 @@ pub async fn persistent_secret_name(
     name: &str,
     volume_id: &str,
 ) -> Result<Option<SecretName>, OriginError> {
+    let spec = persistent_volume(cx, name, volume_id).await?.spec;
+    Ok(spec.and_then(|spec| SecretName::of_mount(&spec.csi?)))
+}
+
+pub async fn persistent_volume(
+    cx: &Context,
+    name: &str,
+    volume_id: &str,
+) -> Result<PersistentVolume, OriginError> {
     let api = Api::<PersistentVolume>::all(cx.reader.clone());
-    let spec = read("PersistentVolume", api.get(name)).await?.spec;
-    let csi = spec.and_then(|spec| spec.csi);
-    let own = csi.filter(|csi| csi.volume_handle == volume_id);
-    Ok(SecretName::of_mount(
-        &own.ok_or(OriginError::VolumeReplaced)?,
-    ))
+    let volume = read("PersistentVolume", api.get(name)).await?;
+    let csi = volume.spec.as_ref().and_then(|spec| spec.csi.as_ref());
+    match csi.is_some_and(|csi| csi.volume_handle == volume_id) {
+        true => Ok(volume),
+        false => Err(OriginError::VolumeReplaced),
+    }
+}
+
+pub async fn claim_of(
+    cx: &Context,
+    volume: &PersistentVolumeSpec,
+) -> Result<PersistentVolumeClaim, OriginError> {
+    let claim = volume.claim_ref.clone().unwrap_or_default();
+    let (namespace, name) = (claim.namespace.zip(claim.name)).ok_or(OriginError::Released)?;
+    read(
+        "claim",
+        Api::namespaced(cx.reader.clone(), &namespace).get(&name),
+    )
+    .await
 }
 
 pub async fn secrets(

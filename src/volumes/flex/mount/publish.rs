@@ -6,12 +6,13 @@ use std::{
     time::Duration,
 };
 
-use flexor_api::Verb;
+use flexor_api::{IGNORE_FS_GROUP, SecretName, Verb};
 
 use super::{
     folders::pod_folder,
     origin::{self, OriginError},
     refresh, siblings,
+    unattached::Described,
     unpublish::remove,
 };
 use crate::{
@@ -66,8 +67,9 @@ pub async fn publish(
         options,
         assume_blank,
         refresh_seconds,
+        ignores_fs_group,
     } = options::parse_attributes(request.attributes.clone())?;
-    let spec = VolumeSpec {
+    let mut spec = VolumeSpec {
         name: target.name.clone(),
         namespace: Some(request.context.pod.namespace.clone())
             .filter(|namespace| !namespace.is_empty()),
@@ -96,6 +98,10 @@ pub async fn publish(
     {
         // This comes before any policy check. A restarted kubelet publishes every volume again, and
         // that must not affect running pods.
+        if request.is_unattached {
+            // The request alone does not show whether the volume allows writes.
+            spec.read_only = request.read_only || volume.spec.read_only;
+        }
         let is_same =
             volume.driver.name == driver && (volume.spec == spec || volume.driver.pinned.is_none());
         return if is_same {
@@ -110,6 +116,7 @@ pub async fn publish(
             .keys()
             .map(String::as_str)
             .chain(assume_blank.then_some(ASSUME_BLANK))
+            .chain(ignores_fs_group.then_some(IGNORE_FS_GROUP))
             .chain(refresh_seconds.map(|_| REFRESH_SECONDS));
         cx.catalogue
             .admit_inline(
@@ -119,8 +126,18 @@ pub async fn publish(
             )
             .await?;
     }
-    let staged = with_stage_secret(cx, request, target).await?;
-    let request = staged.as_ref().unwrap_or(request);
+    let mut request = request.clone();
+    request.context.fs_group.take_if(|_| ignores_fs_group);
+    let described = match request.is_unattached {
+        true => Some(Described::read(cx, &target.name, &request.volume_id).await?),
+        false => None,
+    };
+    if let Some(described) = &described {
+        described.complete(&mut request);
+        spec.read_only = request.forbids_writes();
+    }
+    add_stage_secret(cx, &mut request, target, described.as_ref()).await?;
+    let request = &request;
     if request.is_too_large {
         return Err(RequestError::TooLarge.into());
     }
@@ -134,7 +151,7 @@ pub async fn publish(
     let secret_namespace = match is_made_of_commands && !request.context.secrets.0.is_empty() {
         false => None,
         true if request.is_inline => spec.namespace.clone(),
-        true => (origin::persistent_secret_name(cx, &target.name, &request.volume_id).await?)
+        true => (secret_name(cx, request, target, described.as_ref()).await?)
             .map(|secret| secret.namespace),
     };
     let command_inputs = || CommandInputs {
@@ -158,6 +175,10 @@ pub async fn publish(
     {
         return Err(VolumeError::PersistentNameConflict);
     }
+    let unattached = match &described {
+        Some(own) => Some(own.admit(cx, request, pinned.capabilities.attach).await?),
+        None => None,
+    };
     let driver = DriverUse {
         name: driver,
         pinned: Some(pinned),
@@ -170,6 +191,7 @@ pub async fn publish(
         is_inline: request.is_inline,
         is_block: request.is_block,
         details: Some(details),
+        unattached,
     };
     let publication = Publication {
         volume_id: request.volume_id.clone(),
@@ -196,29 +218,41 @@ pub async fn publish(
     .await
 }
 
-/// The kubelet gives a `nodeStageSecretRef` only to the stage, which may have reached an earlier agent. So this reads
-/// the Secret again, and returns a request that has it.
-async fn with_stage_secret(
+async fn secret_name(
     cx: &Context,
     request: &Publish,
     target: &Target,
-) -> Result<Option<Publish>, VolumeError> {
+    described: Option<&Described>,
+) -> Result<Option<SecretName>, OriginError> {
+    match described {
+        Some(described) => Ok(described.secret_name()),
+        None => origin::persistent_secret_name(cx, &target.name, &request.volume_id).await,
+    }
+}
+
+/// The kubelet gives a `nodeStageSecretRef` only to the stage, which may have reached an earlier agent, and which
+/// `mount.flexor.dev` does not have. So this reads the Secret itself.
+async fn add_stage_secret(
+    cx: &Context,
+    request: &mut Publish,
+    target: &Target,
+    described: Option<&Described>,
+) -> Result<(), VolumeError> {
     let has_none = (cx.table).with_volume(&request.volume_id, |row| row.was_staged_without_secret);
     if has_none
         || request.is_inline
         || request.is_too_large
         || !request.context.secrets.0.is_empty()
     {
-        return Ok(None);
+        return Ok(());
     }
-    let name = match origin::persistent_secret_name(cx, &target.name, &request.volume_id).await {
+    let name = match secret_name(cx, request, target, described).await {
         Err(OriginError::Unreadable(_, error)) if error.code() == Some(404) => None,
         found => found?,
     };
-    let mut request = request.clone();
     request.context.secrets = origin::read_secret(cx, name).await?;
     request.drop_secrets_if_too_large();
-    Ok(Some(request))
+    Ok(())
 }
 
 async fn mount_and_bind(

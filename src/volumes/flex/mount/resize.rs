@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 
 use flexor_api::{Amount, Problem, Verb};
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::{Api, Resource};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::Resource;
 
-use super::folders::{device_folder, pod_folder};
+use super::{
+    folders::{device_folder, pod_folder},
+    origin,
+};
 use crate::{
-    cluster::call,
     host::{
         HostError, disk,
         mount::{self, State, Usage},
@@ -58,6 +60,15 @@ pub fn mounted_publications(cx: &Context, volume_id: &str) -> Vec<(Publication, 
         .collect()
 }
 
+/// Fails if pods have the volume as a filesystem and it is asked for as a block device, or the other way round.
+pub fn check_same_mode(cx: &Context, volume_id: &str, is_block: bool) -> Result<(), VolumeError> {
+    let others = mounted_publications(cx, volume_id);
+    match others.iter().all(|(_, other)| other.is_block == is_block) {
+        true => Ok(()),
+        false => Err(VolumeError::Incompatible),
+    }
+}
+
 /// The caller holds the volume's lock.
 pub async fn expand(
     cx: &Context,
@@ -104,7 +115,7 @@ async fn expand_on_node(
     }
     if volume.is_block {
         steps::grow_block(&*driver, &device, &device_folder).await?;
-        let old_bytes = claimed_size(cx, &publication.name).await.unwrap_or(0);
+        let old_bytes = claimed_size(cx, publication).await.unwrap_or(0);
         return Ok(driver
             .disks()
             .check_has_grown(&device, old_bytes, new_bytes)
@@ -114,7 +125,7 @@ async fn expand_on_node(
         return Ok(());
     }
     let folder = pod_folder(cx, publication, volume);
-    let old_bytes = match claimed_size(cx, &publication.name).await {
+    let old_bytes = match claimed_size(cx, publication).await {
         Some(bytes) => bytes,
         None => off_thread_within(driver.settings().timeout, &folder, mount::usage)
             .await?
@@ -148,7 +159,7 @@ async fn report_failed_resize(
         "The volume {:?} cannot be grown on {}: {error}",
         publication.name, cx.node
     );
-    let claim = read_claim(cx, &publication.name)
+    let claim = read_claim(cx, publication)
         .await
         .map(|claim| claim.object_ref(&()));
     for about in claim
@@ -160,20 +171,13 @@ async fn report_failed_resize(
     }
 }
 
-async fn read_claim(cx: &Context, volume: &str) -> Option<PersistentVolumeClaim> {
-    let reader = &cx.reader;
-    let claim = call(Api::<PersistentVolume>::all(reader.clone()).get(volume))
-        .await
-        .ok()?
-        .spec?
-        .claim_ref?;
-    call(Api::namespaced(reader.clone(), &claim.namespace?).get(&claim.name?))
-        .await
-        .ok()
+async fn read_claim(cx: &Context, volume: &Publication) -> Option<PersistentVolumeClaim> {
+    let found = origin::persistent_volume(cx, &volume.name, &volume.volume_id).await;
+    origin::claim_of(cx, &found.ok()?.spec?).await.ok()
 }
 
 /// Returns the current capacity of the volume's claim, which CSI does not pass on.
-async fn claimed_size(cx: &Context, volume: &str) -> Option<i64> {
+async fn claimed_size(cx: &Context, volume: &Publication) -> Option<i64> {
     read_claim(cx, volume)
         .await?
         .status?

@@ -25,7 +25,7 @@ use crate::{
         backend::Removal,
         context::Context,
         flex::{
-            device::inline::ATTEMPTS_WHILE_POD_WAITS,
+            device::self_attached::ATTEMPTS_WHILE_POD_WAITS,
             tasks::{check_unused, open_storage_driver, secrets_of},
         },
         request::Publish,

@@ -24,8 +24,8 @@ use crate::{
             calls::{open_pod_driver, wait_for_calls},
             device::{
                 disks::{forget_disks_unless_attached, record_mounted_disks, refuse_if_held},
-                inline::release_inline_device,
                 release::release_persistent_device,
+                self_attached::release_self_attached_device,
             },
             heal,
         },
@@ -43,7 +43,11 @@ pub async fn remove(
     };
     let was = begin_removal(cx, &mut publication).await;
     Box::pin(tear_down(cx, &publication, &volume, was, how)).await?;
-    Ok(cx.table.remove(&publication).await?)
+    cx.table.remove(&publication).await?;
+    if volume.unattached.is_some() {
+        cx.uses_changed.notify_one();
+    }
+    Ok(())
 }
 
 /// `was` is the phase that the publication had reached.
@@ -80,7 +84,9 @@ async fn tear_down(
     remove_mount_files(cx, &folder, Some(publication), how, device.is_some()).await?;
     siblings::unlink_if_unused(&cx.layout, &publication.pod.uid)?;
     match device {
-        Some(device) if volume.is_inline => release_inline_device(cx, device, how).await?,
+        Some(device) if device.is_self_attached && users_of(cx, &device.folder).len() == 1 => {
+            release_self_attached_device(cx, device, how).await?
+        }
         Some(device) if was != Phase::Making => refuse_if_files_are_open(cx, &device).await?,
         Some(_) => {}
         // The driver has no `detach` that could wait for the disk. The pod has to wait instead,
@@ -93,7 +99,13 @@ async fn tear_down(
     cx.table.with_mount(&publication.target, |row| {
         (row.redactor, row.secret_files) = (None, None)
     });
-    if volume.is_inline
+    let is_last = || {
+        cx.table
+            .keys(|own: &Publication| own.volume_id == publication.volume_id)
+            .len()
+            == 1
+    };
+    if volume.is_self_attached() && is_last()
         || volume
             .driver
             .pinned

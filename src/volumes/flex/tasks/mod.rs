@@ -24,6 +24,10 @@ pub async fn run_task(
     control: &TaskControl,
 ) -> Result<BTreeMap<String, String>, VolumeError> {
     let (spec, mut outputs) = (&task.spec, BTreeMap::new());
+    if spec.action == Action::Delete {
+        control.report("Waiting for the volume's last pod to end");
+        provisioning::wait_for_unpublish(cx, &spec.volume.handle).await;
+    }
     control.report("Waiting for other work on the volume");
     let _lock = cx.locks.take(&spec.volume.handle).await;
     control.check_wanted()?;

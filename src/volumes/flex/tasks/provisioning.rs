@@ -31,7 +31,7 @@ use crate::{
         context::Context,
         flex::{
             device::disks::{forget_disks, refuse_if_held},
-            mount::unpublish::release_devices_of,
+            mount::{resize::mounted_publications, unpublish::release_devices_of},
         },
     },
 };
@@ -41,6 +41,18 @@ const MAX_SECRET_BYTES: u64 = 256 << 10;
 
 /// No snapshot of etcd that anyone restores is this old.
 const MARKER_LIFE: Duration = Duration::from_hours(90 * 24);
+
+/// A claim can go a moment before its last pod's mount. That is worth neither an event nor a backoff.
+const UNPUBLISH_WAIT: Duration = Duration::from_secs(10);
+
+pub async fn wait_for_unpublish(cx: &Context, volume_id: &str) {
+    let unpublished = async {
+        while !mounted_publications(cx, volume_id).is_empty() {
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+    };
+    let _ = tokio::time::timeout(UNPUBLISH_WAIT, unpublished).await;
+}
 
 /// Runs `provision`, `clone` or `delete`, and returns the options that it adds to the volume. The caller holds the volume's lock.
 pub async fn run(
@@ -146,7 +158,7 @@ pub fn remove_left_secrets(layout: &Layout) -> Result<(), HostError> {
     Ok(())
 }
 
-/// The controller knows only what the kubelets report. This node also asks its own kernel.
+/// The controller may not know of this node's mounts, so the node asks its own table and its kernel.
 pub async fn check_unused(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
     release_devices_of(cx, volume_id).await?;
     match refuse_if_held(cx, volume_id).await? {

@@ -1,6 +1,6 @@
-//! Retries the release of an inline volume's device when the driver fails to release it.
+//! Retries the release of a device that has no VolumeAttachment, when the driver fails to release it.
 //!
-//! CSI has no step for an inline volume after its pod's unpublish, so an error would keep the pod
+//! CSI has no step for such a volume after its pod's unpublish, so an error would keep the pod
 //! Terminating for as long as the driver fails. The kubelet does not make a native volume's pod
 //! wait, so people use drivers whose `unmountdevice` never succeeds.
 
@@ -44,7 +44,7 @@ fn failure_count(cx: &Context, folder: &Path) -> u32 {
 
 /// May return `Ok` even if the device has to stay. The device's record then stays too, and the
 /// orphan cleanup retries the release.
-pub async fn release_inline_device(
+pub async fn release_self_attached_device(
     cx: &Context,
     mut device: Device,
     how: Removal,
