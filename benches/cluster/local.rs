@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     process::Command,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use kube::ResourceExt;
@@ -17,7 +17,7 @@ use crate::{
     in_parallel, percentile, row,
 };
 
-const ROUNDS: usize = 31;
+const ROUNDS: usize = 15;
 const BURST: usize = 30;
 const BURST_ROUNDS: usize = 3;
 const PEER: &str = "local-path";
@@ -85,8 +85,55 @@ fn until_running(case: &Case, count: usize, create: impl FnOnce()) -> Duration {
     began.elapsed()
 }
 
-fn launch(case: &Case, name: &str, volume: Value) {
-    case.schedule(name, NODE1, &[volume], json!({}));
+fn launch(case: &Case, name: &str, data: Value) {
+    let volumes = [
+        data,
+        volume("marks", "hostPath", json!({"path": "/srv/scratch"})),
+    ];
+    let command =
+        json!({"command": ["sh", "-c", "echo >/marks/started; trap exit TERM; sleep 9999 & wait"]});
+    let container = merged(case.container(&volumes), command);
+    case.schedule(
+        name,
+        NODE1,
+        &volumes,
+        json!({"spec": {"containers": [container]}}),
+    );
+}
+
+/// Returns the times until the pod's process runs, and until its status says so.
+fn start_one(case: &Case, create: impl FnOnce()) -> [Duration; 2] {
+    let mut began = SystemTime::now();
+    let running = until_running(case, 1, || {
+        began = SystemTime::now();
+        create();
+    });
+    delete_pods(case);
+    let mark = NODE1.path("/srv/scratch/started").metadata().unwrap();
+    [
+        mark.modified().unwrap().duration_since(began).unwrap(),
+        running,
+    ]
+}
+
+fn column<const N: usize>(times: &[Vec<[Duration; N]>], index: usize) -> Vec<Vec<Duration>> {
+    Vec::from_iter((times.iter()).map(|own| Vec::from_iter(own.iter().map(|round| round[index]))))
+}
+
+fn report_starts<const N: usize>(
+    case: &Case,
+    measure: &str,
+    classes: &[String],
+    times: &[Vec<[Duration; N]>],
+) {
+    for (index, end) in ["its process runs", "Running"].into_iter().enumerate() {
+        report(
+            case,
+            &format!("{measure}, until {end}"),
+            classes,
+            &column(times, index),
+        );
+    }
 }
 
 fn launch_with_claim(case: &Case, name: &str, class: &str) {
@@ -122,23 +169,15 @@ fn restarts(case: &Case, classes: &[String]) {
             "hostPath" => volume("data", claim, json!({"path": "/srv/scratch"})),
             _ => claimed("data", claim),
         };
-        let took = until_running(case, 1, || launch(case, name, volume));
-        delete_pods(case);
-        took
+        start_one(case, || launch(case, name, volume))
     });
-    report(
-        case,
-        "A pod restarts on its claim, until Running",
-        &claims,
-        &times,
-    );
+    report_starts(case, "A pod restarts on its claim", &claims, &times);
     clear(case);
 }
 
 fn new_claims(case: &Case, classes: &[String]) {
     let times = in_turns(ROUNDS, classes, |name, class| {
-        let started = until_running(case, 1, || launch_with_claim(case, name, class));
-        delete_pods(case);
+        let [started, running] = start_one(case, || launch_with_claim(case, name, class));
         let volume = case.bound(name);
         let path = api::get("PersistentVolume", "", &volume)["spec"]["hostPath"]["path"].take();
         let folder = NODE1.path(
@@ -155,21 +194,14 @@ fn new_claims(case: &Case, classes: &[String]) {
         }
         let deleted = began.elapsed();
         clear(case);
-        (started, deleted)
+        [started, running, deleted]
     });
-    let (started, deleted): (Vec<Vec<_>>, Vec<Vec<_>>) =
-        times.into_iter().map(|own| own.into_iter().unzip()).unzip();
-    report(
-        case,
-        "A new claim and its pod, until Running",
-        classes,
-        &started,
-    );
+    report_starts(case, "A new claim and its pod", classes, &times);
     report(
         case,
         "The claim is deleted, until its folder is gone",
         &classes[1..],
-        &deleted[1..],
+        &column(&times, 2)[1..],
     );
 }
 

@@ -96,11 +96,12 @@ fn a_share_that_a_deleted_node_had_is_deleted_after_the_release() {
         handle: volume.clone(),
     };
     let name = text(&api::create("", json!(FlexUse::from(spec))).unwrap()["metadata"]["name"]);
-    let agent = "--as system:serviceaccount:flexor-system:flexor-agent --as-user-extra authentication.kubernetes.io/node-name=node1";
-    assert_has(
-        &with_plugin(&format!("delete flexuse {name} {agent}")).stderr,
-        "only its own node's",
+    let by_another = crate::install::agent_of_node1()(
+        "DELETE",
+        &api::path("FlexUse", "", &name),
+        json!({"dryRun": ["All"]}),
     );
+    assert_has(&by_another.unwrap_err(), "only its own node's");
     case.delete(CLAIM, "data");
     let release = format!("flexor release --node {ghost}");
     assert_has(&case.viewer()("doctor").stdout, &release);

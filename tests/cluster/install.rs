@@ -181,41 +181,7 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
             );
         }
     }
-    let pod = text(&NODE1.agent()["metadata"]["name"]);
-    let token = kubectl(&format!(
-        "create token flexor-agent -n flexor-system --bound-object-kind Pod --bound-object-name {pod}"
-    ));
-    let as_agent = |method: &str, path: &str, body: Value| {
-        let kind = if method == "PATCH" {
-            "merge-patch+json"
-        } else {
-            "json"
-        };
-        let (headers, authority) = (
-            [
-                format!("Authorization: Bearer {token}"),
-                format!("Content-Type: application/{kind}"),
-            ],
-            lab_folder().join("pki/ca.crt"),
-        );
-        let url = format!("https://10.96.0.1{path}?dryRun=All");
-        try_lab(&[
-            "run",
-            "curl",
-            "--fail-with-body",
-            "-sX",
-            method,
-            "-H",
-            &headers[0],
-            "-H",
-            &headers[1],
-            "--cacert",
-            authority.to_str().unwrap(),
-            "-d",
-            &body.to_string(),
-            &url,
-        ])
-    };
+    let as_agent = agent_of_node1();
     let report = |node| {
         as_agent(
             "PATCH",
@@ -302,4 +268,43 @@ fn an_agent_may_read_no_tenants_data_and_write_only_its_own_nodes_objects() {
         .unwrap_err(),
         "cannot patch",
     );
+}
+
+/// Returns a function that makes a dry run of a request, with the token of that agent.
+pub fn agent_of_node1() -> impl Fn(&str, &str, Value) -> Result<String, String> {
+    let pod = text(&NODE1.agent()["metadata"]["name"]);
+    let token = kubectl(&format!(
+        "create token flexor-agent -n flexor-system --bound-object-kind Pod --bound-object-name {pod}"
+    ));
+    move |method: &str, path: &str, body: Value| {
+        let kind = if method == "PATCH" {
+            "merge-patch+json"
+        } else {
+            "json"
+        };
+        let (headers, authority) = (
+            [
+                format!("Authorization: Bearer {token}"),
+                format!("Content-Type: application/{kind}"),
+            ],
+            lab_folder().join("pki/ca.crt"),
+        );
+        let url = format!("https://10.96.0.1{path}?dryRun=All");
+        try_lab(&[
+            "run",
+            "curl",
+            "--fail-with-body",
+            "-sX",
+            method,
+            "-H",
+            &headers[0],
+            "-H",
+            &headers[1],
+            "--cacert",
+            authority.to_str().unwrap(),
+            "-d",
+            &body.to_string(),
+            &url,
+        ])
+    }
 }
