@@ -51,7 +51,7 @@ case $1 in
     # An empty folder must not stand in for data on a disk that is not mounted yet.
     [ -d "$folder" ] || fail "$FLEXOR_NODE does not have $path/$name: mount its disk, or put the folder back"
     # An adopted folder may be a whole disk, whose mount point exists without it.
-    [ "$name" = "$FLEXOR_VOLUME" ] || [ -z "$(option disk)" ] || flexor tool require-mount "$(option disk)"
+    [ -z "$(option adopted)" ] || [ -z "$(option disk)" ] || flexor tool require-mount "$(option disk)"
     remember_disk "$(option disk)"
     mount -o "bind,$FLEXOR_MOUNT_OPTIONS" "$folder" "$FLEXOR_DIR"
     ;;

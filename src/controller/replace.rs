@@ -15,6 +15,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
+    cache::Term,
     objects::Volume,
     planner::Planner,
     writes::{Context, only, unless_done},
@@ -28,10 +29,14 @@ const REMOVING_KEY: &str = "removing";
 /// On the claim, has the UID of the new PersistentVolume.
 const TOUCH_ANNOTATION: &str = "flexor.dev/volume-replaced";
 /// What the record's author has checked, such as that no pod has the volume, does not stay true.
-const LATEST_START: SignedDuration = SignedDuration::from_mins(2);
+const LATEST_START: SignedDuration = SignedDuration::from_secs(30);
 
 pub enum Step<'a> {
-    Replace(&'a ConfigMap, Box<Replacement>),
+    Replace {
+        record: &'a ConfigMap,
+        wanted: Box<Replacement>,
+        is_attached: bool,
+    },
     Finish(&'a ConfigMap, &'a Volume),
 }
 
@@ -45,7 +50,13 @@ pub fn plan<'a>(planner: &mut Planner<'a, Step<'a>>, name: &str) {
     };
     let found = snapshot.volumes.get(&wanted.volume.name_any());
     match found.filter(|own| own.metadata.uid.as_ref() != Some(&wanted.old_uid)) {
-        None => planner.steps.push(Step::Replace(record, wanted.into())),
+        None => planner.steps.push(Step::Replace {
+            record,
+            is_attached: snapshot
+                .attachments
+                .any_has(Term::Volume(&wanted.volume.name_any())),
+            wanted: wanted.into(),
+        }),
         // Kubernetes has not seen the new volume yet, so it could not bind the claim.
         Some(new) if matches!(&*new.status.phase, "" | "Pending") => {}
         Some(new) => planner.steps.push(Step::Finish(record, new)),
@@ -55,7 +66,11 @@ pub fn plan<'a>(planner: &mut Planner<'a, Step<'a>>, name: &str) {
 pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
     let records = &cx.cache.config_maps;
     match step {
-        Step::Replace(record, wanted) => match replace(cx, record, &wanted).await? {
+        Step::Replace {
+            record,
+            wanted,
+            is_attached,
+        } => match replace(cx, record, &wanted, is_attached).await? {
             Ok(()) => Ok(()),
             Err(refusal) => {
                 let patch = json!({"metadata": {"resourceVersion": record.resource_version()}, "data": {FAILURE_KEY: refusal.to_string()}});
@@ -75,6 +90,8 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
 enum Refusal {
     #[error("the PersistentVolume has changed meanwhile: try again")]
     Changed,
+    #[error("a pod has taken the volume meanwhile: stop that workload, and try again")]
+    Attached,
     #[error("no controller took the request in time: see kubectl flexor doctor, and try again")]
     Late,
     #[error("the API server refuses the new PersistentVolume: {0}")]
@@ -90,6 +107,7 @@ async fn replace(
     cx: &Context,
     record: &ConfigMap,
     wanted: &Replacement,
+    is_attached: bool,
 ) -> Result<Result<(), Refusal>, ApiError> {
     let (api, name) = (Api::all(cx.cache.client()), wanted.volume.name_any());
     let create = async |dry_run| {
@@ -108,6 +126,8 @@ async fn replace(
                     (record.creation_timestamp()).map(|own| Timestamp::now().duration_since(own.0));
                 if old.metadata.resource_version.as_ref() != Some(&wanted.old_version) {
                     return Ok(Err(Refusal::Changed));
+                } else if is_attached {
+                    return Ok(Err(Refusal::Attached));
                 } else if age > Some(LATEST_START) {
                     return Ok(Err(Refusal::Late));
                 }

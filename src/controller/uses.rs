@@ -9,6 +9,7 @@ use super::{
     keys::{Job, Key},
     objects::Volume,
     planner::Planner,
+    tasks::is_inside,
     writes::{Context, only, unless_done},
 };
 use crate::cluster::{ApiError, call};
@@ -40,8 +41,7 @@ impl Stored for FlexUse {
 
 /// A node writes its own records, so one about another node's disk counts for nothing.
 fn can_have(node: &str, volume: &Volume, snapshot: &Snapshot) -> bool {
-    volume.hostname().is_none()
-        || (snapshot.nodes.get(node)).is_some_and(|own| volume.is_usable_on(&own.metadata))
+    volume.hostname().is_none() || is_inside(node, volume, snapshot)
 }
 
 /// The nodes that may have the volume mounted.

@@ -277,6 +277,11 @@ fn a_node_local_volume_is_deleted_only_after_its_last_mount() {
     pod.exec("echo precious >data/file");
     // Another node's word about this disk holds nothing back.
     record_use(&cluster, "ghost", "pv");
+    cluster.api.apply(
+        "nodes/twin",
+        json!({"metadata": {"labels": {HOSTNAME_LABEL: "node1"}}}),
+    );
+    record_use(&cluster, "twin", "pv");
     volume.release();
     line_with(
         || cluster.api.events(|own| own["name"] == "pv"),
@@ -286,8 +291,12 @@ fn a_node_local_volume_is_deleted_only_after_its_last_mount() {
         .launch("late", &[claimed("data", "pv")])
         .event("claim has been deleted");
     pod.shows("data/file", "precious");
+    assert!(volume.get()["metadata"]["annotations"][LAST_NODE_ANNOTATION].is_null());
     pod.delete();
-    becomes(|| (volume.get(), users(&cluster)), (Value::Null, vec![]));
+    becomes(
+        || (volume.get(), users(&cluster)),
+        (Value::Null, vec![json!("twin")]),
+    );
     assert!(!driver.home("pv").exists());
 }
 

@@ -72,7 +72,7 @@ pub struct FlexNodeStatus {
     /// How many PersistentVolumes have their data on this node alone, mounted or not. The controller counts them.
     #[serde(default)]
     pub local_volumes: u32,
-    /// Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the
+    /// Ready: the CSI drivers are registered with the kubelet, the agent can read the node's pods, and the
     /// agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

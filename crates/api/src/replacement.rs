@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolume};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::json;
 
-use crate::{NOT_FOR_BACKUP_LABEL, SEEN_ANNOTATION};
+use crate::{FLEX_CSI_DRIVERS, NOT_FOR_BACKUP_LABEL, SEEN_ANNOTATION};
 
 pub const REPLACEMENT_LABEL: &str = "flexor.dev/replacement";
 /// The key of a record that says why its work was given up.
@@ -77,11 +77,14 @@ impl Replacement {
         }
     }
 
-    /// Returns `None` for any other ConfigMap.
+    /// Returns `None` for any other ConfigMap, and for one that asks for a volume which is not Flexor's.
     pub fn read(record: &ConfigMap) -> Option<Self> {
         let data = (record.labels().get(REPLACEMENT_LABEL)).and(record.data.as_ref())?;
+        let volume: PersistentVolume = serde_json::from_str(data.get("persistentVolume")?).ok()?;
+        let driver = &volume.spec.as_ref()?.csi.as_ref()?.driver;
+        FLEX_CSI_DRIVERS.contains(&&**driver).then_some(())?;
         Some(Self {
-            volume: serde_json::from_str(data.get("persistentVolume")?).ok()?,
+            volume,
             old_uid: data.get("oldUid")?.clone(),
             old_version: data.get("oldVersion")?.clone(),
             failure: data.get(FAILURE_KEY).cloned(),

@@ -6,7 +6,10 @@ use flexor_api::{
     KEEP_DELETED, PROVISIONED_FOR_ANNOTATION, Problem, SEEN_ANNOTATION, has_expired, kept_until,
     seen_mark, was_seen_with,
 };
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::{SignedDuration, Timestamp},
+};
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
@@ -22,6 +25,8 @@ use crate::controller::{
 pub const KEPT: &str = "VolumeKept";
 /// Claims and volumes come by separate watches, so a deleted claim may stay in the cache for a moment.
 const WATCH_DELAY: Duration = Duration::from_secs(2);
+/// A leader cannot tell a restore from an election, so each gives a kept volume at least this long.
+const TIME_AFTER_RESTORE: SignedDuration = SignedDuration::from_hours(1);
 
 /// Whether the claim keeps a volume which would otherwise be deleted.
 pub fn keeps_its_volume(claim: &Claim, snapshot: &Snapshot) -> bool {
@@ -76,6 +81,10 @@ pub fn is_within_its_time<'a>(planner: &mut Planner<'a>, volume: &'a Volume) -> 
     ) {
         // A restore of etcd can bring back a release that a person has undone since. So its time begins again.
         Ok(Some(end)) if end < first_seen.0 => kept_until(&volume.metadata, Some(&first_seen)),
+        Ok(Some(end)) => {
+            let again = kept_until(&volume.metadata, Some(&first_seen));
+            again.map(|again| Some(end.max(again?.min(first_seen.0 + TIME_AFTER_RESTORE))))
+        }
         other => other,
     };
     let left = |end| Some((end, Duration::try_from(now.duration_until(end)).ok()?));

@@ -128,7 +128,18 @@ fn a_volume_that_has_changed_or_gone_since_the_request_is_left_alone() {
         &recreated.path,
         json!({"spec": {"hostPath": {"path": "/other"}}}),
     );
+    let attached = Foreign::new(&cluster, "d");
+    let spec = json!({"attacher": FLEX_CSI_DRIVER, "nodeName": "node1", "source": {"persistentVolumeName": "d"}});
+    cluster
+        .api
+        .apply("volumeattachments/va", json!({"spec": spec}));
+    until(
+        || cluster.api.get("volumeattachments/va")["status"].take(),
+        Value::is_object,
+    );
+    let in_use = attached.volume();
     for (foreign, cause, expected) in [
+        (attached, "a pod has taken", in_use),
         (released, "has changed", before),
         (gone, "has changed", Value::Null),
         (recreated, "created the PersistentVolume again", other),

@@ -43,6 +43,10 @@ pub enum Refusal {
     NoDriver(String),
     #[error("its volume has {0}, which {LOCAL_DRIVER} does not take over")]
     Unsupported(&'static str),
+    #[error(
+        "the local static provisioner made its volume, and would offer the folder to another claim: leave it with that"
+    )]
+    Rediscovered,
     #[error("{0} gave no answer about its folder: see kubectl flexor doctor")]
     Unanswered(String),
     #[error("the folder {0} cannot be a volume, since {1}")]
@@ -191,7 +195,10 @@ pub fn take_folder(
         ))?;
     let mut wanted = Replacement::of(old);
     let spec = wanted.volume.spec.get_or_insert_default();
-    if policy(old) == "Recycle" {
+    let provisioner = old.annotations().get(PROVISIONED_BY_ANNOTATION);
+    if provisioner.is_some_and(|name| name.starts_with("local-volume-provisioner")) {
+        return Err(Refusal::Rediscovered);
+    } else if policy(old) == "Recycle" {
         return Err(Refusal::Unsupported("the reclaim policy Recycle"));
     } else if spec
         .mount_options

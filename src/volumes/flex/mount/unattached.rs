@@ -1,8 +1,8 @@
 //! Does for a volume of `mount.flexor.dev` what the controller does for a VolumeAttachment. It needs no controller.
 
 use flexor_api::{
-    Access, Amount, AttachmentMetadata, FlexUseSpec, HOME_NODE_ANNOTATION, LAST_NODE_ANNOTATION,
-    MOUNT_CSI_DRIVER, SecretName, Unattached,
+    Access, Amount, AttachmentMetadata, FlexUseSpec, LAST_NODE_ANNOTATION, MOUNT_CSI_DRIVER,
+    SecretName, Unattached,
 };
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::ResourceExt;
@@ -101,9 +101,8 @@ impl Described {
         let kind = Unattached::of(&self.spec, &self.claimed_modes, driver_attaches);
         check_same_mode(cx, handle, request.is_block)?;
         if kind.ok_or(RequestError::NeedsAttachment)? == Unattached::NodeLocal {
-            let is_away = (self.annotation(HOME_NODE_ANNOTATION)).is_some_and(|own| own != cx.node);
             let is_new_here = request.last_node.as_ref() != Some(&cx.node);
-            return Ok(match is_away || driver_attaches && is_new_here {
+            return Ok(match driver_attaches && is_new_here {
                 true => Announcement::OnceMounted,
                 false => Announcement::Never,
             });
