@@ -9,6 +9,7 @@ spec:
     resourceRules:
     - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [flexnodes, flexnodes/status, flextasks, flextasks/status, flexanswers]}
     - {apiGroups: [flexor.dev], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [flexuses]}
+    - {apiGroups: [storage.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [csistoragecapacities]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
   matchConditions:
   - name: from-an-agent
@@ -19,12 +20,13 @@ spec:
   - name: subjects
     expression: >-
       request.operation == 'DELETE' ? [string(dyn(oldObject).spec.node)]
+      : request.resource.resource == 'csistoragecapacities' ? [oldObject.metadata.?annotations[?'flexor.dev/node'].orValue('')]
       : request.resource.resource in ['flexanswers', 'flextasks', 'flexuses'] ? [string(dyn(object).spec.node)]
       : request.resource.resource != 'events' ? [request.name]
       : (request.operation == 'UPDATE' ? [object, oldObject] : [object]).map(event, string(event.?source.?host.orValue('')))
   validations:
   - expression: variables.own != '' && variables.subjects.all(subject, subject == variables.own)
-    message: an agent may write only its own node's FlexNode, FlexTasks, FlexUses and events, and answer only for that node
+    message: an agent may write only its own node's FlexNode, FlexTasks, FlexUses, capacities and events, and answer only for that node
     reason: Forbidden
   - expression: >-
       request.resource.resource != 'flexanswers' || !has(object.metadata.finalizers) &&
@@ -37,6 +39,15 @@ spec:
       !has(object.metadata.finalizers) && !has(object.metadata.annotations) && !has(object.metadata.ownerReferences) &&
       object.metadata.name.substring(object.metadata.name.indexOf('.') + 1) == variables.own
     message: a FlexUse must be named after its node, and have no finalizer, annotation or owner
+    reason: Forbidden
+  - expression: >-
+      request.resource.resource != 'csistoragecapacities' ||
+      !has(object.metadata.finalizers) && object.metadata.labels == oldObject.metadata.labels &&
+      object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+      [object, oldObject].all(own, own.metadata.annotations.all(key, key == 'flexor.dev/warning'
+        ? size(own.metadata.annotations[key]) <= 1024
+        : object.metadata.annotations[?key] == oldObject.metadata.annotations[?key]))
+    message: an agent may change only the figure and the warning of a CSIStorageCapacity
     reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -38,6 +38,7 @@ metadata:
   namespace: flexor-system
 rules:
 - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get]}
+- {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -24,6 +24,8 @@ rules:
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 # As the CSI attacher, resizer and provisioner.
 - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+# To turn storageCapacity on, once each class has its CSIStorageCapacity.
+- {apiGroups: [storage.k8s.io], resources: [csidrivers], resourceNames: [flex.flexor.dev], verbs: [list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch]}
 - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, patch]}
@@ -47,6 +49,7 @@ rules:
 # The agents' readiness, and drivers' sources.
 - {apiGroups: [""], resources: [pods, configmaps], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list, watch, create, delete]}
+- {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, create, delete]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flexor-controller], verbs: [get, patch]}
 ---

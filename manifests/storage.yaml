@@ -5,6 +5,7 @@ metadata:
   labels:
     # Without it, OpenShift allows inline volumes only in privileged namespaces.
     security.openshift.io/csi-ephemeral-volume-profile: restricted
+# The controller sets storageCapacity. Set here, it would stop all claims until the new controller runs.
 spec:
   attachRequired: true
   podInfoOnMount: true

@@ -130,6 +130,7 @@ pub fn paths(bytes: &[u8]) {
         state: "/nonexistent/state".into(),
         run: "/nonexistent/run".into(),
         kubelet_root: "/nonexistent/kubelet".into(),
+        eviction: vec![],
     };
     if let Ok(target) = layout.target(&format!("/nonexistent/kubelet/{text}")) {
         assert!(stays_inside(

@@ -19,10 +19,14 @@ tests:
   - {series: 'flexor_nodes{state="unreachable"}', values: 0x90 1x90}
   - {series: 'flexor_volumes{state="unmounting"}', values: 0x90 1x90}
   - {series: 'flexor_provisioning_backlog{kind="claims"}', values: 0x90 1x90}
+  - {series: 'flexor_claim_used_bytes{volume="a"}', values: 80x90 95x90}
+  - {series: 'flexor_claim_size_bytes{volume="a"}', values: 100x181}
+  - {series: 'flexor_storage_used_bytes{class="a"}', values: 70x90 85x90}
+  - {series: 'flexor_storage_size_bytes{class="a"}', values: 100x181}
   - {series: flexor_controller_leader, values: 1x90 0x90}
   interval: 1m
   promql_expr_test:
   - {expr: ALERTS, eval_time: 90m, exp_samples: []}
   - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
     eval_time: 180m
-    exp_samples: [{labels: '{}', value: 13}]
+    exp_samples: [{labels: '{}', value: 15}]

@@ -41,6 +41,18 @@ remember_disk() { [ -z "$1" ] || grep -qsxF -- "$1" "$known_disks" || printf '%s
 # Sets disk to the mount point of the folder's disk.
 require_disk() { disk=$(flexor tool require-disk "$1" --known "$known_disks"); remember_disk "$disk"; } # FOLDER
 
+# The scheduler then keeps the class's claims from this node.
+report_no_room() { printf 'free=0\nwarning=%s\n' "$1" >"$FLEXOR_OUTPUT"; exit 0; } # CAUSE
+
+report_room() { # FOLDER ARGUMENT...
+  cause=$(flexor tool require-disk "$1" --known "$known_disks" 2>&1) || report_no_room "$cause"
+  flexor tool capacity "$@" >"$FLEXOR_OUTPUT"
+}
+
+is_plain_path() { case $1/ in [!/]* | */../* | *[[:cntrl:]]*) return 1 ;; esac; }
+
+require_plain_path() { is_plain_path "$1" || fail "path is '$1': write an absolute path with no '..' in it, such as /mnt/disk/volumes"; }
+
 # Sets fs_type, and the smallest size in bytes that mkfs takes for it.
 read_fs_type() {
   fs_type=$(printf %s "$FLEXOR_FS_TYPE" | tr -d ' ' | tr '[:upper:]' '[:lower:]')

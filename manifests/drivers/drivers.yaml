@@ -42,6 +42,7 @@ spec:
     provision: flexor-loop provision
     clone: flexor-loop clone
     delete: flexor-loop delete
+    capacity: flexor-loop capacity
     attach: flexor-loop attach
     detach: flexor-loop detach
     expand: flexor-loop expand
@@ -77,8 +78,8 @@ spec:
   commands:
     provision: flexor-local provision
     mount: flexor-local mount
-    # A folder has no size of its own, so a larger claim needs no work.
-    expand: "true"
+    expand: flexor-local expand
+    capacity: flexor-local capacity
     delete: flexor-local delete
   files:
   - {name: flexor-local, source: {configMap: {name: flexor-driver-scripts, key: local.sh}}}
@@ -99,6 +100,7 @@ spec:
     attach: flexor-lvm attach
     expand: flexor-lvm expand
     delete: flexor-lvm delete
+    capacity: flexor-lvm capacity
   files:
   - {name: flexor-lvm, source: {configMap: {name: flexor-driver-scripts, key: lvm.sh}}}
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}

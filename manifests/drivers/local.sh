@@ -7,20 +7,22 @@ set -eu
 path=$(option path)
 [ -n "$path" ] || path=/var/lib/flexor-local
 parent=$FLEXOR_HOST$path
+if [ "$1" = capacity ]; then
+  flexor tool allow-options path
+  require_plain_path "$path"
+  report_room "$parent" folders
+  exit
+fi
 # A class cannot know a volume's name, so none can lead all its claims, and their delete, to one folder.
 name=$FLEXOR_VOLUME known='path disk'
 [ "$(option adopted)" != "$FLEXOR_VOLUME" ] || name=$(option folder) known="$known folder adopted"
+case $name in '' | . | .. | */*) fail "folder is '$name': write the name of one folder in path" ;; esac
 folder=$parent/$name
-
-has_valid_path() {
-  case $name in '' | . | */*) return 1 ;; esac
-  case $path/$name/ in [!/]* | */../* | *[[:cntrl:]]*) return 1 ;; esac
-}
 
 check_options() {
   # shellcheck disable=SC2086
   flexor tool allow-options $known
-  has_valid_path || fail "path is '$path': write an absolute path with no '..' in it, such as /mnt/disk/volumes"
+  require_plain_path "$path"
   # A bind mount would ignore any other option in silence.
   flags='ro|rw|(no)?(suid|dev|exec|atime|diratime)|relatime|strictatime'
   ! mount_flags | grep -Evqx "$flags" ||
@@ -43,6 +45,7 @@ case $1 in
     require_disk "$parent"
     close_parent
     install -d -m 777 "$folder"
+    flexor tool size-folder --new "$folder" "$FLEXOR_SIZE"
     sync "$parent"
     [ -z "$disk" ] || printf 'disk=%s\n' "$disk" >"$FLEXOR_OUTPUT"
     ;;
@@ -55,9 +58,13 @@ case $1 in
     remember_disk "$(option disk)"
     mount -o "bind,$FLEXOR_MOUNT_OPTIONS" "$folder" "$FLEXOR_DIR"
     ;;
+  expand)
+    check_options
+    flexor tool size-folder "$folder" "$FLEXOR_SIZE"
+    ;;
   delete)
     # With such a path, provision has made nothing.
-    has_valid_path || exit 0
+    is_plain_path "$path" || exit 0
     disk=$(option disk)
     [ -d "$folder" ] || [ -z "$disk" ] || flexor tool require-mount "$disk"
     flexor tool remove-folder "$parent" "$name"

@@ -1,11 +1,13 @@
 #!/bin/sh
 # flexor/loop: an image file as a disk. The file is the device: Flexor formats it, and mounts it on a loop device.
-# Options: size, image (by default the volume's name). A provisioned volume needs neither.
+# Options: path (the images' folder), sparse, size, image (by default the volume's name). A class needs none.
 set -eu
 # shellcheck source-path=SCRIPTDIR source=common.sh
 . flexor-common.sh
+umask 077
 # For volumes to move between nodes, mount one shared filesystem here on all of them.
-on_host=/var/lib/flexor-loop
+on_host=$(option path)
+[ -n "$on_host" ] || on_host=/var/lib/flexor-loop
 store=$FLEXOR_HOST$on_host
 largest=$((1 << 40))
 # Each attachment is a link, attached/NODE/VOLUME/NAMESPACE~IMAGE.
@@ -20,8 +22,21 @@ locate() { # FOLDER NAME
   image=$FLEXOR_HOST$device
 }
 
+read_class_options() {
+  flexor tool allow-options path sparse size image provisioned
+  require_plain_path "$on_host"
+  read_fs_type
+  case $fs_type in '' | ext4 | btrfs | xfs) ;; *) fail "fsType must be ext4, xfs or btrfs" ;; esac
+  case $(option sparse | tr -d ' ' | tr '[:upper:]' '[:lower:]') in
+    true) sparse=--sparse kind=sparse-images ;;
+    '' | false) sparse='' kind=images ;;
+    *) fail "sparse is '$(option sparse)': write \"true\" or \"false\"" ;;
+  esac
+}
+
 read_options() {
-  flexor tool allow-options size image provisioned
+  read_class_options
+  [ -z "$(option path)" ] || [ "$FLEXOR_VOLUME" = "$FLEXOR_VOLUME_NAME" ] || fail "an inline volume cannot choose a folder of the node: remove path"
   if is_provisioned; then
     [ -z "$(option image)" ] || fail "each claim gets an image of its own: remove the parameter image from the StorageClass"
     folder=$claims name=$FLEXOR_VOLUME asked=$FLEXOR_SIZE
@@ -32,8 +47,6 @@ read_options() {
     [ -n "$name" ] || name=$FLEXOR_VOLUME_NAME
   fi
   case $name in [!a-z0-9]* | *[!a-z0-9.-]*) fail "image is '$name': write lower-case letters, digits, '-' and '.'" ;; esac
-  read_fs_type
-  case $fs_type in '' | ext4 | btrfs | xfs) ;; *) fail "fsType must be ext4, xfs or btrfs" ;; esac
   size=$(flexor tool bytes "$asked" 2>/dev/null) || size=0
   ! is_provisioned || size=$((size > 0 && size < smallest ? smallest : size))
   if [ "$size" -lt "$smallest" ] || [ "$size" -gt $largest ]; then
@@ -42,11 +55,13 @@ read_options() {
   locate "$folder" "$name"
 }
 
-# It only ever grows, to a whole number of sectors.
-grow() { truncate --size ">$((($2 + 4095) / 4096 * 4096))" "$1"; } # FILE BYTES
+grow() { flexor tool size-image $sparse "$store/images" "$1" "$2"; } # FILE BYTES
+
+# A folder that exists may have other uses, so it keeps its mode.
+make_store() { [ -d "$store" ] || install -d -m 700 "$store"; install -d -m 700 "$store/images" "$store/attached"; }
 
 lock() {
-  [ -d "$store/attached" ] || install -d -m 700 "$store" "$store/attached"
+  [ -d "$store/attached" ] || make_store
   exec 9>"$store/lock"
   flock 9
 }
@@ -93,14 +108,15 @@ case $1 in
     require_disk "$store"
     # The image gets its name last, so one that exists is whole.
     if [ ! -e "$image" ]; then
-      install -d -m 700 "$store" "$store/images/$claims"
+      make_store
+      mkdir -p "$store/images/$claims"
+      grow "$image.new" "$size"
       if [ "$1" = clone ]; then
         source=$store/images/$claims/$FLEXOR_SOURCE_VOLUME.img
         [ -f "$source" ] || fail "$FLEXOR_NODE has no provisioned image for $FLEXOR_SOURCE_VOLUME: a static volume cannot be cloned"
         copy_while_unchanged source_stamp copy_source
+        grow "$image.new" "$size"
       fi
-      grow "$image.new" "$size"
-      sync "$image.new"
       mv "$image.new" "$image"
     fi
     sync "$store/images/$claims"
@@ -108,6 +124,8 @@ case $1 in
     ;;
   # No option chooses the image, so it can reach only the one that provision made for this volume.
   delete)
+    # With such a path, provision has made nothing.
+    is_plain_path "$on_host" || exit 0
     locate $claims "$FLEXOR_VOLUME"
     # An image that is missing may only be on a disk that is not mounted.
     if is_provisioned && [ ! -e "$image" ]; then
@@ -135,9 +153,9 @@ case $1 in
     install -D /dev/null "$store/seen/$FLEXOR_NODE/$link"
     echo "device=$device" >"$FLEXOR_OUTPUT"
     ;;
-  # It reads no option, since it also follows an attach that refused them. It needs no space, since a delete waits for it.
+  # It checks no option, since it also follows an attach that refused them. It needs no space, since a delete waits for it.
   detach)
-    [ -d "$attached" ] || exit 0
+    is_plain_path "$on_host" && [ -d "$attached" ] || exit 0
     lock
     for link in "$attached/$FLEXOR_VOLUME"/* "$attached/.detached"/*; do
       [ ! -L "$link" ] || release "$link"
@@ -145,6 +163,10 @@ case $1 in
     for folder in "$attached/$FLEXOR_VOLUME" "$attached/.detached" "$attached"; do
       [ ! -d "$folder" ] || rmdir --ignore-fail-on-non-empty "$folder"
     done
+    ;;
+  capacity)
+    read_class_options
+    report_room "$store/images" $kind --smallest "$smallest"
     ;;
   # This may run on a node that does not have the file. Flexor then runs it again on the node of the pod.
   expand)

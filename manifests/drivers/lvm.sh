@@ -5,13 +5,15 @@ set -eu
 # shellcheck source-path=SCRIPTDIR source=common.sh
 . flexor-common.sh
 group=$(option volumeGroup) pool=$(option thinPool)
-volume=$group/$FLEXOR_VOLUME
+place=$group
+[ -z "$pool" ] || place=$group/$pool
+[ "$1" = capacity ] || volume=$group/$FLEXOR_VOLUME
 # The first tag marks what this driver has made, and the second that it is complete.
 own_tag=flexor.dev ready_tag=flexor.dev/ready
 mebibyte=1048576
 wipe_step=$((4096 * mebibyte))
 read_fs_type
-export LVM_SUPPRESS_FD_WARNINGS=1
+export LVM_SUPPRESS_FD_WARNINGS=1 LC_ALL=C
 # In a root, the node's own filters and backups still have to apply.
 [ ! -d "$FLEXOR_HOST/etc/lvm" ] || export LVM_SYSTEM_DIR="$FLEXOR_HOST/etc/lvm"
 
@@ -34,12 +36,45 @@ has_group() {
   printf '%s\n' "$groups" | tr -d ' ' | grep -qxF "$group"
 }
 
-check_options() {
+check_names() {
   flexor tool allow-options volumeGroup thinPool provisioned
   is_name "$group" || fail "volumeGroup is '$group': write the name of a volume group"
   [ -z "$pool" ] || is_name "$pool" || fail "thinPool is '$pool': write the name of a thin pool in $group, without the group"
-  has_group || fail "$FLEXOR_NODE has no volume group $group: create it, or keep the class from this node with allowedTopologies"
+}
+
+no_group="$FLEXOR_NODE has no volume group $group: create it, or keep the class from this node with allowedTopologies"
+
+check_options() {
+  check_names
+  has_group || fail "$no_group"
   load_thin_module
+}
+
+figures() { lvm "$@" --noheadings --nosuffix --units b --separator ' '; }
+
+# Sets total and free, and for a pool also full, which is the higher percentage of its data and its metadata.
+measure() {
+  if [ -z "$pool" ]; then
+    found=$(figures vgs --options vg_size,vg_free "$group")
+    # shellcheck disable=SC2086
+    set -- $found
+    total=$1 free=$2 full=0
+    return
+  fi
+  found=$(figures lvs --options lv_size,data_percent,metadata_percent "$group/$pool")
+  # A pool that is not active shows no percentages.
+  # shellcheck disable=SC2046
+  set -- $(echo "$found" | sed 's/[.][0-9]*//g') 0 0
+  total=$1 free=$(($1 - $1 * $2 / 100)) full=$(($2 > $3 ? $2 : $3))
+}
+
+# A pool reserves nothing, so this only keeps out what could never be written.
+room() { echo $((full >= 95 || free < smallest ? 0 : free)); }
+
+require_room() { # BYTES
+  measure
+  [ "$1" -le "$(room)" ] ||
+    fail "$place has no room for $(($1 / mebibyte))Mi more, but only for $(($(room) / mebibyte))Mi: request less, or extend it"
 }
 
 # Sets bytes, layout and tags. bytes is empty if the volume does not exist.
@@ -58,7 +93,12 @@ activate() { lvm lvchange --quiet --activate y --ignoreactivationskip "$1"; }
 # LVM takes only whole sectors, and then rounds up to an extent.
 wanted_size() { echo "$((((FLEXOR_SIZE < smallest ? smallest : FLEXOR_SIZE) + mebibyte - 1) / mebibyte))m"; }
 
-grow() { [ "$bytes" -ge "$FLEXOR_SIZE" ] || lvm lvextend --quiet --size "$(wanted_size)" "$volume"; }
+grow() {
+  [ "$bytes" -lt "$FLEXOR_SIZE" ] || return 0
+  smallest=0
+  require_room $((FLEXOR_SIZE - bytes))
+  lvm lvextend --quiet --size "$(wanted_size)" "$volume"
+}
 
 zero() { blkdiscard --zeroout --offset "$1" --length "$2" "/dev/$volume"; } # OFFSET LENGTH
 
@@ -122,11 +162,21 @@ case $1 in
     [ "$1" = provision ] || source=$group/$FLEXOR_SOURCE_VOLUME
     inspect
     [ -z "$bytes" ] || has_tag $own_tag || fail "$volume exists, and this driver has not made it: rename it"
+    [ -n "$bytes" ] || { [ -n "$pool" ] && [ -n "$source" ]; } || require_room "$FLEXOR_SIZE"
     if ! has_tag $ready_tag; then
       if [ -n "$pool" ]; then make_thin; else make_thick; fi
       lvm lvchange --quiet --addtag $ready_tag "$volume"
     fi
     echo provisioned=true >"$FLEXOR_OUTPUT"
+    ;;
+  capacity)
+    check_names
+    has_group || report_no_room "$no_group"
+    measure
+    printf 'free=%s\ntotal=%s\nused=%s\n' "$(room)" "$total" $((full > 0 ? total / 100 * full : total - free)) >"$FLEXOR_OUTPUT"
+    state='nearly full'
+    [ "$full" -lt 100 ] || state='full, so writes fail'
+    [ "$full" -lt 80 ] || echo "warning=the thin pool $group/$pool is $state: extend it, or delete volumes" >>"$FLEXOR_OUTPUT"
     ;;
   attach)
     check_options

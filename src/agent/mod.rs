@@ -107,6 +107,7 @@ pub async fn run(
     };
     let layout = Layout {
         kubelet_root: kubelet.root.clone(),
+        eviction: kubelet.eviction.clone(),
         ..Layout::without_kubelet(&state)
     };
     if plugins.contains(&Plugin::Flex) {

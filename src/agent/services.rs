@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use flexor_api::KubeletPaths;
 use kube::Client;
-use tokio::{runtime::Handle, sync::watch};
+use tokio::{
+    runtime::Handle,
+    sync::{broadcast, watch},
+};
 
 use super::{queries, status::Reporter, tasks};
 use crate::{
@@ -74,6 +77,8 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         locks: Default::default(),
         devices_changed: Default::default(),
         uses_changed: Default::default(),
+        published: Default::default(),
+        storage_changed: broadcast::Sender::new(16),
         released: Default::default(),
         daemon_ended: Default::default(),
     };
@@ -104,6 +109,7 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
     if plugins.contains(&Plugin::Flex) {
         tokio::spawn(listen_to_reports(volumes.clone()));
         flex_worker.spawn(volumes.keep_uses_recorded());
+        flex_worker.spawn(volumes.report_capacity(environment.namespace.clone()));
         flex_worker.spawn(tasks::run(
             client.clone(),
             node,

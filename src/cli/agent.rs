@@ -146,6 +146,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             root: arguments.kubelet_root,
             plugin_dir: arguments.kubelet_plugin_dir,
             kubeconfig: arguments.kubelet_kubeconfig,
+            eviction: None,
         },
         service_account: credentials.path(),
         reads_as_node: arguments.identity == Identity::Node,

@@ -7,7 +7,7 @@ use flexor_api::{
 use k8s_openapi::{
     api::{
         core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret},
-        storage::v1::VolumeAttachment,
+        storage::v1::{CSIDriver, CSIStorageCapacity, VolumeAttachment},
     },
     jiff::Timestamp,
 };
@@ -24,6 +24,8 @@ impl Watchable for ConfigMap {}
 impl Watchable for DynamicObject {}
 impl Watchable for FlexQuery {}
 impl Watchable for FlexUse {}
+impl Watchable for CSIDriver {}
+impl Watchable for CSIStorageCapacity {}
 impl Watchable for PartialObjectMeta<Namespace> {}
 
 /// Decodes the object without its status, which other components write.

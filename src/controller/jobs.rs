@@ -9,7 +9,7 @@ use tracing::Instrument;
 use super::{
     attach,
     cache::{Change, Snapshot},
-    delete,
+    capacity, delete,
     fleet::Fleet,
     keys::{Job, Key},
     local_volumes,
@@ -76,7 +76,9 @@ impl Runner<'_> {
         let reconciler = match key.job {
             Job::Fleet | Job::CountLocal => "fleet",
             Job::Attach | Job::Resize | Job::Use => "storage",
-            Job::Provision | Job::Unprotect | Job::Delete | Job::Replace => "provisioning",
+            Job::Provision | Job::Capacity | Job::Unprotect | Job::Delete | Job::Replace => {
+                "provisioning"
+            }
         };
         let (began, snapshot) = (Instant::now(), self.cx.cache.snapshot());
         let span = tracing::info_span!("reconcile", reconciler, key = &*key.name);
@@ -99,6 +101,7 @@ impl Runner<'_> {
                     .await
             }
             Job::Delete => self.reconcile(work, delete::plan, delete::apply).await,
+            Job::Capacity => self.reconcile(work, capacity::plan, capacity::apply).await,
             Job::Use => self.reconcile(work, uses::plan, uses::apply).await,
             Job::Replace => self.reconcile(work, replace::plan, replace::apply).await,
             Job::CountLocal => {

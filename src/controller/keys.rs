@@ -25,6 +25,8 @@ pub enum Job {
     Delete,
     /// By the node's name.
     CountLocal,
+    /// By the node's name.
+    Capacity,
     /// By the FlexUse's name.
     Use,
     /// By the name of the replacement's record.

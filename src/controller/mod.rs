@@ -3,6 +3,7 @@
 
 mod attach;
 mod cache;
+mod capacity;
 mod delete;
 mod fleet;
 mod jobs;

@@ -46,6 +46,7 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::NoCommand(_)
         | VolumeError::Withdrawn
         | VolumeError::NotMounted
+        | VolumeError::NoFigure
         | VolumeError::GrantedSecret { .. }
         | VolumeError::TestSize(_)
         | VolumeError::Selection(_) => Code::FailedPrecondition,

@@ -16,6 +16,8 @@ use super::{
 
 const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const DEFAULT_PLUGIN_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
+/// The higher of the kubelet's own two, which is that for images.
+const DEFAULT_EVICTION: &str = "15%";
 const KNOWN_ROOTS: [&str; 3] = [
     "/var/lib/k0s/kubelet",
     "/var/snap/microk8s/common/var/lib/kubelet",
@@ -63,6 +65,8 @@ pub struct Hints {
     pub root: Option<PathBuf>,
     pub plugin_dir: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
+    /// The free space below which it evicts pods, by each of its rules for a disk.
+    pub eviction: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +76,7 @@ pub struct Kubelet {
     /// True if neither a flag nor a running kubelet has named the plugin folder.
     pub is_plugin_dir_guessed: bool,
     pub kubeconfig: Option<PathBuf>,
+    pub eviction: Vec<String>,
     /// The environment that drivers and exec plugins get when the kubelet runs them.
     pub environment: BTreeMap<String, String>,
     pub process: Option<KubeletProcess>,
@@ -91,11 +96,15 @@ impl KubeletProcess {
 }
 
 impl Kubelet {
-    /// Whether the paths have changed, or the environment has become known. Other changes to the
+    /// Whether the paths or the rules for eviction have changed, or the environment has become known. Other changes to the
     /// environment do not count, because some variables may differ at every start.
     pub fn is_outdated_by(&self, now: &Self) -> bool {
-        (&self.root, &self.plugin_dir, &self.kubeconfig)
-            != (&now.root, &now.plugin_dir, &now.kubeconfig)
+        (
+            &self.root,
+            &self.plugin_dir,
+            &self.kubeconfig,
+            &self.eviction,
+        ) != (&now.root, &now.plugin_dir, &now.kubeconfig, &now.eviction)
             || (self.environment.is_empty() && !now.environment.is_empty())
     }
 }
@@ -152,6 +161,9 @@ pub fn discover(overrides: Hints, cache_file: &Path) -> Kubelet {
             .kubeconfig
             .or(seen.kubeconfig)
             .or_else(|| known(&KNOWN_KUBECONFIGS, "")),
+        eviction: seen
+            .eviction
+            .unwrap_or_else(|| vec![DEFAULT_EVICTION.to_owned()]),
         environment: running
             .as_ref()
             .map(|process| environment_of(process.pid))
@@ -226,7 +238,47 @@ pub fn from_command_line(arguments: &[&str], working_folder: &Path, root: &Path)
             .or_else(configured)
             .or(Some(DEFAULT_PLUGIN_DIR.into())),
         kubeconfig: path("kubeconfig"),
+        eviction: Some(eviction(
+            arguments,
+            path("config").map(inside).iter().chain(&drop_ins),
+        )),
     }
+}
+
+/// A rule that a later source overrides still counts, which only leaves more room.
+fn eviction<'a>(arguments: &[&str], configs: impl Iterator<Item = &'a PathBuf>) -> Vec<String> {
+    let configs = Vec::from_iter(configs.filter_map(|file| read_yaml(file)));
+    let rules = |name, key| {
+        let flagged = flag(arguments, name)
+            .into_iter()
+            .flat_map(|all| all.split(','));
+        let maps = configs
+            .iter()
+            .filter_map(|config| config.get(key)?.as_object());
+        let configured = maps
+            .flatten()
+            .filter_map(|(signal, limit)| Some((&**signal, limit.as_str()?)));
+        Vec::from_iter(
+            flagged
+                .filter_map(|rule| rule.split_once('<'))
+                .chain(configured),
+        )
+    };
+    let hard = rules("eviction-hard", "evictionHard");
+    let keeps_defaults = hard.is_empty()
+        || configs
+            .iter()
+            .any(|own| own["mergeDefaultEvictionSettings"] == true);
+    let all = hard
+        .into_iter()
+        .chain(rules("eviction-soft", "evictionSoft"));
+    // With 100%, the kubelet turns a rule off.
+    let limits =
+        all.filter(|(signal, limit)| signal.trim().ends_with("fs.available") && *limit != "100%");
+    let limits = limits
+        .map(|(_, limit)| limit.trim())
+        .chain(keeps_defaults.then_some(DEFAULT_EVICTION));
+    limits.chain(["0%"]).map(str::to_owned).collect()
 }
 
 /// The paths of a k3s node, from its config files. `None` on any other node.
@@ -336,6 +388,39 @@ pub fn environment_of(pid: i32) -> BTreeMap<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_rule_for_evictions_counts_and_the_default_only_without_a_hard_one() {
+        let root = tempfile::tempdir().unwrap();
+        for (flags, config, expected) in [
+            ("", "{}", "15% 0%"),
+            (
+                "--eviction-hard=memory.available<1Gi,nodefs.available<2Gi",
+                "{}",
+                "2Gi 0%",
+            ),
+            ("", "evictionHard: {memory.available: 1Gi}", "0%"),
+            (
+                "",
+                "evictionSoft: {imagefs.available: 20%, nodefs.inodesFree: 50%}",
+                "20% 15% 0%",
+            ),
+            (
+                "",
+                "{evictionHard: {nodefs.available: 100%}, mergeDefaultEvictionSettings: true}",
+                "15% 0%",
+            ),
+        ] {
+            fs::write(root.path().join("config"), config).unwrap();
+            let hints =
+                from_command_line(&["--config=/config", flags], Path::new("/"), root.path());
+            assert_eq!(
+                hints.eviction.unwrap().join(" "),
+                expected,
+                "{flags} {config}"
+            );
+        }
+    }
 
     fn hints(arguments: &str, files: &[(&str, &str)]) -> [String; 3] {
         let root = tempfile::tempdir().unwrap();

@@ -8,6 +8,7 @@ pub mod disk;
 mod error;
 pub mod exec;
 pub mod files;
+pub mod folder_size;
 pub mod foreign_tree;
 pub mod generations;
 pub mod kubelet;

@@ -77,6 +77,10 @@ pub enum Call<'a> {
         volume: &'a VolumeSpec,
         secrets: &'a Secrets,
     },
+    /// Asks how large a volume with these options could be made. `volume` has no name.
+    Capacity {
+        volume: &'a VolumeSpec,
+    },
     /// A call from the kubelet, which a shim passes on unchanged. `folder` is the canonical
     /// path of the folder that it mounts on or unmounts.
     Verbatim {
@@ -122,7 +126,7 @@ pub struct Answer {
     pub output: String,
     /// What the pod has to know of a mount or a refresh that has worked, redacted.
     pub warning: Option<String>,
-    /// The options that [`Call::Provision`] adds to the volume.
+    /// The options that [`Call::Provision`] adds to the volume, or the figures of [`Call::Capacity`].
     pub options: BTreeMap<String, String>,
 }
 

@@ -40,9 +40,10 @@ impl Driver for FlexWithCommands {
 
     async fn call(&self, call: Call<'_>) -> Result<Option<Answer>, CallError> {
         match call {
-            Call::Provision { .. } | Call::Delete { .. } | Call::Refresh { .. } => {
-                self.commands.call(call).await
-            }
+            Call::Provision { .. }
+            | Call::Delete { .. }
+            | Call::Capacity { .. }
+            | Call::Refresh { .. } => self.commands.call(call).await,
             Call::Mount {
                 context, folder, ..
             } if self.settings().program.commands.has(Verb::Refresh) => {

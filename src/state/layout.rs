@@ -25,6 +25,8 @@ pub struct Layout {
     pub run: PathBuf,
     /// The root as the kubelet names it. The path may lead through a symlink.
     pub kubelet_root: PathBuf,
+    /// The kubelet evicts pods when one of its disks has less free than any of these, such as `15%` or `2Gi`.
+    pub eviction: Vec<String>,
 }
 
 /// A place where the kubelet wants a volume.
@@ -54,6 +56,7 @@ impl Layout {
             state: state.to_owned(),
             run: RUN_FOLDER.into(),
             kubelet_root: PathBuf::new(),
+            eviction: vec![],
         }
     }
 

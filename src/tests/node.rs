@@ -85,6 +85,7 @@ impl Node {
             state: root.join("state"),
             run: root.join("run"),
             kubelet_root: root.join("kubelet"),
+            eviction: vec![],
         };
         // This is the harder of the two layouts that nodes have: the kubelet's root is a symlink, to a name that the
         // mount table escapes.

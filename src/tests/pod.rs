@@ -4,7 +4,7 @@
 use std::{fs, path::PathBuf};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rustix::mount::MountPropagationFlags;
+use rustix::mount::{MountFlags, MountPropagationFlags};
 use serde_json::{Value, json};
 
 use super::{
@@ -25,6 +25,8 @@ pub fn private_cluster() -> Cluster {
     // As on a node, mounts propagate. The ties to the machine's own mounts stay cut.
     let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
     rustix::mount::mount_change("/", shared).unwrap();
+    // The settings of a loop device belong to the machine.
+    rustix::mount::mount_remount("/sys", MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
     Cluster::start()
 }
 

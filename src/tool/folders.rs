@@ -9,7 +9,13 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use rustix::fs::Mode;
 
-use crate::host::{During, HostError, foreign_tree::Folder, if_present, mount::mountinfo};
+use crate::host::{
+    During, HostError,
+    disk::quota::{self, Quotas},
+    foreign_tree::Folder,
+    if_present,
+    mount::mountinfo,
+};
 
 #[derive(clap::Args)]
 pub struct Place {
@@ -80,6 +86,13 @@ impl Place {
         let elsewhere = mountinfo::made_from(&table, &whole).map(|(mount, _)| mount);
         if let Some(user) = inside.chain(elsewhere).next() {
             return Err(FolderError::InUse(whole.clone(), user.point.clone()));
+        }
+        // Otherwise the filesystem would keep an entry for each volume that it ever had.
+        if let Some(id) =
+            quota::project_of(&whole).filter(|_| content == Content::Delete && !whole.is_symlink())
+            && let Some(quotas) = Quotas::at(&whole)?
+        {
+            quotas.set_limit(id, 0)?;
         }
         let outcome = match content {
             Content::Delete => parent.remove(name),

@@ -3,6 +3,7 @@
 
 mod disks;
 mod folders;
+mod sizes;
 mod switch;
 
 use std::{
@@ -75,6 +76,39 @@ pub enum Tool {
         #[command(flatten)]
         node: disks::Node,
     },
+    /// Print the output of a capacity command, for volumes in a folder
+    Capacity {
+        folder: PathBuf,
+        #[arg(value_enum)]
+        kind: sizes::Kind,
+        /// The size of the smallest volume, in bytes
+        #[arg(long, default_value_t)]
+        smallest: u64,
+        #[command(flatten)]
+        kubelet: sizes::Kubelet,
+    },
+    /// Make or grow an image file, and reserve its space. Fail if its disk has no room
+    SizeImage {
+        /// The folder whose subfolders have the images
+        top: PathBuf,
+        file: PathBuf,
+        bytes: u64,
+        /// Reserve nothing for a new image
+        #[arg(long)]
+        sparse: bool,
+        #[command(flatten)]
+        kubelet: sizes::Kubelet,
+    },
+    /// Raise a folder's limit, if it has one. Fail if its disk has no room
+    SizeFolder {
+        folder: PathBuf,
+        bytes: u64,
+        /// Give an empty folder a limit, if its disk has project quotas
+        #[arg(long)]
+        new: bool,
+        #[command(flatten)]
+        kubelet: sizes::Kubelet,
+    },
     /// Move TREE into VOLUME, and turn the link ..data to it in one step. TREE's name must begin with ..
     SwitchData {
         volume: PathBuf,
@@ -100,6 +134,8 @@ pub enum ToolError {
     #[error(transparent)]
     Disk(#[from] disks::DiskError),
     #[error(transparent)]
+    Sizes(#[from] sizes::SizeError),
+    #[error(transparent)]
     Switch(#[from] switch::SwitchError),
     #[error(transparent)]
     Host(#[from] HostError),
@@ -123,6 +159,25 @@ impl Tool {
             Self::MakeFolder(place) => return Ok(place.make()?),
             Self::BindFolder { place, target } => return Ok(place.bind(&target)?),
             Self::RemoveFolder { place, content } => return Ok(place.remove(content)?),
+            Self::Capacity {
+                folder,
+                kind,
+                smallest,
+                kubelet,
+            } => kubelet.capacity(&folder, kind, smallest)?,
+            Self::SizeImage {
+                top,
+                file,
+                bytes,
+                sparse,
+                kubelet,
+            } => return Ok(kubelet.size_image(&top, &file, bytes, sparse)?),
+            Self::SizeFolder {
+                folder,
+                bytes,
+                new,
+                kubelet,
+            } => return Ok(kubelet.size_folder(&folder, bytes, new)?),
             Self::SwitchData {
                 volume,
                 tree,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kube::Client;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, broadcast};
 
 use super::{budget::Budget, table::Table, watches::Watches};
 use crate::{
@@ -31,6 +31,10 @@ pub struct Context {
     pub devices_changed: Notify,
     /// Notified when a volume that has a FlexUse is mounted or unmounted.
     pub uses_changed: Notify,
+    /// Notified when a flex volume has been mounted.
+    pub published: Notify,
+    /// Has the name of a driver whose free space may have changed.
+    pub storage_changed: broadcast::Sender<String>,
     /// Notified when an administrator releases a volume, because a failed detach may succeed now.
     pub released: Notify,
     /// Notified when a daemon ends under its mount, so that the volumes are checked at once.

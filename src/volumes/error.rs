@@ -76,6 +76,10 @@ pub enum VolumeError {
     Unconfirmed(ApiError),
     #[error("the share is not mounted until this node has recorded that in a FlexUse: {0}")]
     Unannounced(ApiError),
+    #[error(
+        "capacity gave no figure: have it write a line such as free=1073741824 to \"$FLEXOR_OUTPUT\""
+    )]
+    NoFigure,
     #[error("its size is {0:?}: write one such as 16Mi")]
     TestSize(String),
     #[error("the Secret {name} cannot be used: {cause}")]

@@ -34,7 +34,7 @@ use super::{
 use crate::{
     cluster::pod::PodId,
     drivers::installer::{VolumeTest, VolumeTester},
-    host::{HostError, files, mount::Usage, off_thread, process::memory},
+    host::{HostError, files, mount::Usage, process::memory},
     protocol::reports::ShimResult,
     state::{
         layout::{Layout, Target},
@@ -82,6 +82,8 @@ impl Volumes {
         flex_worker.spawn(flex::resume_refreshing(cx.clone()));
         flex_worker.spawn(flex::expire_made_markers(cx.layout.made_markers()));
         flex_worker.spawn(flex::watch_health(cx.clone()));
+        flex_worker.spawn(flex::keep_measuring(cx.clone()));
+        flex_worker.spawn(flex::keep_reserved(cx.clone()));
         let volumes = Arc::new(Self {
             cx,
             backends,
@@ -132,6 +134,11 @@ impl Volumes {
             true => answers::answer(&self.cx, query),
             false => folders::answer(&self.cx, &query.folders).await,
         }
+    }
+
+    /// Keeps this node's CSIStorageCapacities in Flexor's namespace current, for ever.
+    pub fn report_capacity(&self, namespace: String) -> impl Future<Output = ()> + use<> {
+        flex::report_capacity(self.cx.clone(), namespace)
     }
 
     /// Keeps this node's FlexUses equal to what it has mounted, for ever.
@@ -273,25 +280,16 @@ impl Volumes {
         self.flex_jobs.run(job, unstage).await
     }
 
-    /// Returns the usage in bytes and in inodes, or `None` if the driver does not have
-    /// `supportsMetrics`.
+    /// Returns the usage in bytes and in inodes, or `None` if the volume has no figure of its own.
     pub async fn usage(&self, volume_id: &str, path: &str) -> Shared<Option<(Usage, Usage)>> {
-        let (Publication { target, .. }, volume) = flex::find_published(&self.cx, volume_id, path)?;
-        let capabilities = volume.driver.pinned.map(|pinned| pinned.capabilities);
-        let Some(capabilities) = capabilities.filter(|own| own.supports_metrics) else {
-            return Ok(None);
-        };
+        let (publication, volume) = flex::find_published(&self.cx, volume_id, path)?;
         // This runs as a job, so that a dead mount blocks only one thread, however often the
         // kubelet asks.
-        let (job, table) = (target.to_string_lossy().into_owned(), self.cx.table.clone());
-        let measure = async move {
-            let path = target.clone();
-            let usage = off_thread(move || flex::measure(path, volume.is_block)).await?;
-            if capabilities.attach && !volume.is_block {
-                table.with_mount(&target, |row| row.used_bytes = Some(usage.0.used));
-            }
-            Ok(Some(usage))
-        };
+        let (job, cx) = (
+            publication.target.to_string_lossy().into_owned(),
+            self.cx.clone(),
+        );
+        let measure = async move { flex::for_kubelet(&cx, publication, volume).await };
         self.measurements.run(job, measure).await
     }
 

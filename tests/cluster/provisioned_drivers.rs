@@ -27,6 +27,12 @@ fn local_gives_each_claim_a_folder() {
     );
     assert_eq!(NODE1.run(&format!("stat -c %a '{parent}'")), "700");
     grow(&case, &pod, "data", "2Mi");
+    pod.exec("head -c 1048576 /dev/zero >/data/file");
+    let viewer = case.viewer();
+    until(
+        || viewer("claims").expect(0),
+        |table| table.contains("2Mi 1.0Mi (50%)"),
+    );
     pod.delete();
     case.delete_claim("data");
     assert!(NODE1.list(&parent).is_empty());

@@ -76,6 +76,18 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: Some {{ $labels.kind }} have waited for an hour. See the events of Pending claims and of Released volumes.
+  - alert: FlexorClaimNearlyFull
+    expr: flexor_claim_used_bytes / flexor_claim_size_bytes > 0.9
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: The claim of {{ $labels.volume }} has used 90% of its size. `kubectl flexor claims -A -o wide` names it.
+  - alert: FlexorStorageNearlyFull
+    expr: flexor_storage_used_bytes / flexor_storage_size_bytes > 0.8
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: The disk or pool of the class {{ $labels.class }} on {{ $labels.instance }} is 80% full.
   - alert: FlexorHasNoLeader
     expr: absent(flexor_controller_leader == 1)
     for: 5m

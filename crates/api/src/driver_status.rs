@@ -96,6 +96,9 @@ pub struct Capabilities {
     /// The driver removes the storage that it has made.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub delete: bool,
+    /// The driver says how large a volume it could make.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub capacity: bool,
 }
 
 impl Default for Capabilities {
@@ -109,6 +112,7 @@ impl Default for Capabilities {
             provision: false,
             clone: false,
             delete: false,
+            capacity: false,
         }
     }
 }

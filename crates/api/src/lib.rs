@@ -3,6 +3,7 @@
 //! Its Rust interface is for Flexor's own programs, and may change in any release. The CRDs are the
 //! stable interface.
 
+mod capacity;
 mod commands;
 mod condition;
 mod config_map_content;
@@ -30,6 +31,7 @@ mod verb;
 mod volume;
 mod volume_health;
 
+pub use capacity::*;
 pub use commands::*;
 pub use condition::*;
 pub use config_map_content::*;

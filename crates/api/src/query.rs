@@ -107,7 +107,7 @@ pub struct VolumeReport {
     pub state: VolumeState,
     /// Whether it has a fault now.
     pub unhealthy: bool,
-    /// How much of its own filesystem is in use, when the kubelet last asked. A folder or a share has none of its own.
+    /// How much of a claim was in use when it was last measured. A share's subfolder has no figure.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub used_bytes: Option<u64>,
     /// The driver call or the disk tool that is running now.

@@ -26,3 +26,13 @@ pub fn format_age(seconds: u64) -> String {
         _ => format!("{}d", seconds / 86_400),
     }
 }
+
+/// Writes a size for people, in the largest unit that it fills.
+pub fn show_bytes(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog(1024) as usize).clamp(1, 6);
+    let amount = bytes as f64 / (1_u64 << (10 * power)) as f64;
+    format!(
+        "{amount:.1}{}",
+        ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power - 1]
+    )
+}

@@ -42,6 +42,8 @@ verbs! {
     Clone,     "clone",     Allowed, Some((Verb::Provision,
         "commands.clone would have nothing to copy without commands.provision: add it"));
     Delete,    "delete",    Allowed, None;
+    Capacity,  "capacity",  Allowed, Some((Verb::Provision,
+        "commands.capacity says what commands.provision could make: add that"));
     Refresh,   "refresh",   Allowed, None;
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flexor_api::{Amount, DRIVER_ATTRIBUTE, FlexQuerySpec, VolumeType};
+use flexor_api::{Amount, DRIVER_ATTRIBUTE, FlexQuerySpec, VolumeType, show_bytes};
 use k8s_openapi::{
     api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
     jiff::Timestamp,
@@ -17,7 +17,8 @@ use crate::{
     error::Error,
     output::Printer,
     storage::{
-        Homes, LOCAL_DRIVER, Storage, attributes, claim_key, is_released, kept_until, local_folder,
+        Homes, LOCAL_DRIVER, Storage, attributes, claim_key, image_folder, is_released, kept_until,
+        local_folder,
     },
 };
 
@@ -203,7 +204,7 @@ fn place(driver: &str, options: &BTreeMap<String, String>, volume: &str) -> Stri
     match driver {
         LOCAL_DRIVER => local_folder(options, volume),
         "flexor/loop" if option("provisioned") == "true" => {
-            format!("/var/lib/flexor-loop/images/_claims/{volume}.img")
+            format!("{}/_claims/{volume}.img", image_folder(options))
         }
         "flexor/lvm" => format!("/dev/{}/{volume}", option("volumeGroup")),
         "flexor/nfs" => inside(&format!("{}:{}", option("server"), option("share"))),
@@ -253,20 +254,14 @@ fn add_mounts(claims: &mut [Claim], mounts: &[Volume], unanswered: &BTreeMap<Str
     }
 }
 
-/// Writes the use in the largest unit that it fills, with its share of the size.
+/// Writes the use, with its share of the size.
 fn usage(claim: &Claim) -> String {
     let Some(bytes) = claim.used_bytes else {
         return String::new();
     };
-    let power = (bytes.max(1).ilog(1024) as usize).clamp(1, 5);
-    let amount = bytes as f64 / (1_u64 << (10 * power)) as f64;
     let share = Amount::parse_size(&claim.size)
         .map(|size| format!(" ({:.0}%)", 100.0 * bytes as f64 / size.max(1) as f64));
-    format!(
-        "{amount:.1}{}{}",
-        ["Ki", "Mi", "Gi", "Ti", "Pi"][power - 1],
-        share.unwrap_or_default()
-    )
+    show_bytes(bytes) + &share.unwrap_or_default()
 }
 
 fn print_table(printer: &Printer, claims: &[Claim], with_namespace: bool) -> Result<(), Error> {

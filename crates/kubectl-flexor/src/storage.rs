@@ -113,6 +113,15 @@ pub fn local_folder(options: &BTreeMap<String, String>, volume: &str) -> String 
     )
 }
 
+/// Where `flexor/loop` keeps the images of volumes that have these options.
+pub fn image_folder(options: &BTreeMap<String, String>) -> String {
+    let path = options.get("path").filter(|own| !own.is_empty());
+    format!(
+        "{}/images",
+        path.map_or("/var/lib/flexor-loop", |own| own.trim_end_matches('/'))
+    )
+}
+
 /// The namespace and the name of the claim that the volume is or was bound to.
 pub fn claim_key(volume: &PersistentVolume) -> Option<(&str, &str)> {
     let claim = volume.spec.as_ref()?.claim_ref.as_ref()?;

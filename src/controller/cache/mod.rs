@@ -10,10 +10,13 @@ mod view;
 
 use std::{cell::RefCell, rc::Rc};
 
-use flexor_api::{FlexDriver, FlexNode, FlexTask, FlexUse, REVISION_OWNER_LABEL, owner_of};
+use flexor_api::{
+    CAPACITY_LABEL, FLEX_CSI_DRIVER, FlexDriver, FlexNode, FlexTask, FlexUse, REVISION_OWNER_LABEL,
+    owner_of,
+};
 use k8s_openapi::api::{
     core::v1::ConfigMap,
-    storage::v1::{StorageClass, VolumeAttachment},
+    storage::v1::{CSIDriver, CSIStorageCapacity, StorageClass, VolumeAttachment},
 };
 use kube::{Api, Client, runtime::watcher::Config};
 use tokio::sync::mpsc::UnboundedSender;
@@ -29,7 +32,7 @@ use super::objects::{
     ATTEMPT_LABEL, AgentPod, Attempt, Node, ROOT_POD_NAME, RootPod, StoredRevision, Volume,
     claim::Claim,
 };
-use crate::cluster::informer::all;
+use crate::cluster::informer::{all, named};
 
 macro_rules! kinds {
     ($($field:ident: $kind:ty = $api:expr, $config:expr;)*) => {
@@ -91,6 +94,8 @@ kinds! {
     volumes:     Volume           = everywhere,      all();
     claims:      Claim            = everywhere,      all();
     classes:     StorageClass     = everywhere,      all();
+    csi_drivers: CSIDriver        = everywhere,      named(FLEX_CSI_DRIVER);
+    capacities:  CSIStorageCapacity = Api::namespaced, all().labels(CAPACITY_LABEL);
 }
 
 fn everywhere<K: kube::Resource<DynamicType = ()>>(client: Client, _namespace: &str) -> Api<K> {

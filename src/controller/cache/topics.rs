@@ -23,6 +23,11 @@ pub enum Term<'a> {
     Driver(&'a str),
     /// A driver and a node.
     DriverOn(&'a str, &'a str),
+    /// A driver that has `capacity`.
+    Measures(&'a str),
+    Class(&'a str),
+    /// A class and a node.
+    ClassOn(&'a str, &'a str),
     Owner(&'a str),
     CannotGrow,
 }

@@ -56,11 +56,14 @@ pub fn selected_node(claim: &Claim) -> Option<&str> {
     name.map(String::as_str).filter(|name| !name.is_empty())
 }
 
+pub fn is_unbound(claim: &Claim) -> bool {
+    volume_name(claim).is_none() && claim.metadata.deletion_timestamp.is_none()
+}
+
 /// Whether Kubernetes asks Flexor to make the claim's volume.
 pub fn waits_for_volume(claim: &Claim) -> bool {
     let mut provisioners = PROVISIONER_ANNOTATIONS.iter();
-    volume_name(claim).is_none()
-        && claim.metadata.deletion_timestamp.is_none()
+    is_unbound(claim)
         && (provisioners.find_map(|key| claim.annotations().get(*key)))
             .is_some_and(|name| name == FLEX_CSI_DRIVER)
 }
@@ -152,6 +155,9 @@ impl Stored for Claim {
             return true;
         }
         self.metadata.annotations = None;
+        if is_unbound(self) {
+            return true;
+        }
         if sizes(self).is_none_or(|(requested, given)| requested <= given) {
             let spec = self.spec.take().unwrap_or_default();
             self.spec = Some(PersistentVolumeClaimSpec {
@@ -200,7 +206,7 @@ impl Stored for Claim {
 
     fn keys(&self) -> Vec<Key> {
         let keys = [
-            waits_for_volume(self).then(|| Job::Provision.key(&self.uid().unwrap_or_default())),
+            is_unbound(self).then(|| Job::Provision.key(&self.uid().unwrap_or_default())),
             sizes(self).map(|_| Job::Resize.key(&self.key())),
             has_finalizer(self, CLONING_FINALIZER).then(|| Job::Unprotect.key(&self.key())),
         ];

@@ -184,11 +184,18 @@ impl Stored for FlexNode {
     /// The drivers that serve on the node.
     fn terms(&self, add: &mut dyn FnMut(Term)) {
         let serving = self.reports().iter().filter(|own| own.revision.is_some());
-        serving.for_each(|report| add(Term::Driver(&report.driver)));
+        for report in serving {
+            add(Term::Driver(&report.driver));
+            if report.capabilities.is_some_and(|own| own.capacity) {
+                add(Term::Measures(&report.driver));
+            }
+        }
     }
 
     fn keys(&self) -> Vec<Key> {
-        vec![Job::CountLocal.key(&self.name_any())]
+        [Job::CountLocal, Job::Capacity]
+            .map(|job| job.key(&self.name_any()))
+            .into()
     }
 }
 

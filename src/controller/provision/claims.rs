@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use flexor_api::{Action, FLEX_CSI_DRIVER, FlexTaskSpec, Problem};
+use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 
 use super::{
@@ -12,9 +13,10 @@ use super::{
 };
 use crate::controller::{
     cache::{Snapshot, Stored, Term, has_finalizer},
+    capacity,
     delete::keeps_its_volume,
     objects::{
-        Attempt, Volume,
+        Attempt, Volume, bytes,
         claim::{self, CLONING_FINALIZER, Claim, DataSource, data_source},
     },
     tasks::{Subject, is_inside, provisioning_task},
@@ -22,6 +24,8 @@ use crate::controller::{
 
 /// A watch that fails for a moment gets no event.
 const CLASSES_GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// A claim that waits for the scheduler does not follow each node's figure, and looks again this often.
+const ROOM_PERIOD: Duration = Duration::from_secs(10);
 /// Up to this many failures, a claim's next try does not wait if it is on another node.
 const QUICK_TRIES: usize = 3;
 /// A namespace gets no new volume while it has this many attempts whose claims are gone.
@@ -49,6 +53,33 @@ pub fn plan<'a>(planner: &mut Planner<'a>, claim: &'a Claim) {
             "The controller cannot read StorageClasses: see its log",
         );
     }
+}
+
+/// The scheduler tells only the pod, and does not say how much room there is.
+pub fn report_if_no_room(planner: &mut Planner, claim: &Claim) {
+    let snapshot = planner.snapshot;
+    let class = claim::class_name(claim).and_then(|name| snapshot.classes.if_current()?.get(name));
+    let class = class.filter(|own| own.provisioner == FLEX_CSI_DRIVER && waits_for_pod(own));
+    let is_unplaced = claim::is_unbound(claim) && claim::selected_node(claim).is_none();
+    let Some((class, size)) =
+        (class.filter(|_| is_unplaced)).zip(claim::request(claim).and_then(bytes))
+    else {
+        return;
+    };
+    let name = class.name_any();
+    let check = || capacity::check_fits(&name, size, snapshot);
+    match planner.check_rarely(&format!("room {name} {size}"), check) {
+        Ok(()) => drop(planner.has_come(planner.now + ROOM_PERIOD)),
+        Err(message) => planner.warn(
+            "room",
+            claim.object_ref(&()),
+            Problem::new("NoRoom", message),
+        ),
+    }
+}
+
+fn waits_for_pod(class: &StorageClass) -> bool {
+    class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer")
 }
 
 /// No ResourceQuota counts an attempt whose claim has been deleted, or a released volume.
@@ -89,7 +120,7 @@ fn begin<'a>(planner: &mut Planner<'a>, claim: &'a Claim) -> Result<(), Refusal>
     let (snapshot, uid) = (planner.snapshot, claim.uid().unwrap_or_default());
     let class = claim::class_name(claim).unwrap_or_default();
     let class = (snapshot.classes.get(class)).ok_or_else(|| Refusal::NoClass(class.to_owned()))?;
-    let waits_for_pod = class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer");
+    let waits_for_pod = waits_for_pod(class);
     let selected = claim::selected_node(claim).filter(|_| waits_for_pod);
     if class.provisioner != FLEX_CSI_DRIVER || waits_for_pod && selected.is_none() {
         return Ok(());
@@ -205,7 +236,7 @@ fn is_secret_readable<'a>(
     false
 }
 
-/// Chooses among the nodes that can make the volume, and prefers one on which the claim has not failed.
+/// Chooses among the nodes that can make the volume, and prefers one with room, on which the claim has not failed.
 fn choose_node<'a>(planner: &mut Planner<'a>, request: &Request<'a>) -> Option<&'a str> {
     let snapshot = planner.snapshot;
     let is_near_source =
@@ -222,21 +253,28 @@ fn choose_node<'a>(planner: &mut Planner<'a>, request: &Request<'a>) -> Option<&
         taints.any(|taint| taint.effect != "PreferNoSchedule")
     };
     let source = request.source.map(|(_, volume)| volume);
-    for (takes_tainted, avoided) in [
-        (false, &*failed),
-        (false, &[]),
-        (true, &failed),
-        (true, &[]),
+    let (class, size) = (
+        request.class.name_any(),
+        claim::request(request.claim).and_then(bytes),
+    );
+    // With no room anywhere, a node still tries, since its driver can say more than its figure.
+    for (needed, takes_tainted, avoided) in [
+        (size, false, &*failed),
+        (size, false, &[]),
+        (None, false, &failed),
+        (None, false, &[]),
+        (None, true, &failed),
+        (None, true, &[]),
     ] {
         let rule = format!(
-            "{} {:?} {takes_tainted} {avoided:?}",
-            request.class.name_any(),
+            "{class} {:?} {needed:?} {takes_tainted} {avoided:?}",
             source.map(Volume::place)
         );
         let is_allowed = |node: &str| {
             (takes_tainted || !is_tainted(node))
                 && !avoided.iter().any(|own| own == node)
                 && is_able(node)
+                && needed.is_none_or(|size| capacity::has_room(&class, node, size, snapshot))
         };
         if let Some(node) = planner.find_node(&request.driver.spec.driver, &rule, is_allowed) {
             return Some(node);

@@ -23,6 +23,9 @@ pub fn plan(planner: &mut Planner, claim_uid: &str) {
     if let Some(unbound) = snapshot.claims.with(Term::ClaimUid(claim_uid)).next() {
         // This also keeps the claim's backoff while its attempt runs.
         planner.retry(claim_uid).was_tried |= attempt.is_some();
+        if attempt.is_none() {
+            claims::report_if_no_room(planner, unbound);
+        }
         if claims::is_waiting(unbound, snapshot) {
             planner.backlog.push("claims");
             if attempt.is_none() {

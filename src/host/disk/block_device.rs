@@ -108,6 +108,17 @@ impl BlockDevice {
         let _ = fs::write(self.folder().join("device/rescan"), "1");
     }
 
+    /// Does nothing where sysfs is read-only, as on a node that is itself a container.
+    pub fn allow_discards(&self, is_allowed: bool) {
+        let limit = self
+            .attribute("queue/discard_max_hw_bytes")
+            .filter(|_| is_allowed);
+        let _ = fs::write(
+            self.folder().join("queue/discard_max_bytes"),
+            limit.as_deref().unwrap_or("0"),
+        );
+    }
+
     fn folder(&self) -> PathBuf {
         Path::new(SYSFS).join(&self.name)
     }

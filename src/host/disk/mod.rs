@@ -2,7 +2,9 @@
 
 pub mod block_device;
 pub mod disk_set;
+pub mod image;
 pub mod loop_device;
+pub mod quota;
 pub mod superblock;
 
 use std::{
@@ -66,6 +68,10 @@ pub enum DiskError {
         "fsck found errors on {device} that it could not repair: run fsck on it by hand. It said: {output}"
     )]
     Damaged { device: String, output: String },
+    #[error(
+        "the disk that holds the image {0} is full: free some space there, and the volume is tried again"
+    )]
+    Full(String),
     #[error(
         "cannot grow a {0} filesystem: implement expandfs in the driver, or use ext4, xfs or btrfs"
     )]

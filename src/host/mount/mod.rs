@@ -293,6 +293,13 @@ pub struct Usage {
     pub used: u64,
 }
 
+impl Usage {
+    /// A filesystem refuses writes a little before its last block.
+    pub fn is_full(&self) -> bool {
+        self.available < (self.total / 200).clamp(1 << 20, 64 << 20)
+    }
+}
+
 /// Returns the filesystem's usage in bytes and in inodes, in that order.
 pub fn usage(path: &Path) -> Result<(Usage, Usage), HostError> {
     let fs = rustix::fs::statvfs(path).during("measure", path)?;

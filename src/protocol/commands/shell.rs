@@ -48,6 +48,7 @@ pub fn with_provisioning(capabilities: Capabilities, commands: &Commands) -> Cap
         provision: commands.has(Verb::Provision),
         clone: commands.has(Verb::Clone),
         delete: commands.has(Verb::Delete),
+        capacity: commands.has(Verb::Capacity),
         ..capabilities
     }
 }
@@ -124,6 +125,7 @@ impl Driver for ShellCommands {
                 self.run_for_answer(Verb::Delete, variables, Scope::Storage(secrets))
                     .await
             }
+            Call::Capacity { volume } => self.capacity(volume).await,
             Call::IsAttached { .. }
             | Call::UnmountDevice { .. }
             | Call::ExpandFilesystem { .. }
@@ -321,6 +323,22 @@ impl ShellCommands {
         Ok(Some(Answer { options, ..answer }))
     }
 
+    async fn capacity(&self, volume: &VolumeSpec) -> Outcome {
+        let mut variables = self.variables(Verb::Capacity, volume, &self.0.node)?;
+        variables.retain(|name, _| !name.starts_with("FLEXOR_VOLUME"));
+        let Some((answer, written)) = self.run(Verb::Capacity, variables, Scope::Node).await?
+        else {
+            return Ok(None);
+        };
+        let options = output::parse(&written).map_err(|error| {
+            self.error(
+                Verb::Capacity,
+                Fault::Refused(format!("$FLEXOR_OUTPUT {error}")),
+            )
+        })?;
+        Ok(Some(Answer { options, ..answer }))
+    }
+
     fn variables(&self, verb: Verb, volume: &VolumeSpec, node: &str) -> Result<Map, CallError> {
         let mut variables = variables::of_volume(volume, self.0.inputs.as_ref(), node)
             .map_err(|fault| self.error(verb, fault))?;
@@ -404,6 +422,12 @@ impl ShellCommands {
         prepare().map_err(self.host_error(verb))?;
         let mut folders = vec![scratch.clone()];
         variables::set(&mut variables, "HOST", program.runner.host_prefix());
+        variables::set(
+            &mut variables,
+            "KUBELET_ROOT",
+            layout.kubelet_root.display(),
+        );
+        variables::set(&mut variables, "EVICTION", layout.eviction.join(" "));
         variables::set(&mut variables, "OUTPUT", output.display());
         variables::set(&mut variables, "SECRETS", own_secrets.display());
         if let Some((folder, files)) = &mount {

@@ -70,7 +70,10 @@ pub fn of(call: Call) -> Vec<String> {
             &sizes.old.to_string(),
         ]),
         Call::Verbatim { arguments, .. } => own(arguments),
-        Call::Provision { .. } | Call::Delete { .. } | Call::Refresh { .. } => vec![],
+        Call::Provision { .. }
+        | Call::Delete { .. }
+        | Call::Capacity { .. }
+        | Call::Refresh { .. } => vec![],
     }
 }
 

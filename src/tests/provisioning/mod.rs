@@ -1,6 +1,7 @@
 //! A claim's way to its volume, and the volume's way to its deletion. The tests play the parts of the scheduler
 //! and of kube-controller-manager, and the storage is real folders.
 
+mod capacity;
 mod claims;
 mod clones;
 mod deletions;
@@ -10,6 +11,8 @@ mod growth;
 mod ready_made;
 mod replacements;
 mod restores;
+#[cfg(feature = "privileged-tests")]
+mod sizes;
 
 use std::fs;
 

@@ -12,7 +12,7 @@ use crate::tests::{
     waiting::becomes,
 };
 
-fn storage<'a>(cluster: &'a Cluster, name: &str) -> Storage<'a> {
+pub fn storage<'a>(cluster: &'a Cluster, name: &str) -> Storage<'a> {
     let driver = install(cluster, name, ON_EACH_NODE);
     Storage { cluster, driver }
 }

@@ -39,6 +39,25 @@ fn two_volumes_may_start_at_once_with_one_new_loop_image() {
 }
 
 #[test]
+fn a_sparse_image_of_an_earlier_release_stays_sparse_when_it_grows() {
+    let cluster = private_cluster();
+    let (node, driver) = (&cluster.nodes[0], install(&cluster, "loop", ON_EACH_NODE));
+    node.run("mkdir -p loop/images/shop; truncate -s 300M loop/images/shop/pv.img");
+    let claim = cluster.claim("pv", &driver, "300Mi", json!({"csi": {"fsType": "xfs"}}));
+    let pod = cluster.run("user", &[claimed("data", &claim)]);
+    cluster.grow(&pod, &claim, "600Mi").unwrap();
+    let allocated: u64 = node
+        .run("du -m loop/images/shop/pv.img | cut -f 1")
+        .parse()
+        .unwrap();
+    assert!(
+        pod.mebibytes(&claim) > 500 && allocated < 100,
+        "{allocated}"
+    );
+    pod.delete();
+}
+
+#[test]
 fn a_loop_image_stays_in_its_namespace_and_on_one_node_at_a_time() {
     let cluster = private_cluster();
     let driver = install(&cluster, "loop", SHARED);

@@ -33,6 +33,7 @@ impl Backend for FlexBackend {
     ) -> Result<(), VolumeError> {
         publish::publish(&self.0, request, target, earlier).await?;
         refresh::start(&self.0, &target.path, false);
+        self.0.published.notify_waiters();
         if request.is_unattached {
             self.0.uses_changed.notify_one();
         }

@@ -7,6 +7,7 @@ mod device;
 mod heal;
 mod mount;
 mod rebuild;
+mod space;
 mod tasks;
 
 pub use self::{
@@ -23,11 +24,16 @@ pub use self::{
         folders::users_of,
         origin::OriginError,
         refresh::resume_refreshing,
-        resize::{check_same_mode, expand, find_published, measure},
+        resize::{check_same_mode, expand, find_published},
         test_volume::test_volume,
         unpublish::release_devices_of,
         uses::keep_uses_recorded,
     },
     rebuild::{rebuild_devices, targets_with_folders},
+    space::{
+        capacity::report_capacity,
+        reserved::keep_reserved,
+        usage::{Space, for_kubelet, keep_measuring},
+    },
     tasks::{TaskControl, detach, expire_made_markers, remove_left_secrets, run_task},
 };

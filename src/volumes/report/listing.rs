@@ -111,7 +111,7 @@ fn complete(cx: &Context, mut entry: Entry) -> Entry {
         cx.table.with_mount(&entry.target, |row| {
             entry.failed_revision = row.failed_revision.clone();
             entry.first_failed_revision = row.first_failed_revision.clone();
-            entry.report.used_bytes = row.used_bytes;
+            entry.report.used_bytes = (row.space.as_ref()).and_then(|own| Some(own.usage?.0.used));
             (
                 row.is_unhealthy,
                 row.is_stale(),

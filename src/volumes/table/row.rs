@@ -16,7 +16,7 @@ use crate::{
         volume::{Device, DiskUse, Publication, Reattachment},
     },
     support::{Task, redact::Redactor},
-    volumes::{budget::Charge, feed::Followed},
+    volumes::{budget::Charge, feed::Followed, flex::Space},
 };
 
 #[derive(Default)]
@@ -56,8 +56,8 @@ pub struct MountRow {
     /// The first revision that failed to mount the volume.
     pub first_failed_revision: Option<String>,
     pub calls: CallLog,
-    /// What the kubelet was last told of a filesystem that is the volume's own.
-    pub used_bytes: Option<u64>,
+    /// A PersistentVolume's size and use.
+    pub space: Option<Box<Space>>,
     /// The Secrets and ConfigMaps that a live volume shows, or the Secret that a flex volume's driver has.
     pub followed: Vec<Weak<Followed>>,
     /// The task that keeps a live volume current, or that refreshes a flex volume.
@@ -157,7 +157,7 @@ impl Row for MountRow {
                 failed_revision: _,
                 first_failed_revision: _,
                 calls: _,
-                used_bytes: _,
+                space: _,
                 followed: _,
                 secret_hash: _,
             }

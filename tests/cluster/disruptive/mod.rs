@@ -1,6 +1,7 @@
 //! These tests disrupt the nodes or Flexor itself, so they run one at a time.
 
 mod api_faults;
+mod capacity;
 pub mod daemons;
 mod dead_mounts;
 mod docs;

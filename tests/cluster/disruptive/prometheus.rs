@@ -74,8 +74,10 @@ impl Drop for Prometheus {
 }
 
 /// Heals, provisions and edits a volume, so that each panel has something to show.
-fn assert_each_panel_has_data(case: &Case, prometheus: &Prometheus) {
-    let class = case.class("folders", &case.folder_driver("folders").name, json!({}));
+fn assert_each_panel_and_alert_has_data(case: &Case, prometheus: &Prometheus) {
+    let folders = case.folder_driver("folders");
+    folders.edit(json!({"commands": {"capacity": r#"printf 'free=1Gi\ntotal=2Gi\nused=1Gi' >"$FLEXOR_OUTPUT""#}}));
+    let class = case.class("folders", &folders.ready().name, json!({}));
     case.request("data", &class, "1Mi", json!({}));
     let flex = [
         case.bindfs_driver().inline("fuse", json!({})),
@@ -99,6 +101,15 @@ fn assert_each_panel_has_data(case: &Case, prometheus: &Prometheus) {
     {
         until(
             || (&query, prometheus.query(&query)),
+            |(_, value)| !value.is_empty(),
+        );
+    }
+    // An alert on a metric that does not exist would never fire.
+    let example = fs::read_to_string(repository().join("docs/examples/alerts.yaml")).unwrap();
+    let words = example.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    for metric in words.filter(|word| word.starts_with("flexor_")) {
+        until(
+            || (metric, prometheus.query(metric)),
             |(_, value)| !value.is_empty(),
         );
     }
@@ -131,17 +142,8 @@ fn both_programs_are_scraped_and_a_dead_agent_fires_an_alert() {
             (query, expected.to_owned()),
         );
     }
-    // An alert on a metric that does not exist would never fire.
-    let example = fs::read_to_string(repository().join("docs/examples/alerts.yaml")).unwrap();
-    let words = example.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    for metric in words.filter(|word| word.starts_with("flexor_")) {
-        until(
-            || (metric, prometheus.query(metric)),
-            |(_, value)| !value.is_empty(),
-        );
-    }
 
-    assert_each_panel_has_data(&case, &prometheus);
+    assert_each_panel_and_alert_has_data(&case, &prometheus);
 
     NODE1.break_agent();
     becomes(|| prometheus.query(firing), "1");

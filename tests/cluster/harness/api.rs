@@ -22,6 +22,7 @@ fn group_of(kind: &str) -> (&'static str, bool) {
         "Namespace" | "Node" | "PersistentVolume" => ("v1", false),
         "StorageClass" | "VolumeAttachment" => ("storage.k8s.io/v1", false),
         "ClusterTrustBundle" => ("certificates.k8s.io/v1beta1", false),
+        "CSIStorageCapacity" => ("storage.k8s.io/v1", true),
         "Lease" => ("coordination.k8s.io/v1", true),
         "ControllerRevision" | "DaemonSet" | "Deployment" | "StatefulSet" => ("apps/v1", true),
         "Role" | "RoleBinding" => ("rbac.authorization.k8s.io/v1", true),
@@ -49,7 +50,10 @@ pub fn path(kind: &str, namespace: &str, name: &str) -> String {
     } else {
         "/"
     };
-    let plural = if kind.ends_with('s') { "es" } else { "s" };
+    let (kind, plural) = match kind.strip_suffix('y') {
+        Some(stem) => (stem, "ies"),
+        None => (kind, if kind.ends_with('s') { "es" } else { "s" }),
+    };
     format!(
         "/{root}/{group}{scope}/{}{plural}{separator}{name}",
         kind.to_lowercase()

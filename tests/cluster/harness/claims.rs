@@ -123,6 +123,20 @@ impl Driver<'_> {
     }
 }
 
+/// The class's CSIStorageCapacity for this node, once it has one.
+#[track_caller]
+pub fn capacity_of(class: &str, node: &str) -> Value {
+    let find = || {
+        let all = api::list(
+            "CSIStorageCapacity",
+            "flexor-system",
+            &format!("labelSelector=flexor.dev/node={node}"),
+        );
+        all.into_iter().find(|own| own["storageClassName"] == class)
+    };
+    super::until(find, Option::is_some).unwrap()
+}
+
 pub fn claim_spec(class: &str, size: &str) -> Value {
     json!({"storageClassName": class, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}})
 }

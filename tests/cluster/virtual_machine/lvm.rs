@@ -98,7 +98,12 @@ fn thick_volumes_are_made_grown_cloned_and_wiped() {
     for (name, group, size, cause) in [
         ("absent", "absent", "8Mi", "has no volume group absent"),
         ("flag", "--all", "8Mi", "write the name of a volume group"),
-        ("large", &case.name, "2Gi", "insufficient free space"),
+        (
+            "large",
+            &case.name,
+            "2Gi",
+            "has no room for 2048Mi more, but only for 1020Mi",
+        ),
     ] {
         case.request(name, &class(name, group), size, json!({}));
         case.event(name, cause);
@@ -167,6 +172,42 @@ fn thin_volumes_are_made_grown_cloned_and_outlast_a_power_cut() {
     case.delete("Pod", "lvm");
     case.delete_claim("lvm");
     assert_eq!(logical_volumes(&case), "pool");
+}
+
+#[test]
+fn a_thin_pool_warns_its_pods_before_it_fills() {
+    let case = Case::exclusive("pool");
+    let (_volume_group, group) = (volume_group(&case), &case.name);
+    VM.run(&format!(
+        "lvcreate --type thin-pool --size 64m --errorwhenfull y --name pool {group}"
+    ));
+    let parameters = json!({"parameters": {"volumeGroup": group, "thinPool": "pool"}});
+    let class = case.class("thin", "flexor/lvm", parameters);
+    becomes(
+        || capacity_of(&class, VM.name)["capacity"].take(),
+        "67108864",
+    );
+    let [first, second] = ["first", "second"].map(|name| {
+        case.request(name, &class, "48Mi", json!({}));
+        case.schedule(name, VM, &[claimed("data", name)], json!({}))
+            .running()
+    });
+    let write = |pod: &Pod, size| {
+        pod.try_exec(&format!(
+            "dd if=/dev/zero of=/data/{size} bs=1M count={size} conv=fsync"
+        ))
+    };
+    write(&first, 30).and(write(&second, 16)).unwrap();
+    first.event("pool is nearly full");
+    write(&second, 20).unwrap_err();
+    first.event("pool is full, so writes fail");
+    case.request("third", &class, "8Mi", json!({}));
+    case.event("third", "NoRoom");
+    case.delete(CLAIM, "third");
+    [first, second].into_iter().for_each(Pod::delete);
+    ["first", "second"]
+        .iter()
+        .for_each(|claim| case.delete_claim(claim));
 }
 
 #[test]

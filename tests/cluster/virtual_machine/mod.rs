@@ -8,6 +8,7 @@ mod lvm;
 mod power_cuts;
 mod share_drivers;
 mod shares;
+mod sizes;
 
 use crate::{
     disruptive::Undo,

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::ResourceExt;
 
-use crate::storage::{LOCAL_DRIVER, attributes, claim_key, claim_uid, local_folder};
+use crate::storage::{LOCAL_DRIVER, attributes, claim_key, claim_uid, image_folder, local_folder};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
@@ -120,11 +120,13 @@ pub struct Neighbour {
 impl Neighbour {
     pub fn of(volume: &PersistentVolume) -> Option<Self> {
         let (options, name) = (attributes(volume), volume.name_any());
-        let is_local =
-            (options.get(DRIVER_ATTRIBUTE)).is_some_and(|own| own.trim() == LOCAL_DRIVER);
+        let folder = match options.get(DRIVER_ATTRIBUTE).map(|own| own.trim()) {
+            Some(LOCAL_DRIVER) => local_folder(&options, &name),
+            Some("flexor/loop") => image_folder(&options),
+            _ => foreign_folder(volume)?.to_owned(),
+        };
         Some(Self {
-            folder: (foreign_folder(volume).map(str::to_owned))
-                .or_else(|| is_local.then(|| local_folder(&options, &name)))?,
+            folder,
             owner: format!("pv/{name}"),
             is_provisioned: is_provisioned(volume),
         })

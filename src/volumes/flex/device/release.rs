@@ -20,6 +20,7 @@ use crate::{
         flex::{
             calls::{open_driver, wait_for_calls},
             mount::folders::{recreate_device_folder, remove_folder, remove_mount_files, users_of},
+            space::reserved,
         },
         report::stuck::{is_released, report_stuck_device},
     },
@@ -76,6 +77,7 @@ async fn unmount_device(cx: &Context, device: &Device, how: Removal) -> Result<(
     if how == Removal::Normal {
         wait_for_calls(cx, volume_id).await?;
     }
+    reserved::unprotect(device).await;
     if device.is_block {
         // An earlier version of Flexor published this volume, and did not record its disks.
         if let Some(path) = progress

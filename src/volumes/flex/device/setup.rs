@@ -26,7 +26,10 @@ use crate::{
     volumes::{
         VolumeError,
         context::Context,
-        flex::mount::folders::{device_folder, recreate_device_folder, users_of},
+        flex::{
+            mount::folders::{device_folder, recreate_device_folder, users_of},
+            space::reserved,
+        },
         request::Publish,
     },
 };
@@ -188,9 +191,10 @@ async fn make_device(
             || steps::mount_device(driver, &spec, &folder, &path).await? == DeviceMount::Done
         {
             true => holds_a_mount(&folder)?.then_some(Mounter::Driver),
-            false => format_and_mount(cx, wanted, device, &path)
-                .await
-                .map(|()| Some(Mounter::Flexor))?,
+            false => match format_and_mount(cx, wanted, device, &path).await {
+                Ok(()) => Some(Mounter::Flexor),
+                Err(error) => return Err(reserved::explain(device, error).await),
+            },
         };
         record_mounted_disks(cx, &device.volume_id, &folder).await?;
     }
@@ -265,7 +269,9 @@ async fn format_and_mount(
         (true, false) => Access::ReadOnlyForNow,
         (true, true) => Access::ReadOnly,
     };
-    let options = &request.filesystem_options();
+    // The volume's own options come last, so that they win.
+    let discard = reserved::discard_option(device, &plan.fs_type).await;
+    let options = &Vec::from_iter(discard.into_iter().chain(request.filesystem_options()));
     let filesystem = Filesystem {
         device: path,
         folder: &device.folder,

@@ -127,6 +127,10 @@ async fn report(cx: &Context, target: &Path, fault: Fault) {
     let Some(publication) = cx.table.get::<Publication>(target) else {
         return;
     };
+    if let Kind::Flex(volume) = &publication.kind {
+        // A disk or a pool that has filled may be the cause, and its class then says so.
+        let _ = cx.storage_changed.send(volume.driver.name.to_string());
+    }
     let folders = driver_folders(cx, &publication);
     let problem = describe_fault(cx, target, &publication.name, fault, &folders).await;
     let pod = cx

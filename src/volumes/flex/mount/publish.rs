@@ -48,6 +48,7 @@ use crate::{
                 disks::{persistent_volume_named, record_mounted_disks},
                 setup::{DeviceRequest, prepare_device},
             },
+            space::reserved,
         },
         request::{Publish, RequestError},
     },
@@ -286,14 +287,20 @@ async fn mount_and_bind(
     };
     if let Some(device) = device.as_ref().filter(|_| volume.is_block) {
         let path = Path::new(device.progress.path.as_deref().unwrap_or_default());
-        return Ok(steps::publish_block(
+        steps::publish_block(
             &*driver,
             path,
             &device.folder,
             &publication.target,
             volume.spec.read_only,
         )
-        .await?);
+        .await?;
+    }
+    if let Some(device) = &device {
+        reserved::protect(device).await;
+    }
+    if volume.is_block {
+        return Ok(());
     }
     let folder = pod_folder(cx, publication, volume);
     let was_in_use = publication.phase == Phase::Ready;

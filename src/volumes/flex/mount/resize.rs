@@ -1,6 +1,4 @@
-//! Measures a published volume, and grows its filesystem when the kubelet asks.
-
-use std::path::PathBuf;
+//! Finds a published volume, and grows its filesystem when the kubelet asks.
 
 use flexor_api::{Amount, Problem, Verb};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
@@ -12,14 +10,17 @@ use super::{
 };
 use crate::{
     host::{
-        HostError, disk,
-        mount::{self, State, Usage},
+        mount::{self, State},
         off_thread_within,
     },
     protocol::{call::Sizes, steps},
     state::volume::{Device, FlexVolume, Kind, Phase, Publication},
     support::describe,
-    volumes::{VolumeError, context::Context, flex::calls::open_pod_driver},
+    volumes::{
+        VolumeError,
+        context::Context,
+        flex::{calls::open_pod_driver, space::usage},
+    },
 };
 
 /// Returns the flex volume that is published at `path`. If `path` is a staging path, returns any
@@ -81,6 +82,7 @@ pub async fn expand(
     if let Err(error) = &outcome {
         report_failed_resize(cx, &publication, &volume, &describe(error)).await;
     }
+    usage::forget_size(cx, volume_id);
     outcome
 }
 
@@ -187,18 +189,4 @@ async fn claimed_size(cx: &Context, volume: &Publication) -> Option<i64> {
         .parse()
         .ok()
         .map(Amount::units)
-}
-
-/// Returns the usage in bytes and in inodes. This blocks on a mount that does not answer.
-pub fn measure(target: PathBuf, is_block: bool) -> Result<(Usage, Usage), HostError> {
-    match is_block {
-        true => Ok((
-            Usage {
-                total: disk::size(&target)?,
-                ..Usage::default()
-            },
-            Usage::default(),
-        )),
-        false => mount::usage(&target),
-    }
 }

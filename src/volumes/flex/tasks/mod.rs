@@ -15,10 +15,28 @@ pub use self::{
         check_unused, expire_made_markers, open_storage_driver, remove_left_secrets, secrets_of,
     },
 };
-use crate::volumes::{VolumeError, context::Context};
+use crate::volumes::{VolumeError, context::Context, flex::space::usage};
 
 /// Makes one try. Returns the task's outputs.
 pub async fn run_task(
+    cx: &Context,
+    task: &FlexTask,
+    control: &TaskControl,
+) -> Result<BTreeMap<String, String>, VolumeError> {
+    let outcome = run(cx, task, control).await;
+    let (action, volume) = (task.spec.action, &task.spec.volume);
+    // This follows a failure too, which may show that the figure was out of date.
+    if matches!(
+        action,
+        Action::Provision | Action::Clone | Action::Expand | Action::Delete
+    ) {
+        let _ = cx.storage_changed.send(volume.driver.clone());
+        usage::forget_size(cx, &volume.handle);
+    }
+    outcome
+}
+
+async fn run(
     cx: &Context,
     task: &FlexTask,
     control: &TaskControl,

@@ -207,6 +207,7 @@ mod tests {
             state,
             run,
             kubelet_root,
+            eviction: vec![],
         };
         files::create_folders(&layout.locks(), 0o700).unwrap();
         let secrets = ["ended", "running"].map(|key| {
