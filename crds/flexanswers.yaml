@@ -177,8 +177,8 @@ spec:
                       type: boolean
                     usedBytes:
                       description: >-
-                        How much of its own filesystem is in use, when the kubelet last asked. A folder
-                        or a share has none of its own.
+                        How much of a claim was in use when it was last measured. A share's subfolder
+                        has no figure.
                       format: uint64
                       minimum: 0.0
                       nullable: true

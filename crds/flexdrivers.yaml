@@ -713,8 +713,8 @@ spec:
               rule: "!has(self.files) || self.files.all(file, !('/' + self.driver).endsWith('/' + file.name))"
             - message: "a preinstalled driver cannot be Supervised or have a root, since its file is never touched: give it a source, with existingFile: Replace"
               rule: "!has(self.source.preinstalled) || !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised') && !has(self.root)"
-            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete, refresh"
-              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\", \"refresh\"])"
+            - message: "commands has an unknown verb: the verbs are probe, mount, unmount, attach, detach, expand, provision, clone, delete, capacity, refresh"
+              rule: "!has(self.commands) || self.commands.all(verb, verb in [\"probe\", \"mount\", \"unmount\", \"attach\", \"detach\", \"expand\", \"provision\", \"clone\", \"delete\", \"capacity\", \"refresh\"])"
             - message: >-
                 write commands.mount or commands.attach; or in source, set exactly one of
                 script, configMap, http, image and preinstalled
@@ -723,8 +723,8 @@ spec:
                 || has(self.source.image) || has(self.source.preinstalled)) ||
                 (has(self.commands) && 'mount' in self.commands) || (has(self.commands) && 'attach' in
                 self.commands)
-            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: keep only provision, clone, delete, refresh, or remove the source"
-              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || self.commands.all(verb, verb in [\"provision\", \"clone\", \"delete\", \"refresh\"])"
+            - message: "commands such as mount cannot stand beside a source, since that FlexVolume driver gets these calls itself: keep only provision, clone, delete, capacity, refresh, or remove the source"
+              rule: "!(has(self.source.script) || has(self.source.configMap) || has(self.source.http) || has(self.source.image) || has(self.source.preinstalled)) || !has(self.commands) || self.commands.all(verb, verb in [\"provision\", \"clone\", \"delete\", \"capacity\", \"refresh\"])"
             - message: "a driver with commands.attach cannot be Supervised, since nothing would attach a native volume: remove kubeletPlugin, and use the driver through flex.flexor.dev"
               rule: "!(has(self.commands) && 'attach' in self.commands) || !(has(self.kubeletPlugin) && self.kubeletPlugin == 'Supervised')"
             - message: "deletionPolicy: Retain leaves the driver to the kubelet, which cannot run commands or a root without Flexor: use Delete"
@@ -735,6 +735,8 @@ spec:
               rule: "!(has(self.commands) && 'provision' in self.commands) || (has(self.commands) && 'delete' in self.commands)"
             - message: "commands.clone would have nothing to copy without commands.provision: add it"
               rule: "!(has(self.commands) && 'clone' in self.commands) || (has(self.commands) && 'provision' in self.commands)"
+            - message: "commands.capacity says what commands.provision could make: add that"
+              rule: "!(has(self.commands) && 'capacity' in self.commands) || (has(self.commands) && 'provision' in self.commands)"
           status:
             description: Where the driver works, and why it does not elsewhere.
             nullable: true
@@ -745,6 +747,9 @@ spec:
                 properties:
                   attach:
                     description: Volumes are attached to the node before they are mounted.
+                    type: boolean
+                  capacity:
+                    description: The driver says how large a volume it could make.
                     type: boolean
                   clone:
                     description: The driver makes the storage of a claim as a copy of another's.

@@ -101,7 +101,7 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Ready: both CSI drivers are registered with the kubelet, the agent can read the node's pods, and the agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault."
+                description: "Ready: the CSI drivers are registered with the kubelet, the agent can read the node's pods, and the agent's own pod is Ready. VolumesHealthy: none of its volumes has a fault."
                 items:
                   description: One aspect of the resource's state.
                   properties:
@@ -153,6 +153,9 @@ spec:
                       properties:
                         attach:
                           description: Volumes are attached to the node before they are mounted.
+                          type: boolean
+                        capacity:
+                          description: The driver says how large a volume it could make.
                           type: boolean
                         clone:
                           description: The driver makes the storage of a claim as a copy of another's.

@@ -22,13 +22,29 @@ const BURST: usize = 30;
 const BURST_ROUNDS: usize = 3;
 const PEER: &str = "local-path";
 
-pub fn run() {
-    let case = Case::exclusive("local");
+pub fn install_drivers() {
     kubectl(&format!(
         "apply -k {}/manifests/drivers",
         repository().display()
     ));
     kubectl("wait --for=condition=Ready flexdriver/flexor-local flexdriver/flexor-loop");
+}
+
+pub fn run() {
+    with_classes(|case, classes| {
+        restarts(case, classes);
+        new_claims(case, classes);
+        bursts(case, classes);
+    });
+}
+
+pub fn burst() {
+    with_classes(bursts);
+}
+
+fn with_classes(measure: fn(&Case, &[String])) {
+    let case = Case::exclusive("local");
+    install_drivers();
     let claims = Changes::of("", CLAIM);
     std::thread::spawn(move || serve_claims(claims, "", ""));
     let start = |command| Command::new("sh").arg("-c").arg(command).spawn().unwrap();
@@ -41,9 +57,7 @@ pub fn run() {
         until(|| api::get("StorageClass", "", PEER), Value::is_object);
         classes.push(PEER.to_owned());
     }
-    restarts(&case, &classes);
-    new_claims(&case, &classes);
-    bursts(&case, &classes);
+    measure(&case, &classes);
     if let Some(mut peer) = peer {
         peer.kill().and_then(|()| peer.wait()).unwrap();
     }

@@ -23,6 +23,7 @@ mod local;
 mod mounts;
 mod node;
 mod simulation;
+mod sizes;
 mod socket;
 mod starts;
 mod tenants;
@@ -30,7 +31,7 @@ mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 14] = [
+const PARTS: [(&str, fn()); 16] = [
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
@@ -44,6 +45,8 @@ const PARTS: [(&str, fn()); 14] = [
     ("tenants", tenants::run),
     ("claims", claims::run),
     ("local", local::run),
+    ("burst", local::burst),
+    ("sizes", sizes::run),
     ("fleet", fleet::run),
 ];
 

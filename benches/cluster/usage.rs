@@ -70,6 +70,8 @@ pub fn writes() -> u64 {
             &[
                 "flexnodes",
                 "flextasks",
+                "flexuses",
+                "csistoragecapacities",
                 "flexdrivers",
                 "controllerrevisions",
             ],

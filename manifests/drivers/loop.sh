@@ -98,7 +98,14 @@ source_stamp() {
   stat --format %y "$source"
 }
 
-copy_source() { cp --reflink=auto --sparse=always "$source" "$image.new"; }
+# Blocks that two images share are reserved for neither.
+copy_source() {
+  if [ -k "$image.new" ]; then
+    dd if="$source" of="$image.new" bs=4M conv=notrunc status=none
+  else
+    cp --reflink="$([ -k "$source" ] && echo never || echo auto)" --sparse=always "$source" "$image.new"
+  fi
+}
 
 case $1 in
   provision | clone)

@@ -172,6 +172,7 @@ case $1 in
   capacity)
     check_names
     has_group || report_no_room "$no_group"
+    [ -z "$pool" ] || lvm lvs "$group/$pool" >/dev/null 2>&1 || report_no_room "$FLEXOR_NODE has no thin pool $group/$pool: create it"
     measure
     printf 'free=%s\ntotal=%s\nused=%s\n' "$(room)" "$total" $((full > 0 ? total / 100 * full : total - free)) >"$FLEXOR_OUTPUT"
     state='nearly full'

@@ -139,8 +139,12 @@ fn for_all_nodes(
     class: &StorageClass,
     snapshot: &Snapshot,
 ) -> Option<CSIStorageCapacity> {
-    let is_measured = measurement(class)
-        .is_some_and(|own| snapshot.flex_nodes.any_has(Term::Measures(&own.driver)));
+    // A node's word alone must not take the figure from all others.
+    let is_measured = measurement(class).is_some_and(|own| {
+        (snapshot.driver(&own.driver))
+            .is_some_and(|own| own.spec.commands.has(flexor_api::Verb::Capacity))
+            && snapshot.flex_nodes.any_has(Term::Measures(&own.driver))
+    });
     (!is_measured).then(|| object(owner, class, None))
 }
 
@@ -160,10 +164,11 @@ fn for_node(
 
 pub fn plan<'a>(planner: &mut Planner<'a, Step<'a>>, node: &str) {
     let snapshot = planner.snapshot;
+    // This comes first, since a key that has found nothing is not woken when the CSIDriver comes.
+    let has_agent = node == ALL_NODES || snapshot.flex_nodes.contains_key(node);
     let Some(owner) = snapshot.csi_drivers.get(FLEX_CSI_DRIVER) else {
         return;
     };
-    let has_agent = node == ALL_NODES || snapshot.flex_nodes.contains_key(node);
     let classes = has_agent
         .then(|| snapshot.classes.values())
         .into_iter()

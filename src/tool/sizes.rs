@@ -119,8 +119,9 @@ impl Kubelet {
         } else {
             images_in(folder)?
         };
-        let (reserved, sparse): (Vec<_>, Vec<_>) =
-            images.iter().partition(|own| image::is_reserved(own));
+        // A reserved image has holes for a moment after mkfs, and for good where a file cannot hold space.
+        let may_starve =
+            |own: &Metadata| !image::is_reserved(own) || image::holes(own) > own.len() / 2;
         let quotas = Quotas::at(existing)?;
         let of_folders = quotas.as_ref().map_or(Ok(0), Quotas::promised)?;
         Ok(Disk {
@@ -128,12 +129,12 @@ impl Kubelet {
             usage,
             lowest: eviction.unwrap_or(0).max(floor),
             kept: eviction.map_or(floor, |own| own + usage.total / 100 * FOR_THE_NODE),
-            promised: reserved
-                .into_iter()
+            promised: images
+                .iter()
                 .map(image::holes)
                 .fold(of_folders, u64::saturating_add),
             has_quotas: !quotas.map_or(Ok(true), |own| own.is_in_foreign_project())?,
-            has_sparse_images: !sparse.is_empty(),
+            has_sparse_images: images.iter().any(may_starve),
         })
     }
 
@@ -207,7 +208,7 @@ impl Kubelet {
                 rustix::fs::Mode::from_raw_mode(0o600) | image::RESERVED,
             )
             .during("mark", path)?;
-            // To cut the file at its own size frees what a failed call has allocated past that.
+            // This frees what a failed call has allocated.
             let undo = |_: &_| drop(file.set_len(old_bytes));
             image::allocate(&file, bytes)
                 .inspect_err(undo)
@@ -276,7 +277,16 @@ impl Disk {
 
 /// Two volumes must not both be given the same room.
 fn lock(folder: &Path) -> Result<File, HostError> {
-    let opened = File::open(folder).during("open", folder)?;
+    // The room belongs to the whole filesystem, so its top folder has the lock.
+    let (real, device) = (
+        folder.canonicalize().during("resolve", folder)?,
+        |path: &Path| path.metadata().ok().map(|own| own.dev()),
+    );
+    let top = real
+        .ancestors()
+        .take_while(|own| device(own) == device(&real))
+        .last();
+    let opened = File::open(top.unwrap_or(folder)).during("open", folder)?;
     flock(&opened, FlockOperation::LockExclusive).during("lock", folder)?;
     Ok(opened)
 }

@@ -86,7 +86,7 @@ fn a_deleted_claim_is_listed_and_comes_back_with_its_data() {
     );
     let read = format!("exec -n {} deploy/web -- cat /data/file", case.name);
     becomes(|| with_plugin(&read).stdout, "precious\n");
-    lists("data flexor/local node1 1Mi <none> Ready");
+    lists("data flexor/local node1 1Mi 4.0Ki (0%) Ready");
     for subject in ["pvc/data", "deploy/web", "deployment.apps/web data"] {
         assert_has(
             &viewer(&format!("logs {subject}")).expect(0),

@@ -25,10 +25,10 @@ pub fn holes(file: &Metadata) -> u64 {
     file.len().saturating_sub(file.blocks() * 512)
 }
 
-/// Gives the file this much of its disk, and changes neither its content nor its size. Some filesystems cannot, such as
+/// Gives the file this much of its disk, and makes it at least as long. Its content stays. Some filesystems cannot, such as
 /// NFS before 4.2. There its holes only count against the room for other volumes.
 pub fn allocate(file: &File, bytes: u64) -> rustix::io::Result<()> {
-    match fallocate(file, FallocateFlags::KEEP_SIZE, 0, bytes) {
+    match fallocate(file, FallocateFlags::empty(), 0, bytes) {
         Err(Errno::OPNOTSUPP) => Ok(()),
         outcome => outcome,
     }

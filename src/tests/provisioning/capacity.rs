@@ -58,6 +58,7 @@ fn measured(cluster: &Cluster) -> Storage<'_> {
 fn the_scheduler_is_told_to_count_only_when_each_class_has_a_figure() {
     let cluster = Cluster::start();
     let storage = Storage::new(&cluster);
+    storage.settle();
     cluster.api.refuse("csistoragecapacities");
     install_csi_driver(&cluster);
     storage.settle();

@@ -43,7 +43,12 @@ fn a_sparse_image_of_an_earlier_release_stays_sparse_when_it_grows() {
     let cluster = private_cluster();
     let (node, driver) = (&cluster.nodes[0], install(&cluster, "loop", ON_EACH_NODE));
     node.run("mkdir -p loop/images/shop; truncate -s 300M loop/images/shop/pv.img");
-    let claim = cluster.claim("pv", &driver, "300Mi", json!({"csi": {"fsType": "xfs"}}));
+    let claim = cluster.claim(
+        "pv",
+        &driver,
+        "300Mi",
+        json!({"csi": {"fsType": "xfs", "volumeAttributes": {"size": "300Mi"}}}),
+    );
     let pod = cluster.run("user", &[claimed("data", &claim)]);
     cluster.grow(&pod, &claim, "600Mi").unwrap();
     let allocated: u64 = node

@@ -25,6 +25,10 @@ fn a_burst_binds_all_that_fits_and_overfills_no_node() {
         })
     };
     becomes(figures, [49, 98]);
+    assert_has(
+        &case.shell().run_block("docs/reference/sizes.md", 0, ""),
+        &class,
+    );
 
     let as_agent = agent_of_node1();
     let patch = |node: Node, patch| {

@@ -82,8 +82,7 @@ pub async fn expand(
     if let Err(error) = &outcome {
         report_failed_resize(cx, &publication, &volume, &describe(error)).await;
     }
-    usage::forget_size(cx, volume_id);
-    outcome
+    outcome.inspect(|()| usage::note_growth(cx, volume_id, new_bytes))
 }
 
 async fn expand_on_node(

@@ -53,7 +53,7 @@ pub async fn discard_option(device: &Device, fs_type: &str) -> Option<String> {
     let is_sparse = |path: &Path| {
         Ok(path
             .metadata()
-            .is_ok_and(|own| own.is_file() && !image::is_reserved(&own)))
+            .is_ok_and(|own| own.is_file() && !image::is_reserved(&own) && image::holes(&own) > 0))
     };
     (off_thread_within(TIMEOUT, path, is_sparse).await.ok()?).then(|| "discard".to_owned())
 }

@@ -137,19 +137,23 @@ async fn space_of(
     Ok(space)
 }
 
+/// A volume never shrinks, and its PersistentVolume shows a growth only some time after it.
 fn store(cx: &Context, volume_id: &str, space: &Space) {
     cx.table.with_rows(|_, row: &mut MountRow| {
         row.publication().filter(|own| own.volume_id == volume_id)?;
-        row.space = Some(space.clone().into());
+        let old = row.space.replace(space.clone().into())?.claim?;
+        let new = row.space.as_mut()?.claim.as_mut()?;
+        new.bytes = new.bytes.max(old.bytes);
         None::<()>
     });
 }
 
-/// Has the volume's size read again.
-pub fn forget_size(cx: &Context, volume_id: &str) {
+pub fn note_growth(cx: &Context, volume_id: &str, bytes: i64) {
     cx.table.with_rows(|_, row: &mut MountRow| {
         row.publication().filter(|own| own.volume_id == volume_id)?;
-        row.space.as_mut()?.claim.take().map(drop)
+        let claim = row.space.as_mut()?.claim.as_mut()?;
+        claim.bytes = claim.bytes.max(bytes.try_into().ok()?);
+        None::<()>
     });
 }
 

@@ -31,7 +31,9 @@ pub async fn run_task(
         Action::Provision | Action::Clone | Action::Expand | Action::Delete
     ) {
         let _ = cx.storage_changed.send(volume.driver.clone());
-        usage::forget_size(cx, &volume.handle);
+    }
+    if let Some(bytes) = task.spec.new_bytes.filter(|_| outcome.is_ok()) {
+        usage::note_growth(cx, &volume.handle, bytes);
     }
     outcome
 }
