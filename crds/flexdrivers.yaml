@@ -51,6 +51,11 @@ spec:
           spec:
             description: The driver, where it comes from, and who may use it.
             properties:
+              atomicClone:
+                description: >-
+                  Whether clone gives the source as at one moment, as a thin pool's snapshot
+                  does. Only then is it called while a pod can write to the source.
+                type: boolean
               blocksStartup:
                 default: false
                 description: Whether a node keeps its startup taint until this driver is ready on it.
@@ -60,7 +65,7 @@ spec:
                   maxLength: 32768
                   minLength: 1
                   type: string
-                description: "Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and refresh. Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a source, only provision, clone, delete and refresh are allowed."
+                description: "Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete, capacity and refresh. Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a source, only provision, clone, delete and refresh are allowed."
                 maxProperties: 16
                 type: object
               deletionPolicy:

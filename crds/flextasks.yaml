@@ -58,10 +58,133 @@ spec:
                 - Expand
                 - Provision
                 - Clone
+                - Copy
+                - Send
+                - Receive
                 - Delete
                 - CheckSecret
                 - ReportUse
                 type: string
+              copy:
+                description: >-
+                  For Clone, Copy, Send and Receive, what to copy into the volume. Clone makes
+                  its storage. Unless the driver has filled that too, Copy follows on one node, or
+                  Send and Receive on two.
+                nullable: true
+                properties:
+                  address:
+                    description: For Send and Receive, the IP address of the receiving node.
+                    type: string
+                  archive:
+                    description: Which of the two volumes holds an archive.
+                    enum:
+                    - Source
+                    - Destination
+                    - null
+                    nullable: true
+                    type: string
+                  assumesBlank:
+                    default: false
+                    description: The new volume's class has flexor.dev/assume-blank.
+                    type: boolean
+                  isBlock:
+                    default: false
+                    description: Both volumes are raw devices, apart from an archive.
+                    type: boolean
+                  isCloneAtomic:
+                    default: false
+                    description: For Clone, that the command gives the source as at one moment.
+                    type: boolean
+                  isShared:
+                    default: false
+                    description: Pods on other nodes may mount the source at any moment, and say so in FlexUses.
+                    type: boolean
+                  maxPauseSeconds:
+                    default: 0
+                    description: How long the source's pods may be paused.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  mayClone:
+                    default: false
+                    description: For Clone, that the driver's clone command may be tried.
+                    type: boolean
+                  peer:
+                    description: For Send and Receive, the task of the other side.
+                    type: string
+                  source:
+                    default:
+                      driver: ""
+                      fsType: ""
+                      handle: ""
+                      hasSecrets: false
+                      name: ""
+                      readOnly: false
+                    description: The volume to read.
+                    properties:
+                      bytes:
+                        description: Its capacity in bytes.
+                        format: int64
+                        nullable: true
+                        type: integer
+                      claim:
+                        description: Its claim's name.
+                        type: string
+                      driver:
+                        description: The driver's name.
+                        type: string
+                      fsType:
+                        description: The filesystem type, which may be empty.
+                        type: string
+                      handle:
+                        description: Its volumeHandle.
+                        type: string
+                      hasSecrets:
+                        description: >-
+                          Whether the driver's mount call is given a Secret, which its output might then
+                          repeat.
+                        type: boolean
+                      mountOptions:
+                        description: Its mountOptions, joined by commas.
+                        type: string
+                      name:
+                        description: The PersistentVolume's name.
+                        type: string
+                      namespace:
+                        description: Its claim's namespace.
+                        nullable: true
+                        type: string
+                      options:
+                        additionalProperties:
+                          type: string
+                        description: The driver's options.
+                        type: object
+                      readOnly:
+                        description: Whether the PersistentVolume allows no writes.
+                        type: boolean
+                    required:
+                    - driver
+                    - fsType
+                    - handle
+                    - hasSecrets
+                    - name
+                    - readOnly
+                    type: object
+                  sourceSecret:
+                    description: The Secret for its mount, if no pod has it mounted.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        type: string
+                      namespace:
+                        description: The Secret's namespace.
+                        type: string
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                type: object
               neverAttached:
                 description: For Detach, that no attach has succeeded, so that the driver may refuse.
                 type: boolean
@@ -96,10 +219,6 @@ spec:
                 - name
                 - namespace
                 type: object
-              source:
-                description: For Clone, the PersistentVolume to copy.
-                nullable: true
-                type: string
               volume:
                 description: The volume to act on.
                 properties:
@@ -182,6 +301,22 @@ spec:
                 - hasReader
                 - hasWriter
                 type: object
+              cut:
+                description: Present once the volume has the whole content of its source.
+                nullable: true
+                properties:
+                  moment:
+                    default: 0
+                    description: The moment that the copy shows, in nanoseconds since 1970.
+                    format: int64
+                    type: integer
+                  pausedMilliseconds:
+                    default: 0
+                    description: How long the source's pods were paused.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                type: object
               error:
                 description: Why the last try failed.
                 nullable: true
@@ -189,7 +324,9 @@ spec:
               outputs:
                 additionalProperties:
                   type: string
-                description: What Provision or Clone wrote to FLEXOR_OUTPUT, or the device of Attach.
+                description: >-
+                  What Provision or Clone wrote to FLEXOR_OUTPUT, or the device of Attach. Send
+                  and Receive exchange their public keys here.
                 type: object
               phase:
                 description: >-

@@ -31,6 +31,7 @@ rules:
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, patch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots, volumesnapshotcontents, volumesnapshotclasses], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -7,6 +7,9 @@ rules:
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, create, delete]}
 # To ask the scheduler for another node, and to protect the source of a clone.
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, patch]}
+# As the CSI snapshotter.
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, patch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -131,6 +131,7 @@ pub fn paths(bytes: &[u8]) {
         run: "/nonexistent/run".into(),
         kubelet_root: "/nonexistent/kubelet".into(),
         eviction: vec![],
+        cgroups: Default::default(),
     };
     if let Ok(target) = layout.target(&format!("/nonexistent/kubelet/{text}")) {
         assert!(stays_inside(

@@ -5,6 +5,7 @@ mod check;
 mod cli;
 mod cluster;
 mod controller;
+mod copier;
 mod csi;
 mod drivers;
 #[cfg(any(test, fuzzing))]

@@ -3,7 +3,7 @@
 //! `FLEXOR_BENCH_PEER` may be a command that serves the class `local-path` until it is killed. That then takes its turns too.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     process::Command,
     time::{Duration, Instant, SystemTime},
 };
@@ -84,9 +84,9 @@ fn rest() {
     std::thread::sleep(Duration::from_millis(fastrand::u64(1000..2000)));
 }
 
-/// Returns the time from `create` until this many pods run.
-fn until_running(case: &Case, count: usize, create: impl FnOnce()) -> Duration {
-    let (mut pods, mut running) = (Changes::of("", "Pod"), HashSet::new());
+/// Returns the time from `create` until each of this many pods runs.
+fn until_running(case: &Case, count: usize, create: impl FnOnce()) -> Vec<Duration> {
+    let (mut pods, mut running) = (Changes::of("", "Pod"), HashMap::new());
     rest();
     let began = Instant::now();
     create();
@@ -94,9 +94,9 @@ fn until_running(case: &Case, count: usize, create: impl FnOnce()) -> Duration {
         let pod = pods.next_where(|pod| {
             pod.namespace().as_ref() == Some(&case.name) && pod.data["status"]["phase"] == "Running"
         });
-        running.insert(pod.name_any());
+        running.entry(pod.name_any()).or_insert(began.elapsed());
     }
-    began.elapsed()
+    running.into_values().collect()
 }
 
 fn launch(case: &Case, name: &str, data: Value) {
@@ -126,7 +126,7 @@ fn start_one(case: &Case, create: impl FnOnce()) -> [Duration; 2] {
     let mark = NODE1.path("/srv/scratch/started").metadata().unwrap();
     [
         mark.modified().unwrap().duration_since(began).unwrap(),
-        running,
+        running[0],
     ]
 }
 
@@ -225,12 +225,11 @@ fn bursts(case: &Case, classes: &[String]) {
         let took = until_running(case, BURST, || in_parallel(8, BURST, launch));
         delete_pods(case);
         clear(case);
-        took
+        // Now and then the kubelet sees a pod before its claim is Bound, and waits ten seconds, with any provisioner.
+        [80, 100].map(|percent| percentile(&took, percent))
     });
-    report(
-        case,
-        &format!("{BURST} claims with their pods, until Running"),
-        classes,
-        &times,
-    );
+    for (index, part) in ["four in five", "all"].into_iter().enumerate() {
+        let measure = format!("{BURST} claims with their pods, until {part} are Running");
+        report(case, &measure, classes, &column(&times, index));
+    }
 }

@@ -12,6 +12,7 @@ mod bare_writer;
 mod changes;
 mod claims;
 mod commands;
+mod copies;
 mod edits;
 mod fleet;
 #[allow(dead_code, unused_imports, reason = "shared with the tests")]
@@ -31,7 +32,7 @@ mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 16] = [
+const PARTS: [(&str, fn()); 17] = [
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
@@ -47,6 +48,7 @@ const PARTS: [(&str, fn()); 16] = [
     ("local", local::run),
     ("burst", local::burst),
     ("sizes", sizes::run),
+    ("copies", copies::run),
     ("fleet", fleet::run),
 ];
 

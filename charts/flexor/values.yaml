@@ -53,6 +53,13 @@ driverTools:
 #   shared: {driver: flexor/nfs, parameters: {server: nfs.example, share: /srv/export}}
 storageClasses: {}
 
+# A default VolumeSnapshotClass for each of the two CSIDriver names. The cluster needs the snapshot CRDs.
+snapshotClasses:
+  enabled: false
+  deletionPolicy: Delete
+  # Such as flexor.dev/storage-class.
+  parameters: {}
+
 metrics:
   # Opens the agent's metrics on every address of each node, and annotates the pods for Prometheus.
   expose: false

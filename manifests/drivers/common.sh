@@ -64,16 +64,5 @@ require_mkfs() {
     fail "$FLEXOR_NODE has no mkfs.$fs_type: install it, or correct the class's csi.storage.k8s.io/fstype"
 }
 
-# A copy of a disk is whole only if nothing was written meanwhile. STAMP prints something that each write changes.
-copy_while_unchanged() { # STAMP COPY
-  for _ in 1 2 3; do
-    before=$($1)
-    [ -n "$before" ] || fail "this node cannot tell whether $FLEXOR_SOURCE_VOLUME is being written to"
-    # A file's time has coarse ticks, so the copy begins in a later one.
-    sleep 0.05
-    $2
-    after=$($1)
-    [ "$after" != "$before" ] || return 0
-  done
-  fail "$FLEXOR_SOURCE_VOLUME was written to while it was copied: pause its writers, and the copy is made again"
-}
+# Flexor then runs provision, and copies the content itself.
+decline_clone() { exit 69; }

@@ -51,7 +51,8 @@ spec:
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
   requires: [flexor, losetup, flock, blkid, mkfs.ext4]
   kubeletPlugin: None
-  # A clone copies the whole image.
+  atomicClone: true
+  # To reserve a large image takes time on some filesystems.
   timeoutSeconds: 600
 ---
 apiVersion: flexor.dev/v1alpha1
@@ -106,7 +107,8 @@ spec:
   - {name: flexor-common.sh, source: {configMap: {name: flexor-driver-scripts, key: common.sh}}}
   requires: [flexor, lvm, blkdiscard, blockdev, blkid, mkfs.ext4]
   kubeletPlugin: None
-  # A thick clone copies the whole volume.
+  atomicClone: true
+  # delete wipes a thick volume.
   timeoutSeconds: 3600
 ---
 apiVersion: flexor.dev/v1alpha1

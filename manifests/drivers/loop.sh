@@ -93,18 +93,13 @@ release() { # LINK
   rm "$1"
 }
 
-source_stamp() {
-  for loop in $(losetup --noheadings --output NAME --associated "$source"); do blockdev --flushbufs "$loop"; done
-  stat --format %y "$source"
-}
-
-# Blocks that two images share are reserved for neither.
-copy_source() {
-  if [ -k "$image.new" ]; then
-    dd if="$source" of="$image.new" bs=4M conv=notrunc status=none
-  else
-    cp --reflink="$([ -k "$source" ] && echo never || echo auto)" --sparse=always "$source" "$image.new"
-  fi
+# The blocks that two images share are reserved for neither, so this is only for sparse ones.
+reflink() { # SOURCE
+  [ -f "$1" ] && [ ! -k "$1" ] && [ ! -k "$image.new" ] || decline_clone
+  # The source may have grown since the claim was checked.
+  cp --reflink=always "$1" "$image.new" 2>/dev/null && [ "$(stat --format %s "$image.new")" -lt $((size + 4096)) ] && return
+  rm -f "$image.new"
+  decline_clone
 }
 
 case $1 in
@@ -113,15 +108,14 @@ case $1 in
     read_options
     require_mkfs
     require_disk "$store"
-    # The image gets its name last, so one that exists is whole.
+    # An image that exists may be an empty one, from a provision that followed this.
+    [ "$1" = provision ] || { [ -n "$sparse" ] && [ ! -e "$image" ]; } || decline_clone
     if [ ! -e "$image" ]; then
       make_store
       mkdir -p "$store/images/$claims"
       grow "$image.new" "$size"
       if [ "$1" = clone ]; then
-        source=$store/images/$claims/$FLEXOR_SOURCE_VOLUME.img
-        [ -f "$source" ] || fail "$FLEXOR_NODE has no provisioned image for $FLEXOR_SOURCE_VOLUME: a static volume cannot be cloned"
-        copy_while_unchanged source_stamp copy_source
+        reflink "$store/images/$claims/$FLEXOR_SOURCE_VOLUME.img"
         grow "$image.new" "$size"
       fi
       mv "$image.new" "$image"

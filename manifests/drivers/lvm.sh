@@ -104,14 +104,7 @@ zero() { blkdiscard --zeroout --offset "$1" --length "$2" "/dev/$volume"; } # OF
 
 create() { lvm lvcreate --quiet --yes --name "$FLEXOR_VOLUME" --addtag $own_tag "$@"; }
 
-# These are the counts of sectors written, of requests in flight, and of sectors discarded.
-source_stamp() {
-  blockdev --flushbufs "/dev/$source"
-  number=$(stat --dereference --format '0x%t 0x%T' "/dev/$source" | xargs printf %d:%d)
-  tr -s ' ' <"/sys/dev/block/$number/stat" | sed 's/^ //' | cut -d ' ' -f 7,9,14
-}
-
-copy_source() { dd if="/dev/$source" of="/dev/$volume" bs=4M iflag=direct oflag=direct conv=fsync,nocreat status=none; }
+pool_of() { lvm lvs --noheadings --options pool_lv "$1" 2>/dev/null | tr -d ' '; } # VOLUME
 
 make_thin() {
   # A pool that does not zero would show this volume what deleted ones held.
@@ -135,10 +128,6 @@ make_thick() {
   # Flexor formats a device only if both of its ends are zero.
   zero 0 $mebibyte
   zero $((bytes - mebibyte)) $mebibyte
-  if [ -n "$source" ]; then
-    activate "$source"
-    copy_while_unchanged source_stamp copy_source
-  fi
 }
 
 # Another tenant's volume will get these extents. A tag keeps the progress, so that a large volume outlasts a timeout.
@@ -161,8 +150,10 @@ case $1 in
     source=
     [ "$1" = provision ] || source=$group/$FLEXOR_SOURCE_VOLUME
     inspect
+    # Only a thin pool can share the source's blocks.
+    [ -z "$source" ] || { [ -n "$pool" ] && [ -z "$bytes" ] && [ "$(pool_of "$source")" = "$pool" ]; } || decline_clone
     [ -z "$bytes" ] || has_tag $own_tag || fail "$volume exists, and this driver has not made it: rename it"
-    [ -n "$bytes" ] || { [ -n "$pool" ] && [ -n "$source" ]; } || require_room "$FLEXOR_SIZE"
+    [ -n "$bytes" ] || [ -n "$source" ] || require_room "$FLEXOR_SIZE"
     if ! has_tag $ready_tag; then
       if [ -n "$pool" ]; then make_thin; else make_thick; fi
       lvm lvchange --quiet --addtag $ready_tag "$volume"

@@ -81,6 +81,8 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         storage_changed: broadcast::Sender::new(16),
         released: Default::default(),
         daemon_ended: Default::default(),
+        reading_turns: Default::default(),
+        receiving_turns: Default::default(),
     };
     let volumes = Volumes::start(cx, environment.live, flex_worker.clone())?;
     let mut registrations = vec![];

@@ -114,6 +114,7 @@ async fn try_once(
     let control = TaskControl {
         seen: seen.clone(),
         progress: watch::Sender::new(None),
+        status: status.clone(),
     };
     let mut running = pin!(volumes.run_task(task, &control));
     let outcome = loop {
@@ -126,7 +127,10 @@ async fn try_once(
     };
     let (mut result, spec) = (FlexTaskStatus::default(), &task.spec);
     match outcome {
-        Ok(outputs) => (result.phase, result.outputs) = (TaskPhase::Succeeded, outputs),
+        Ok(done) => {
+            (result.phase, result.outputs, result.cut) =
+                (TaskPhase::Succeeded, done.outputs, done.cut)
+        }
         Err(error) => {
             result.error = Some(Problem::new("", describe(&error)).message);
             if spec.action.ending() == Ending::FirstResult {

@@ -19,6 +19,10 @@ use clap::{Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
+    copier::{
+        self, COPY,
+        pause::{self, PAUSE},
+    },
     host::{
         container::root_copy::{self, COPY_ROOT, CopyError, HOLD_ROOT},
         exec::supervisor::{self, SUPERVISE},
@@ -56,6 +60,10 @@ enum Command {
     Crds(crds::Arguments),
     #[command(name = SUPERVISE, hide = true)]
     Supervise,
+    #[command(name = COPY, hide = true)]
+    Copy,
+    #[command(name = PAUSE, hide = true)]
+    Pause,
     #[command(name = HOLD_ROOT, hide = true)]
     HoldRoot,
     #[command(name = COPY_ROOT, hide = true)]
@@ -83,6 +91,12 @@ pub fn run() -> ExitCode {
         Command::Tool(tool) => tool.run().map(|()| ExitCode::SUCCESS).map_err(Into::into),
         Command::Crds(arguments) => crds::run(&arguments),
         Command::Supervise => supervisor::serve()
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(Into::into),
+        Command::Copy => copier::serve()
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(Into::into),
+        Command::Pause => pause::serve()
             .map(|()| ExitCode::SUCCESS)
             .map_err(Into::into),
         Command::HoldRoot => process::wait_for_sigterm()

@@ -49,6 +49,9 @@ const GONE: u16 = 410;
 const TOO_MANY_REQUESTS: u16 = 429;
 
 pub trait Watchable: Resource + Clone + DeserializeOwned + Debug + Send + 'static {
+    /// A cluster may lack the kind. Its watch then fails until the kind comes, and that is no fault.
+    const IS_OPTIONAL: bool = false;
+
     /// Returns a replacement for an object that cannot be decoded. If it returns `None`, the watch
     /// fails instead. In both cases, the object does not count as deleted.
     fn stand_in(_object: serde_json::Value, _error: String) -> Option<Self> {
@@ -131,6 +134,9 @@ impl<K: Watchable> Watch<'_, K> {
             match event {
                 Event::ListEnded(_) | Event::Resumed => {
                     watch_gauge = WatchGauge::new(&resource, "healthy")
+                }
+                Event::Failed(ref error) if K::IS_OPTIONAL && error.code() == Some(404) => {
+                    watch_gauge = WatchGauge::new(&resource, "absent")
                 }
                 Event::Failed(_) => watch_gauge = WatchGauge::new(&resource, "failing"),
                 _ => {}

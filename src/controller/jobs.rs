@@ -9,7 +9,7 @@ use tracing::Instrument;
 use super::{
     attach,
     cache::{Change, Snapshot},
-    capacity, delete,
+    capacity, contents, delete,
     fleet::Fleet,
     keys::{Job, Key},
     local_volumes,
@@ -76,9 +76,13 @@ impl Runner<'_> {
         let reconciler = match key.job {
             Job::Fleet | Job::CountLocal => "fleet",
             Job::Attach | Job::Resize | Job::Use => "storage",
-            Job::Provision | Job::Capacity | Job::Unprotect | Job::Delete | Job::Replace => {
-                "provisioning"
-            }
+            Job::Provision
+            | Job::Capacity
+            | Job::Unprotect
+            | Job::Snapshot
+            | Job::Content
+            | Job::Delete
+            | Job::Replace => "provisioning",
         };
         let (began, snapshot) = (Instant::now(), self.cx.cache.snapshot());
         let span = tracing::info_span!("reconcile", reconciler, key = &*key.name);
@@ -100,6 +104,11 @@ impl Runner<'_> {
                 self.reconcile(work, provision::unprotect, provision::apply)
                     .await
             }
+            Job::Snapshot => {
+                self.reconcile(work, provision::take_snapshot, provision::apply)
+                    .await
+            }
+            Job::Content => self.reconcile(work, contents::plan, contents::apply).await,
             Job::Delete => self.reconcile(work, delete::plan, delete::apply).await,
             Job::Capacity => self.reconcile(work, capacity::plan, capacity::apply).await,
             Job::Use => self.reconcile(work, uses::plan, uses::apply).await,

@@ -21,6 +21,10 @@ pub enum Job {
     Provision,
     /// By the `namespace/name` of a claim that was cloned.
     Unprotect,
+    /// Makes a snapshot, by the VolumeSnapshot's UID.
+    Snapshot,
+    /// By the VolumeSnapshotContent's name.
+    Content,
     /// By the PersistentVolume's name.
     Delete,
     /// By the node's name.

@@ -1,9 +1,10 @@
 //! The controller grants drivers to nodes and reports their status. It is also the CSI provisioner,
-//! attacher and resizer.
+//! attacher, resizer and snapshotter.
 
 mod attach;
 mod cache;
 mod capacity;
+mod contents;
 mod delete;
 mod fleet;
 mod jobs;

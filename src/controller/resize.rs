@@ -16,7 +16,7 @@ use super::{
     cache::{Snapshot, Stored, Term},
     objects::{Volume, bytes, claim, reference},
     planner::Planner,
-    tasks::{Subject, can_call, capabilities_on, is_inside, missing_labels},
+    tasks::{Subject, can_call, capabilities_on, is_inside, missing_labels, task_name},
     writes::Context,
 };
 use crate::{cluster::ApiError, support::abbreviate};
@@ -153,7 +153,14 @@ fn step<'a>(
             capabilities_on(node, &volume.driver, snapshot)?.requires_fs_resize,
         );
     }
-    if may_try {
+    // A driver's `clone` would make a volume of the new size, for a claim that has asked for the old one.
+    let is_being_cloned = (snapshot.attempts.with(Term::Source(name))).any(|own| {
+        (snapshot
+            .tasks
+            .get(&task_name(Action::Clone, Subject::Attempt(own))))
+        .is_none_or(|task| task.result().is_none())
+    });
+    if may_try && !is_being_cloned {
         let task = FlexTaskSpec {
             new_bytes: Some(new_bytes),
             ..FlexTaskSpec::new(node, Action::Expand, volume)

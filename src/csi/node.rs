@@ -279,6 +279,7 @@ fn decode_publish(request: NodePublishVolumeRequest, plugin: Plugin) -> Result<P
         .unwrap_or(!is_unattached && request.staging_target_path.is_empty());
     Ok(Publish {
         tested_revision: None,
+        for_copier: None,
         volume_id: request.volume_id,
         target: request.target_path,
         is_inline,

@@ -35,7 +35,7 @@ fn code(error: &VolumeError) -> Code {
         VolumeError::Catalogue(error) => catalogue_code(error),
         VolumeError::Flex(error) => flex_code(error),
         VolumeError::Projection(error) => projection_code(error),
-        VolumeError::Host(_) => Code::Internal,
+        VolumeError::Host(_) | VolumeError::Copy(_) => Code::Internal,
         VolumeError::Incompatible => Code::AlreadyExists,
         VolumeError::NotFound(_) => Code::NotFound,
         VolumeError::StillPublished(_)

@@ -27,6 +27,8 @@ pub struct Layout {
     pub kubelet_root: PathBuf,
     /// The kubelet evicts pods when one of its disks has less free than any of these, such as `15%` or `2Gi`.
     pub eviction: Vec<String>,
+    /// Where the cgroup hierarchies are mounted.
+    pub cgroups: PathBuf,
 }
 
 /// A place where the kubelet wants a volume.
@@ -57,6 +59,7 @@ impl Layout {
             run: RUN_FOLDER.into(),
             kubelet_root: PathBuf::new(),
             eviction: vec![],
+            cgroups: "/sys/fs/cgroup".into(),
         }
     }
 
@@ -143,11 +146,26 @@ impl Layout {
         self.state.join("tests")
     }
 
+    /// The folder in which the copier's volumes are mounted.
+    pub fn copy_targets(&self) -> PathBuf {
+        self.state.join("copies")
+    }
+
+    /// The records of the cgroups that a copy may have frozen.
+    pub fn pauses(&self) -> PathBuf {
+        self.run.join("pauses")
+    }
+
+    /// Exists once `clone` has had its one chance to fill the volume.
+    pub fn cloning_marker(&self, volume_id: &str) -> PathBuf {
+        self.made_marker(volume_id).with_extension("cloning")
+    }
+
     pub fn made_markers(&self) -> PathBuf {
         self.state.join("made")
     }
 
-    /// Exists if `provision` or `clone` has succeeded here for the volume.
+    /// Exists if the volume has been made here, with all the content of its source if it has one.
     pub fn made_marker(&self, volume_id: &str) -> PathBuf {
         self.made_markers().join(&sha256_hex(volume_id)[..32])
     }
@@ -179,11 +197,15 @@ impl Layout {
     /// Returns a new path at which to keep the files that a driver left in a folder. They may be
     /// valuable.
     pub fn leftovers_of(&self, folder: &Path) -> PathBuf {
-        self.state.join("leftovers").join(format!(
+        self.leftovers().join(format!(
             "{}-{:08x}",
             files::name_of(folder),
             fastrand::u32(..)
         ))
+    }
+
+    pub fn leftovers(&self) -> PathBuf {
+        self.state.join("leftovers")
     }
 
     pub fn pod_folders(&self) -> PathBuf {

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 /// Each folder may use only those that come after it.
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 16] = [
     "cli",
     "check",
     "tool",
@@ -12,6 +12,7 @@ const LAYERS: [&str; 15] = [
     "controller",
     "csi",
     "volumes",
+    "copier",
     "drivers",
     "protocol",
     "state",

@@ -74,7 +74,7 @@ impl Node {
         let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
         api.apply(
             &format!("nodes/{name}"),
-            json!({"metadata": {"labels": {"kubernetes.io/hostname": name}}, "status": ready}),
+            json!({"metadata": {"labels": {"kubernetes.io/hostname": name}}, "status": {"conditions": ready["conditions"], "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}]}}),
         );
         let labels = json!({"app.kubernetes.io/name": "flexor-agent"});
         let agent =
@@ -86,6 +86,7 @@ impl Node {
             run: root.join("run"),
             kubelet_root: root.join("kubelet"),
             eviction: vec![],
+            cgroups: root.join("cgroups"),
         };
         // This is the harder of the two layouts that nodes have: the kubelet's root is a symlink, to a name that the
         // mount table escapes.
@@ -175,7 +176,7 @@ static ACT_AS_FLEXOR: extern "C" fn() = {
     extern "C" fn check_arguments() {
         if matches!(
             std::env::args().nth(1).as_deref(),
-            Some("supervise" | "tool")
+            Some("supervise" | "tool" | "copy" | "pause")
         ) {
             std::process::exit((crate::run() != std::process::ExitCode::SUCCESS).into());
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::Client;
 use tokio::sync::{Notify, broadcast};
 
-use super::{budget::Budget, table::Table, watches::Watches};
+use super::{budget::Budget, flex::Turns, table::Table, watches::Watches};
 use crate::{
     cluster::{events::Events, pod_store::PodStore},
     drivers::catalogue::Catalogue,
@@ -39,4 +39,6 @@ pub struct Context {
     pub released: Notify,
     /// Notified when a daemon ends under its mount, so that the volumes are checked at once.
     pub daemon_ended: Notify,
+    pub reading_turns: Turns,
+    pub receiving_turns: Turns,
 }

@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 
 use super::{
-    budget::OverBudget, flex::OriginError, live::ProjectionError,
-    recovery::selection::SelectionError, request::RequestError,
+    budget::OverBudget,
+    flex::{CopyFailure, OriginError},
+    live::ProjectionError,
+    recovery::selection::SelectionError,
+    request::RequestError,
 };
 use crate::{
     cluster::ApiError,
@@ -64,6 +67,8 @@ pub enum VolumeError {
     NoCommand(&'static str),
     #[error(transparent)]
     Origin(#[from] OriginError),
+    #[error(transparent)]
+    Copy(#[from] CopyFailure),
     #[error("its driver's mount has gone")]
     NotMounted,
     #[error(

@@ -66,6 +66,14 @@ pub struct Publish {
     pub is_too_large: bool,
     /// Set for a FlexDriver's `rollout.testVolume`, which an administrator wrote, and which this revision mounts.
     pub tested_revision: Option<Pinned>,
+    pub for_copier: Option<ForCopier>,
+}
+
+/// The copier's volume has no VolumeAttachment, and may have no PersistentVolume. The controller has checked it.
+#[derive(Clone, Debug)]
+pub struct ForCopier {
+    /// Where the request's secrets are from.
+    pub secret: Option<flexor_api::SecretName>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,12 +1,7 @@
 //! Provides the entry points for work on volumes. A request that changes a volume takes the
 //! volume's lock, and runs as a job that outlives the request.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use flexor_api::{DRIVER_ATTRIBUTE, FlexAnswerSpec, FlexQuerySpec, FlexTask, NodeVolumes, Problem};
@@ -67,6 +62,9 @@ impl Volumes {
         files::create_folders(&cx.layout.locks(), 0o700)?;
         if let Err(error) = flex::remove_left_secrets(&cx.layout) {
             tracing::warn!(%error, "cannot remove the Secret of an earlier call");
+        }
+        if let Err(error) = flex::end_left_pauses(&cx.layout) {
+            tracing::error!(%error, "a pod may stay paused");
         }
         let cx = Arc::new(cx);
         let live = LiveBackend::new(cx.clone(), live);
@@ -275,7 +273,14 @@ impl Volumes {
         let unstage = async move {
             let _lock = cx.locks.take(&volume_id).await;
             (cx.table).with_volume(&volume_id, |row| row.was_staged_without_secret = false);
-            flex::release_devices_of(&cx, &volume_id).await
+            // The device then stays until its detach, which waits for the copy.
+            let copiers = cx.table.keys(|own: &Publication| {
+                own.volume_id == volume_id && flex::is_for_copier(&cx, own)
+            });
+            match copiers.is_empty() {
+                true => flex::release_devices_of(&cx, &volume_id).await,
+                false => Ok(()),
+            }
         };
         self.flex_jobs.run(job, unstage).await
     }
@@ -302,12 +307,12 @@ impl Volumes {
         self.flex_jobs.run(job, expand).await
     }
 
-    /// Makes one try of a task, and returns its outputs.
+    /// Makes one try of a task.
     pub async fn run_task(
         &self,
         task: &FlexTask,
         control: &flex::TaskControl,
-    ) -> Result<BTreeMap<String, String>, VolumeError> {
+    ) -> Result<flex::Done, VolumeError> {
         let (spec, volume) = (&task.spec, &task.spec.volume);
         let span = tracing::info_span!(
             "volume",

@@ -40,6 +40,7 @@ mod ready_made;
 mod rollout;
 mod roots;
 mod runner;
+mod snapshots;
 mod sources;
 mod supervised;
 mod virtual_machine;

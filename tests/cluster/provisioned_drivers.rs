@@ -64,18 +64,9 @@ fn loop_provisions_limits_grows_clones_and_deletes() {
     assert_has(&mount, "xfs rw,noatime");
     grow(&case, &first, "source", "400Mi");
 
-    // The scheduler prefers the other node, and has to follow the clone to its source.
     case.request("copy", &class, "640Mi", clone_of("source"));
-    let term = json!({"weight": 100, "preference": {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [NODE2.name]}]}});
-    let affinity =
-        json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}});
     let second = case
-        .launch(
-            "second",
-            NODE1,
-            &[claimed("data", "copy")],
-            json!({"spec": {"nodeName": "", "affinity": affinity}}),
-        )
+        .schedule("second", NODE2, &[claimed("data", "copy")], json!({}))
         .running();
     assert_eq!(
         second.exec("cat /data/file; echo changed >/data/file"),

@@ -52,3 +52,15 @@
   {{- end }}
   {{- include "flexor.object" (list $ $class) }}
 {{- end }}
+
+{{- if (.Values.snapshotClasses).enabled }}
+  {{- $parameters := dict }}
+  {{- range $key, $value := .Values.snapshotClasses.parameters }}
+    {{- $_ := set $parameters $key (kindIs "float64" $value | ternary (toJson $value) (toString $value)) }}
+  {{- end }}
+  {{- range list "flex.flexor.dev" "mount.flexor.dev" }}
+    {{- $metadata := dict "name" . "annotations" (dict "snapshot.storage.kubernetes.io/is-default-class" "true") }}
+    {{- $policy := $.Values.snapshotClasses.deletionPolicy | default "Delete" }}
+    {{- include "flexor.object" (list $ (dict "apiVersion" "snapshot.storage.k8s.io/v1" "kind" "VolumeSnapshotClass" "metadata" $metadata "driver" . "deletionPolicy" $policy "parameters" $parameters)) }}
+  {{- end }}
+{{- end }}

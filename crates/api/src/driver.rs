@@ -55,7 +55,7 @@ pub struct FlexDriverSpec {
         },
     ]))]
     pub driver: String,
-    /// Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete and refresh.
+    /// Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete, capacity and refresh.
     /// Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a
     /// source, only provision, clone, delete and refresh are allowed.
     #[serde(default, skip_serializing_if = "Commands::is_empty")]
@@ -135,6 +135,10 @@ pub struct FlexDriverSpec {
     /// reservations or a cloud's disks. The volumes of a deleted Node then move without kubectl flexor release.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub self_fencing: bool,
+    /// Whether clone gives the source as at one moment, as a thin pool's snapshot does. Only then is it called while a
+    /// pod can write to the source.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub atomic_clone: bool,
     /// Which pods may use the driver as an inline CSI volume. By default none may, because the driver runs as root
     /// with the pod author's options. If this is set and kubeletPlugin is Supervised, it also applies to native
     /// inline volumes.

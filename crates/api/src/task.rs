@@ -7,7 +7,7 @@ use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{PersistentVolumeRef, sha256_hex};
+use crate::{CopySpec, Cut, PersistentVolumeRef, sha256_hex};
 
 /// Each agent watches the tasks that have [`node_label`] of its node here.
 pub const NODE_LABEL: &str = "flexor.dev/node";
@@ -69,9 +69,10 @@ pub struct FlexTaskSpec {
     /// For Expand, the size to grow to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub new_bytes: Option<i64>,
-    /// For Clone, the PersistentVolume to copy.
+    /// For Clone, Copy, Send and Receive, what to copy into the volume. Clone makes its storage. Unless the driver has
+    /// filled that too, Copy follows on one node, or Send and Receive on two.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub source: Option<String>,
+    pub copy: Option<Box<CopySpec>>,
     /// The provisioner's Secret, which the agent reads itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<SecretName>,
@@ -84,6 +85,9 @@ pub enum Action {
     Expand,
     Provision,
     Clone,
+    Copy,
+    Send,
+    Receive,
     Delete,
     CheckSecret,
     ReportUse,
@@ -120,6 +124,9 @@ impl Action {
             Self::Expand      => ("expand",       Ending::FirstResult, Effect::Small),
             Self::Provision   => ("provision",    Ending::FirstResult, Effect::Small),
             Self::Clone       => ("clone",        Ending::FirstResult, Effect::Heavy),
+            Self::Copy        => ("copy",         Ending::FirstResult, Effect::Heavy),
+            Self::Send        => ("send",         Ending::FirstResult, Effect::Heavy),
+            Self::Receive     => ("receive",      Ending::FirstResult, Effect::Heavy),
             Self::Delete      => ("delete",       Ending::FirstResult, Effect::HeavyAndDestructive),
             Self::CheckSecret => ("check-secret", Ending::FirstResult, Effect::Small),
             Self::ReportUse   => ("report-use",   Ending::Never,       Effect::Small),
@@ -145,6 +152,11 @@ impl Action {
             self.row().2,
             Effect::Destructive | Effect::HeavyAndDestructive
         )
+    }
+
+    /// Whether the copier does the work.
+    pub fn is_copy(self) -> bool {
+        matches!(self, Self::Copy | Self::Send | Self::Receive)
     }
 
     /// The action that makes a volume.
@@ -195,9 +207,12 @@ pub struct FlexTaskStatus {
     /// Provision or Clone has succeeded for this volume before, so the storage may hold data.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_made: bool,
-    /// What Provision or Clone wrote to FLEXOR_OUTPUT, or the device of Attach.
+    /// What Provision or Clone wrote to FLEXOR_OUTPUT, or the device of Attach. Send and Receive exchange their public keys here.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub outputs: BTreeMap<String, String>,
+    /// Present once the volume has the whole content of its source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cut: Option<Cut>,
     /// For ReportUse, how the node's pods use the volume's claim. It is absent while none does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim_use: Option<ClaimUse>,
@@ -232,7 +247,7 @@ impl FlexTaskSpec {
             other_node: None,
             never_attached: false,
             new_bytes: None,
-            source: None,
+            copy: None,
             secret: None,
         }
     }
@@ -247,6 +262,10 @@ impl FlexTask {
     pub fn is_issued(&self) -> bool {
         let mark = self.annotations().get(ISSUED_ANNOTATION);
         mark.is_some() && mark == self.metadata.uid.as_ref()
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.annotations().contains_key(crate::CANCELLED_ANNOTATION)
     }
 
     /// The status, once it is final.

@@ -8,4 +8,4 @@ mod step;
 #[cfg(test)]
 mod tests;
 
-pub use self::{plan::plan, step::apply};
+pub use self::{holders::metadata_of, plan::plan, step::apply};

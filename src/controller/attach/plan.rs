@@ -22,7 +22,10 @@ use super::{
 use crate::{
     controller::{
         cache::{Snapshot, Term},
-        objects::{ACCESS_ANNOTATION, Volume, recorded_volume, reference, volume_name},
+        objects::{
+            ACCESS_ANNOTATION, Volume, is_declared_read_only, recorded_volume, reference,
+            volume_name,
+        },
         tasks::{Subject, can_call, capabilities_on, is_gone, remedy_for},
     },
     support::abbreviate,
@@ -151,6 +154,13 @@ fn begin<'a>(
         },
     };
     let is_read_only = access != Access::Write;
+    let mut copies = snapshot.attempts.with(Term::Source(name));
+    if let Some(copy) = copies.find(|own| own.reader() != node && !is_declared_read_only(found)) {
+        return Err(format!(
+            "the volume is being copied on {}, and can come here when that has ended",
+            copy.reader()
+        ));
+    }
     let own = Holder {
         node,
         is_read_only,
@@ -285,6 +295,13 @@ fn detach<'a>(
         return Err(format!(
             "{node} may still write to the volume. {}",
             remedy_for(node, snapshot)
+        ));
+    }
+    if !is_gone(node, snapshot)
+        && (snapshot.attempts.with(Term::Source(&volume.name))).any(|own| own.reader() == node)
+    {
+        return Err(format!(
+            "the volume is being copied on {node}, and stays until that has ended"
         ));
     }
     let subject = Subject::Attachment(attachment);

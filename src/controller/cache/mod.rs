@@ -29,8 +29,8 @@ pub use self::{
     view::Objects,
 };
 use super::objects::{
-    ATTEMPT_LABEL, AgentPod, Attempt, Node, ROOT_POD_NAME, RootPod, StoredRevision, Volume,
-    claim::Claim,
+    ATTEMPT_LABEL, AgentPod, Attempt, Content, Node, ROOT_POD_NAME, RootPod, SnapshotClass,
+    StoredRevision, Volume, VolumeSnapshot, claim::Claim,
 };
 use crate::cluster::informer::{all, named};
 
@@ -94,6 +94,9 @@ kinds! {
     volumes:     Volume           = everywhere,      all();
     claims:      Claim            = everywhere,      all();
     classes:     StorageClass     = everywhere,      all();
+    snapshots:   VolumeSnapshot   = everywhere,      all();
+    contents:    Content          = everywhere,      all();
+    snapshot_classes: SnapshotClass = everywhere,    all();
     csi_drivers: CSIDriver        = everywhere,      named(FLEX_CSI_DRIVER);
     capacities:  CSIStorageCapacity = Api::namespaced, all().labels(CAPACITY_LABEL);
 }

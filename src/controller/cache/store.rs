@@ -76,7 +76,9 @@ impl<K: Stored> Store<K> {
                 Event::Applied(object) => change = table.watched(object, false),
                 Event::Deleted(object) => change = table.watched(object, true),
                 Event::Failed(error) => {
-                    tracing::warn!(%error, url, "a watch failed");
+                    if !K::IS_OPTIONAL || error.code() != Some(404) {
+                        tracing::warn!(%error, url, "a watch failed");
+                    }
                     table.is_current = false;
                 }
                 Event::Resumed => table.is_current = true,

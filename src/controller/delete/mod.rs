@@ -4,4 +4,8 @@ mod kept;
 mod plan;
 mod step;
 
-pub use self::{kept::keeps_its_volume, plan::plan, step::apply};
+pub use self::{
+    kept::keeps_its_volume,
+    plan::{node_for_delete, plan},
+    step::apply,
+};

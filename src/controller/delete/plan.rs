@@ -13,6 +13,7 @@ use super::{
 use crate::controller::{
     cache::{Snapshot, Term, has_finalizer},
     objects::{Volume, claim},
+    planner,
     tasks::{
         Subject, can_call, capabilities_on, is_gone, is_inside, missing_labels, provisioning_task,
         remedy_for,
@@ -131,7 +132,7 @@ fn user_of(volume: &Volume, snapshot: &Snapshot) -> Option<String> {
             .map(|node| format!("it is attached to {node}. {}", remedy_for(node, snapshot))))
         .or(mounted.map(|node| format!("{node} has it mounted. {}", remedy_for(node, snapshot))))
         .or((snapshot.attempts.any_has(Term::Source(name)))
-            .then(|| "it is being cloned".to_owned()))
+            .then(|| "it is being copied".to_owned()))
 }
 
 fn delete<'a>(planner: &mut Planner<'a>, volume: &'a Volume) {
@@ -176,20 +177,9 @@ fn start<'a>(planner: &mut Planner<'a>, volume: &'a Volume, may_try: bool) {
             "The volume's attributes are not valid, so its storage cannot be deleted",
         );
     };
-    let is_allowed = |node: &str| {
-        is_inside(node, volume, snapshot)
-            && capabilities_on(node, driver, snapshot).is_some_and(|found| found.delete)
-    };
-    let found = match volume.home_node() {
-        // A new node with the hostname label of a deleted one would find nothing, and report success.
-        Some(home) if !snapshot.nodes.contains_key(home) => None,
-        Some(home) if is_inside(home, volume, snapshot) => {
-            Some(home).filter(|home| can_call(home, driver, snapshot) && is_allowed(home))
-        }
-        _ => planner.find_node(driver, &format!("delete {}", volume.place()), is_allowed),
-    };
+    let found = node_for_delete(planner, volume);
     if let Some(node) = found {
-        node.clone_into(&mut task.node);
+        task.node = node;
         if may_try && planner.reserve(&task) {
             planner.board.start(Subject::Volume(volume), task);
         }
@@ -238,6 +228,26 @@ fn start<'a>(planner: &mut Planner<'a>, volume: &'a Volume, may_try: bool) {
             warn(planner, volume, message);
         }
     }
+}
+
+pub fn node_for_delete<'a, S>(
+    planner: &mut planner::Planner<'a, S>,
+    volume: &Volume,
+) -> Option<String> {
+    let (snapshot, driver) = (planner.snapshot, volume.driver().unwrap_or_default());
+    let is_allowed = |node: &str| {
+        is_inside(node, volume, snapshot)
+            && capabilities_on(node, driver, snapshot).is_some_and(|found| found.delete)
+    };
+    let found = match volume.home_node() {
+        // A new node with the hostname label of a deleted one would find nothing, and report success.
+        Some(home) if !snapshot.nodes.contains_key(home) => None,
+        Some(home) if is_inside(home, volume, snapshot) => {
+            Some(home).filter(|home| can_call(home, driver, snapshot) && is_allowed(home))
+        }
+        _ => planner.find_node(driver, &format!("delete {}", volume.place()), is_allowed),
+    };
+    found.map(str::to_owned)
 }
 
 #[cfg(test)]

@@ -23,6 +23,7 @@ impl Dependents<'_> {
         snapshot.attachments.any_has(term)
             || snapshot.volumes.any_has(term)
             || snapshot.attempts.any_has(term)
+            || (snapshot.contents.if_current()).is_some_and(|all| all.any_has(term))
     }
 
     /// The node and the PersistentVolume of each attachment.
@@ -44,7 +45,13 @@ impl Dependents<'_> {
         ) = (self.snapshot, Term::Driver(self.driver));
         let unfinished = (attempts.with(term).map(|attempt| attempt.volume.name()))
             .filter(|name| !volumes.contains_key(name));
-        let mut all = volumes.keys_with(term).chain(unfinished);
+        let snapshots = self
+            .snapshot
+            .contents
+            .if_current()
+            .into_iter()
+            .flat_map(move |all| all.keys_with(term));
+        let mut all = volumes.keys_with(term).chain(unfinished).chain(snapshots);
         all.next().map(|first| (1 + all.count(), first))
     }
 }

@@ -264,7 +264,7 @@ pub fn plan_removal(
             .iter_mut()
             .for_each(|target| target.keep_grant(driver, dependents));
         let message = format!(
-            "Deletion waits for the volumes that the driver has to delete ({count}, such as {first}): delete their claims, \
+            "Deletion waits for the volumes that the driver has to delete ({count}, such as {first}): delete their claims or snapshots, \
              set their reclaim policy to Retain, or create another FlexDriver for {} to take them over",
             driver.spec.driver
         );

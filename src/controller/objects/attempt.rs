@@ -1,16 +1,16 @@
-//! An attempt is the record that a node may have made storage for a claim. It is a ConfigMap in Flexor's
+//! An attempt is the record that a node may have made storage for a claim or a snapshot. It is a ConfigMap in Flexor's
 //! namespace, so it outlives the leader, the claim and the node, and no tenant can change it.
 //!
 //! It is created before `provision` runs, and deleted only after a PersistentVolume has taken its place or
 //! `delete` has succeeded. `docs/reference/provisioning.md` has the format, which later releases must be able to read.
 
-use flexor_api::{Action, FAILURE_KEY, NOT_FOR_BACKUP_LABEL, was_seen_with};
+use flexor_api::{Action, FAILURE_KEY, NOT_FOR_BACKUP_LABEL, SecretName, was_seen_with};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::volume::Volume;
+use super::{SNAPSHOT_KIND, volume::Volume};
 use crate::{
     cluster::informer::Watchable,
     controller::{
@@ -20,6 +20,7 @@ use crate::{
 };
 
 pub const ATTEMPT_LABEL: &str = "flexor.dev/provisioning";
+pub const MADE_KEY: &str = "made";
 const NAME_PREFIX: &str = "provisioning-";
 
 #[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
@@ -32,34 +33,71 @@ pub struct Attempt {
     /// The same, decoded.
     pub volume: Volume,
     pub node: String,
-    /// For a clone, the PersistentVolume to copy.
+    /// The name of the volume to copy.
     pub source: Option<String>,
+    pub reading: Reading,
+    /// The handle of a temporary snapshot that is whole. Its record stays until its storage is deleted.
+    pub made: Option<String>,
     /// Once this is set, only `delete` may follow.
     pub failure: Option<String>,
 }
 
+/// How an attempt's source is read. A record of 0.2.0 has none of this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Reading {
+    pub node: Option<String>,
+    pub max_pause_seconds: Option<u32>,
+    /// The handle of the source, if that is a snapshot.
+    pub snapshot: Option<String>,
+    /// The snapshotter's Secret for that.
+    pub secret: Option<SecretName>,
+    /// The new volume gets an archive.
+    pub packs: bool,
+}
+
 impl Attempt {
+    pub fn reader(&self) -> &str {
+        self.reading.node.as_ref().unwrap_or(&self.node)
+    }
+
+    /// Its `claimRef` then names the VolumeSnapshot.
+    pub fn is_for_snapshot(&self) -> bool {
+        (self.volume.spec.claim_ref.as_ref())
+            .is_some_and(|own| own.kind.as_deref() == Some(SNAPSHOT_KIND))
+    }
+
+    /// A snapshot that is kept in another class has a second record, for the temporary one.
+    pub fn temporary_name_for(snapshot_uid: &str) -> String {
+        format!("{NAME_PREFIX}{snapshot_uid}-temporary")
+    }
+
+    pub fn is_temporary(&self) -> bool {
+        self.name_any() == Self::temporary_name_for(self.claim_uid())
+    }
+
     /// The name is fixed, so a claim can never have two attempts at once.
     pub fn name_for(claim_uid: &str) -> String {
         format!("{NAME_PREFIX}{claim_uid}")
     }
 
     pub fn new_record(
-        claim_uid: &str,
+        name: String,
         manifest: &Value,
         node: &str,
-        source: Option<&str>,
+        source: Option<(&str, &Reading)>,
     ) -> ConfigMap {
         let data = [
             Some(("persistentVolume", manifest.to_string())),
             Some(("node", node.to_owned())),
-            source.map(|name| ("source", name.to_owned())),
+            source.map(|(name, _)| ("source", name.to_owned())),
+            source.map(|(_, reading)| ("reading", serde_json::json!(reading).to_string())),
         ];
         let labels =
             [ATTEMPT_LABEL, NOT_FOR_BACKUP_LABEL].map(|key| (key.to_owned(), "true".to_owned()));
         ConfigMap {
             metadata: ObjectMeta {
-                name: Some(Self::name_for(claim_uid)),
+                name: Some(name),
                 labels: Some(labels.into()),
                 ..ObjectMeta::default()
             },
@@ -87,9 +125,11 @@ impl Attempt {
         was_seen_with(&self.metadata, self.claim_uid())
     }
 
-    /// The volume that `clone` may be reading.
+    /// The volume that a node may be reading.
     pub fn copied(&self) -> Option<&str> {
-        self.source.as_deref().filter(|_| self.failure.is_none())
+        self.source
+            .as_deref()
+            .filter(|_| self.failure.is_none() && self.made.is_none())
     }
 
     pub fn action(&self) -> Action {
@@ -115,6 +155,9 @@ impl From<ConfigMap> for Attempt {
             volume: serde_json::from_str(&text).unwrap_or_default(),
             node: data.remove("node").unwrap_or_default(),
             source: data.remove("source"),
+            reading: serde_json::from_str(&data.remove("reading").unwrap_or_default())
+                .unwrap_or_default(),
+            made: data.remove(MADE_KEY),
             failure: data.remove(FAILURE_KEY),
         }
     }
@@ -136,12 +179,16 @@ impl Stored for Attempt {
             Some(Term::DriverOn(driver, &self.node)),
             self.namespace_of_claim().map(Term::Namespace),
             self.copied().map(Term::Source),
-            (self.is_marked() && self.failure.is_none()).then_some(Term::Node(&self.node)),
+            (self.is_marked() && self.failure.is_none() && self.made.is_none())
+                .then_some(Term::Node(&self.node)),
         ];
         terms.into_iter().flatten().for_each(add);
     }
 
     fn keys(&self) -> Vec<Key> {
+        if self.is_for_snapshot() {
+            return vec![Job::Snapshot.key(self.claim_uid())];
+        }
         Vec::from_iter(
             (self.name_any().strip_prefix(NAME_PREFIX)).map(|uid| Job::Provision.key(uid)),
         )

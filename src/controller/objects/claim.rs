@@ -71,6 +71,7 @@ pub fn waits_for_volume(claim: &Claim) -> bool {
 /// What a claim's `dataSourceRef`, or its older `dataSource`, names.
 pub enum DataSource<'a> {
     Claim(&'a str),
+    Snapshot(&'a str),
     Unsupported(&'static str),
     /// A volume populator fills a claim of its own, and then hands that volume over.
     Populator,
@@ -86,13 +87,13 @@ pub fn data_source(claim: &Claim) -> Option<DataSource<'_>> {
     let is_foreign = namespace
         .is_some_and(|own| !own.is_empty() && Some(own) != claim.metadata.namespace.as_ref());
     Some(match (group.as_deref().unwrap_or_default(), &**kind) {
-        ("", "PersistentVolumeClaim") if is_foreign => {
+        ("", "PersistentVolumeClaim") | ("snapshot.storage.k8s.io", "VolumeSnapshot")
+            if is_foreign =>
+        {
             DataSource::Unsupported("a data source in another namespace")
         }
         ("", "PersistentVolumeClaim") => DataSource::Claim(name),
-        ("snapshot.storage.k8s.io", "VolumeSnapshot") => {
-            DataSource::Unsupported("a snapshot as its data source")
-        }
+        ("snapshot.storage.k8s.io", "VolumeSnapshot") => DataSource::Snapshot(name),
         _ => DataSource::Populator,
     })
 }

@@ -4,6 +4,8 @@
 mod attachment;
 mod attempt;
 pub mod claim;
+mod snapshot;
+mod stored_snapshot;
 mod task;
 mod volume;
 mod volume_ref;
@@ -11,13 +13,15 @@ mod volume_ref;
 use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode, REPLACEMENT_LABEL};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
-    core::v1::{self, ConfigMap, Taint},
+    core::v1::{self, ConfigMap, NodeAddress, Taint},
     storage::v1::StorageClass,
 };
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
-pub use self::{attachment::*, attempt::*, volume::*, volume_ref::*};
+pub use self::{
+    attachment::*, attempt::*, snapshot::*, stored_snapshot::*, volume::*, volume_ref::*,
+};
 use super::{
     cache::{Stored, Term},
     keys::{Job, Key},
@@ -59,6 +63,7 @@ pub struct AgentPodSpec {
 struct Status {
     conditions: Vec<Condition>,
     volumes_in_use: Vec<String>,
+    addresses: Vec<NodeAddress>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -81,6 +86,11 @@ impl Node {
         !self.status.conditions.is_empty()
     }
 
+    /// The address at which other nodes reach it.
+    pub fn address(&self) -> Option<&str> {
+        Some(&self.status.addresses.first()?.address)
+    }
+
     /// This check matches the node affinity of the agent's DaemonSet.
     pub fn can_run_agent(&self) -> bool {
         let label = |key| self.labels().get(key).map(String::as_str);
@@ -98,6 +108,10 @@ impl Stored for Node {
     fn trim(&mut self) -> bool {
         self.metadata.annotations = None;
         self.status.trim();
+        let addresses = std::mem::take(&mut self.status.addresses).into_iter();
+        let best = (addresses.filter(|own| own.type_.ends_with("IP")))
+            .min_by_key(|own| own.type_ != "InternalIP");
+        self.status.addresses = Vec::from_iter(best);
         let prefix = format!("kubernetes.io/csi/{FLEX_CSI_DRIVER}^");
         let own = |name: &String| name.strip_prefix(&prefix).map(str::to_owned);
         self.status.volumes_in_use = self.status.volumes_in_use.iter().filter_map(own).collect();

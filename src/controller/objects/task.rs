@@ -20,8 +20,13 @@ impl Stored for FlexTask {
                 TaskPhase::Failed => Some(status.error.take().unwrap_or_default()),
                 TaskPhase::Running => status.error.take(),
             };
-            (status.error, status.progress) =
-                (error.map(|text| Problem::new("", text).message), None);
+            // Only a copy's progress gets events, so no other wakes a plan.
+            let progress = status
+                .progress
+                .take()
+                .filter(|_| self.spec.action.is_copy());
+            [status.error, status.progress] =
+                [error, progress].map(|own| own.map(|text| Problem::new("", text).message));
         }
         true
     }
@@ -30,7 +35,10 @@ impl Stored for FlexTask {
     fn terms(&self, add: &mut dyn FnMut(Term)) {
         add(Term::Owner(&self.spec.owner));
         let (action, of_attempts) = (self.spec.action, [false, true].map(Action::making));
-        if action.ending() == Ending::FirstResult && !of_attempts.contains(&action) {
+        if action.ending() == Ending::FirstResult
+            && !of_attempts.contains(&action)
+            && !action.is_copy()
+        {
             add(Term::Node(&self.spec.node));
         }
     }

@@ -136,6 +136,10 @@ impl Volume {
         claim.namespace.as_deref().zip(claim.name.as_deref())
     }
 
+    pub fn is_block(&self) -> bool {
+        self.spec.volume_mode == "Block"
+    }
+
     pub fn has_delete_policy(&self) -> bool {
         self.spec.persistent_volume_reclaim_policy == "Delete"
     }
@@ -229,6 +233,7 @@ impl Stored for Volume {
             SEEN_ANNOTATION,
             HOME_NODE_ANNOTATION,
             KEEP_DELETED,
+            flexor_api::MAX_PAUSE,
             EXPIRED_ANNOTATION,
             SECRET_NAMESPACE_ANNOTATION,
             SECRET_NAME_ANNOTATION,

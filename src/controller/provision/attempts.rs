@@ -1,4 +1,4 @@
-//! This file takes each attempt to its end, which is a PersistentVolume or a successful `delete`.
+//! This file takes each attempt to its end, which is a PersistentVolume, a snapshot or a successful `delete`.
 
 use std::time::Duration;
 
@@ -8,9 +8,14 @@ use flexor_api::{
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt};
 
-use super::step::{PROVISIONING_FAILED, Planner, Step};
+use super::{
+    filling::{self, Filling},
+    snapshots,
+    step::{PROVISIONING_FAILED, Planner, Step},
+};
 use crate::controller::{
-    cache::Snapshot,
+    cache::{Snapshot, Term},
+    contents::is_given_up,
     objects::{Attempt, claim::Claim},
     tasks::{Subject, capabilities_on, is_gone, provisioning_task},
 };
@@ -27,14 +32,12 @@ pub fn plan<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
     let claim = claim_of(attempt, snapshot);
     // The count of timeouts has to last while the next try runs.
     planner.retry(attempt.uid());
-    let is_own = attempt.is_marked() || claim.is_some();
+    let is_own = attempt.is_marked() || has_owner(attempt, snapshot);
     if let Some(volume) = snapshot.volumes.get(attempt.volume.name()) {
         let is_abandoned = volume.claim_uid() != Some(attempt.claim_uid());
         if !is_abandoned {
             // The result lasts as long as the record, so the command never runs again on storage that is in use.
-            planner
-                .board
-                .follow(attempt.action(), Subject::Attempt(attempt));
+            follow_all(planner, attempt);
         }
         // The claim may go before it is ever bound, and the volume is then released with no data in it.
         let needs_mark =
@@ -46,9 +49,7 @@ pub fn plan<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
     } else if !is_own {
         report_copy(planner, attempt);
     } else if !attempt.is_marked() {
-        planner
-            .board
-            .follow(attempt.action(), Subject::Attempt(attempt));
+        follow_all(planner, attempt);
         planner
             .board
             .follow(Action::Delete, Subject::Attempt(attempt));
@@ -59,8 +60,17 @@ pub fn plan<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
     } else if attempt.failure.is_some() {
         planner.backlog.push("cleanups");
         clean_up(planner, attempt, claim);
-    } else {
-        provision(planner, attempt, claim);
+    } else if attempt.made.is_none() {
+        provision(planner, attempt);
+    }
+}
+
+fn follow_all<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
+    let copying = filling::sides(attempt)
+        .into_iter()
+        .map(|(action, _)| action);
+    for action in copying.chain([attempt.action()]) {
+        planner.board.follow(action, Subject::Attempt(attempt));
     }
 }
 
@@ -78,7 +88,7 @@ fn report_copy(planner: &mut Planner, attempt: &Attempt) {
             attempt.volume.name()
         );
         let problem = Problem::new(PROVISIONING_FAILED, message);
-        planner.warn(attempt.uid(), subject(attempt, None), problem);
+        planner.warn(attempt.uid(), attempt.object_ref(&()), problem);
     }
 }
 
@@ -87,27 +97,47 @@ pub fn claim_of<'a>(attempt: &Attempt, snapshot: &'a Snapshot) -> Option<&'a Cla
     (claim.metadata.uid.as_deref() == Some(attempt.claim_uid())).then_some(claim)
 }
 
-/// Events go to the claim, or to the record once the claim is gone.
-fn subject(attempt: &Attempt, claim: Option<&Claim>) -> ObjectReference {
-    claim.map_or_else(|| attempt.object_ref(&()), |claim| claim.object_ref(&()))
+/// Whether the claim or the VolumeSnapshot still exists.
+pub fn has_owner(attempt: &Attempt, snapshot: &Snapshot) -> bool {
+    match attempt.is_for_snapshot() {
+        true => (snapshot.snapshots.if_current())
+            .is_some_and(|all| all.any_has(Term::ClaimUid(attempt.claim_uid()))),
+        false => claim_of(attempt, snapshot).is_some(),
+    }
+}
+
+/// To delete the claim or the snapshot cancels its copy.
+pub fn is_wanted(attempt: &Attempt, snapshot: &Snapshot) -> bool {
+    match attempt.is_for_snapshot() {
+        true => snapshots::content_of(attempt.claim_uid(), snapshot)
+            .is_some_and(|own| !is_given_up(own, snapshot)),
+        false => {
+            claim_of(attempt, snapshot).is_some_and(|own| own.metadata.deletion_timestamp.is_none())
+        }
+    }
+}
+
+/// Events go to the owner, or to the record once that is gone.
+pub fn subject(attempt: &Attempt, snapshot: &Snapshot) -> ObjectReference {
+    let owner = attempt
+        .volume
+        .spec
+        .claim_ref
+        .as_deref()
+        .filter(|_| has_owner(attempt, snapshot));
+    owner.map_or_else(|| attempt.object_ref(&()), Clone::clone)
 }
 
 /// This goes on even if the claim has been deleted. The volume is then released at once, and its reclaim
 /// policy decides.
-fn provision<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<&Claim>) {
+fn provision<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
     let (uid, node) = (attempt.uid(), &attempt.node);
     let action = attempt.action();
-    let Some((task, result)) = start_or_follow(planner, attempt, claim, action) else {
+    let Some((task, result)) = start_or_follow(planner, attempt, action) else {
         return;
     };
     let Some(error) = &result.error else {
-        let took = planner.now - planner.retry(attempt.claim_uid()).since;
-        return planner.steps.push(Step::CreateVolume {
-            attempt,
-            outputs: &result.outputs,
-            took,
-            is_empty: !has_past(attempt, planner.snapshot),
-        });
+        return complete(planner, attempt, result);
     };
     let now = planner.now;
     let is_new = planner
@@ -129,15 +159,81 @@ fn provision<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<
     let message = format!("{cause}, so the command is run again. On {node}, {error}");
     if is_new {
         planner.send_warning(
-            subject(attempt, claim),
+            subject(attempt, planner.snapshot),
             Problem::new(PROVISIONING_FAILED, message),
         );
     }
 }
 
+/// The storage exists. If it is to be a copy and the driver has not filled it, the copier does.
+fn complete<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, made: &'a FlexTaskStatus) {
+    let (snapshot, mut volume) = (planner.snapshot, attempt.volume.clone());
+    if let Some(csi) = &mut volume.spec.csi {
+        crate::protocol::options::add_outputs(
+            csi.volume_attributes.get_or_insert_default(),
+            &made.outputs,
+        );
+    }
+    let mut cut = made.cut;
+    if attempt.source.is_some() && cut.is_none() {
+        match filling::plan(planner, attempt, &volume) {
+            Filling::Done(done) => cut = Some(done),
+            Filling::Failed(cause) => return fail_copy(planner, attempt, cause),
+            Filling::Running if attempt.reading.packs => {
+                return snapshots::publish_handle(planner, attempt, &volume);
+            }
+            Filling::Running => return,
+        }
+    }
+    if let Some(paused) = cut
+        .map(|own| own.paused_milliseconds)
+        .filter(|own| *own > 0)
+    {
+        let problem = Problem::new(
+            "SourcePaused",
+            format!("The source's pods were paused for {paused} ms"),
+        );
+        if planner.is_event_due(&format!("pause/{}", attempt.uid()), &problem) {
+            let about = subject(attempt, snapshot);
+            planner
+                .events
+                .push(Box::new(|events| events.normal(about, problem)));
+        }
+    }
+    if attempt.is_for_snapshot() {
+        return snapshots::complete(planner, attempt, volume, cut.unwrap_or_default());
+    }
+    let took = planner.now - planner.retry(attempt.claim_uid()).since;
+    planner.steps.push(Step::CreateVolume {
+        attempt,
+        outputs: &made.outputs,
+        took,
+        is_empty: !has_past(attempt, snapshot),
+    });
+}
+
+/// An archive that has its handle is tried again in the same volume.
+fn fail_copy<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, cause: String) {
+    let snapshot = planner.snapshot;
+    let has_source = || {
+        filling::copy_spec(attempt, Action::Copy, snapshot).is_ok()
+            && !is_gone(attempt.reader(), snapshot)
+    };
+    if !(attempt.reading.packs && is_wanted(attempt, snapshot) && has_source()) {
+        return planner.steps.push(Step::Fail(attempt, cause));
+    }
+    snapshots::report_failure(planner, attempt, &cause);
+    for (action, _) in filling::sides(attempt) {
+        if let Some(task) = planner.board.find(action, Subject::Attempt(attempt)) {
+            let problem = Problem::new(PROVISIONING_FAILED, &cause);
+            planner.report_failure(attempt.uid(), task, subject(attempt, snapshot), problem);
+        }
+    }
+}
+
 fn clean_up<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<&'a Claim>) {
     let (uid, node) = (attempt.uid(), &attempt.node);
-    let Some((task, result)) = start_or_follow(planner, attempt, claim, Action::Delete) else {
+    let Some((task, result)) = start_or_follow(planner, attempt, Action::Delete) else {
         return;
     };
     let Some(error) = &result.error else {
@@ -163,7 +259,7 @@ fn clean_up<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<&
     planner.report_failure(
         &cleanup_key(attempt),
         task,
-        subject(attempt, claim),
+        subject(attempt, planner.snapshot),
         problem,
     );
 }
@@ -177,7 +273,6 @@ fn cleanup_key(attempt: &Attempt) -> String {
 fn start_or_follow<'a>(
     planner: &mut Planner<'a>,
     attempt: &'a Attempt,
-    claim: Option<&Claim>,
     action: Action,
 ) -> Option<(&'a FlexTask, &'a FlexTaskStatus)> {
     let (snapshot, uid, node) = (planner.snapshot, attempt.uid(), &attempt.node);
@@ -191,9 +286,8 @@ fn start_or_follow<'a>(
     }
     let has_driver =
         capabilities_on(node, attempt.volume.driver().unwrap_or_default(), snapshot).is_some();
-    let source = attempt.source.as_ref().filter(|_| action == Action::Clone);
-    let is_bound =
-        |name| (snapshot.volumes.get(name)).is_some_and(|volume| volume.status.phase == "Bound");
+    let copy = (action == Action::Clone && task.is_none())
+        .then(|| filling::copy_spec(attempt, action, snapshot));
     let wait = match task {
         _ if !snapshot.is_reachable(node) => Some(format!(
             "which is not Ready or has no Ready agent. If it is gone for good, delete the Node, or taint it {OUT_OF_SERVICE}"
@@ -204,11 +298,8 @@ fn start_or_follow<'a>(
         _ if !has_driver => {
             Some("where the driver is not ready: see kubectl get flexdrivers".to_owned())
         }
-        _ if source.is_some_and(|name| !is_bound(name)) => {
-            planner.steps.push(Step::Fail(
-                attempt,
-                "The claim to copy has been deleted".to_owned(),
-            ));
+        _ if let Some(Err(cause)) = &copy => {
+            planner.steps.push(Step::Fail(attempt, cause.clone()));
             None
         }
         _ => {
@@ -217,10 +308,10 @@ fn start_or_follow<'a>(
                 && may_try
                 && (action != Action::Delete || planner.reserve(&task))
             {
-                let source = source.cloned();
+                let copy = copy.and_then(Result::ok).map(Box::new);
                 planner
                     .board
-                    .start(Subject::Attempt(attempt), FlexTaskSpec { source, ..task });
+                    .start(Subject::Attempt(attempt), FlexTaskSpec { copy, ..task });
             }
             None
         }
@@ -232,7 +323,7 @@ fn start_or_follow<'a>(
         );
         planner.warn(
             uid,
-            subject(attempt, claim),
+            subject(attempt, planner.snapshot),
             Problem::new(PROVISIONING_FAILED, message),
         );
     }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use flexor_api::{Action, FLEX_CSI_DRIVER, FlexTaskSpec, Problem};
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::{core::v1::ObjectReference, storage::v1::StorageClass};
 use kube::{Resource, ResourceExt};
 
 use super::{
-    attempts::claim_of,
+    attempts::has_owner,
     request::{Refusal, Request},
+    source::{Source, has_atomic_clone},
     step::{PROVISIONING_FAILED, Planner, Step},
 };
 use crate::controller::{
@@ -16,7 +17,7 @@ use crate::controller::{
     capacity,
     delete::keeps_its_volume,
     objects::{
-        Attempt, Volume, bytes,
+        Attempt, Reading, Volume, bytes,
         claim::{self, CLONING_FINALIZER, Claim, DataSource, data_source},
     },
     tasks::{Subject, is_inside, provisioning_task},
@@ -86,11 +87,7 @@ fn waits_for_pod(class: &StorageClass) -> bool {
 fn check_namespace(claim: &Claim, snapshot: &Snapshot) -> Result<(), Refusal> {
     let namespace = Term::Namespace(claim.metadata.namespace.as_deref().unwrap_or_default());
     let attempts = snapshot.attempts.with(namespace);
-    if attempts
-        .filter(|own| claim_of(own, snapshot).is_none())
-        .count()
-        >= MAX_ORPHANS
-    {
+    if attempts.filter(|own| !has_owner(own, snapshot)).count() >= MAX_ORPHANS {
         return Err(Refusal::TooManyOrphans(MAX_ORPHANS));
     }
     if snapshot.volumes.keys_with(namespace).count() >= MAX_DELETED {
@@ -131,23 +128,22 @@ fn begin<'a>(planner: &mut Planner<'a>, claim: &'a Claim) -> Result<(), Refusal>
         warn(planner, claim, message);
         return Ok(());
     }
-    // No two tries share a name, so the clean-up of one can never delete what another has made. The plain name is only for
-    // a claim whose whole past this leader has seen, so a leader that forgets only becomes more careful.
-    let mut name = format!("pvc-{uid}");
-    if planner.retry(&uid).was_tried
-        || snapshot.claims.was_listed(&claim.key())
-        || snapshot.volumes.contains_key(&name)
-    {
-        name = format!("{name}-{:06x}", fastrand::u32(..1 << 24));
-    }
-    let request = Request::check(name, claim, class, snapshot)?;
-    let source = request.source.map(|(_, volume)| volume);
-    // A clone has to be made where its source is. The scheduler then sees the new volume's affinity, and
-    // sends the pod there.
-    let selected =
-        selected.filter(|node| source.is_none_or(|source| is_inside(node, source, snapshot)));
-    let Some(node) = selected.or_else(|| choose_node(planner, &request)) else {
-        return Ok(());
+    let is_known = !snapshot.claims.was_listed(&claim.key());
+    let request = Request::check(
+        volume_name(planner, &uid, format!("pvc-{uid}"), is_known),
+        claim,
+        class,
+        snapshot,
+    )?;
+    let source = Source::of_claim(claim, snapshot)?;
+    let node = match selected {
+        Some(node) => node,
+        None => choose_node(
+            planner,
+            &request,
+            &uid,
+            source.as_ref().map(|own| &*own.volume),
+        )?,
     };
     let capabilities = match request.check_node(node, snapshot) {
         Ok(capabilities) => capabilities,
@@ -164,56 +160,110 @@ fn begin<'a>(planner: &mut Planner<'a>, claim: &'a Claim) -> Result<(), Refusal>
         }
     };
     request.check_capabilities(capabilities)?;
-    let retry = planner.retry(&uid);
-    let is_quick =
-        retry.failures <= QUICK_TRIES && !retry.failed_nodes.iter().any(|failed| failed == node);
-    if !is_quick && !planner.may_try(&uid) {
-        return Ok(());
-    }
     let Some(manifest) = snapshot.nodes.get(node).map(|node| request.manifest(node)) else {
         return Ok(());
     };
-    let volume: Volume = serde_json::from_value(manifest.clone()).unwrap_or_default();
-    let Some(task) = provisioning_task(node, Action::making(source.is_some()), &volume) else {
-        return Ok(());
+    let mut reading = None;
+    if let Some(source) = &source {
+        let reader = source.choose_reader(planner, Some(node))?;
+        reading = Some((source, source.reading(reader, &[request.pause_seconds()])?));
+    }
+    let beginning = Beginning {
+        record: Attempt::name_for(&uid),
+        uid: &uid,
+        id: &uid,
+        subject: Subject::Claim(claim),
+        about: claim.object_ref(&()),
+        node,
+        manifest,
+        source: reading,
     };
-    // Without its Secret, `delete` could not run either, and the attempt could never end.
-    if task.secret.is_some() && !is_secret_readable(planner, claim, &task) {
-        return Ok(());
+    beginning.begin(planner)
+}
+
+/// No two tries share a name, so the clean-up of one can never delete what another has made. The plain name is only for an
+/// object whose whole past this leader has seen, so a leader that forgets only becomes more careful.
+pub fn volume_name(planner: &mut Planner, id: &str, plain: String, is_past_known: bool) -> String {
+    match is_past_known
+        && !planner.retry(id).was_tried
+        && !planner.snapshot.volumes.contains_key(&plain)
+    {
+        true => plain,
+        false => format!("{plain}-{:06x}", fastrand::u32(..1 << 24)),
     }
-    // The attempt takes over the slot of the check.
-    if task.secret.is_some() || planner.reserve(&task) {
-        planner.retry(&uid).was_tried = true;
-        planner.steps.push(Step::Begin {
-            claim,
-            source: request.source.map(|(claim, _)| claim),
-            record: Attempt::new_record(&uid, &manifest, node, source.map(Volume::name)).into(),
-            message: format!(
-                "{} is making the volume {} on {node}",
-                request.driver.spec.driver, request.name
-            ),
-        });
+}
+
+/// An attempt that is about to begin, for a claim or a snapshot.
+pub struct Beginning<'a, 'b> {
+    pub record: String,
+    /// The owner's UID.
+    pub uid: &'b str,
+    /// What [`volume_name`] was given.
+    pub id: &'b str,
+    pub subject: Subject<'a>,
+    pub about: ObjectReference,
+    pub node: &'b str,
+    pub manifest: serde_json::Value,
+    pub source: Option<(&'b Source<'a>, Reading)>,
+}
+
+impl<'a> Beginning<'a, '_> {
+    pub fn begin(self, planner: &mut Planner<'a>) -> Result<(), Refusal> {
+        let (snapshot, uid, node) = (planner.snapshot, self.uid, self.node);
+        let volume: Volume = serde_json::from_value(self.manifest.clone()).unwrap_or_default();
+        let driver = volume.driver().unwrap_or_default();
+        if let Some((source, reading)) = &self.source {
+            let is_atomic = has_atomic_clone(node, driver, snapshot);
+            if !(is_atomic && source.suits_clone(&volume, node, snapshot)) {
+                (source.check_writers(reading.node.as_deref().unwrap_or(node), snapshot))
+                    .map_err(Refusal::Waits)?;
+            }
+        }
+        let retry = planner.retry(uid);
+        let is_quick = retry.failures <= QUICK_TRIES
+            && !retry.failed_nodes.iter().any(|failed| failed == node);
+        if !is_quick && !planner.may_try(uid) {
+            return Ok(());
+        }
+        let Some(task) = provisioning_task(node, Action::making(self.source.is_some()), &volume)
+        else {
+            return Ok(());
+        };
+        // Without its Secret, `delete` could not run either, and the attempt could never end.
+        if task.secret.is_some() && !is_secret_readable(planner, &self, &task) {
+            return Ok(());
+        }
+        // The attempt takes over the slot of the check.
+        if task.secret.is_some() || planner.reserve(&task) {
+            planner.retry(self.id).was_tried = true;
+            let source = self
+                .source
+                .as_ref()
+                .map(|(source, reading)| (source.volume.name(), reading));
+            planner.steps.push(Step::Begin {
+                source: self.source.as_ref().and_then(|(source, _)| source.claim),
+                record: Attempt::new_record(self.record, &self.manifest, node, source).into(),
+                message: format!("{driver} is making the volume {} on {node}", volume.name()),
+                about: self.about.into(),
+            });
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// Has a node try to read the Secret. All agents have the same rights, so it does not matter which one does.
 fn is_secret_readable<'a>(
     planner: &mut Planner<'a>,
-    claim: &'a Claim,
+    beginning: &Beginning<'a, '_>,
     making: &FlexTaskSpec,
 ) -> bool {
-    let (uid, action, subject) = (
-        claim.uid().unwrap_or_default(),
-        Action::CheckSecret,
-        Subject::Claim(claim),
-    );
+    let (uid, action, subject) = (beginning.uid, Action::CheckSecret, beginning.subject);
     let Some(task) = planner.board.follow(action, subject) else {
         let check = FlexTaskSpec {
             action,
             ..making.clone()
         };
-        if planner.may_try(&uid) && planner.reserve(&check) {
+        if planner.may_try(uid) && planner.reserve(&check) {
             planner.board.start(subject, check);
         }
         return false;
@@ -232,17 +282,20 @@ fn is_secret_readable<'a>(
         None => return false,
     };
     let problem = Problem::new(PROVISIONING_FAILED, message);
-    planner.report_failure(&uid, task, claim.object_ref(&()), problem);
+    planner.report_failure(uid, task, beginning.about.clone(), problem);
     false
 }
 
-/// Chooses among the nodes that can make the volume, and prefers one with room, on which the claim has not failed.
-fn choose_node<'a>(planner: &mut Planner<'a>, request: &Request<'a>) -> Option<&'a str> {
+/// Chooses among the nodes that can make the volume. It prefers one that has room, on which the claim has not failed, and
+/// that can reach the source.
+pub fn choose_node<'a>(
+    planner: &mut Planner<'a>,
+    request: &Request,
+    uid: &str,
+    source: Option<&Volume>,
+) -> Result<&'a str, Refusal> {
     let snapshot = planner.snapshot;
-    let is_near_source =
-        |node: &&str| (request.source).is_none_or(|(_, source)| is_inside(node, source, snapshot));
-    let failed = planner.retry(&request.claim.uid()?).failed_nodes.clone();
-    let is_able = |node: &str| is_near_source(&node) && request.check_node(node, snapshot).is_ok();
+    let failed = planner.retry(uid).failed_nodes.clone();
     // Most pods could not follow a volume to a node that is cordoned or tainted.
     let is_tainted = |node: &str| {
         let mut taints = snapshot
@@ -252,52 +305,47 @@ fn choose_node<'a>(planner: &mut Planner<'a>, request: &Request<'a>) -> Option<&
             .flat_map(|own| &own.spec.taints);
         taints.any(|taint| taint.effect != "PreferNoSchedule")
     };
-    let source = request.source.map(|(_, volume)| volume);
     let (class, size) = (
         request.class.name_any(),
         claim::request(request.claim).and_then(bytes),
     );
     // With no room anywhere, a node still tries, since its driver can say more than its figure.
-    for (needed, takes_tainted, avoided) in [
-        (size, false, &*failed),
-        (size, false, &[]),
-        (None, false, &failed),
-        (None, false, &[]),
-        (None, true, &failed),
-        (None, true, &[]),
+    for (near, needed, takes_tainted, avoided) in [
+        (source, size, false, &*failed),
+        (None, size, false, &failed),
+        (None, size, false, &[]),
+        (None, None, false, &failed),
+        (None, None, false, &[]),
+        (None, None, true, &failed),
+        (None, None, true, &[]),
     ] {
         let rule = format!(
             "{class} {:?} {needed:?} {takes_tainted} {avoided:?}",
-            source.map(Volume::place)
+            near.map(Volume::place)
         );
         let is_allowed = |node: &str| {
             (takes_tainted || !is_tainted(node))
                 && !avoided.iter().any(|own| own == node)
-                && is_able(node)
+                && near.is_none_or(|source| is_inside(node, source, snapshot))
+                && request.check_node(node, snapshot).is_ok()
                 && needed.is_none_or(|size| capacity::has_room(&class, node, size, snapshot))
         };
         if let Some(node) = planner.find_node(&request.driver.spec.driver, &rule, is_allowed) {
-            return Some(node);
+            return Ok(node);
         }
     }
     let (example, _) = snapshot.untracked(|| {
-        let mut nodes = source
-            .and_then(Volume::home_node)
-            .into_iter()
-            .chain(snapshot.nodes.keys());
-        let node = nodes.find(is_near_source)?;
+        let node = snapshot.nodes.keys().next()?;
         Some((node, request.check_node(node, snapshot).err()))
     });
-    let message = match example {
-        Some((node, Some(unfit))) => {
-            format!("No node can make the volume now. For example, {node} cannot, since {unfit}")
-        }
+    match example {
+        Some((node, Some(unfit))) => Err(Refusal::NoNode(format!(
+            ". For example, {node} cannot, since {unfit}"
+        ))),
         // The node has just become ready.
-        Some((node, None)) => return Some(node),
-        None => "No node is left that can use the volume to copy".to_owned(),
-    };
-    warn(planner, request.claim, message);
-    None
+        Some((node, None)) => Ok(node),
+        None => Err(Refusal::NoNode(String::new())),
+    }
 }
 
 /// A source keeps its finalizer while it is copied, and between tries unless it has been deleted.

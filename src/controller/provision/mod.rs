@@ -7,14 +7,17 @@
 
 mod attempts;
 mod claims;
+mod filling;
 mod parameters;
 mod request;
+mod snapshots;
+mod source;
 mod step;
 
 #[cfg(any(test, fuzzing))]
 pub use self::parameters::secret_name;
 use self::step::Planner;
-pub use self::{claims::unprotect, step::apply};
+pub use self::{claims::unprotect, snapshots::plan as take_snapshot, step::apply};
 use super::{cache::Term, objects::Attempt};
 
 pub fn plan(planner: &mut Planner, claim_uid: &str) {

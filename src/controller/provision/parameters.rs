@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use flexor_api::{
-    DRIVER_ATTRIBUTE, InvalidKeepSeconds, KEEP_DELETED, MAX_OPTION_BYTES, SecretName, keep_seconds,
-    option_bytes,
+    DRIVER_ATTRIBUTE, InvalidKeepSeconds, InvalidPause, KEEP_DELETED, MAX_OPTION_BYTES, MAX_PAUSE,
+    SecretName, keep_seconds, option_bytes, pause_seconds,
 };
 use kube::ResourceExt;
 
@@ -25,7 +25,7 @@ const CLAIM_NAME: &str = "${pvc.metadata.name}";
 pub enum ParameterError {
     #[error(
         "the parameter {0:?} is reserved and unknown: remove it, or use one of {DRIVER_ATTRIBUTE}, {TOPOLOGY_KEY}, \
-         {KEEP_DELETED}, flexor.dev/assume-blank, flexor.dev/ignore-fs-group, flexor.dev/refresh-seconds, {PREFIX}fstype, \
+         {KEEP_DELETED}, {MAX_PAUSE}, flexor.dev/assume-blank, flexor.dev/ignore-fs-group, flexor.dev/refresh-seconds, {PREFIX}fstype, \
          and the -secret-name and -secret-namespace of {PREFIX}provisioner, node-publish and node-stage"
     )]
     Unknown(String),
@@ -55,6 +55,8 @@ pub enum ParameterError {
     TooLarge,
     #[error(transparent)]
     Keep(#[from] InvalidKeepSeconds),
+    #[error(transparent)]
+    Pause(#[from] InvalidPause),
     #[error("{0}")]
     Invalid(String),
 }
@@ -68,6 +70,7 @@ pub struct Parameters {
     /// An empty key stands for no topology.
     pub topology_key: Option<String>,
     pub keep_seconds: Option<u32>,
+    pub pause_seconds: Option<u32>,
     pub provisioner_secret: Option<SecretName>,
     pub publish_secret: Option<SecretName>,
     pub stage_secret: Option<SecretName>,
@@ -90,6 +93,9 @@ impl Parameters {
         let (fs_type, topology_key) = (take(&format!("{PREFIX}fstype")), take(TOPOLOGY_KEY));
         let keep_seconds = take(KEEP_DELETED)
             .map(|text| keep_seconds(&text))
+            .transpose()?;
+        let pause_seconds = take(MAX_PAUSE)
+            .map(|text| pause_seconds(&text))
             .transpose()?;
         let mut secret = |purpose| match ["namespace", "name"]
             .map(|part| take(&format!("{PREFIX}{purpose}-secret-{part}")))
@@ -118,6 +124,7 @@ impl Parameters {
             fs_type: fs_type.filter(|name| !name.is_empty()),
             topology_key,
             keep_seconds,
+            pause_seconds,
             provisioner_secret,
             publish_secret,
             stage_secret,

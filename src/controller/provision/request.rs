@@ -17,8 +17,8 @@ use super::parameters::{ParameterError, Parameters};
 use crate::controller::{
     cache::{Snapshot, Stored},
     objects::{
-        Node, SECRET_NAME_ANNOTATION, SECRET_NAMESPACE_ANNOTATION, Volume, bytes,
-        claim::{self, Claim, DataSource, data_source},
+        Node, SECRET_NAME_ANNOTATION, SECRET_NAMESPACE_ANNOTATION, bytes,
+        claim::{self, Claim},
     },
     tasks::{capabilities_on, is_gone},
 };
@@ -69,12 +69,18 @@ pub enum Refusal {
         "volumeMode: Block needs a driver that attaches a device, and {0} does not: use Filesystem, or another class"
     )]
     NoDevice(String),
-    #[error(
-        "The driver {0} has no clone command, so a claim cannot have a dataSource: remove that, or add the command"
-    )]
-    NoClone(String),
     #[error("The claim {0:?} cannot be cloned, since {1}")]
     Source(String, &'static str),
+    #[error("The snapshot {0:?} cannot be restored, since {1}")]
+    Snapshot(String, &'static str),
+    #[error("The snapshot cannot be taken, since {0}")]
+    NoSnapshot(String),
+    #[error("No node can make the volume now{0}")]
+    NoNode(String),
+    #[error("The copy waits, since {0}")]
+    Waits(String),
+    #[error(transparent)]
+    Pause(#[from] flexor_api::InvalidPause),
 }
 
 /// Why one node cannot make a volume.
@@ -82,23 +88,19 @@ pub enum Refusal {
 pub enum Unfit {
     #[error("it is not Ready, or has no Ready agent")]
     Unreachable,
-    #[error("the driver's {0} command is not ready there: see kubectl get flexdrivers")]
-    NoDriver(&'static str),
+    #[error("the driver's provision command is not ready there: see kubectl get flexdrivers")]
+    NoDriver,
     #[error("the class's allowedTopologies leave it out")]
     NotAllowed,
     #[error("it does not have the label {0}, which is the topology key")]
     NoLabel(String),
 }
 
-/// The claim to copy, and its volume.
-pub type Source<'a> = (&'a Claim, &'a Volume);
-
 pub struct Request<'a> {
     pub name: String,
     pub claim: &'a Claim,
     pub class: &'a StorageClass,
     pub driver: &'a FlexDriver,
-    pub source: Option<Source<'a>>,
     spec: &'a PersistentVolumeClaimSpec,
     parameters: Parameters,
 }
@@ -132,62 +134,22 @@ impl<'a> Request<'a> {
         {
             return Err(Refusal::Unsupported("a volumeAttributesClassName"));
         }
-        let mut request = Self {
+        let request = Self {
             name,
             claim,
             class,
             driver,
-            source: None,
             spec,
             parameters,
         };
         if request.has_many_writers() && request.topology_key() == Some(HOSTNAME_LABEL) {
             return Err(Refusal::ManyWriters("the volume is on one node's own disk"));
         }
-        request.source = match data_source(claim) {
-            Some(DataSource::Unsupported(what)) => return Err(Refusal::Unsupported(what)),
-            Some(DataSource::Claim(_)) if !driver.spec.commands.has(Verb::Clone) => {
-                return Err(Refusal::NoClone(driver.spec.driver.clone()));
-            }
-            Some(DataSource::Claim(name)) => Some(
-                (request.find_source(name, snapshot))
-                    .map_err(|cause| Refusal::Source(name.to_owned(), cause))?,
-            ),
-            Some(DataSource::Populator) | None => None,
-        };
         Ok(request)
     }
 
-    fn find_source(&self, name: &str, snapshot: &'a Snapshot) -> Result<Source<'a>, &'static str> {
-        let key = format!("{}/{name}", self.claim.namespace().unwrap_or_default());
-        let source = (snapshot.claims.get(&key))
-            .ok_or("it was not found in this namespace: create it, or correct the name")?;
-        if source.metadata.deletion_timestamp.is_some() {
-            return Err("it is being deleted");
-        }
-        let other_class =
-            "it has another StorageClass or driver: give the clone the class of its source";
-        let unbound = "it is not bound yet";
-        let volume = snapshot
-            .volumes
-            .get(claim::volume_name(source).ok_or(unbound)?)
-            .ok_or(other_class)?;
-        // A claim can name any volume, so only the volume's own word counts.
-        if volume.status.phase != "Bound" || volume.claim_uid() != source.metadata.uid.as_deref() {
-            return Err(unbound);
-        }
-        if volume.spec.storage_class_name != self.class.name_any()
-            || volume.driver() != Some(&self.driver.spec.driver)
-        {
-            return Err(other_class);
-        }
-        if (volume.spec.volume_mode == "Block") != self.is_block() {
-            return Err("it has another volumeMode: give the clone the same one");
-        }
-        if volume.bytes() > claim::request(self.claim).and_then(bytes) {
-            return Err("its volume is larger than this claim's request: request at least as much");
-        }
-        Ok((source, volume))
+    pub fn pause_seconds(&self) -> Option<u32> {
+        self.parameters.pause_seconds
     }
 
     fn is_block(&self) -> bool {
@@ -226,12 +188,9 @@ impl<'a> Request<'a> {
         // A node that is no longer selected keeps the driver only for the volumes that it has.
         let is_selected = (self.driver.spec.node_selector.as_ref())
             .is_none_or(|selector| selector.matches(node.labels()));
-        let verb = self.source.map_or(Verb::Provision, |_| Verb::Clone);
         capabilities_on(name, &self.driver.spec.driver, snapshot)
-            .filter(|found| {
-                is_selected && found.provision && (found.clone || self.source.is_none())
-            })
-            .ok_or(Unfit::NoDriver(verb.name()))
+            .filter(|found| is_selected && found.provision)
+            .ok_or(Unfit::NoDriver)
     }
 
     /// Whether a FlexVolume driver attaches is known only from its nodes.
@@ -273,6 +232,9 @@ impl<'a> Request<'a> {
         }
         if let Some(seconds) = parameters.keep_seconds {
             annotations[KEEP_DELETED] = json!(seconds.to_string());
+        }
+        if let Some(seconds) = parameters.pause_seconds {
+            annotations[flexor_api::MAX_PAUSE] = json!(seconds.to_string());
         }
         let is_node_local = self.topology_key() == Some(HOSTNAME_LABEL);
         if is_node_local {

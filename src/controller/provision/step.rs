@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use flexor_api::{FAILURE_KEY, Problem};
+use flexor_api::{CANCELLED_ANNOTATION, FAILURE_KEY, FlexTask, Problem};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference, PersistentVolume};
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, ResourceExt,
     api::{Patch, PatchParams, PostParams},
 };
 use serde_json::{Value, json};
@@ -14,9 +14,10 @@ use crate::{
     cluster::{ApiError, call},
     controller::{
         cache::{finalizers_with, has_finalizer},
+        contents,
         marks::{mark_attempt, mark_volume, record_first_claim},
         objects::{
-            Attempt, Volume,
+            Attempt, MADE_KEY, Volume,
             claim::{self, CLONING_FINALIZER, Claim, SELECTED_NODE_ANNOTATION},
         },
         planner,
@@ -33,7 +34,7 @@ pub type Planner<'a> = planner::Planner<'a, Step<'a>>;
 pub enum Step<'a> {
     /// Protects the source, and creates the attempt's record.
     Begin {
-        claim: &'a Claim,
+        about: Box<ObjectReference>,
         source: Option<&'a Claim>,
         record: Box<ConfigMap>,
         message: String,
@@ -45,7 +46,7 @@ pub enum Step<'a> {
         /// If this is false, the storage is not deleted when the API server refuses the volume.
         is_empty: bool,
     },
-    /// Records that the attempt has failed, so that `delete` follows.
+    /// Records that the attempt has failed, so that `delete` follows. With no cause, its storage is only not needed any more.
     Fail(&'a Attempt, String),
     /// Leaves the storage of an attempt whose node is gone to a PersistentVolume that no claim can bind.
     /// Unless `is_empty` is true, that volume is kept.
@@ -58,6 +59,11 @@ pub enum Step<'a> {
     /// Deletes the attempt's record. The scheduler is first asked to choose again for the claim, if there is one.
     Finish(&'a Attempt, Option<&'a Claim>),
     Reschedule(&'a Claim),
+    /// Has the cause, so that it outlasts the task's own error.
+    Cancel(&'a FlexTask, String),
+    /// Records the handle of a temporary snapshot.
+    KeepTemporary(&'a Attempt, String),
+    Content(contents::Step<'a>),
     UnprotectSource(&'a Claim),
 }
 
@@ -74,7 +80,7 @@ fn claim_reference(attempt: &Attempt) -> ObjectReference {
 pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
     match step {
         Step::Begin {
-            claim,
+            about,
             source,
             record,
             message,
@@ -87,14 +93,12 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
             let created = call(records.create(&PostParams::default(), &record)).await;
             if let Some(error) = created.as_ref().err().filter(|own| own.code() != Some(409)) {
                 let message = format!("The attempt cannot be recorded: {error}");
-                cx.events.warning(
-                    claim.object_ref(&()),
-                    Problem::new(PROVISIONING_FAILED, message),
-                );
+                cx.events
+                    .warning((*about).clone(), Problem::new(PROVISIONING_FAILED, message));
             }
             mark_attempt(cx, &created?.into(), None).await?;
             cx.events
-                .normal(claim.object_ref(&()), Problem::new("Provisioning", message));
+                .normal(*about, Problem::new("Provisioning", message));
             Ok(())
         }
         Step::CreateVolume {
@@ -121,6 +125,18 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
             .map(drop)
         }
         Step::Reschedule(claim) => reschedule(cx, claim).await,
+        Step::Cancel(task, cause) => {
+            let metadata = json!({"uid": task.uid(), "annotations": {CANCELLED_ANNOTATION: cause}});
+            cx.cache
+                .tasks
+                .merge(&task.name_any(), json!({"metadata": metadata}))
+                .await
+        }
+        Step::KeepTemporary(attempt, handle) => {
+            let patch = json!({"metadata": {"resourceVersion": attempt.resource_version()}, "data": {MADE_KEY: handle}});
+            cx.cache.attempts.merge(&attempt.name_any(), patch).await
+        }
+        Step::Content(step) => contents::apply(cx, step).await,
         Step::UnprotectSource(claim) => protect(cx, claim, false).await,
     }
 }
@@ -230,7 +246,9 @@ async fn fail(cx: &Context, attempt: &Attempt, message: String) -> Result<(), Ap
     let problem = Problem::new(PROVISIONING_FAILED, message);
     let patch = json!({"metadata": {"resourceVersion": attempt.resource_version()}, "data": {FAILURE_KEY: problem.message}});
     cx.cache.attempts.merge(&attempt.name_any(), patch).await?;
-    cx.events.warning(claim_reference(attempt), problem);
+    if !problem.message.is_empty() {
+        cx.events.warning(claim_reference(attempt), problem);
+    }
     Ok(())
 }
 

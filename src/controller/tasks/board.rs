@@ -29,7 +29,7 @@ pub struct Board<'a> {
 }
 
 /// The API server allows one object of a name, so not even two leaders can give out the same work twice.
-fn name(action: Action, subject: Subject) -> String {
+pub fn task_name(action: Action, subject: Subject) -> String {
     format!("{}-{}", action.name(), subject.uid())
 }
 
@@ -61,7 +61,7 @@ impl<'a> Board<'a> {
     }
 
     pub fn find(&self, action: Action, subject: Subject) -> Option<&'a FlexTask> {
-        let (task, _) = self.listed.get(&*name(action, subject))?;
+        let (task, _) = self.listed.get(&*task_name(action, subject))?;
         task.is_issued().then_some(task)
     }
 
@@ -80,7 +80,8 @@ impl<'a> Board<'a> {
 
     pub fn start(&mut self, subject: Subject<'a>, mut spec: FlexTaskSpec) {
         spec.owner.clone_from(&self.owner);
-        self.new.insert(name(spec.action, subject), (subject, spec));
+        self.new
+            .insert(task_name(spec.action, subject), (subject, spec));
     }
 
     /// Follows the task, or starts it if there is none with this very spec. Returns what its agent has reported.

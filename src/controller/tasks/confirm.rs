@@ -7,7 +7,7 @@ use crate::{
     cluster::{ApiError, call},
     controller::{
         objects::{
-            Attempt, Volume,
+            Attempt, Content, Volume,
             claim::{self, Claim},
         },
         uses::is_shared_now,
@@ -22,6 +22,7 @@ pub enum Subject<'a> {
     Claim(&'a Claim),
     Attempt(&'a Attempt),
     Volume(&'a Volume),
+    Content(&'a Content),
 }
 
 impl<'a> Subject<'a> {
@@ -31,6 +32,7 @@ impl<'a> Subject<'a> {
             Self::Claim(own) => &own.metadata,
             Self::Attempt(own) => &own.metadata,
             Self::Volume(own) => &own.metadata,
+            Self::Content(own) => &own.metadata,
         };
         metadata.uid.as_deref().unwrap_or_default()
     }
@@ -78,6 +80,7 @@ pub async fn confirm(
                 .await?
                 .is_none()
         }
+        Subject::Content(content) => cache.contents.confirm(content).await.map(|()| true)?,
         Subject::Claim(_) => false,
     };
     is_right.then_some(()).ok_or(ApiError::Outdated)

@@ -6,7 +6,7 @@ mod placement;
 mod quota;
 
 pub use self::{
-    board::{Board, provisioning_task},
+    board::{Board, provisioning_task, task_name},
     confirm::Subject,
     placement::{can_call, capabilities_on, is_gone, is_inside, missing_labels, remedy_for},
     quota::{Reservations, Room},

@@ -2,6 +2,7 @@
 
 pub mod bundle;
 pub mod container_mounts;
+pub mod freezer;
 pub mod root_copy;
 
 use std::{

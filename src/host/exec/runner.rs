@@ -236,8 +236,8 @@ impl Runner {
         }
     }
 
-    /// The request travels on stdin, so that no secret reaches the supervisor's argv or systemd.
-    async fn run_under_supervisor(&self, request: &Request) -> io::Result<Outcome> {
+    /// Returns the command for a hidden subcommand of this program, which has to begin with [`super::supervisor::leave_agent`].
+    pub fn outside_agent(&self, subcommand: &str) -> Command {
         let own_binary = own_binary();
         let mut command = match self.isolation {
             Isolation::SystemdScope => {
@@ -259,7 +259,7 @@ impl Runner {
             }
         };
         command
-            .arg(SUPERVISE)
+            .arg(subcommand)
             .env_clear()
             .env("PATH", self.search_path());
         command.envs(
@@ -267,6 +267,12 @@ impl Runner {
                 .iter()
                 .map(|cgroups| (LEAVE_CGROUPS, cgroups)),
         );
+        command
+    }
+
+    /// The request travels on stdin, so that no secret reaches the supervisor's argv or systemd.
+    async fn run_under_supervisor(&self, request: &Request) -> io::Result<Outcome> {
+        let mut command = self.outside_agent(SUPERVISE);
         let permit = STARTING.acquire().await;
         let mut child = command
             .stdin(Stdio::piped())

@@ -37,6 +37,8 @@ pub const SYNTAX_CHECK: &str = "syntax";
 const SYNTAX_SCRIPT: &str = r#"while [ $# -gt 0 ]; do sh -n -c -- "$2" "$1"; shift 2; done"#;
 /// With this exit code, which is `EX_TEMPFAIL`, `unmount` says that it needs a working daemon to store its data.
 const UNSTORED: i32 = 75;
+/// With this exit code, `clone` leaves the copy to Flexor.
+const DECLINED: i32 = 69;
 const DEVICE: &str = "FLEXOR_DEVICE";
 
 type Outcome = Result<Option<Answer>, CallError>;
@@ -466,6 +468,7 @@ impl ShellCommands {
 
     async fn execute(&self, execution: Execution<'_>, redactor: &Redactor) -> Outcome {
         let (timeout, is_unmount) = (execution.timeout, execution.verb == Verb::Unmount.name());
+        let is_clone = execution.verb == Verb::Clone.name();
         execution
             .run(&self.0, |outcome| {
                 let output =
@@ -477,6 +480,7 @@ impl ShellCommands {
                         output: shown,
                         ..Answer::default()
                     })),
+                    _ if is_clone && outcome.end == End::Exited(DECLINED) => Ok(None),
                     _ if is_unmount && outcome.end == End::Exited(UNSTORED) => {
                         Err(Fault::Unstored(shown))
                     }

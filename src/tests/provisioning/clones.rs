@@ -2,18 +2,18 @@
 
 use super::*;
 
-fn clone_of(source: &str, more: Value) -> Value {
+pub fn clone_of(source: &str, more: Value) -> Value {
     json!({"spec": merged(json!({"dataSource": {"kind": "PersistentVolumeClaim", "name": source}}), more)})
 }
 
 #[test]
-fn a_clone_is_made_beside_its_source_which_stays_until_then() {
+fn a_driver_clones_beside_the_source_which_stays_until_then() {
     let cluster = Cluster::start();
     let storage = Storage::new(&cluster);
     let source = storage.bound("source");
     storage.set(&format!("store/{}@node1/data", source.volume), true);
     storage.set("hold-clone", true);
-    let clone = storage.claim("clone", "node2", clone_of("source", json!({})));
+    let clone = storage.claim("clone", "node1", clone_of("source", json!({})));
     becomes(|| storage.driver.calls(), "node1:provision node1:clone");
     cluster.api.delete(&source.path);
     storage.settle();
@@ -58,7 +58,6 @@ fn a_source_has_to_be_the_claims_own_and_fit_the_clone() {
     let cluster = Cluster::start();
     let storage = Storage::new(&cluster);
     let (source, victim) = (storage.bound("source"), storage.bound("other/victim"));
-    storage.class("second", json!({}));
     storage.claim(
         "thief",
         "node1",
@@ -69,12 +68,6 @@ fn a_source_has_to_be_the_claims_own_and_fit_the_clone() {
         ("a", "thief", json!({}), "it is not bound yet"),
         ("b", "pending", json!({}), "it is not bound yet"),
         ("c", "victim", json!({}), "not found in this namespace"),
-        (
-            "d",
-            "source",
-            json!({"storageClassName": "second"}),
-            "another StorageClass",
-        ),
         (
             "e",
             "source",

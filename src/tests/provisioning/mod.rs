@@ -4,6 +4,10 @@
 mod capacity;
 mod claims;
 mod clones;
+#[cfg(feature = "privileged-tests")]
+mod copies;
+#[cfg(feature = "privileged-tests")]
+mod copy_faults;
 mod deletions;
 mod faults;
 mod growth;
@@ -13,6 +17,8 @@ mod replacements;
 mod restores;
 #[cfg(feature = "privileged-tests")]
 mod sizes;
+#[cfg(feature = "privileged-tests")]
+mod snapshots;
 
 use std::fs;
 

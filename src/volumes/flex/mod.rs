@@ -3,6 +3,7 @@
 
 mod backend;
 mod calls;
+mod copy;
 mod device;
 mod heal;
 mod mount;
@@ -12,6 +13,7 @@ mod tasks;
 
 pub use self::{
     backend::FlexBackend,
+    copy::{CopyFailure, Turns, end_left_pauses, is_for_copier},
     device::{
         release::{release_device, release_persistent_device},
         self_attached::{is_retry_due, release_self_attached_device},
@@ -35,5 +37,5 @@ pub use self::{
         reserved::keep_reserved,
         usage::{Space, for_kubelet, keep_measuring},
     },
-    tasks::{TaskControl, detach, expire_made_markers, remove_left_secrets, run_task},
+    tasks::{Done, TaskControl, detach, expire_made_markers, remove_left_secrets, run_task},
 };

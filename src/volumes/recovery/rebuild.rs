@@ -26,7 +26,14 @@ pub fn rebuild_all(cx: &Context, backends: &Backends) {
     }
     // The kubelet has no record of these volumes either. Their volume ID is unknown, so the path
     // serves as the key of the lock.
-    for target in flex::targets_with_folders(&cx.layout) {
+    let copiers = cx
+        .table
+        .find(|own: &Publication| flex::is_for_copier(cx, own));
+    let is_of_a_pod = |target: &Target| copiers.iter().all(|own| own.pod.uid != target.pod_uid);
+    for target in flex::targets_with_folders(&cx.layout)
+        .into_iter()
+        .filter(is_of_a_pod)
+    {
         find_or_rebuild(
             cx,
             backends,

@@ -100,6 +100,8 @@ pub struct VolumeRow {
     pub was_staged_without_secret: bool,
     /// The names of the detach tasks that an administrator has released. They succeed without a call to the driver.
     pub released_detaches: Vec<String>,
+    /// Tells the copies of the volume that a pod is about to write to it.
+    pub writer_came: Option<watch::Sender<()>>,
 }
 
 /// Why a flex volume that works is out of date.
@@ -208,7 +210,8 @@ impl Row for VolumeRow {
     }
 
     fn is_empty(&self) -> bool {
-        matches!(self, Self { disk_use: None, reattachment: None, redactor: None, was_staged_without_secret: false, released_detaches } if released_detaches.is_empty())
+        matches!(self, Self { disk_use: None, reattachment: None, redactor: None, was_staged_without_secret: false, released_detaches, writer_came }
+            if released_detaches.is_empty() && writer_came.as_ref().is_none_or(watch::Sender::is_closed))
     }
 }
 

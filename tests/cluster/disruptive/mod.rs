@@ -2,6 +2,7 @@
 
 mod api_faults;
 mod capacity;
+pub mod copies;
 pub mod daemons;
 mod dead_mounts;
 mod docs;

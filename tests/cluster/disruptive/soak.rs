@@ -14,7 +14,7 @@ use super::{
     moving_log::{MovingLog, SEPARATE_DEVICES},
     *,
 };
-use crate::harness::claims::{CLAIM, HOSTNAME, claim_spec};
+use crate::harness::claims::{CLAIM, HOSTNAME, claim_spec, clone_of};
 
 const PODS_AT_ONCE: usize = 12;
 const CLAIMS_AT_ONCE: usize = 5;
@@ -95,7 +95,11 @@ impl Soak<'_> {
     /// Creates a claim, and deletes an earlier one at whatever step that has reached.
     fn churn_claims(&mut self) {
         let name = format!("c{}", self.edits);
-        self.case.request(&name, &self.classes[1], "1Mi", json!({}));
+        // Every other one is a clone, which pauses a pod.
+        let source = (self.running.last().filter(|_| self.rng.bool()))
+            .map(|pod| clone_of(&format!("{}-own", pod.name)));
+        self.case
+            .request(&name, &self.classes[1], "1Mi", source.unwrap_or(json!({})));
         self.claims.push_back(name);
         let doomed = match self.rng.u32(..3) {
             0 => self.claims.pop_back(),

@@ -27,6 +27,9 @@ fn group_of(kind: &str) -> (&'static str, bool) {
         "ControllerRevision" | "DaemonSet" | "Deployment" | "StatefulSet" => ("apps/v1", true),
         "Role" | "RoleBinding" => ("rbac.authorization.k8s.io/v1", true),
         "ClusterRoleBinding" => ("rbac.authorization.k8s.io/v1", false),
+        "VolumeSnapshot" => ("snapshot.storage.k8s.io/v1", true),
+        "VolumeSnapshotClass" | "VolumeSnapshotContent" => ("snapshot.storage.k8s.io/v1", false),
+        "CustomResourceDefinition" => ("apiextensions.k8s.io/v1", false),
         "Job" => ("batch/v1", true),
         _ => ("v1", true),
     }

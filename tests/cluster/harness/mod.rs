@@ -13,9 +13,11 @@ mod manual;
 pub mod node;
 pub mod plugin;
 mod pods;
+pub mod postgres;
 #[path = "../../servers/s3.rs"]
 pub mod s3;
 pub mod servers;
+pub mod snapshots;
 
 use std::{
     fmt::Debug,

@@ -3,7 +3,7 @@
 use super::{Case, Node, Value, api, becomes, json, merged, text, try_lab, until_or_explain};
 
 pub struct Pod<'a> {
-    case: &'a Case,
+    pub case: &'a Case,
     pub name: String,
     pub uid: String,
     pub node: Node,

@@ -1,6 +1,7 @@
 //! These tests need a node with a kernel of its own. `scripts/test vm` runs them one at a time, with
 //! the release image, on a lab whose second node is a virtual machine.
 
+mod copies;
 mod disks;
 mod healing;
 mod kernel;

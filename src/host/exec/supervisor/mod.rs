@@ -11,7 +11,6 @@ mod messages;
 mod stream;
 
 use std::{
-    convert::Infallible,
     io::{self, Read, Write},
     os::unix::process::CommandExt,
     process::Command,
@@ -35,8 +34,7 @@ pub const SUPERVISE: &str = "supervise";
 pub const LEAVE_CGROUPS: &str = "FLEXOR_LEAVE_CGROUPS";
 
 pub fn serve() -> io::Result<()> {
-    if let Ok(cgroups) = std::env::var(LEAVE_CGROUPS) {
-        let Err(error) = reexec_outside_cgroups(&cgroups);
+    if let Err(error) = leave_agent(SUPERVISE) {
         return report(&Outcome::not_started(&error));
     }
     io::stdout().write_all(b"\n")?;
@@ -82,13 +80,16 @@ pub fn serve() -> io::Result<()> {
 /// Leaves the agent's cgroups and executes this binary again. Memory stays charged to the cgroup in
 /// which it was first used, so without the exec each hung call and each daemon would count against
 /// the agent's memory limit.
-fn reexec_outside_cgroups(cgroups: &str) -> io::Result<Infallible> {
-    cgroup::leave(cgroups).map_err(io::Error::other)?;
+pub fn leave_agent(subcommand: &str) -> io::Result<()> {
+    let Ok(cgroups) = std::env::var(LEAVE_CGROUPS) else {
+        return Ok(());
+    };
+    cgroup::leave(&cgroups).map_err(io::Error::other)?;
     // Leave the agent's session too, so that a terminal's signals do not reach the call.
     rustix::process::setsid()?;
     Err(Command::new("/proc/self/exe")
         .arg0("flexor")
-        .arg(SUPERVISE)
+        .arg(subcommand)
         .env_remove(LEAVE_CGROUPS)
         .exec())
 }

@@ -14,7 +14,10 @@ use crate::{
     host::mount,
     state::volume::Device,
     volumes::{
-        VolumeError, backend::Removal, context::Context, flex::mount::folders::users_of,
+        VolumeError,
+        backend::Removal,
+        context::Context,
+        flex::{is_for_copier, mount::folders::users_of},
         report::stuck::report_stuck_device,
     },
 };
@@ -76,9 +79,12 @@ pub async fn release_self_attached_device(
             row.release_failures = Some((count, Instant::now()))
         });
     }
-    let has_pod = !users_of(cx, &folder).is_empty();
-    if has_pod
+    let users = users_of(cx, &folder);
+    // The end of a copy lets the volume go to another node.
+    let is_awaited = users.iter().any(|own| is_for_copier(cx, own));
+    if !users.is_empty()
         && (is_in_use
+            || is_awaited
             || how == Removal::Forced
             || failure_count(cx, &folder) < ATTEMPTS_WHILE_POD_WAITS)
     {

@@ -33,8 +33,8 @@ use crate::{
     state::{
         layout::Target,
         volume::{
-            CommandInputs, DriverUse, FlexVolume, Kind, Phase, Publication, RequestDetails,
-            VolumeSpec,
+            Announcement, CommandInputs, DriverUse, FlexVolume, Kind, Phase, Publication,
+            RequestDetails, VolumeSpec,
         },
     },
     support::fail_point,
@@ -145,8 +145,8 @@ pub async fn publish(
     request.check_attachment()?;
     let pinned = match (&request.tested_revision, &in_use) {
         (Some(tested), _) => tested.clone(),
-        (None, Some(_)) => cx.catalogue.pin(&driver).await?,
-        (None, None) => cx.catalogue.pin_for_new(&driver).await?,
+        (None, None) if request.for_copier.is_none() => cx.catalogue.pin_for_new(&driver).await?,
+        (None, _) => cx.catalogue.pin(&driver).await?,
     };
     let is_made_of_commands = cx.catalogue.is_made_of_commands(&pinned);
     let secret_namespace = match is_made_of_commands && !request.context.secrets.0.is_empty() {
@@ -178,8 +178,13 @@ pub async fn publish(
     }
     let unattached = match &described {
         Some(own) => Some(own.admit(cx, request, pinned.capabilities.attach).await?),
-        None => None,
+        None => request.for_copier.as_ref().map(|_| Announcement::Never),
     };
+    if !spec.read_only && request.for_copier.is_none() {
+        (cx.table).with_volume(&request.volume_id, |row| {
+            row.writer_came.as_ref().map(|own| own.send(()))
+        });
+    }
     let driver = DriverUse {
         name: driver,
         pinned: Some(pinned),
@@ -225,9 +230,10 @@ async fn secret_name(
     target: &Target,
     described: Option<&Described>,
 ) -> Result<Option<SecretName>, OriginError> {
-    match described {
-        Some(described) => Ok(described.secret_name()),
-        None => origin::persistent_secret_name(cx, &target.name, &request.volume_id).await,
+    match (described, &request.for_copier) {
+        (Some(described), _) => Ok(described.secret_name()),
+        (None, Some(own)) => Ok(own.secret.clone()),
+        (None, None) => origin::persistent_secret_name(cx, &target.name, &request.volume_id).await,
     }
 }
 

@@ -34,16 +34,20 @@ use crate::{
 
 const POD: &str = "flexor-test";
 
-pub async fn test_volume(cx: &Context, test: VolumeTest) -> Result<(), VolumeError> {
-    // Drivers parse their path, so this has the form of a pod's UID.
-    let hash = sha256_hex(format!("{} {}", cx.node, test.pinned.revision));
-    let uid = [0..8, 8..12, 12..16, 16..20, 20..32]
+/// Drivers parse their path, so a pod that does not exist needs a UID of the usual form.
+pub fn uid_from(text: &str) -> String {
+    let hash = sha256_hex(text);
+    [0..8, 8..12, 12..16, 16..20, 20..32]
         .map(|part| &hash[part])
-        .join("-");
+        .join("-")
+}
+
+pub async fn test_volume(cx: &Context, test: VolumeTest) -> Result<(), VolumeError> {
+    let uid = uid_from(&format!("{} {}", cx.node, test.pinned.revision));
     let target = Target {
         path: cx.layout.test_targets().join(&uid),
         pod_uid: uid.clone(),
-        name: format!("{POD}-{}", &hash[..8]),
+        name: format!("{POD}-{}", &uid[..8]),
         is_block: false,
     };
     let device = cx

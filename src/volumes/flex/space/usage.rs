@@ -332,6 +332,7 @@ impl Meter {
 fn mounted(cx: &Context) -> BTreeMap<String, (Publication, FlexVolume)> {
     let is_wanted = |own: &Publication| {
         own.phase == Phase::Ready
+            && !crate::volumes::flex::is_for_copier(cx, own)
             && matches!(&own.kind, Kind::Flex(volume) if !volume.is_inline && !volume.is_block)
     };
     let entry = |own: Publication| match own.kind.clone() {

@@ -1,6 +1,8 @@
 //! What the work of every task shares: its inputs, its progress, and whether it is still wanted.
 
-use flexor_api::{FlexTask, PersistentVolumeRef};
+use std::collections::BTreeMap;
+
+use flexor_api::{Cut, FlexTask, FlexTaskStatus, PersistentVolumeRef};
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 
@@ -14,9 +16,34 @@ pub struct TaskControl {
     /// Closes when the task is deleted.
     pub seen: watch::Receiver<FlexTask>,
     pub progress: watch::Sender<Option<String>>,
+    /// Unlike the progress, a change of this is written at once.
+    pub status: watch::Sender<Option<FlexTaskStatus>>,
+}
+
+/// What a task that has succeeded gives.
+#[derive(Default)]
+pub struct Done {
+    pub outputs: BTreeMap<String, String>,
+    pub cut: Option<Cut>,
 }
 
 impl TaskControl {
+    pub fn announce(&self, outputs: BTreeMap<String, String>) {
+        self.status
+            .send_modify(|own| own.get_or_insert_default().outputs = outputs);
+    }
+
+    /// Says why the last try has failed, while the task goes on.
+    pub fn report_error(&self, error: Option<String>) {
+        self.status
+            .send_modify(|own| own.get_or_insert_default().error = error);
+    }
+
+    /// Completes when the task is cancelled or deleted.
+    pub async fn cancelled(&self) {
+        let _ = self.seen.clone().wait_for(FlexTask::is_cancelled).await;
+    }
+
     pub fn report(&self, progress: impl ToString) {
         self.progress.send_replace(Some(progress.to_string()));
     }

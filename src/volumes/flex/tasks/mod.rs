@@ -10,26 +10,33 @@ use flexor_api::{Action, DEVICE_OUTPUT, FlexTask};
 
 pub use self::{
     attaching::detach,
-    control::TaskControl,
+    control::{Done, TaskControl},
     provisioning::{
-        check_unused, expire_made_markers, open_storage_driver, remove_left_secrets, secrets_of,
+        Storage, check_unused, expire_made_markers, open_storage_driver, remove_left_secrets,
+        secrets_of,
     },
 };
-use crate::volumes::{VolumeError, context::Context, flex::space::usage};
+use crate::volumes::{
+    VolumeError,
+    context::Context,
+    flex::{copy, space::usage},
+};
 
-/// Makes one try. Returns the task's outputs.
+/// Makes one try.
 pub async fn run_task(
     cx: &Context,
     task: &FlexTask,
     control: &TaskControl,
-) -> Result<BTreeMap<String, String>, VolumeError> {
+) -> Result<Done, VolumeError> {
     let outcome = run(cx, task, control).await;
     let (action, volume) = (task.spec.action, &task.spec.volume);
     // This follows a failure too, which may show that the figure was out of date.
-    if matches!(
-        action,
-        Action::Provision | Action::Clone | Action::Expand | Action::Delete
-    ) {
+    if action.is_copy()
+        || matches!(
+            action,
+            Action::Provision | Action::Clone | Action::Expand | Action::Delete
+        )
+    {
         let _ = cx.storage_changed.send(volume.driver.clone());
     }
     if let Some(bytes) = task.spec.new_bytes.filter(|_| outcome.is_ok()) {
@@ -38,12 +45,11 @@ pub async fn run_task(
     outcome
 }
 
-async fn run(
-    cx: &Context,
-    task: &FlexTask,
-    control: &TaskControl,
-) -> Result<BTreeMap<String, String>, VolumeError> {
+async fn run(cx: &Context, task: &FlexTask, control: &TaskControl) -> Result<Done, VolumeError> {
     let (spec, mut outputs) = (&task.spec, BTreeMap::new());
+    if spec.action == Action::Clone || spec.action.is_copy() {
+        return Box::pin(copy::run(cx, task, control)).await;
+    }
     if spec.action == Action::Delete {
         control.report("Waiting for the volume's last pod to end");
         provisioning::wait_for_unpublish(cx, &spec.volume.handle).await;
@@ -58,12 +64,12 @@ async fn run(
         }
         Action::Detach => detach(cx, task).await?,
         Action::Expand => attaching::expand(cx, spec).await?,
-        Action::Provision | Action::Clone | Action::Delete => {
+        Action::Provision | Action::Delete => {
             outputs = provisioning::run(cx, task, control).await?
         }
         Action::CheckSecret => drop(secrets_of(cx, spec.secret.as_ref()).await?),
-        // The agent answers this from its pods.
-        Action::ReportUse => {}
+        // The agent answers the first from its pods.
+        Action::ReportUse | Action::Clone | Action::Copy | Action::Send | Action::Receive => {}
     }
-    Ok(outputs)
+    Ok(Done { outputs, cut: None })
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use flexor_api::{Action, DriverName, FlexTask, SecretName};
+use flexor_api::{Action, DriverName, FlexTask, FlexTaskSpec, SecretName};
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
@@ -54,57 +54,94 @@ pub async fn wait_for_unpublish(cx: &Context, volume_id: &str) {
     let _ = tokio::time::timeout(UNPUBLISH_WAIT, unpublished).await;
 }
 
-/// Runs `provision`, `clone` or `delete`, and returns the options that it adds to the volume. The caller holds the volume's lock.
+/// A task's driver, ready for `provision`, `clone` or `delete`. The caller holds the volume's lock.
+pub struct Storage<'a> {
+    task: &'a FlexTaskSpec,
+    driver: Box<dyn Driver>,
+    secrets: Secrets,
+    pub attaches: bool,
+}
+
+impl<'a> Storage<'a> {
+    pub async fn open(cx: &Context, object: &'a FlexTask) -> Result<Self, VolumeError> {
+        let (task, volume) = (&object.spec, &object.spec.volume);
+        let secrets = secrets_of(cx, task.secret.as_ref()).await?;
+        let name: DriverName = volume.driver.parse().map_err(OptionsError::from)?;
+        let pinned = cx.catalogue.pin(&name).await?;
+        let attaches = pinned.capabilities.attach;
+        let used = DriverUse {
+            pinned: Some(pinned),
+            name,
+            saw_secrets: false,
+            inputs: Some(CommandInputs {
+                secret_namespace: task.secret.as_ref().map(|secret| secret.namespace.clone()),
+                ..inputs_of(volume)
+            }),
+        };
+        let namespace = volume.namespace.as_deref().unwrap_or_default();
+        let driver = open_storage_driver(cx, &used, &volume.handle, namespace, &secrets).await?;
+        Ok(Self {
+            task,
+            driver,
+            secrets,
+            attaches,
+        })
+    }
+
+    /// Runs `provision`, or `clone` if there is a source. Returns the options that it adds to the volume, or `None` if the
+    /// driver has no such command or declines.
+    pub async fn make(
+        &self,
+        control: &TaskControl,
+        source: Option<&str>,
+    ) -> Result<Option<BTreeMap<String, String>>, VolumeError> {
+        let call = Call::Provision {
+            volume: &spec_of(&self.task.volume),
+            source,
+            secrets: &self.secrets,
+            mount_has_secret: self.task.volume.has_secrets,
+        };
+        self.call(control, call).await
+    }
+
+    async fn call(
+        &self,
+        control: &TaskControl,
+        call: Call<'_>,
+    ) -> Result<Option<BTreeMap<String, String>>, VolumeError> {
+        control.check_wanted()?;
+        fail_point("task");
+        Ok(self.driver.call(call).await?.map(|answer| answer.options))
+    }
+}
+
+/// Runs `provision` or `delete`, and returns the options that it adds to the volume. The caller holds the volume's lock.
 pub async fn run(
     cx: &Context,
     object: &FlexTask,
     control: &TaskControl,
 ) -> Result<BTreeMap<String, String>, VolumeError> {
-    let task = &object.spec;
-    let (volume, spec, secrets) = (
-        &task.volume,
-        spec_of(&task.volume),
-        secrets_of(cx, task.secret.as_ref()).await?,
-    );
-    let call = match task.action == Action::Delete {
-        true => Call::Delete {
-            volume: &spec,
-            secrets: &secrets,
-        },
-        false => Call::Provision {
-            volume: &spec,
-            source: task.source.as_deref(),
-            secrets: &secrets,
-            mount_has_secret: volume.has_secrets,
-        },
-    };
-    let name: DriverName = volume.driver.parse().map_err(OptionsError::from)?;
-    let used = DriverUse {
-        pinned: Some(cx.catalogue.pin(&name).await?),
-        name,
-        saw_secrets: false,
-        inputs: Some(CommandInputs {
-            secret_namespace: task.secret.as_ref().map(|secret| secret.namespace.clone()),
-            ..inputs_of(volume)
-        }),
-    };
-    let namespace = volume.namespace.as_deref().unwrap_or_default();
-    let driver = open_storage_driver(cx, &used, &volume.handle, namespace, &secrets).await?;
-    if task.action == Action::Delete {
+    let (storage, volume) = (Storage::open(cx, object).await?, &object.spec.volume);
+    let is_made = object.spec.action != Action::Delete;
+    let outputs = if is_made {
+        storage.make(control, None).await?
+    } else {
         check_unused(cx, &volume.handle).await?;
         confirm(cx, object).await?;
-    }
-    control.check_wanted()?;
-    fail_point("task");
-    let answer = driver.call(call).await?;
-    let answer = answer.ok_or(VolumeError::NoCommand(task.action.name()))?;
+        let (volume, secrets) = (&spec_of(volume), &storage.secrets);
+        storage
+            .call(control, Call::Delete { volume, secrets })
+            .await?
+    };
+    let outputs = outputs.ok_or(VolumeError::NoCommand(object.spec.action.name()))?;
     // A restore of etcd can bring a finished `provision` back. If that run fails, no clean-up may follow.
-    let (marker, is_made) = (
+    let [made, cloning] = [
         cx.layout.made_marker(&volume.handle),
-        task.action != Action::Delete,
-    );
-    off_thread(move || Marker(marker).set(is_made)).await?;
-    Ok(answer.options)
+        cx.layout.cloning_marker(&volume.handle),
+    ]
+    .map(Marker);
+    off_thread(move || made.set(is_made).and(cloning.set(false))).await?;
+    Ok(outputs)
 }
 
 /// Returns the driver for `provision`, `clone` or `delete`, when no earlier call for the volume runs.
@@ -208,6 +245,7 @@ mod tests {
             run,
             kubelet_root,
             eviction: vec![],
+            cgroups: Default::default(),
         };
         files::create_folders(&layout.locks(), 0o700).unwrap();
         let secrets = ["ended", "running"].map(|key| {

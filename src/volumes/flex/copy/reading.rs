@@ -1,0 +1,210 @@
+//! Leads the copier that reads the source through its passes, and through the pause for the last one.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant, SystemTime},
+};
+
+use flexor_api::{CopySpec, Cut, MAX_PAUSE, show_bytes};
+
+use super::{
+    CopyFailure,
+    helper::Helper,
+    mounts::pod_mounts,
+    stillness::{Lookout, Paused, writers},
+};
+use crate::{
+    copier::{
+        COPY,
+        messages::{Job, Order, Report},
+    },
+    support::fail_point,
+    volumes::{VolumeError, context::Context, flex::tasks::TaskControl},
+};
+
+/// Each pass under running pods leaves less for the pause. They end here, or when one is quick or no longer shorter.
+const MAX_PASSES: usize = 6;
+const QUICK_PASS: Duration = Duration::from_millis(200);
+const WRITER_PERIOD: Duration = Duration::from_secs(1);
+
+pub fn cut_at(moment: SystemTime, paused: Duration) -> Cut {
+    let since = moment
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default();
+    Cut {
+        moment: since.as_nanos().try_into().unwrap_or(0),
+        paused_milliseconds: paused.as_millis().try_into().unwrap_or(u32::MAX),
+    }
+}
+
+pub struct Copier<'a> {
+    process: Helper,
+    control: &'a TaskControl,
+    began: Instant,
+}
+
+impl<'a> Copier<'a> {
+    /// Returns when the volumes are open, with the port of a receiver.
+    pub async fn start(
+        cx: &Context,
+        control: &'a TaskControl,
+        job: &Job,
+    ) -> Result<(Self, Option<u16>), CopyFailure> {
+        let (process, began) = (Helper::start(cx, COPY, job).await?, Instant::now());
+        let mut copier = Self {
+            process,
+            control,
+            began,
+        };
+        match copier.next().await? {
+            Report::Opened(port) => Ok((copier, port)),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    async fn next(&mut self) -> Result<Report, CopyFailure> {
+        loop {
+            match self.process.hear().await? {
+                Report::Progress { bytes: 0, files: 0 } => {}
+                Report::Progress { bytes, files } => {
+                    let rate = bytes / self.began.elapsed().as_secs().max(1);
+                    let [bytes, rate] = [bytes, rate].map(show_bytes);
+                    self.control.report_error(None);
+                    self.control.report(format!(
+                        "Has read {bytes} in {files} files, at {rate} a second"
+                    ));
+                }
+                Report::Interrupted(cause) => return Err(CopyFailure::Interrupted(cause)),
+                Report::Failed(cause) => return Err(CopyFailure::Failed(cause)),
+                other => return Ok(other),
+            }
+        }
+    }
+
+    async fn order(&mut self, order: Order) -> Result<Report, CopyFailure> {
+        self.process.say(&order).await;
+        self.next().await
+    }
+
+    /// Waits for a copier that takes no orders.
+    pub async fn end(mut self) -> Result<Cut, CopyFailure> {
+        match self.next().await? {
+            Report::Done(moment) => Ok(cut_at(moment, Duration::ZERO)),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    /// `lender` is the pod's mount that the copier has borrowed.
+    pub async fn read(
+        mut self,
+        cx: &Context,
+        copy: &CopySpec,
+        lender: Option<&Path>,
+    ) -> Result<Cut, VolumeError> {
+        if copy.archive.is_some() {
+            return Ok(self.end().await?);
+        }
+        self.next().await?;
+        let (moment, paused) = loop {
+            self.catch_up(cx, copy).await?;
+            fail_point("passes");
+            if let Some(found) = self.last_pass(cx, copy).await? {
+                break found;
+            }
+        };
+        // A driver's `unmount` may have emptied the folder.
+        if lender.is_some_and(|path| {
+            pod_mounts(cx, &copy.source.handle)
+                .iter()
+                .all(|(own, _)| own.target != path)
+        }) {
+            return Err(CopyFailure::Interrupted(
+                "the pod whose mount it shared has ended".to_owned(),
+            )
+            .into());
+        }
+        fail_point("last pass");
+        self.process.say(&Order::Finish(moment)).await;
+        self.end().await?;
+        Ok(cut_at(moment, paused))
+    }
+
+    async fn catch_up(&mut self, cx: &Context, copy: &CopySpec) -> Result<(), CopyFailure> {
+        let mut last = Duration::MAX;
+        for _ in 0..MAX_PASSES {
+            if writers(cx, &copy.source.handle).is_empty() {
+                break;
+            }
+            if copy.max_pause_seconds == 0 {
+                return Err(CopyFailure::MayNotPause);
+            }
+            let began = Instant::now();
+            self.order(Order::Pass).await?;
+            if began.elapsed() < QUICK_PASS || began.elapsed() > last / 4 * 3 {
+                break;
+            }
+            last = began.elapsed();
+        }
+        Ok(())
+    }
+
+    /// Returns the moment of the copy and the length of the pause, or `None` if a pod has come meanwhile.
+    async fn last_pass(
+        &mut self,
+        cx: &Context,
+        copy: &CopySpec,
+    ) -> Result<Option<(SystemTime, Duration)>, VolumeError> {
+        let lookout = Lookout::begin(cx, copy).await;
+        lookout.check_other_nodes(cx).await?;
+        let lock = cx.locks.take(&copy.source.handle).await;
+        let writers = writers(cx, &copy.source.handle);
+        if lookout.has_seen_writer_here() {
+            return Ok(None);
+        }
+        let order = Order::LastPass(writers.iter().map(|own| own.target.clone()).collect());
+        let (report, moment, paused) = if writers.is_empty() {
+            // This pass may take hours, and must not keep a pod from starting.
+            drop(lock);
+            let (moment, report) = (SystemTime::now(), self.order(order).await?);
+            if lookout.has_seen_writer_here() {
+                return Ok(None);
+            }
+            (report, moment, Duration::ZERO)
+        } else if copy.max_pause_seconds == 0 {
+            return Err(CopyFailure::MayNotPause.into());
+        } else {
+            let mut pause = Paused::begin(cx, &writers, copy.max_pause_seconds).await?;
+            fail_point("paused");
+            let moment = SystemTime::now();
+            let report = tokio::select! {
+                report = self.order(order) => report?,
+                failure = pause.broken() => return Err(failure.into()),
+            };
+            let paused = pause.end().await?;
+            drop(lock);
+            (report, moment, paused)
+        };
+        lookout.check_other_nodes(cx).await?;
+        match report {
+            Report::Ready => Ok(Some((moment, paused))),
+            _ => Err(CopyFailure::NotStill.into()),
+        }
+    }
+}
+
+fn unexpected(report: Report) -> CopyFailure {
+    CopyFailure::Ended(COPY, format!("it has said {report:?}"))
+}
+
+/// With no leave to pause, a copy waits for the pods to end.
+pub async fn wait_for_writers(cx: &Context, copy: &CopySpec, control: &TaskControl) {
+    while copy.max_pause_seconds == 0
+        && let Some(first) = writers(cx, &copy.source.handle).first()
+    {
+        control.report(format!(
+            "Waits for the pod {} to end, since it can write to the source and {MAX_PAUSE} is 0",
+            first.pod.name
+        ));
+        tokio::time::sleep(WRITER_PERIOD).await;
+    }
+}
