@@ -149,15 +149,10 @@ fn the_guide_backs_a_volume_up_and_restores_it() {
         "kubectl() {{ command kubectl --as system:serviceaccount:{}:backups \"$@\"; }}; KEEP=2",
         case.name
     );
-    for _ in 0..3 {
-        shell
-            .run(&format!("{as_job}; {}", text(&job["command"][2])))
-            .unwrap();
-    }
-    assert_eq!(
-        api::list("VolumeSnapshot", &case.name, "?labelSelector=backup").len(),
-        2
-    );
+    let script = format!("{as_job}; {}", text(&job["command"][2]));
+    let outputs = [(); 3].map(|()| shell.run(&script).unwrap());
+    let kept = api::list("VolumeSnapshot", &case.name, "labelSelector=backup");
+    assert_eq!(kept.len(), 2, "{outputs:?}");
     drop(snapshots);
     assert_eq!(
         NODE1.list(&format!("/srv/node/{}", case.name)),

@@ -59,7 +59,7 @@ impl<'a> Source<'a> {
         self.pod.case.delete_claim(&name);
     }
 
-    /// Holds the pause open by stopping the process that is to end it. `victims` are then killed.
+    /// Holds the pause open by stopping the copier, and then kills each process in turn.
     pub fn outlasts_kills_in_the_pause(&self, other: Node) {
         let node = self.pod.node;
         let is_frozen = format!(
@@ -68,31 +68,24 @@ impl<'a> Source<'a> {
         );
         // The last pass reads this again, which takes long enough for the test to see the pause.
         self.pod.exec("head -c 300M /dev/zero >/data/busy; (while :; do touch /data/busy; usleep 500; done) </dev/null >/dev/null 2>&1 &");
-        for (number, signal) in [
-            "STOP agent",
-            "KILL agent",
-            "KILL copy",
-            "KILL pause",
-            "KILL (agent|pause)",
-        ]
-        .into_iter()
-        .enumerate()
-        {
-            let (clone, (signal, victims)) = (
-                self.clone_to(&format!("p{number}"), other),
-                signal.split_once(' ').unwrap(),
+        let mut names = (0..30).map(|number| format!("p{number}"));
+        for (signal, victims) in [("STOP", "agent"), ("KILL", "agent"), ("KILL", "copy"), ("KILL", "pause"), ("KILL", "(agent|pause)")] {
+            let script = format!(
+                r#"for _ in $(seq 9000); do copier=$(pgrep -f '^flexor [c]opy') && break; sleep 0.01; done
+                while [ -d "/proc/$copier/fd" ]; do set -- /run/flexor/pauses/*; [ ! -e "$1" ] || break; done
+                kill -STOP "$copier" && timeout 9 sh -c "until {is_frozen}; do :; done" && kill -{signal} $(pgrep -f '^/?flexor {victims}')"#
             );
-            let agent = node.agent_pid().unwrap();
-            node.run(&format!(
-                "timeout 150 sh -c 'until pgrep -f \"^flexor [p]ause\" >/dev/null; do :; done'
-                 kill -STOP $(pgrep -f '^flexor [c]opy'); timeout 20 sh -c \"until {is_frozen}; do :; done\" || :
-                 kill -{signal} $(pgrep -f '^/?flexor {victims}') || :"
-            ));
-            self.wait_until_it_writes();
-            node.run(&format!(
-                "kill -CONT {agent} $(pgrep -f '^/?flexor (agent|[c]opy)') || :"
-            ));
-            self.check_and_delete(clone);
+            // The pause may be over before the script stops the copier.
+            loop {
+                let clone = self.clone_to(&names.next().unwrap(), other);
+                let has_hit = node.try_run(&script).is_ok();
+                self.wait_until_it_writes();
+                let _ = node.try_run("kill -CONT $(pgrep -f '^/?flexor (agent|[c]opy)')");
+                self.check_and_delete(clone);
+                if has_hit {
+                    break;
+                }
+            }
         }
     }
 }
