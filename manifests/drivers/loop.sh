@@ -95,7 +95,7 @@ release() { # LINK
 
 # The blocks that two images share are reserved for neither, so this is only for sparse ones.
 reflink() { # SOURCE
-  [ -f "$1" ] && [ ! -k "$1" ] && [ ! -k "$image.new" ] || decline_clone
+  if [ ! -f "$1" ] || [ -k "$1" ] || [ -k "$image.new" ]; then decline_clone; fi
   # The source may have grown since the claim was checked.
   cp --reflink=always "$1" "$image.new" 2>/dev/null && [ "$(stat --format %s "$image.new")" -lt $((size + 4096)) ] && return
   rm -f "$image.new"

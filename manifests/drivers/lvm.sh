@@ -165,7 +165,7 @@ case $1 in
     has_group || report_no_room "$no_group"
     [ -z "$pool" ] || lvm lvs "$group/$pool" >/dev/null 2>&1 || report_no_room "$FLEXOR_NODE has no thin pool $group/$pool: create it"
     measure
-    printf 'free=%s\ntotal=%s\nused=%s\n' "$(room)" "$total" $((full > 0 ? total / 100 * full : total - free)) >"$FLEXOR_OUTPUT"
+    printf 'free=%s\ntotal=%s\nused=%s\n' "$(room)" "$total" $((full > 0 ? total * full / 100 : total - free)) >"$FLEXOR_OUTPUT"
     state='nearly full'
     [ "$full" -lt 100 ] || state='full, so writes fail'
     [ "$full" -lt 80 ] || echo "warning=the thin pool $group/$pool is $state: extend it, or delete volumes" >>"$FLEXOR_OUTPUT"

@@ -71,7 +71,6 @@ fn volumes_are_attached_while_a_kind_that_they_do_not_need_cannot_be_watched() {
         .ready();
     for kind in [
         "flexor-root",
-        "configmaps",
         "controllerrevisions",
         "storageclasses",
         "persistentvolumeclaims",

@@ -365,3 +365,22 @@ fn the_crate_the_image_and_the_chart_have_one_version() {
         &format!("flexor:{version}\""),
     );
 }
+
+#[test]
+fn the_chart_can_give_each_csi_driver_a_default_snapshot_class() {
+    let values = r"--set snapshotClasses.enabled=true --set snapshotClasses.parameters.flexor\.dev/max-pause-seconds=9";
+    let all = objects(&template(values).unwrap());
+    for driver in flexor_api::FLEX_CSI_DRIVERS {
+        let class = &all[&format!("VolumeSnapshotClass/{driver}")];
+        let marks = &class["metadata"]["annotations"];
+        assert_eq!(
+            marks["snapshot.storage.kubernetes.io/is-default-class"],
+            "true"
+        );
+        assert_eq!(class["driver"], driver);
+        assert_eq!(
+            class["parameters"],
+            json!({"flexor.dev/max-pause-seconds": "9"})
+        );
+    }
+}

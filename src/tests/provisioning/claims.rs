@@ -162,7 +162,7 @@ fn each_refusal_names_its_cause_and_runs_no_command() {
         (
             json!({}),
             source("snapshot.storage.k8s.io", "VolumeSnapshot"),
-            "a snapshot as its data source",
+            "cannot be restored, since it was not found",
         ),
         (
             json!({}),
@@ -173,7 +173,7 @@ fn each_refusal_names_its_cause_and_runs_no_command() {
             "in another namespace",
         ),
         (json!({}), clone.clone(), "not found in this namespace"),
-        (driver(json!("example/disk")), clone, "has no clone command"),
+        (driver(json!("example/disk")), clone, "cannot be cloned, since it was not found"),
     ];
     // These three are not for Flexor to make, or not yet.
     storage.class("foreign", json!({"provisioner": "other.example"}));

@@ -69,7 +69,13 @@ impl<'a> Source<'a> {
         // The last pass reads this again, which takes long enough for the test to see the pause.
         self.pod.exec("head -c 300M /dev/zero >/data/busy; (while :; do touch /data/busy; usleep 500; done) </dev/null >/dev/null 2>&1 &");
         let mut names = (0..30).map(|number| format!("p{number}"));
-        for (signal, victims) in [("STOP", "agent"), ("KILL", "agent"), ("KILL", "copy"), ("KILL", "pause"), ("KILL", "(agent|pause)")] {
+        for (signal, victims) in [
+            ("STOP", "agent"),
+            ("KILL", "agent"),
+            ("KILL", "copy"),
+            ("KILL", "pause"),
+            ("KILL", "(agent|pause)"),
+        ] {
             let script = format!(
                 r#"for _ in $(seq 9000); do copier=$(pgrep -f '^flexor [c]opy') && break; sleep 0.01; done
                 while [ -d "/proc/$copier/fd" ]; do set -- /run/flexor/pauses/*; [ ! -e "$1" ] || break; done
