@@ -173,7 +173,11 @@ fn each_refusal_names_its_cause_and_runs_no_command() {
             "in another namespace",
         ),
         (json!({}), clone.clone(), "not found in this namespace"),
-        (driver(json!("example/disk")), clone, "cannot be cloned, since it was not found"),
+        (
+            driver(json!("example/disk")),
+            clone,
+            "cannot be cloned, since it was not found",
+        ),
     ];
     // These three are not for Flexor to make, or not yet.
     storage.class("foreign", json!({"provisioner": "other.example"}));
