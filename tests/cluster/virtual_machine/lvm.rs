@@ -244,7 +244,7 @@ fn a_small_claim_gets_room_for_xfs_and_a_root_uses_the_nodes_modules_and_devices
     ]);
     let check = format!(
         "mkdir -p /run/image; unshare --mount sh -ec 'mount --bind / /run/image; mount -t tmpfs tmpfs /run/image/usr/lib/modules
-         /proc/{}/exe check {}/drivers.yaml --driver flexor/lvm --root /run/image -o volumeGroup={group} -o thinPool=pool' || :",
+         /proc/{}/exe check {}/drivers.yaml --driver flexor/lvm --root /run/image -o volumeGroup={group} -o thinPool=pool --grow 32Mi:48Mi' || :",
         VM.agent_pid().unwrap(),
         drivers.display()
     );
