@@ -17,7 +17,10 @@ fn a_healing_is_finished_after_a_kill_at_any_step() {
         NODE1.run(&kill);
         pod.shows("/data/marker", "here");
     });
-    assert_eq!(steps, "mount, healed on the host");
+    // A healing that was interrupted may still be ending when the next one begins, and then its last step counts twice.
+    let mut steps = Vec::from_iter(steps.split(", "));
+    steps.dedup();
+    assert_eq!(steps, ["mount", "healed on the host"]);
     assert_eq!(NODE1.run(&format!("pgrep -cf '^bindfs.*{}'", pod.uid)), "1");
     pod.delete();
 }

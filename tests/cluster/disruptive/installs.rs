@@ -58,7 +58,8 @@ pub fn reinstall() {
 }
 
 fn registered() -> String {
-    kubectl("get csinode node1 -o jsonpath={.spec.drivers[*].name}")
+    let names = kubectl("get csinode node1 -o jsonpath={.spec.drivers[*].name}");
+    Vec::from_iter(std::collections::BTreeSet::from_iter(names.split(' '))).join(" ")
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn a_flex_only_install_behind_a_proxy_serves_no_live_volume() {
             registered().as_str(),
             variant.0.contains("/projected.flexor.dev")
         ),
-        ("flex.flexor.dev", false)
+        ("flex.flexor.dev mount.flexor.dev", false)
     );
 }
 

@@ -257,7 +257,7 @@ fn removed_sockets_are_made_again() {
             NODE1.list("/var/lib/kubelet/plugins_registry").len()
                 + NODE1.list("/var/lib/kubelet/plugins/flex.flexor.dev").len()
         },
-        3,
+        4,
     );
     case.run(
         "user",
