@@ -23,7 +23,7 @@ use crate::{
     change::{Change, Sink},
     error::{CopyError, During, Result},
     model::{Digest, Entry, Terms},
-    pass::{Progress, lock, scan, threads},
+    pass::{Progress, Scan, lock, scan, threads},
     volume::{Volume, find, join, kind_of, list, open_beneath, path_of, stat_in, write_back},
 };
 
@@ -41,6 +41,7 @@ pub struct Destination {
     /// How much may be written before the volume is measured again.
     allowance: Mutex<u64>,
     has_reflinks: AtomicBool,
+    checked: Mutex<Scan>,
 }
 
 impl Destination {
@@ -51,6 +52,7 @@ impl Destination {
             limit,
             allowance: 0.into(),
             has_reflinks: true.into(),
+            checked: Mutex::default(),
         }
     }
 
@@ -69,12 +71,24 @@ impl Destination {
         Ok(top)
     }
 
+    /// Does now what [`Self::verify`] would do, so that it has only the later changes left.
+    pub(crate) fn check(&self, terms: Terms, progress: &Progress) -> Result<()> {
+        self.sync()?;
+        if self.volume.has_reliable_times() {
+            let earlier = std::mem::take(&mut *lock(&self.checked));
+            *lock(&self.checked) = earlier.again(&self.volume, terms, progress, false)?;
+        }
+        Ok(())
+    }
+
     /// Writes all to the disk, and reads it again.
     pub(crate) fn verify(&self, terms: Terms, expected: Digest, progress: &Progress) -> Result<()> {
         let top = &self.volume.top;
         let (synced, scanned) = std::thread::scope(|scope| {
             let syncing = scope.spawn(|| self.sync());
-            let scanned = scan(&self.volume, terms, progress).map(|(_, outcome)| outcome.digest);
+            let earlier = std::mem::take(&mut *lock(&self.checked));
+            let scanned =
+                (earlier.again(&self.volume, terms, progress, true)).map(|own| own.outcome.digest);
             (syncing.join().unwrap_or(Err(CopyError::Stopped)), scanned)
         });
         let found = synced.and(scanned)?;

@@ -108,11 +108,31 @@ fn is_settled(stat: &Stat, now: Timespec) -> bool {
     }
 }
 
+/// What has been read of a volume that only the copier writes to.
+#[derive(Default)]
+pub struct Scan {
+    pub top: Entry,
+    pub outcome: Outcome,
+}
+
+impl Scan {
+    /// Reads what has changed since this scan.
+    pub fn again(
+        mut self,
+        volume: &Volume,
+        terms: Terms,
+        progress: &Progress,
+        is_last: bool,
+    ) -> Result<Self> {
+        let pass = Pass::new(volume, &Nowhere, terms, progress).after(self.outcome, is_last);
+        self.outcome = threads()?.install(|| pass.run(&mut self.top))?;
+        Ok(self)
+    }
+}
+
 /// Reads all of a volume that nothing writes to.
 pub fn scan(volume: &Volume, terms: Terms, progress: &Progress) -> Result<(Entry, Outcome)> {
-    let mut top = Entry::default();
-    let pass = Pass::new(volume, &Nowhere, terms, progress);
-    let outcome = threads()?.install(|| pass.run(&mut top))?;
+    let Scan { top, outcome } = Scan::default().again(volume, terms, progress, true)?;
     Ok((top, outcome))
 }
 

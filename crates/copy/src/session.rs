@@ -14,7 +14,7 @@ use crate::{
     error::{CopyError, During, Result},
     model::{Entry, Terms},
     pass::{Outcome, Pass, Progress, lock, threads},
-    stream::Frames,
+    stream::{Frames, Message},
     volume::Volume,
 };
 
@@ -108,6 +108,14 @@ impl<'a> Session<'a> {
         self.run(false)
     }
 
+    /// Has the destination sync and read what it has so far. [`Self::finish`] then takes time only for later changes.
+    pub fn check(&self) -> Result<()> {
+        match &self.target {
+            Target::Here(destination) => destination.check(self.terms, self.progress),
+            Target::There(frames) => lock(frames).ask(&Message::Check),
+        }
+    }
+
     /// Sends the last changes. Nothing may write to the source until this returns.
     pub fn last_pass(&mut self) -> Result<()> {
         if self.source.device_size()? != self.terms.device_size {
@@ -138,7 +146,7 @@ impl<'a> Session<'a> {
             Target::Here(destination) => {
                 destination.verify(self.terms, self.last.digest, self.progress)
             }
-            Target::There(frames) => lock(frames).end(self.last.digest, moment),
+            Target::There(frames) => lock(frames).ask(&Message::End(self.last.digest, moment)),
         }
     }
 }

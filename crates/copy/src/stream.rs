@@ -31,6 +31,8 @@ pub enum Message {
     Change(Vec<u8>, Change),
     /// The changes have made the source as it was at this moment.
     End(Digest, SystemTime),
+    /// Asks the receiver to sync and read what it has so far, and then to answer.
+    Check,
 }
 
 /// The model travels as these, in the order of a walk.
@@ -217,6 +219,10 @@ pub fn receive(
             match frames.receive()? {
                 (Message::Change(path, change), data) => destination.apply(&path, change, data)?,
                 (Message::End(digest, moment), _) => return Ok((digest, moment)),
+                (Message::Check, _) => {
+                    destination.check(terms, progress)?;
+                    frames.send(&(), &[]).and_then(|()| frames.flush())?;
+                }
             }
         }
     })?;
@@ -226,9 +232,9 @@ pub fn receive(
 }
 
 impl<S: Read + Write> Frames<S> {
-    /// Returns when the other node has all the changes.
-    pub fn end(&mut self, digest: Digest, moment: SystemTime) -> Result<()> {
-        self.send(&Message::End(digest, moment), &[])?;
+    /// Returns when the other node has answered.
+    pub fn ask(&mut self, message: &Message) -> Result<()> {
+        self.send(message, &[])?;
         self.flush()?;
         self.receive::<()>().map(drop)
     }

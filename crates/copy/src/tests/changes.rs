@@ -16,6 +16,9 @@ fn a_copy_follows_random_edits_and_resumes_over_whatever_is_there() {
                     editor.edit(count);
                     next_tick();
                     session.pass()?;
+                    if seed % 4 > 1 {
+                        session.check()?;
+                    }
                 }
                 editor.edit(20);
                 Ok(())
@@ -24,6 +27,26 @@ fn a_copy_follows_random_edits_and_resumes_over_whatever_is_there() {
                 .unwrap_or_else(|error| panic!("{seed}: {error}"));
             pair.assert_equal();
         }
+    }
+}
+
+#[test]
+fn a_change_to_the_copy_after_its_check_is_still_found() {
+    for is_remote in [false, true] {
+        let pair = Pair::new();
+        fs::write(pair.source.join("file"), "right").unwrap();
+        next_tick();
+        let passes = |session: &mut Session, _: &Progress| {
+            session.pass()?;
+            next_tick();
+            session.check()?;
+            run(
+                &pair.copy,
+                "printf wrong >file; touch -r ../source/file file",
+            );
+            Ok(())
+        };
+        assert!(pair.copy_with(is_remote, SIZE, passes).is_err());
     }
 }
 
