@@ -61,6 +61,7 @@ spec:
                 - Copy
                 - Send
                 - Receive
+                - Move
                 - Delete
                 - CheckSecret
                 - ReportUse
@@ -185,6 +186,31 @@ spec:
                     - namespace
                     type: object
                 type: object
+              moving:
+                description: Present if the work is part of a move.
+                nullable: true
+                properties:
+                  fingerprints:
+                    description: For Prepare, checksums by which the source's own disk would be known.
+                    items:
+                      type: string
+                    type: array
+                  id:
+                    default: ""
+                    description: Names the move. The node does nothing for a move that it has ended.
+                    type: string
+                  step:
+                    description: For the action Move, what the node does.
+                    enum:
+                    - Inspect
+                    - Prepare
+                    - Leave
+                    - Stay
+                    - Open
+                    - null
+                    nullable: true
+                    type: string
+                type: object
               neverAttached:
                 description: For Detach, that no attach has succeeded, so that the driver may refuse.
                 type: boolean
@@ -199,7 +225,7 @@ spec:
               otherNode:
                 description: >-
                   The second node that the work concerns. For Detach, it is the node to detach
-                  from, when that one is gone.
+                  from, when that one is gone. In a move, it is the other end.
                 nullable: true
                 type: string
               owner:
@@ -321,6 +347,50 @@ spec:
                 description: Why the last try failed.
                 nullable: true
                 type: string
+              moving:
+                description: What the node says of a move.
+                nullable: true
+                properties:
+                  custody:
+                    description: What the node's disk says after the step.
+                    nullable: true
+                    properties:
+                      id:
+                        description: The move that has set the state.
+                        type: string
+                      otherNode:
+                        description: The other node of that move.
+                        type: string
+                      state:
+                        description: "Held and Stayed: it is the volume. Sealed: the same, and unchanged since the last pass. Arriving and Filled: it is a new copy. Left and Deleted: the volume is elsewhere."
+                        enum:
+                        - Held
+                        - Stayed
+                        - Sealed
+                        - Arriving
+                        - Filled
+                        - Left
+                        - Deleted
+                        type: string
+                    required:
+                    - id
+                    - otherNode
+                    - state
+                    type: object
+                  fingerprints:
+                    description: From Inspect, checksums by which the source's disk is known.
+                    items:
+                      maxLength: 16
+                      type: string
+                    maxItems: 16
+                    type: array
+                  isInUse:
+                    default: false
+                    description: >-
+                      From Inspect and Send, whether a pod on the old node has the volume. Send
+                      reports once it has caught up.
+                    type: boolean
+                type: object
               outputs:
                 additionalProperties:
                   type: string
@@ -346,6 +416,21 @@ spec:
                   The command did not end in time, so the storage system may still be doing the
                   work.
                 type: boolean
+              transfer:
+                description: How far the copier has come.
+                nullable: true
+                properties:
+                  bytes:
+                    default: 0
+                    description: What all its passes have read.
+                    format: int64
+                    type: integer
+                  bytesPerSecond:
+                    default: 0
+                    description: The rate in the last second in which it has read anything.
+                    format: int64
+                    type: integer
+                type: object
               wasMade:
                 description: >-
                   Provision or Clone has succeeded for this volume before, so the storage may

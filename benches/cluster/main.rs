@@ -22,6 +22,7 @@ mod healing;
 mod load;
 mod local;
 mod mounts;
+mod moves;
 mod node;
 mod simulation;
 mod sizes;
@@ -32,7 +33,7 @@ mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 17] = [
+const PARTS: [(&str, fn()); 18] = [
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
@@ -49,6 +50,7 @@ const PARTS: [(&str, fn()); 17] = [
     ("burst", local::burst),
     ("sizes", sizes::run),
     ("copies", copies::run),
+    ("moves", moves::run),
     ("fleet", fleet::run),
 ];
 

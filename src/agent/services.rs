@@ -81,6 +81,7 @@ pub fn start(environment: Environment) -> Result<Reporter, HostError> {
         storage_changed: broadcast::Sender::new(16),
         released: Default::default(),
         daemon_ended: Default::default(),
+        custody_changed: Default::default(),
         reading_turns: Default::default(),
         receiving_turns: Default::default(),
     };

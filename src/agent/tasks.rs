@@ -113,7 +113,7 @@ async fn try_once(
 ) -> FlexTaskStatus {
     let control = TaskControl {
         seen: seen.clone(),
-        progress: watch::Sender::new(None),
+        progress: watch::Sender::default(),
         status: status.clone(),
     };
     let mut running = pin!(volumes.run_task(task, &control));
@@ -121,7 +121,8 @@ async fn try_once(
         match tokio::time::timeout(PROGRESS_PERIOD, &mut running).await {
             Ok(outcome) => break outcome,
             Err(_) => status.send_modify(|status| {
-                status.get_or_insert_default().progress = control.progress.borrow().clone();
+                let status = status.get_or_insert_default();
+                (status.progress, status.transfer) = control.progress.borrow().clone();
             }),
         }
     };
@@ -129,7 +130,8 @@ async fn try_once(
     match outcome {
         Ok(done) => {
             (result.phase, result.outputs, result.cut) =
-                (TaskPhase::Succeeded, done.outputs, done.cut)
+                (TaskPhase::Succeeded, done.outputs, done.cut);
+            result.moving = done.moving.map(Box::new);
         }
         Err(error) => {
             result.error = Some(Problem::new("", describe(&error)).message);

@@ -14,6 +14,7 @@ use super::{
     keys::{Job, Key},
     local_volumes,
     metrics::Backlog,
+    moving,
     planner::{Planner, Shared},
     provision,
     queue::{CONFLICT_DELAY, FAILURE_DELAYS, Outcome, Queue},
@@ -82,6 +83,7 @@ impl Runner<'_> {
             | Job::Snapshot
             | Job::Content
             | Job::Delete
+            | Job::Move
             | Job::Replace => "provisioning",
         };
         let (began, snapshot) = (Instant::now(), self.cx.cache.snapshot());
@@ -113,6 +115,7 @@ impl Runner<'_> {
             Job::Capacity => self.reconcile(work, capacity::plan, capacity::apply).await,
             Job::Use => self.reconcile(work, uses::plan, uses::apply).await,
             Job::Replace => self.reconcile(work, replace::plan, replace::apply).await,
+            Job::Move => self.reconcile(work, moving::plan, moving::apply).await,
             Job::CountLocal => {
                 self.reconcile(work, local_volumes::plan, local_volumes::apply)
                     .await

@@ -35,6 +35,8 @@ pub enum Job {
     Use,
     /// By the name of the replacement's record.
     Replace,
+    /// By the PersistentVolume's name.
+    Move,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

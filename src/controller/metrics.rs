@@ -1,13 +1,16 @@
-//! This file exports metrics on rollouts and nodes. Only the leader exports them, because only the
+//! This file exports metrics on rollouts, nodes and moves. Only the leader exports them, because only the
 //! leader knows their state.
 
 use std::sync::{Arc, Mutex};
 
-use flexor_api::{AGENT_UNREACHABLE, FlexDriverStatus, FlexNode};
+use flexor_api::{AGENT_UNREACHABLE, FlexDriverStatus, FlexNode, MovePhase, MoveState, Transfer};
 use kube::ResourceExt;
 use prometheus_client::metrics::gauge::Gauge;
 
-use super::cache::{Cache, Objects, Snapshot};
+use super::{
+    cache::{Cache, Objects, Snapshot},
+    moving::{Move, transfer_of},
+};
 use crate::{
     support::lock,
     telemetry::metrics::{self, Labels},
@@ -91,7 +94,46 @@ impl LeaderMetrics {
                     .into()
             },
         );
+        leader_metrics.for_each_move("move_bytes", "What a volume's move has read", |own| {
+            own.bytes
+        });
+        leader_metrics.for_each_move(
+            "move_bytes_per_second",
+            "How fast a volume's move has last read",
+            |own| own.bytes_per_second,
+        );
         leader_metrics
+    }
+
+    fn for_each_move(&self, name: &'static str, help: &'static str, read: fn(Transfer) -> i64) {
+        let own = self.clone();
+        metrics::gauge(name, help, move || {
+            let Some(snapshot) = own.snapshot() else {
+                return vec![];
+            };
+            let series = |record| {
+                let own = Move::read(record).filter(Move::is_active)?;
+                let state = snapshot
+                    .volumes
+                    .get(own.volume.name())
+                    .and_then(|own| MoveState::of(&own.metadata));
+                let phase = state.map_or(MovePhase::Pending, |own| own.phase);
+                let labels = vec![
+                    ("volume", own.volume.name().to_owned()),
+                    ("from", own.from),
+                    ("to", own.to),
+                    ("phase", format!("{phase:?}")),
+                ];
+                Some((
+                    labels,
+                    transfer_of(record, &snapshot)
+                        .map_or(0, read)
+                        .max(0)
+                        .cast_unsigned(),
+                ))
+            };
+            snapshot.config_maps.values().filter_map(series).collect()
+        });
     }
 
     pub fn export(&self, cache: &Arc<Cache>) -> Exported {

@@ -12,6 +12,7 @@ mod keys;
 mod local_volumes;
 mod marks;
 mod metrics;
+mod moving;
 mod objects;
 mod planner;
 mod provision;

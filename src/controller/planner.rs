@@ -20,6 +20,7 @@ use crate::cluster::events::Events;
 
 /// An agent may wait for its turn, and then for a command from before its restart.
 const RESULT_MARGIN: Duration = Duration::from_secs(120);
+const PROGRESS_PERIOD: Duration = Duration::from_secs(30);
 const CONTENTION_DELAY: Duration = Duration::from_millis(50);
 /// A cluster may have thousands of retained volumes, and their events must not crowd out the others.
 const INFORMING_PAUSE: Duration = Duration::from_millis(250);
@@ -172,6 +173,16 @@ impl<'a, S> Planner<'a, S> {
                 .push(Box::new(|events| events.normal(about, problem)));
             // The next plan finds when the repeat is due.
             self.has_come(now + INFORMING_PAUSE);
+        }
+    }
+
+    /// Sends a normal event whose text changes all the time, twice a minute at most.
+    pub fn report_progress(&mut self, uid: &str, about: ObjectReference, problem: Problem) {
+        let key = format!("progress/{uid}");
+        if self.may_try(&key) && self.is_event_due(&key, &problem) {
+            self.retry(&key).next_try = self.now + PROGRESS_PERIOD;
+            self.events
+                .push(Box::new(|events| events.normal(about, problem)));
         }
     }
 

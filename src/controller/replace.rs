@@ -3,7 +3,7 @@
 //! Once the old object is deleted, only the record describes the volume. So the record goes last, and any leader can
 //! go on from any step.
 
-use flexor_api::{FAILURE_KEY, Replacement};
+use flexor_api::{FAILURE_KEY, REPLACED_BY_ANNOTATION, Replacement, SEEN_ANNOTATION};
 use k8s_openapi::{
     api::core::v1::{ConfigMap, PersistentVolume},
     jiff::{SignedDuration, Timestamp},
@@ -16,14 +16,13 @@ use serde_json::{Value, json};
 
 use super::{
     cache::Term,
+    marks::mark_volume,
     objects::Volume,
     planner::Planner,
     writes::{Context, only, unless_done},
 };
 use crate::cluster::{ApiError, call};
 
-/// On the old PersistentVolume, has the UID of the record whose work has begun.
-const BEGUN_ANNOTATION: &str = "flexor.dev/replaced-by";
 /// A key of the record. Without it, an old object that is missing was deleted by someone else.
 const REMOVING_KEY: &str = "removing";
 /// On the claim, has the UID of the new PersistentVolume.
@@ -52,9 +51,10 @@ pub fn plan<'a>(planner: &mut Planner<'a, Step<'a>>, name: &str) {
     match found.filter(|own| own.metadata.uid.as_ref() != Some(&wanted.old_uid)) {
         None => planner.steps.push(Step::Replace {
             record,
-            is_attached: snapshot
-                .attachments
-                .any_has(Term::Volume(&wanted.volume.name_any())),
+            is_attached: !wanted.is_for_move
+                && snapshot
+                    .attachments
+                    .any_has(Term::Volume(&wanted.volume.name_any())),
             wanted: wanted.into(),
         }),
         // Kubernetes has not seen the new volume yet, so it could not bind the claim.
@@ -79,6 +79,14 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
         },
         Step::Finish(record, new) => {
             touch_claim(cx, new).await?;
+            // A move passes the old object's mark on, since the claim may be gone before it is seen again. A record from a
+            // backup has another UID.
+            let mark = |key| new.annotations().get(key).map(String::as_str);
+            if mark(REPLACED_BY_ANNOTATION) == record.metadata.uid.as_deref()
+                && mark(SEEN_ANNOTATION).is_some_and(|own| Some(own) == new.claim_uid())
+            {
+                mark_volume(cx, new, None).await?;
+            }
             let (name, only) = (record.name_any(), only(record));
             unless_done(call(records.api.delete(&name, &only)).await, 404).map(drop)
         }
@@ -110,18 +118,23 @@ async fn replace(
     is_attached: bool,
 ) -> Result<Result<(), Refusal>, ApiError> {
     let (api, name) = (Api::all(cx.cache.client()), wanted.volume.name_any());
+    let mut new = wanted.volume.clone();
+    (new.annotations_mut()).insert(
+        REPLACED_BY_ANNOTATION.to_owned(),
+        record.uid().unwrap_or_default(),
+    );
     let create = async |dry_run| {
         let parameters = PostParams {
             dry_run,
             ..PostParams::default()
         };
-        call(api.create(&parameters, &wanted.volume)).await
+        call(api.create(&parameters, &new)).await
     };
     // A stale record must not bring back a volume that has been deleted since.
     cx.cache.config_maps.confirm(record).await?;
     match call(api.get_opt(&name)).await? {
         Some(old) if old.metadata.uid.as_ref() == Some(&wanted.old_uid) => {
-            if old.annotations().get(BEGUN_ANNOTATION) != record.metadata.uid.as_ref() {
+            if old.annotations().get(REPLACED_BY_ANNOTATION) != record.metadata.uid.as_ref() {
                 let age =
                     (record.creation_timestamp()).map(|own| Timestamp::now().duration_since(own.0));
                 if old.metadata.resource_version.as_ref() != Some(&wanted.old_version) {
@@ -164,7 +177,7 @@ async fn remove(
         call(api.patch(&name, &PatchParams::default(), &Patch::Merge(patch))).await
     };
     let retained = merge(json!({
-        "metadata": {"resourceVersion": old.resource_version(), "annotations": {BEGUN_ANNOTATION: record.uid()}},
+        "metadata": {"resourceVersion": old.resource_version(), "annotations": {REPLACED_BY_ANNOTATION: record.uid()}},
         "spec": {"persistentVolumeReclaimPolicy": "Retain"},
     }))
     .await?;

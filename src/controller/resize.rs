@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     cache::{Snapshot, Stored, Term},
+    moving,
     objects::{Volume, bytes, claim, reference},
     planner::Planner,
     tasks::{Subject, can_call, capabilities_on, is_inside, missing_labels, task_name},
@@ -152,6 +153,13 @@ fn step<'a>(
             found,
             capabilities_on(node, &volume.driver, snapshot)?.requires_fs_resize,
         );
+    }
+    if let Some(own) = moving::active(name, snapshot) {
+        let message = format!(
+            "The volume grows when its move to {} has ended, or is cancelled",
+            own.to
+        );
+        return report(claim, new_bytes, phase, "Resizing", &message);
     }
     // A driver's `clone` would make a volume of the new size, for a claim that has asked for the old one.
     let is_being_cloned = (snapshot.attempts.with(Term::Source(name))).any(|own| {

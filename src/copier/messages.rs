@@ -48,6 +48,8 @@ pub enum Meeting {
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Pass,
+    /// Has the destination verify what it has so far.
+    Check,
     /// Has the mounts of the pods that are paused.
     LastPass(Vec<PathBuf>),
     Finish(SystemTime),

@@ -177,6 +177,7 @@ fn run(
         say(&std::mem::replace(&mut report, Report::Ready));
         match orders.recv().map_err(|_| CopyError::Stopped)? {
             Order::Pass => session.pass()?,
+            Order::Check => session.check()?,
             Order::LastPass(mounts) => {
                 for mount in mounts {
                     if Some(filesystem_of(&mount)?) != source.as_ref().map(|own| own.2) {

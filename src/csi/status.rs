@@ -47,6 +47,7 @@ fn code(error: &VolumeError) -> Code {
         | VolumeError::Withdrawn
         | VolumeError::NotMounted
         | VolumeError::NoFigure
+        | VolumeError::Move(_)
         | VolumeError::GrantedSecret { .. }
         | VolumeError::TestSize(_)
         | VolumeError::Selection(_) => Code::FailedPrecondition,

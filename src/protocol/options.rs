@@ -170,6 +170,14 @@ pub fn add_outputs(
     left_out
 }
 
+/// Like [`add_outputs`], for a move. The outputs of the new node replace those of the old one, and an empty one is removed.
+pub fn replace_outputs(options: &mut BTreeMap<String, String>, outputs: &BTreeMap<String, String>) {
+    options.retain(|key, _| is_reserved_option(key) || !outputs.contains_key(key));
+    let mut filled = outputs.clone();
+    filled.retain(|_, value| !value.is_empty());
+    add_outputs(options, &filled);
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -170,6 +170,13 @@ impl Layout {
         self.made_markers().join(&sha256_hex(volume_id)[..32])
     }
 
+    /// Says whether this node's copy of a volume that has moved is the volume.
+    pub fn custody(&self, volume_id: &str) -> PathBuf {
+        self.state
+            .join("moves")
+            .join(format!("{}.json", &sha256_hex(volume_id)[..32]))
+    }
+
     /// The locks are in memory, because a full disk must not stop the calls that free it.
     pub fn locks(&self) -> PathBuf {
         self.run.join("locks")

@@ -39,6 +39,8 @@ pub struct Context {
     pub released: Notify,
     /// Notified when a daemon ends under its mount, so that the volumes are checked at once.
     pub daemon_ended: Notify,
+    /// Notified when the node has recorded a step of a move.
+    pub custody_changed: Notify,
     pub reading_turns: Turns,
     pub receiving_turns: Turns,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{
     budget::OverBudget,
-    flex::{CopyFailure, OriginError},
+    flex::{CopyFailure, MoveFailure, OriginError},
     live::ProjectionError,
     recovery::selection::SelectionError,
     request::RequestError,
@@ -69,6 +69,8 @@ pub enum VolumeError {
     Origin(#[from] OriginError),
     #[error(transparent)]
     Copy(#[from] CopyFailure),
+    #[error(transparent)]
+    Move(#[from] MoveFailure),
     #[error("its driver's mount has gone")]
     NotMounted,
     #[error(

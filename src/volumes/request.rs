@@ -74,6 +74,8 @@ pub struct Publish {
 pub struct ForCopier {
     /// Where the request's secrets are from.
     pub secret: Option<flexor_api::SecretName>,
+    /// The ID of the move that the copy belongs to.
+    pub moving: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -199,6 +199,9 @@ impl Volumes {
         target: &Target,
     ) -> Result<(), VolumeError> {
         request.check(plugin, target)?;
+        if !request.is_inline {
+            flex::wait_for_handover(&self.cx, &request.volume_id).await;
+        }
         let _lock = self.cx.locks.take(&request.volume_id).await;
         let earlier = find_or_rebuild(&self.cx, &self.backends, &request.volume_id, target, plugin);
         self.cx.table.mark_wanted::<Publication>(&target.path);

@@ -66,7 +66,7 @@ fn a_deleted_node_keeps_its_volumes_until_it_is_released() {
 
     case.shell().run_block(
         "docs/how-to/recover-from-a-lost-node.md",
-        2,
+        3,
         &format!("NODE={ghost}"),
     );
     let pod = pod.running();

@@ -32,6 +32,7 @@ mod live_attributes;
 mod live_parity;
 mod migration;
 mod monitoring;
+mod moves;
 mod plugin;
 mod provisioned_drivers;
 mod provisioning;

@@ -141,6 +141,28 @@ fn the_guide_backs_a_volume_up_and_restores_it() {
         "7\nprecious\n"
     );
 
+    pod.exec("echo later >/data/file");
+    pod.delete();
+    let old = case.bound("data");
+    shell.run_block(
+        "docs/how-to/recover-from-a-lost-node.md",
+        2,
+        "CLAIM=data SNAPSHOT=before-upgrade",
+    );
+    case.schedule("heir", NODE2, &[claimed("data", "data")], json!({}))
+        .running()
+        .shows("/data/file", "precious");
+    assert_eq!(
+        NODE1.run(&format!("cat /var/lib/flexor-local/{old}/file")),
+        "later"
+    );
+    case.patch(
+        "PersistentVolume",
+        &old,
+        json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}),
+    );
+    wait_until_deleted(&old);
+
     // The lab has no image with kubectl, so the job's script runs here, with the job's rights.
     shell.run_block("docs/how-to/back-up-and-restore.md", 2, "");
     let job = &nightly.last().unwrap()["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
@@ -155,7 +177,7 @@ fn the_guide_backs_a_volume_up_and_restores_it() {
     assert_eq!(kept.len(), 2, "{outputs:?}");
     drop(snapshots);
     assert_eq!(
-        NODE1.list(&format!("/srv/node/{}", case.name)),
-        Vec::<String>::new()
+        NODES.map(|node| node.list(&format!("/srv/node/{}", case.name)).len()),
+        [0, 0]
     );
 }

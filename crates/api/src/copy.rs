@@ -1,5 +1,6 @@
-//! What the controller tells agents about a copy: a clone, a snapshot or a restore.
+//! What the controller tells agents about a copy: a clone, a snapshot, a restore or a move.
 
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ const LONGEST_PAUSE_SECONDS: u32 = 3600;
 pub const SNAPSHOT_STORAGE_CLASS: &str = "flexor.dev/storage-class";
 /// On a FlexTask, asks its agent to end the copy. Unlike a deletion, it gets an answer, once the volumes are unmounted.
 pub const CANCELLED_ANNOTATION: &str = "flexor.dev/cancelled";
+/// On the Send of a move, lets its agent copy the last changes when no pod has the volume.
+pub const FINISH_ANNOTATION: &str = "flexor.dev/may-finish";
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -74,4 +77,28 @@ pub struct Cut {
     pub moment: i64,
     /// How long the source's pods were paused.
     pub paused_milliseconds: u32,
+}
+
+/// A snapshot's handle is its volume's name, a colon, and JSON in base64. Later releases must be able to read it.
+pub fn snapshot_handle(name: &str, description: &serde_json::Value) -> String {
+    format!(
+        "{name}:{}",
+        BASE64_URL_SAFE_NO_PAD.encode(description.to_string())
+    )
+}
+
+pub fn read_snapshot_handle<T: serde::de::DeserializeOwned>(handle: &str) -> Option<T> {
+    // A handle that was copied from YAML may have been folded.
+    let text = String::from_iter(handle.split_once(':')?.1.split_whitespace());
+    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(text).ok()?).ok()
+}
+
+/// How far a copy has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Transfer {
+    /// What all its passes have read.
+    pub bytes: i64,
+    /// The rate in the last second in which it has read anything.
+    pub bytes_per_second: i64,
 }

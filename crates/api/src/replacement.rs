@@ -9,6 +9,8 @@ use serde_json::json;
 use crate::{FLEX_CSI_DRIVERS, NOT_FOR_BACKUP_LABEL, SEEN_ANNOTATION};
 
 pub const REPLACEMENT_LABEL: &str = "flexor.dev/replacement";
+/// On both PersistentVolumes, has the UID of the record whose work has begun.
+pub const REPLACED_BY_ANNOTATION: &str = "flexor.dev/replaced-by";
 /// The key of a record that says why its work was given up.
 pub const FAILURE_KEY: &str = "failure";
 
@@ -19,6 +21,8 @@ pub struct Replacement {
     pub old_uid: String,
     /// The version that `volume` was made from. The work begins only from this one.
     pub old_version: String,
+    /// It is part of a move, which lets pods keep the volume meanwhile.
+    pub is_for_move: bool,
     pub failure: Option<String>,
 }
 
@@ -50,6 +54,7 @@ impl Replacement {
             volume,
             old_uid: old.uid().unwrap_or_default(),
             old_version: old.resource_version().unwrap_or_default(),
+            is_for_move: false,
             failure: None,
         }
     }
@@ -65,6 +70,7 @@ impl Replacement {
             ("persistentVolume", json!(self.volume).to_string()),
             ("oldUid", self.old_uid.clone()),
             ("oldVersion", self.old_version.clone()),
+            ("forMove", self.is_for_move.to_string()),
         ];
         ConfigMap {
             metadata: ObjectMeta {
@@ -87,6 +93,7 @@ impl Replacement {
             volume,
             old_uid: data.get("oldUid")?.clone(),
             old_version: data.get("oldVersion")?.clone(),
+            is_for_move: data.get("forMove").is_some_and(|own| own == "true"),
             failure: data.get(FAILURE_KEY).cloned(),
         })
     }

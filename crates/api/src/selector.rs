@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+use kube::api::ObjectMeta;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -65,6 +67,34 @@ impl Selector {
                     Operator::DoesNotExist => value.is_none(),
                 }
             })
+    }
+}
+
+/// Whether a node meets one term of a node affinity.
+pub fn node_matches(
+    expressions: &[NodeSelectorRequirement],
+    fields: &[NodeSelectorRequirement],
+    node: &ObjectMeta,
+) -> bool {
+    let label = |key: &str| node.labels.as_ref()?.get(key);
+    // An empty term matches no node, and the only field that a term can name is the node's name.
+    !(expressions.is_empty() && fields.is_empty())
+        && expressions.iter().all(|own| is_met(own, label(&own.key)))
+        && fields.iter().all(|own| is_met(own, node.name.as_ref()))
+}
+
+fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let number = |text: Option<&String>| text?.parse::<i64>().ok();
+    let numbers = number(value).zip(number(values.first()));
+    match &*requirement.operator {
+        "In" => value.is_some_and(|value| values.contains(value)),
+        "NotIn" => value.is_none_or(|value| !values.contains(value)),
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers.is_some_and(|(own, bound)| own > bound),
+        "Lt" => numbers.is_some_and(|(own, bound)| own < bound),
+        _ => false,
     }
 }
 

@@ -7,7 +7,7 @@ use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{CopySpec, Cut, PersistentVolumeRef, sha256_hex};
+use crate::{CopySpec, Cut, MoveReport, MoveSpec, PersistentVolumeRef, Transfer, sha256_hex};
 
 /// Each agent watches the tasks that have [`node_label`] of its node here.
 pub const NODE_LABEL: &str = "flexor.dev/node";
@@ -60,7 +60,8 @@ pub struct FlexTaskSpec {
     pub owner: String,
     /// The volume to act on.
     pub volume: PersistentVolumeRef,
-    /// The second node that the work concerns. For Detach, it is the node to detach from, when that one is gone.
+    /// The second node that the work concerns. For Detach, it is the node to detach from, when that one is gone. In a move, it
+    /// is the other end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_node: Option<String>,
     /// For Detach, that no attach has succeeded, so that the driver may refuse.
@@ -73,6 +74,9 @@ pub struct FlexTaskSpec {
     /// filled that too, Copy follows on one node, or Send and Receive on two.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copy: Option<Box<CopySpec>>,
+    /// Present if the work is part of a move.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moving: Option<Box<MoveSpec>>,
     /// The provisioner's Secret, which the agent reads itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<SecretName>,
@@ -88,6 +92,7 @@ pub enum Action {
     Copy,
     Send,
     Receive,
+    Move,
     Delete,
     CheckSecret,
     ReportUse,
@@ -127,6 +132,7 @@ impl Action {
             Self::Copy        => ("copy",         Ending::FirstResult, Effect::Heavy),
             Self::Send        => ("send",         Ending::FirstResult, Effect::Heavy),
             Self::Receive     => ("receive",      Ending::FirstResult, Effect::Heavy),
+            Self::Move        => ("move",         Ending::FirstResult, Effect::Small),
             Self::Delete      => ("delete",       Ending::FirstResult, Effect::HeavyAndDestructive),
             Self::CheckSecret => ("check-secret", Ending::FirstResult, Effect::Small),
             Self::ReportUse   => ("report-use",   Ending::Never,       Effect::Small),
@@ -213,6 +219,12 @@ pub struct FlexTaskStatus {
     /// Present once the volume has the whole content of its source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cut: Option<Cut>,
+    /// How far the copier has come.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transfer: Option<Transfer>,
+    /// What the node says of a move.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moving: Option<Box<MoveReport>>,
     /// For ReportUse, how the node's pods use the volume's claim. It is absent while none does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim_use: Option<ClaimUse>,
@@ -248,6 +260,7 @@ impl FlexTaskSpec {
             never_attached: false,
             new_bytes: None,
             copy: None,
+            moving: None,
             secret: None,
         }
     }

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use flexor_api::{Amount, DRIVER_ATTRIBUTE, FlexQuerySpec, VolumeType, show_bytes};
+use flexor_api::{
+    Amount, DRIVER_ATTRIBUTE, FlexQuerySpec, MovePhase, MoveState, Transfer, VolumeType, show_bytes,
+};
 use k8s_openapi::{
     api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
     jiff::Timestamp,
@@ -15,6 +17,7 @@ use crate::{
     ask::{Volume, ask, nodes_with_agents},
     cluster::{Cluster, not_found},
     error::Error,
+    moves::{show_transfer, transfers},
     output::Printer,
     storage::{
         Homes, LOCAL_DRIVER, Storage, attributes, claim_key, image_folder, is_released, kept_until,
@@ -49,6 +52,10 @@ struct Claim {
     state: String,
     volume: String,
     place: String,
+    #[serde(rename = "move", skip_serializing_if = "Option::is_none")]
+    moving: Option<MoveState>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transfer: Option<Transfer>,
 }
 
 pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<(), Error> {
@@ -61,6 +68,11 @@ pub async fn run(cluster: &Cluster, printer: &Printer, flags: &Flags) -> Result<
     )?;
     let mut all = describe(&storage, &claims, &Homes::of(&nodes));
     all.retain(|claim| namespace.is_none_or(|own| own == claim.namespace));
+    if all.iter().any(|claim| claim.moving.is_some()) {
+        let mut found = transfers(cluster).await?;
+        all.iter_mut()
+            .for_each(|claim| claim.transfer = found.remove(&claim.volume));
+    }
     // A deleted Node may still have claims.
     let is_known = |name: &&String| {
         nodes.iter().any(|node| node.name_any() == **name)
@@ -177,13 +189,10 @@ fn of_volume(volume: &PersistentVolume, homes: &Homes) -> Claim {
     Claim {
         place: place(driver.trim(), &options, &volume.name_any()),
         driver: driver.trim().to_owned(),
-        nodes: homes
-            .node_of(volume)
-            .into_iter()
-            .map(str::to_owned)
-            .collect(),
+        nodes: homes.node_of(volume).into_iter().collect(),
         size: size.map_or(String::new(), |size| size.0.clone()),
         volume: volume.name_any(),
+        moving: MoveState::of(&volume.metadata),
         ..Claim::default()
     }
 }
@@ -264,6 +273,20 @@ fn usage(claim: &Claim) -> String {
     show_bytes(bytes) + &share.unwrap_or_default()
 }
 
+fn show_move(claim: &Claim) -> String {
+    let Some(MoveState {
+        phase, from, to, ..
+    }) = &claim.moving
+    else {
+        return String::new();
+    };
+    let progress = claim
+        .transfer
+        .filter(|_| *phase == MovePhase::Copying)
+        .map(|own| format!(", {}", show_transfer(own)));
+    format!("{from} to {to}: {phase:?}{}", progress.unwrap_or_default())
+}
+
 fn print_table(printer: &Printer, claims: &[Claim], with_namespace: bool) -> Result<(), Error> {
     let is_wide = printer.is_wide();
     let columns = [
@@ -274,6 +297,7 @@ fn print_table(printer: &Printer, claims: &[Claim], with_namespace: bool) -> Res
         ("SIZE", true),
         ("USED", true),
         ("STATE", true),
+        ("MOVE", claims.iter().any(|own| own.moving.is_some())),
         ("VOLUME", is_wide),
         ("PLACE", is_wide),
     ];
@@ -290,6 +314,7 @@ fn print_table(printer: &Printer, claims: &[Claim], with_namespace: bool) -> Res
             &claim.size,
             &usage(claim),
             &claim.state,
+            &show_move(claim),
             &claim.volume,
             &claim.place,
         ]

@@ -1,8 +1,8 @@
 //! Lists the commands. Each has its flags in its own file.
 
 use crate::{
-    adopt, claims, cluster::Connection, doctor, logs, output::Printer, release, rollout, undelete,
-    volumes, wait,
+    adopt, claims, cluster::Connection, doctor, logs, moves, output::Printer, release, rollout,
+    undelete, volumes, wait,
 };
 
 /// Look at Flexor's volumes and drivers, across the cluster
@@ -34,6 +34,10 @@ pub enum Command {
     Adopt(adopt::Flags),
     /// Bring back a deleted claim whose volume is still kept
     Undelete(undelete::Flags),
+    /// Move node-local claims to another node, and restart their pods there
+    Move(moves::MoveFlags),
+    /// Cordon a node, and move all its volumes to other nodes
+    Evacuate(moves::EvacuateFlags),
     /// Print the recent driver calls of a pod's volumes, and the output of their daemons
     Logs(logs::Flags),
     /// Wait until every volume has the current version of a Secret or a ConfigMap

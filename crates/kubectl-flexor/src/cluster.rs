@@ -89,6 +89,7 @@ pub struct Cluster {
     pub namespace: String,
     pub answer_timeout: Duration,
     request_timeout: Duration,
+    config: Config,
 }
 
 impl Cluster {
@@ -121,10 +122,21 @@ impl Cluster {
         Ok(Self {
             namespace: (flags.namespace.clone().filter(|name| !name.is_empty()))
                 .unwrap_or_else(|| config.default_namespace.clone()),
-            client: config.try_into().map_err(|error| unusable(&error))?,
+            client: config
+                .clone()
+                .try_into()
+                .map_err(|error| unusable(&error))?,
             answer_timeout: flags.answer_timeout,
             request_timeout: flags.request_timeout,
+            config,
         })
+    }
+
+    /// The usual client repeats a request that gets 429, which is also how a disruption budget refuses.
+    pub fn client_without_retries(&self) -> Result<Client, Error> {
+        let mut config = self.config.clone();
+        config.default_retry = false;
+        Ok(config.try_into()?)
     }
 
     pub async fn call<T>(
@@ -159,12 +171,20 @@ impl Cluster {
 
     /// An object that cannot be decoded gives a warning, and does not hide the others.
     pub async fn list<K: Kind>(&self, namespace: Option<&str>) -> Result<Vec<K>, Error> {
-        let api = self.api(&ApiResource::erase::<K>(&()), namespace);
+        self.list_as(&ApiResource::erase::<K>(&()), namespace).await
+    }
+
+    pub async fn list_as<T: DeserializeOwned>(
+        &self,
+        kind: &ApiResource,
+        namespace: Option<&str>,
+    ) -> Result<Vec<T>, Error> {
+        let api = self.api(kind, namespace);
         let (mut all, mut parameters) = (vec![], ListParams::default().limit(PAGE_SIZE));
         loop {
             let page = match self.call(api.list(&parameters)).await {
                 Err(error) if error.is_not_found() => {
-                    return Err(Error::NotInstalled(K::plural(&()).into()));
+                    return Err(Error::NotInstalled(kind.plural.clone()));
                 }
                 page => page?,
             };
@@ -172,9 +192,7 @@ impl Cluster {
                 let name = object.name_any();
                 match decode(object) {
                     Ok(object) => all.push(object),
-                    Err(error) => {
-                        warn(&format!("the {} {name} is left out: {error}", K::kind(&())))
-                    }
+                    Err(error) => warn(&format!("the {} {name} is left out: {error}", kind.kind)),
                 }
             }
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -227,7 +245,7 @@ pub fn not_found(kind: &str, namespace: Option<&str>, name: &str) -> Error {
     Error::NotFound(format!("the {kind} {name:?}{}", place.unwrap_or_default()))
 }
 
-fn decode<K: Kind>(object: DynamicObject) -> Result<K, Error> {
+fn decode<K: DeserializeOwned>(object: DynamicObject) -> Result<K, Error> {
     Ok(serde_json::from_value(serde_json::to_value(object)?)?)
 }
 

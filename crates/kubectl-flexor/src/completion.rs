@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{Arg, Command, CommandFactory, FromArgMatches};
 use flexor_api::{FlexDriver, FlexNode};
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 
 use crate::{
@@ -140,8 +140,12 @@ async fn names(argument: &str, earlier: &[String]) -> Option<Vec<String>> {
         .ok()?;
     match argument {
         "namespace" => of::<Namespace>(&cluster, None).await,
-        "node" => of::<FlexNode>(&cluster, None).await,
+        "node" | "to" => of::<FlexNode>(&cluster, None).await,
         "driver" | "flexdriver" => of::<FlexDriver>(&cluster, None).await,
+        "claims" => {
+            let names = of::<PersistentVolumeClaim>(&cluster, Some(&cluster.namespace)).await?;
+            Some(names.iter().map(|name| format!("pvc/{name}")).collect())
+        }
         "pod" => of::<Pod>(&cluster, Some(&cluster.namespace)).await,
         _ => None,
     }

@@ -32,6 +32,8 @@ pub enum Error {
     Undelete(#[from] UndeleteError),
     #[error(transparent)]
     Adopt(#[from] crate::adopt::Refusal),
+    #[error(transparent)]
+    Move(#[from] crate::moves::Refusal),
     #[error("{0}")]
     Findings(String),
     #[error("cannot encode or decode an object: {0}")]

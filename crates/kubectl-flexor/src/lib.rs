@@ -11,6 +11,7 @@ mod completion;
 mod doctor;
 mod error;
 mod logs;
+mod moves;
 mod names;
 mod output;
 mod pods;
@@ -81,6 +82,8 @@ async fn dispatch(
         Command::Claims(flags) => claims::run(&cluster, &printer, &flags).await,
         Command::Adopt(flags) => adopt::run(&cluster, &printer, &flags).await,
         Command::Undelete(flags) => undelete::run(&cluster, &printer, &flags).await,
+        Command::Move(flags) => moves::move_claims(&cluster, &printer, &flags).await,
+        Command::Evacuate(flags) => moves::evacuate(&cluster, &printer, &flags).await,
         Command::Logs(flags) => logs::run(&cluster, &printer, &flags).await,
         Command::Wait(flags) => wait::run(&cluster, &printer, &flags).await,
         Command::Rollout(command) => rollout::run(&cluster, &printer, &command).await,

@@ -85,7 +85,7 @@ async fn find_pod(cluster: &Cluster, text: &str) -> Result<Pod, Error> {
         (Named::Bare | Named::Pod, name) => return cluster.get(namespace, name).await,
         (Named::Claim, name) => &move |pod| pods::has_claim(pod, name),
         (Named::Workload(kind), name) => &move |pod| pods::belongs_to(pod, kind, name),
-        (Named::Volume | Named::Other(_), _) => {
+        (Named::Volume | Named::Node | Named::Other(_), _) => {
             return Err(Error::Usage(format!(
                 "{text} has no pods: write NAME, or pod/, pvc/, deploy/, sts/, ds/, rs/ or job/ before a name"
             )));

@@ -1,11 +1,14 @@
 //! Reads an object's name as kubectl does: `NAME`, or `KIND/NAME` with any of the kind's spellings.
 
+use crate::error::Error;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Named<'a> {
     Bare,
     Pod,
     Claim,
     Volume,
+    Node,
     /// Has the kind as an owner reference writes it.
     Workload(&'static str),
     Other(&'a str),
@@ -38,9 +41,28 @@ pub fn split(text: &str) -> (Named<'_>, &str) {
         None if is("Pod", "po") => Named::Pod,
         None if is("PersistentVolumeClaim", "pvc") => Named::Claim,
         None if is("PersistentVolume", "pv") => Named::Volume,
+        None if is("Node", "no") => Named::Node,
         None => Named::Other(given),
     };
     (kind, name)
+}
+
+pub fn claim(text: &str) -> Result<&str, Error> {
+    match split(text) {
+        (Named::Bare | Named::Claim, name) => Ok(name),
+        _ => Err(Error::Usage(format!(
+            "{text} is not a claim: write pvc/NAME"
+        ))),
+    }
+}
+
+pub fn node(text: &str) -> Result<&str, Error> {
+    match split(text) {
+        (Named::Bare | Named::Node, name) => Ok(name),
+        _ => Err(Error::Usage(format!(
+            "{text} is not a node: write its name"
+        ))),
+    }
 }
 
 #[cfg(test)]
@@ -57,6 +79,7 @@ mod tests {
             ("persistentvolume/a", Named::Volume),
             ("deployment.apps/a", Named::Workload("Deployment")),
             ("sts/a", Named::Workload("StatefulSet")),
+            ("node/a", Named::Node),
             ("svc/a", Named::Other("svc")),
         ] {
             assert_eq!(split(text), (kind, "a"), "{text}");

@@ -15,8 +15,23 @@ pub fn volumes(pod: &Pod) -> impl Iterator<Item = &Volume> {
     pod.spec.iter().flat_map(|spec| &spec.volumes).flatten()
 }
 
+pub fn claims(pod: &Pod) -> impl Iterator<Item = String> {
+    volumes(pod).filter_map(|volume| claim_of(pod, volume))
+}
+
 pub fn has_claim(pod: &Pod, claim: &str) -> bool {
-    volumes(pod).any(|volume| claim_of(pod, volume).as_deref() == Some(claim))
+    claims(pod).any(|own| own == claim)
+}
+
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+/// Whether something creates the pod again after an eviction.
+pub fn is_managed(pod: &Pod) -> bool {
+    pod.owner_references()
+        .iter()
+        .any(|own| own.controller == Some(true))
 }
 
 /// Whether the pod has the claim on a node, or is about to.
@@ -28,7 +43,7 @@ pub fn holds_claim(pod: &Pod, claim: &PersistentVolumeClaim) -> bool {
 }
 
 fn is_placed(pod: &Pod) -> bool {
-    pod.spec.iter().any(|spec| spec.node_name.is_some())
+    node_of(pod).is_some()
 }
 
 pub fn has_ended(pod: &Pod) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use flexor_api::{
-    FLEX_CSI_DRIVER, FLEX_CSI_DRIVERS, FlexUse, HOME_NODE_ANNOTATION, HOSTNAME_LABEL,
+    FLEX_CSI_DRIVER, FLEX_CSI_DRIVERS, FlexUse, HOME_NODE_ANNOTATION, HOSTNAME_LABEL, MoveState,
     PROVISIONED_BY_ANNOTATION, hostname_of, was_seen_with,
 };
 use k8s_openapi::{
@@ -81,12 +81,17 @@ impl<'a> Homes<'a> {
         Self(nodes.iter().filter_map(entry).collect())
     }
 
-    pub fn node_of(&self, volume: &'a PersistentVolume) -> Option<&'a str> {
+    pub fn node_of(&self, volume: &PersistentVolume) -> Option<String> {
+        // The volume names the new node some time before its data is there.
+        if let Some(state) = MoveState::of(&volume.metadata).filter(|own| own.phase.is_before_end())
+        {
+            return Some(state.from);
+        }
         if let Some(home) = volume.annotations().get(HOME_NODE_ANNOTATION) {
-            return Some(home);
+            return Some(home.clone());
         }
         let hostname = hostname_of(volume.spec.as_ref()?)?;
-        Some(self.0.get(hostname).copied().unwrap_or(hostname))
+        Some(self.0.get(hostname).copied().unwrap_or(hostname).to_owned())
     }
 }
 
@@ -126,6 +131,12 @@ pub fn image_folder(options: &BTreeMap<String, String>) -> String {
 pub fn claim_key(volume: &PersistentVolume) -> Option<(&str, &str)> {
     let claim = volume.spec.as_ref()?.claim_ref.as_ref()?;
     claim.namespace.as_deref().zip(claim.name.as_deref())
+}
+
+pub fn bytes_of(volume: &PersistentVolume) -> i64 {
+    let size = (volume.spec.as_ref())
+        .and_then(|spec| spec.capacity.as_ref()?.get("storage")?.0.parse().ok());
+    size.map_or(0, flexor_api::Amount::units)
 }
 
 pub fn claim_uid(volume: &PersistentVolume) -> Option<&str> {

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     controller::{
         cache::{Snapshot, Term},
+        moving,
         objects::{
             ACCESS_ANNOTATION, Volume, is_declared_read_only, recorded_volume, reference,
             volume_name,
@@ -234,7 +235,10 @@ fn record_last_node<'a>(
         .get(LAST_NODE_ANNOTATION)
         .map(String::as_str);
     let is_recorded = holders.iter().any(|holder| Some(holder.node) == last_node);
-    (!is_recorded).then_some(AttachStep::Annotate(
+    // A move names the new node while the old one still has the volume.
+    let has_left = moving::active(found.name(), snapshot).is_some()
+        && found.home_node() != Some(&attachment.spec.node_name);
+    (!is_recorded && !has_left).then_some(AttachStep::Annotate(
         found,
         LAST_NODE_ANNOTATION,
         Some(&attachment.spec.node_name),

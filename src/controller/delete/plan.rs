@@ -12,6 +12,7 @@ use super::{
 };
 use crate::controller::{
     cache::{Snapshot, Term, has_finalizer},
+    moving,
     objects::{Volume, claim},
     planner,
     tasks::{
@@ -133,6 +134,8 @@ fn user_of(volume: &Volume, snapshot: &Snapshot) -> Option<String> {
         .or(mounted.map(|node| format!("{node} has it mounted. {}", remedy_for(node, snapshot))))
         .or((snapshot.attempts.any_has(Term::Source(name)))
             .then(|| "it is being copied".to_owned()))
+        .or(moving::active(name, snapshot)
+            .map(|own| format!("its move to {} has not ended", own.to)))
 }
 
 fn delete<'a>(planner: &mut Planner<'a>, volume: &'a Volume) {

@@ -10,10 +10,10 @@ mod task;
 mod volume;
 mod volume_ref;
 
-use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode, REPLACEMENT_LABEL};
+use flexor_api::{FLEX_CSI_DRIVER, FlexDriver, FlexNode};
 use k8s_openapi::api::{
     apps::v1::ControllerRevision,
-    core::v1::{self, ConfigMap, NodeAddress, Taint},
+    core::v1::{self, NodeAddress, Taint},
     storage::v1::StorageClass,
 };
 use kube::{ResourceExt, api::ObjectMeta};
@@ -41,6 +41,7 @@ pub struct Node {
 #[serde(default)]
 pub struct NodeSpec {
     pub taints: Vec<Taint>,
+    pub unschedulable: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
@@ -210,13 +211,6 @@ impl Stored for FlexNode {
         [Job::CountLocal, Job::Capacity]
             .map(|job| job.key(&self.name_any()))
             .into()
-    }
-}
-
-impl Stored for ConfigMap {
-    fn keys(&self) -> Vec<Key> {
-        let is_record = self.labels().contains_key(REPLACEMENT_LABEL);
-        Vec::from_iter(is_record.then(|| Job::Replace.key(&self.name_any())))
     }
 }
 

@@ -1,8 +1,5 @@
 //! A snapshot's handle has all that is known of it, since a backup tool keeps nothing else.
-//!
-//! It is the volume's name, a colon, and JSON in base64. Later releases must be able to read it.
 
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -49,11 +46,7 @@ impl StoredSnapshot {
     pub fn handle(&self) -> String {
         let mut value = serde_json::json!(self);
         remove_empty(&mut value);
-        format!(
-            "{}:{}",
-            self.volume.name(),
-            BASE64_URL_SAFE_NO_PAD.encode(value.to_string())
-        )
+        flexor_api::snapshot_handle(self.volume.name(), &value)
     }
 
     pub fn name_in(handle: &str) -> &str {
@@ -62,9 +55,7 @@ impl StoredSnapshot {
 
     /// No handle can lead a `delete` to the volume of a claim.
     pub fn read(handle: &str) -> Option<Self> {
-        // A handle that was copied from YAML may have been folded.
-        let text = String::from_iter(handle.split_once(':')?.1.split_whitespace());
-        let own: Self = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(text).ok()?).ok()?;
+        let own: Self = flexor_api::read_snapshot_handle(handle)?;
         let name = own.volume.name();
         let is_valid =
             own.version == VERSION && name == Self::name_in(handle) && name == own.volume.handle();
@@ -74,6 +65,8 @@ impl StoredSnapshot {
 
 #[cfg(test)]
 mod tests {
+    use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+
     use super::*;
 
     #[test]

@@ -15,6 +15,13 @@ impl Stored for FlexTask {
                 status.error = Some("the agent reported more than 8 KiB of outputs".to_owned());
                 (status.phase, status.outputs) = (TaskPhase::Failed, Default::default());
             }
+            let custody = status.moving.as_mut().and_then(|own| own.custody.as_mut());
+            for text in custody
+                .into_iter()
+                .flat_map(|own| [&mut own.id, &mut own.other_node])
+            {
+                *text = flexor_api::abbreviate(text, 253);
+            }
             let error = match status.phase {
                 TaskPhase::Succeeded => None,
                 TaskPhase::Failed => Some(status.error.take().unwrap_or_default()),

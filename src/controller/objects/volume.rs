@@ -1,9 +1,10 @@
 //! This file defines the parts of a PersistentVolume that the controller reads.
 
 use flexor_api::{
-    Amount, EXPIRED_ANNOTATION, FLEX_CSI_DRIVER, FLEX_CSI_DRIVERS, HOME_NODE_ANNOTATION,
-    KEEP_DELETED, LAST_NODE_ANNOTATION, MOUNT_CSI_DRIVER, PROVISIONED_BY_ANNOTATION,
-    PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION, SecretName, WRITER_NODE_ANNOTATION,
+    Amount, EVICTING, EXPIRED_ANNOTATION, FLEX_CSI_DRIVER, FLEX_CSI_DRIVERS, HOME_NODE_ANNOTATION,
+    KEEP_DELETED, LAST_NODE_ANNOTATION, MOUNT_CSI_DRIVER, MOVE_STATE, MOVE_TO,
+    PROVISIONED_BY_ANNOTATION, PROVISIONED_FOR_ANNOTATION, SEEN_ANNOTATION, SecretName,
+    WRITER_NODE_ANNOTATION,
 };
 use k8s_openapi::{
     api::core::v1::{self, CSIPersistentVolumeSource, NodeSelectorRequirement},
@@ -18,6 +19,7 @@ use crate::{
         cache::{Stored, Term, pack},
         keys::{Job, Key},
     },
+    protocol::options::parse_attributes,
 };
 
 pub const SECRET_NAMESPACE_ANNOTATION: &str =
@@ -186,37 +188,23 @@ impl Volume {
         })
     }
 
+    /// The Secret for the copier's mount. A node may read a publish Secret only for a pod, so if there is no other, the agent's
+    /// error asks for a grant of that one.
+    pub fn mount_secret(&self) -> Option<SecretName> {
+        (self.provisioner_secret()).or_else(|| SecretName::of_mount(self.spec.csi.as_ref()?))
+    }
+
+    pub fn assumes_blank(&self) -> bool {
+        let attributes = (self.spec.csi.as_ref()).and_then(|own| own.volume_attributes.clone());
+        (attributes.and_then(|own| parse_attributes(own).ok())).is_some_and(|own| own.assume_blank)
+    }
+
     /// Whether the volume's node affinity allows the node that has this metadata.
     pub fn is_usable_on(&self, node: &ObjectMeta) -> bool {
-        let label = |key: &str| node.labels.as_ref()?.get(key);
         let matches = |term: &NodeTerm| {
-            // An empty term matches no node, and the only field that a term can name is the node's name.
-            !(term.match_expressions.is_empty() && term.match_fields.is_empty())
-                && term
-                    .match_expressions
-                    .iter()
-                    .all(|own| is_met(own, label(&own.key)))
-                && term
-                    .match_fields
-                    .iter()
-                    .all(|own| is_met(own, node.name.as_ref()))
+            flexor_api::node_matches(&term.match_expressions, &term.match_fields, node)
         };
         (self.affinity()).is_none_or(|terms| terms.iter().any(matches))
-    }
-}
-
-fn is_met(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
-    let values = requirement.values.as_deref().unwrap_or_default();
-    let number = |text: Option<&String>| text?.parse::<i64>().ok();
-    let numbers = number(value).zip(number(values.first()));
-    match &*requirement.operator {
-        "In" => value.is_some_and(|value| values.contains(value)),
-        "NotIn" => value.is_none_or(|value| !values.contains(value)),
-        "Exists" => value.is_some(),
-        "DoesNotExist" => value.is_none(),
-        "Gt" => numbers.is_some_and(|(own, bound)| own > bound),
-        "Lt" => numbers.is_some_and(|(own, bound)| own < bound),
-        _ => false,
     }
 }
 
@@ -234,6 +222,10 @@ impl Stored for Volume {
             HOME_NODE_ANNOTATION,
             KEEP_DELETED,
             flexor_api::MAX_PAUSE,
+            MOVE_TO,
+            MOVE_STATE,
+            EVICTING,
+            flexor_api::REPLACED_BY_ANNOTATION,
             EXPIRED_ANNOTATION,
             SECRET_NAMESPACE_ANNOTATION,
             SECRET_NAME_ANNOTATION,
@@ -267,7 +259,13 @@ impl Stored for Volume {
     }
 
     fn keys(&self) -> Vec<Key> {
-        vec![Job::Attach.key(self.handle()), Job::Delete.key(self.name())]
+        let is_moving = [MOVE_TO, MOVE_STATE]
+            .iter()
+            .any(|key| self.annotations().contains_key(*key));
+        let keys = [Job::Attach.key(self.handle()), Job::Delete.key(self.name())];
+        keys.into_iter()
+            .chain(is_moving.then(|| Job::Move.key(self.name())))
+            .collect()
     }
 
     fn lane(&self) -> &str {

@@ -241,10 +241,10 @@ fn clean_up<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, claim: Option<&
         let took = now - planner.retry(uid).since;
         let retry = planner.retry(attempt.claim_uid());
         if retry.record_failure(uid, node, now) && attempt.source.is_some() {
-            // A copy that always fails must not keep the node's disk busy all the time.
-            retry.next_try = retry
-                .next_try
-                .max(now + took.min(LONGEST_PAUSE_AFTER_CLONE));
+            // A copy that always fails must not keep the node's disk busy, or pause the source's pods, all the time.
+            let doubling = Duration::from_secs(1 << (retry.failures - 1).min(16));
+            retry.next_try =
+                (retry.next_try).max(now + took.max(doubling).min(LONGEST_PAUSE_AFTER_CLONE));
         }
         return planner.steps.push(Step::Finish(attempt, claim));
     };

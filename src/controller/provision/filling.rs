@@ -3,11 +3,9 @@
 //! The attempt keeps its source from a `delete`, a `detach` and an attach elsewhere. So it neither fails nor succeeds until
 //! the agents have said that both volumes are unmounted.
 
-use std::time::Duration;
-
 use flexor_api::{
     Action, ArchiveIn, CANCELLED_ANNOTATION, CopySpec, Cut, DEFAULT_PAUSE_SECONDS, FlexTask,
-    FlexTaskSpec, LAST_NODE_ANNOTATION, LAST_NODE_OPTION, Problem, SecretName,
+    FlexTaskSpec, LAST_NODE_ANNOTATION, LAST_NODE_OPTION, Problem,
 };
 use kube::ResourceExt;
 
@@ -16,28 +14,16 @@ use super::{
     source::{Source, has_atomic_clone, is_being_deleted},
     step::{PROVISIONING_FAILED, Planner, Step},
 };
-use crate::{
-    controller::{
-        cache::{Snapshot, Term},
-        objects::{Attempt, StoredSnapshot, Volume, reference},
-        tasks::{Subject, capabilities_on, is_gone, provisioning_task, remedy_for, task_name},
-    },
-    protocol::options::parse_attributes,
+use crate::controller::{
+    cache::{Snapshot, Term},
+    objects::{Attempt, StoredSnapshot, Volume, reference},
+    tasks::{Subject, capabilities_on, is_gone, provisioning_task, remedy_for, task_name},
 };
-
-const PROGRESS_PERIOD: Duration = Duration::from_secs(30);
 
 pub enum Filling {
     Running,
     Done(Cut),
     Failed(String),
-}
-
-/// A node may read a publish Secret only for a pod. If there is no other, the agent's error asks for a grant of that one.
-fn mount_secret(volume: &Volume) -> Option<SecretName> {
-    volume
-        .provisioner_secret()
-        .or_else(|| SecretName::of_mount(volume.spec.csi.as_ref()?))
 }
 
 fn source_of<'a>(attempt: &Attempt, snapshot: &'a Snapshot) -> Result<Source<'a>, String> {
@@ -94,11 +80,6 @@ pub fn copy_spec(
         .filter(|own| !own.is_empty());
     read.options
         .extend(last.map(|own| (LAST_NODE_OPTION.to_owned(), own.clone())));
-    let attributes = new
-        .spec
-        .csi
-        .as_ref()
-        .and_then(|own| own.volume_attributes.clone());
     let has_clone = capabilities_on(node, &read.driver, snapshot).is_some_and(|own| own.clone);
     let is_clone_atomic = has_atomic_clone(node, &read.driver, snapshot);
     let is_alone = attempt.reader() == node && source.check_writers(node, snapshot).is_ok();
@@ -109,11 +90,9 @@ pub fn copy_spec(
             && !read.read_only
             && source.stored.is_none(),
         source: read,
-        source_secret: source.secret.clone().or_else(|| mount_secret(volume)),
+        source_secret: source.secret.clone().or_else(|| volume.mount_secret()),
         is_block: source.is_block(),
-        assumes_blank: attributes
-            .and_then(|own| parse_attributes(own).ok())
-            .is_some_and(|own| own.assume_blank),
+        assumes_blank: new.assumes_blank(),
         max_pause_seconds: attempt
             .reading
             .max_pause_seconds
@@ -186,7 +165,7 @@ pub fn plan<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt, volume: &Volume
         let copy = Some(copy_spec(attempt, *action, snapshot)?.into());
         Ok(FlexTaskSpec {
             copy,
-            secret: mount_secret(volume),
+            secret: volume.mount_secret(),
             ..task
         })
     });
@@ -246,15 +225,11 @@ fn report(planner: &mut Planner, attempt: &Attempt, running: &[&FlexTask]) {
         .iter()
         .rev()
         .find_map(|task| Some((&task.spec.node, task.status.as_ref()?.progress.as_ref()?)));
-    let (key, now) = (format!("progress/{}", attempt.uid()), planner.now);
-    if planner.may_try(&key)
-        && let Some((node, progress)) = progress
-        && let problem = Problem::new("Copying", format!("{node}: {progress}"))
-        && planner.is_event_due(&key, &problem)
-    {
-        planner.retry(&key).next_try = now + PROGRESS_PERIOD;
-        planner
-            .events
-            .push(Box::new(|events| events.normal(about, problem)));
+    if let Some((node, progress)) = progress {
+        planner.report_progress(
+            attempt.uid(),
+            about,
+            Problem::new("Copying", format!("{node}: {progress}")),
+        );
     }
 }

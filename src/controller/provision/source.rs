@@ -10,6 +10,7 @@ use crate::controller::{
     attach::metadata_of,
     cache::{Snapshot, Term},
     contents::loses_its_storage,
+    moving,
     objects::{
         Reading, StoredSnapshot, Volume, bytes,
         claim::{self, Claim, DataSource, data_source},
@@ -186,6 +187,14 @@ impl<'a> Source<'a> {
         near: Option<&str>,
     ) -> Result<String, Refusal> {
         let (snapshot, volume) = (planner.snapshot, &*self.volume);
+        if let Some(own) =
+            moving::active(volume.name(), snapshot).filter(moving::Move::is_unsettled)
+        {
+            return Err(Refusal::Waits(format!(
+                "the source is about to move to {}",
+                own.to
+            )));
+        }
         let (driver, mut users) = (volume.driver().unwrap_or_default(), self.users(snapshot));
         users.sort_by_key(|(node, writes)| (!writes, *node));
         let can_reach = |node: &str| is_inside(node, volume, snapshot);

@@ -1,7 +1,7 @@
 //! This file asks the API server itself whether a `detach` or a `delete` is still right, since the plan was made from a cache.
 
 use flexor_api::{FlexTaskSpec, OUT_OF_SERVICE};
-use k8s_openapi::api::storage::v1::VolumeAttachment;
+use k8s_openapi::api::{core::v1::ConfigMap, storage::v1::VolumeAttachment};
 
 use crate::{
     cluster::{ApiError, call},
@@ -23,6 +23,7 @@ pub enum Subject<'a> {
     Attempt(&'a Attempt),
     Volume(&'a Volume),
     Content(&'a Content),
+    Move(&'a ConfigMap),
 }
 
 impl<'a> Subject<'a> {
@@ -33,6 +34,7 @@ impl<'a> Subject<'a> {
             Self::Attempt(own) => &own.metadata,
             Self::Volume(own) => &own.metadata,
             Self::Content(own) => &own.metadata,
+            Self::Move(own) => &own.metadata,
         };
         metadata.uid.as_deref().unwrap_or_default()
     }
@@ -81,6 +83,7 @@ pub async fn confirm(
                 .is_none()
         }
         Subject::Content(content) => cache.contents.confirm(content).await.map(|()| true)?,
+        Subject::Move(record) => cache.config_maps.confirm(record).await.map(|()| true)?,
         Subject::Claim(_) => false,
     };
     is_right.then_some(()).ok_or(ApiError::Outdated)

@@ -50,6 +50,18 @@ pub fn erase_if_unfinished(device: &Path) -> Result<(), HostError> {
         .during("erase an unfinished filesystem on", device)
 }
 
+/// The UUID of the ext, xfs or btrfs filesystem that begins so.
+pub fn uuid(start: &[u8]) -> Option<&[u8]> {
+    let kinds: [(usize, &[u8], usize); 3] = [
+        (EXT_OFFSET + 0x38, &[0x53, 0xef], EXT_OFFSET + 0x68),
+        (0, XFS_MAGIC, 0x20),
+        (BTRFS_OFFSET + 0x40, b"_BHRfS_M", BTRFS_OFFSET + 0x20),
+    ];
+    let (.., offset) = (kinds.into_iter())
+        .find(|(at, magic, _)| start.get(*at..).is_some_and(|own| own.starts_with(magic)))?;
+    start.get(offset..offset + 16)
+}
+
 fn parse(start: &[u8], fs_type: &str) -> Option<u64> {
     fn at<const N: usize>(start: &[u8], offset: usize) -> Option<[u8; N]> {
         start.get(offset..)?.first_chunk().copied()
@@ -88,7 +100,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_size_is_the_one_that_mkfs_was_given() {
+    fn the_size_and_the_uuid_are_those_of_mkfs() {
         for (fs_type, mebibytes) in [
             ("ext2", 8),
             ("ext4", 8),
@@ -105,6 +117,23 @@ mod tests {
             assert!(made.status.success(), "{made:?}");
             image.as_file().set_len(mebibytes << 21).unwrap();
             erase_if_unfinished(image.path()).unwrap();
+            let mut start = vec![];
+            image
+                .as_file()
+                .take(READ_BYTES)
+                .read_to_end(&mut start)
+                .unwrap();
+            let blkid = Command::new("blkid")
+                .args(["-p", "-o", "value", "-s", "UUID"])
+                .arg(image.path())
+                .output()
+                .unwrap();
+            assert_eq!(
+                hex::encode(uuid(&start).unwrap()),
+                String::from_utf8_lossy(&blkid.stdout)
+                    .trim()
+                    .replace('-', "")
+            );
             assert_eq!(
                 filesystem_size(image.path(), fs_type).unwrap(),
                 Some(mebibytes << 20),

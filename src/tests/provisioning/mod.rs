@@ -12,6 +12,10 @@ mod deletions;
 mod faults;
 mod growth;
 #[cfg(feature = "privileged-tests")]
+mod move_faults;
+#[cfg(feature = "privileged-tests")]
+mod moves;
+#[cfg(feature = "privileged-tests")]
 mod ready_made;
 mod replacements;
 mod restores;

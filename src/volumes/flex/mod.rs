@@ -7,6 +7,7 @@ mod copy;
 mod device;
 mod heal;
 mod mount;
+mod moving;
 mod rebuild;
 mod space;
 mod tasks;
@@ -31,6 +32,7 @@ pub use self::{
         unpublish::release_devices_of,
         uses::keep_uses_recorded,
     },
+    moving::{MoveFailure, custody::wait_for_handover},
     rebuild::{rebuild_devices, targets_with_folders},
     space::{
         capacity::report_capacity,

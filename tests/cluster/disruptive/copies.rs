@@ -1,9 +1,8 @@
 //! Kills each process of a copy, under a pod that writes all the time.
 
-use super::*;
+use super::{fail_points::COUNTDOWN, *};
 use crate::{harness::claims::*, ready_made::with_driver};
 
-const COUNTDOWN: &str = "/run/flexor-fail-point";
 /// At any one moment, the second file is as long as the first, or one line shorter.
 const WRITER: &str = "head -c 20M /dev/urandom >/data/large; (while :; do echo >>/data/a; echo >>/data/b; usleep 500; done) </dev/null >/dev/null 2>&1 &";
 

@@ -6,7 +6,7 @@ use std::fs;
 use super::*;
 use crate::{csi, harness::grpc::proto::NodePublishVolumeRequest, live::app_and_db};
 
-const COUNTDOWN: &str = "/run/flexor-fail-point";
+pub const COUNTDOWN: &str = "/run/flexor-fail-point";
 const LIVE: &str = "projected.flexor.dev";
 
 pub struct FailPoint;

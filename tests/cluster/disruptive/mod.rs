@@ -13,6 +13,7 @@ mod helm;
 mod installs;
 mod isolation;
 mod kubelet;
+pub mod moves;
 mod moving_log;
 mod node_faults;
 mod prometheus;

@@ -2,9 +2,8 @@
 //! in use. Its pods append numbered entries with checksums to a log, and report each entry once it
 //! is synced.
 
-use sha2::{Digest, Sha256};
-
 use super::*;
+use crate::harness::traveller::{WRITER, check_log};
 
 /// Branches for a driver that gives each attachment its own loop device, and so its own cache, as a
 /// disk on a second machine would have.
@@ -16,12 +15,6 @@ pub const SEPARATE_DEVICES: &str = r#"attach) image=$home/$(option "$2" kubernet
     detach) device=$(cat "$home/$2.img.$3") || ok
         perl -MFcntl -e 'sysopen(F, $ARGV[0], O_EXCL) or exit 1' "$device" || touch "$home/detached-in-use"
         rm "$home/$2.img.$3"; try losetup --detach "$device"; ok ;;"#;
-
-const WRITER: &str = r#"trap exit TERM; touch /data/log; n=$(wc -l </data/log)
-    while n=$((n + 1)); do
-        echo "$n $(printf %s $n | sha256sum | cut -c -64)" | dd conv=fsync status=none >>/data/log || exit
-        echo $n >>/reports/$VOLUME.synced; sleep 0.3
-    done"#;
 
 enum Holder<'a> {
     /// A file that is open on the host, and the time when it was opened. It is closed a few seconds
@@ -124,24 +117,6 @@ impl<'a> MovingLog<'a> {
 
         lab(&["run", "e2fsck", "-fn", &image]);
         let log = lab(&["run", "debugfs", "-R", "cat log", &image]);
-        for (line, n) in log.lines().zip(1_usize..) {
-            assert_eq!(
-                line,
-                format!("{n} {}", hex::encode(Sha256::digest(n.to_string())))
-            );
-        }
-        // Each pod continues from the log's length, so a lost entry would cause a number to be
-        // reported twice.
-        let synced: Vec<usize> = self
-            .driver
-            .read(&reports)
-            .lines()
-            .map(|n| n.parse().unwrap())
-            .collect();
-        assert!(
-            synced.is_sorted_by(|a, b| a < b) && synced.last() <= Some(&log.lines().count()),
-            "{synced:?}"
-        );
-        synced.len()
+        check_log(&log, &self.driver.read(&reports))
     }
 }

@@ -14,7 +14,10 @@ use super::{
     moving_log::{MovingLog, SEPARATE_DEVICES},
     *,
 };
-use crate::harness::claims::{CLAIM, HOSTNAME, claim_spec, clone_of};
+use crate::harness::{
+    claims::{CLAIM, HOSTNAME, claim_spec, clone_of},
+    traveller::Traveller,
+};
 
 const PODS_AT_ONCE: usize = 12;
 const CLAIMS_AT_ONCE: usize = 5;
@@ -377,12 +380,24 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
 
     let end = Instant::now() + Duration::from_secs(seconds);
     let mut logs = [0, 1].map(|turn| MovingLog::start(&case, &mover, turn));
+    // A failed provision may leave a folder that a move must not delete, so these have a driver that does not fail.
+    let steady = case.folder_driver("steady");
+    let class = case.class("steady", &steady.name, json!({}));
+    let mut travellers = ["a", "b"].map(|name| Traveller::start(&case, name, &class));
     // Even a very short soak runs until it has used both kinds of holder, and killed a daemon.
     while Instant::now() < end
         || logs.iter().any(|log| log.moves == 0)
         || !soak.done.contains_key("FUSE daemons killed")
     {
         logs.iter_mut().for_each(|log| _ = log.step(true));
+        for traveller in &mut travellers {
+            if traveller.has_arrived() {
+                traveller.leave();
+            } else if soak.rng.u32(..20) == 0 {
+                traveller.run_plugin();
+                soak.count("plugins killed");
+            }
+        }
         soak.launch();
         soak.edits += 1;
         case.edit("ConfigMap", "app", json!({"edit": soak.edits.to_string()}));
@@ -403,7 +418,20 @@ fn a_soak_leaves_everything_right_and_nothing_over() {
     }
 
     let moves: usize = logs.iter().map(|log| log.moves).sum();
-    let synced: usize = logs.map(MovingLog::finish).iter().sum();
+    let mut synced: usize = logs.map(MovingLog::finish).iter().sum();
+    for mut traveller in travellers {
+        synced += traveller.arrive();
+        let copies = || {
+            steady
+                .stored()
+                .iter()
+                .filter(|own| **own == traveller.volume)
+                .count()
+        };
+        becomes(copies, 1);
+        *soak.done.entry("moves of local volumes").or_default() += traveller.moves as u64;
+        traveller.delete();
+    }
     becomes(|| api::list("Pod", &case.name, "").len(), 0);
     let mut bound: Vec<String> = soak.claims.iter().map(|claim| case.bound(claim)).collect();
     bound.sort();

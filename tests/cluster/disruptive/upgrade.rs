@@ -409,6 +409,21 @@ fn work_in_flight_is_finished_once_and_stored_volumes_are_still_deleted() {
     let before = case.run("before", NODE1, &volumes);
     before.exec("echo precious | tee /old/file >/new/file");
     before.delete();
+    for (from, node) in [(NODE1, NODE2), (NODE2, NODE1)] {
+        // The class allows only node1, which the annotation does not mind.
+        kubectl(&format!(
+            "annotate pv {} flexor.dev/move-to={}",
+            case.bound("old"),
+            node.name
+        ));
+        case.event("old", &format!("has moved from {}", from.name));
+        let pod = case
+            .schedule(node.name, node, &volumes[..1], json!({}))
+            .running();
+        pod.shows("/old/file", "precious");
+        pod.delete();
+    }
+    becomes(|| folders.stored().len(), 2);
     let adopted = with_plugin(&format!("flexor adopt --all -n {}", case.name)).expect(0);
     assert_eq!(
         (adopted.lines().count(), csi_drivers()),

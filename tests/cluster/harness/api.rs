@@ -30,6 +30,7 @@ fn group_of(kind: &str) -> (&'static str, bool) {
         "VolumeSnapshot" => ("snapshot.storage.k8s.io/v1", true),
         "VolumeSnapshotClass" | "VolumeSnapshotContent" => ("snapshot.storage.k8s.io/v1", false),
         "CustomResourceDefinition" => ("apiextensions.k8s.io/v1", false),
+        "PodDisruptionBudget" => ("policy/v1", true),
         "Job" => ("batch/v1", true),
         _ => ("v1", true),
     }

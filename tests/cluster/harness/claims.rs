@@ -99,6 +99,54 @@ impl Case {
         self.bound(name)
     }
 
+    /// Creates a StatefulSet of one pod, which has a claim `VOLUME-NAME-0` for each template. It goes to node1 if it can choose.
+    /// `more` is merged into the pod's spec.
+    pub fn stateful_set(&self, name: &str, templates: &[(&str, Value)], more: Value) {
+        let templates = Vec::from_iter(
+            templates
+                .iter()
+                .map(|(name, spec)| json!({"metadata": {"name": name}, "spec": spec})),
+        );
+        let volumes = Vec::from_iter(templates.iter().map(|own| own["metadata"].clone()));
+        let preference = json!({"weight": 100, "preference": {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [NODE1.name]}]}});
+        let pod = json!({
+            "automountServiceAccountToken": false,
+            "dnsPolicy": "Default",
+            "hostNetwork": true,
+            "terminationGracePeriodSeconds": 2,
+            "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}},
+            "containers": [self.container(&volumes)],
+        });
+        let labels = json!({"app": name});
+        let template = json!({"metadata": {"labels": labels}, "spec": merged(pod, more)});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template, "volumeClaimTemplates": templates});
+        self.create("StatefulSet", name, json!({"spec": spec}));
+    }
+
+    /// Waits until a pod of this name is Ready, and returns it.
+    #[track_caller]
+    pub fn pod(&self, name: &str) -> Pod<'_> {
+        let is_ready = |pod: &Value| {
+            api::condition(pod, "Ready")["status"] == "True"
+                && pod["metadata"]["deletionTimestamp"].is_null()
+        };
+        let found = until_or_explain(
+            || self.get("Pod", name),
+            is_ready,
+            || self.events(name).join("\n"),
+        );
+        let node = super::NODES
+            .into_iter()
+            .find(|own| found["spec"]["nodeName"] == own.name)
+            .unwrap();
+        Pod {
+            case: self,
+            name: name.to_owned(),
+            uid: text(&found["metadata"]["uid"]),
+            node,
+        }
+    }
+
     /// The PersistentVolumes whose claims are or were in this namespace.
     pub fn volumes(&self) -> Vec<String> {
         let own = api::list("PersistentVolume", "", "")

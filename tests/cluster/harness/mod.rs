@@ -18,6 +18,7 @@ pub mod postgres;
 pub mod s3;
 pub mod servers;
 pub mod snapshots;
+pub mod traveller;
 
 use std::{
     fmt::Debug,

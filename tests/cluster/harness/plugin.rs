@@ -29,18 +29,22 @@ impl Outcome {
     }
 }
 
-/// Runs kubectl as the administrator, with the plugin on its `PATH`.
-pub fn with_plugin(arguments: &str) -> Outcome {
+/// kubectl as the administrator, with the plugin on its `PATH`. It becomes the plugin, so a kill reaches that.
+pub fn command(arguments: &str) -> Command {
     let programs = Path::new(env!("CARGO_BIN_EXE_flexor")).parent().unwrap();
-    let output = Command::new("kubectl")
+    let mut command = Command::new("kubectl");
+    command
         .args(arguments.split(' '))
         .env(
             "PATH",
             format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()),
         )
-        .env("KUBECONFIG", lab_folder().join("admin.conf"))
-        .output()
-        .unwrap();
+        .env("KUBECONFIG", lab_folder().join("admin.conf"));
+    command
+}
+
+pub fn with_plugin(arguments: &str) -> Outcome {
+    let output = command(arguments).output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Outcome {

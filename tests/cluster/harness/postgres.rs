@@ -9,31 +9,36 @@ const SUMS: &str = "select (select sum(abalance) from pgbench_accounts), (select
 
 pub struct Postgres<'a>(pub Pod<'a>);
 
+/// What a pod needs beside its volume `data`. A server that gets SIGTERM shuts down fast, as in the usual image.
+pub fn pod_spec(case: &Case, data: &[Value]) -> Value {
+    let of_node = |name: &str| volume(name, "hostPath", json!({"path": format!("/{name}")}));
+    let loader = cfg!(target_arch = "x86_64").then(|| of_node("lib64"));
+    let programs = Vec::from_iter([of_node("usr"), of_node("lib")].into_iter().chain(loader));
+    let script = format!(
+        "{SETUP}; [ -e $PGDATA ] || initdb --data-checksums --no-sync -A trust; chmod 700 $PGDATA; rm -f $PGDATA/postmaster.pid
+         postgres -k /tmp -h '' & trap 'kill -INT $!; wait' TERM; wait"
+    );
+    let mounted = [&programs[..], &[json!({"name": "data"})]].concat();
+    json!({
+        "containers": [merged(case.container(&mounted), json!({"command": ["sh", "-ec", script]}))],
+        "volumes": ([&programs, data].concat()),
+        "securityContext": {"runAsUser": 65534, "fsGroup": 65534, "fsGroupChangePolicy": "OnRootMismatch"},
+        "terminationGracePeriodSeconds": 30,
+    })
+}
+
 impl<'a> Postgres<'a> {
-    /// Starts a server on the claim, whose pod has the claim's name, and waits until it has recovered.
+    /// Starts a server on the claim, whose pod has the claim's name.
     pub fn start(case: &'a Case, claim: &str, node: Node) -> Self {
-        let of_node = |name: &str| volume(name, "hostPath", json!({"path": format!("/{name}")}));
-        let loader = cfg!(target_arch = "x86_64").then(|| of_node("lib64"));
-        let volumes = Vec::from_iter(
-            [claimed("data", claim), of_node("usr"), of_node("lib")]
-                .into_iter()
-                .chain(loader),
-        );
-        let script = format!(
-            "{SETUP}; [ -e $PGDATA ] || initdb --data-checksums --no-sync -A trust; chmod 700 $PGDATA; rm -f $PGDATA/postmaster.pid
-             exec postgres -k /tmp -h ''"
-        );
-        let container = merged(
-            case.container(&volumes),
-            json!({"command": ["sh", "-ec", script]}),
-        );
-        let user =
-            json!({"runAsUser": 65534, "fsGroup": 65534, "fsGroupChangePolicy": "OnRootMismatch"});
-        let spec = json!({"spec": {"containers": [container], "securityContext": user, "terminationGracePeriodSeconds": 1}});
-        let own = Self(case.schedule(claim, node, &volumes, spec).running());
-        let ask = || own.0.try_exec(&format!("{SETUP}; pg_isready"));
-        until_or_explain(ask, Result::is_ok, || own.0.logs("main")).unwrap();
-        own
+        let spec = json!({"spec": pod_spec(case, &[claimed("data", claim)])});
+        Self::of(case.schedule(claim, node, &[], spec).running())
+    }
+
+    /// Waits until the server has recovered.
+    pub fn of(pod: Pod<'a>) -> Self {
+        let ask = || pod.try_exec(&format!("{SETUP}; pg_isready"));
+        until_or_explain(ask, Result::is_ok, || pod.logs("main")).unwrap();
+        Self(pod)
     }
 
     pub fn run(&self, script: &str) -> String {
@@ -42,7 +47,14 @@ impl<'a> Postgres<'a> {
 
     /// Fills the tables, and leaves pgbench running. Each unit of the scale takes 15 MiB.
     pub fn load(&self, scale: u32, options: &str) {
-        self.run(&format!("pgbench -qi -s {scale} 2>&1; pgbench -n -c 4 -T 9999 {options} </dev/null >/tmp/pgbench 2>&1 &"));
+        self.run(&format!("pgbench -qi -s {scale} 2>&1"));
+        self.keep_busy(options);
+    }
+
+    pub fn keep_busy(&self, options: &str) {
+        self.run(&format!(
+            "pgbench -n -c 4 -T 9999 {options} </dev/null >/tmp/pgbench 2>&1 &"
+        ));
         until(
             || self.run("psql -Atc 'select count(*) > 0 from pgbench_history'"),
             |own| own == "t",

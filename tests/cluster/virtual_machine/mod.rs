@@ -6,6 +6,7 @@ mod disks;
 mod healing;
 mod kernel;
 mod lvm;
+mod moves;
 mod power_cuts;
 mod share_drivers;
 mod shares;

@@ -28,7 +28,7 @@ pub use self::plan::Refusal;
 use crate::{
     cluster::{Cluster, DryRun, timeout},
     error::Error,
-    names::{self, Named},
+    names,
     output::{Printer, printable},
     pods,
 };
@@ -148,12 +148,7 @@ async fn claims(cluster: &Cluster, flags: &Flags) -> Result<Vec<PersistentVolume
     }
     let mut claims = vec![];
     for text in &flags.claims {
-        let (Named::Bare | Named::Claim, name) = names::split(text) else {
-            return Err(Error::Usage(format!(
-                "{text} is not a claim: write pvc/NAME"
-            )));
-        };
-        let claim = cluster.get(namespace, name).await?;
+        let claim = cluster.get(namespace, names::claim(text)?).await?;
         if !claims.contains(&claim) {
             claims.push(claim);
         }

@@ -31,13 +31,14 @@ fn object(volume: &PersistentVolume) -> String {
 }
 
 fn local_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
-    let (homes, mut by_node) = (Homes::of(&facts.machines), BTreeMap::<&str, Vec<_>>::new());
+    let (homes, mut by_node) = (Homes::of(&facts.machines), BTreeMap::<_, Vec<_>>::new());
     for volume in &facts.storage.volumes {
         if let Some(node) = homes.node_of(volume) {
             by_node.entry(node).or_default().push(volume);
         }
     }
-    for (name, volumes) in by_node {
+    for (name, volumes) in &by_node {
+        let name = name.as_str();
         let count = match volumes.len() {
             1 => "1 volume".to_owned(),
             count => format!("{count} volumes"),
@@ -61,7 +62,7 @@ fn local_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
             Some(spec) if spec.unschedulable == Some(true) => found.warning(
                 format!("node/{name}"),
                 format!("It is cordoned, and has the only copy of {count}, such as {}", volumes[0].name_any()),
-                "Do not delete the node until you have copied that data, or have deleted its claims",
+                format!("Do not delete the node until kubectl flexor evacuate {name} has moved that data"),
             ),
             Some(_) => found.note(format!("node/{name}"), format!("It has the only copy of {count}")),
             None => {}

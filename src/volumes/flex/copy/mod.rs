@@ -1,6 +1,7 @@
-//! Does the tasks that fill a new volume from another: a clone, a snapshot or a restore.
+//! Does the tasks that fill a new volume from another: a clone, a snapshot, a restore or a move.
 
 mod error;
+mod following;
 mod helper;
 mod mounts;
 mod peer;
@@ -11,18 +12,30 @@ mod turns;
 
 use std::{net::IpAddr, sync::Mutex, time::Duration};
 
-use flexor_api::{Action, ArchiveIn, CopySpec, Cut, FlexTask};
+use flexor_api::{
+    Action, ArchiveIn, CopySpec,
+    CustodyState::{Arriving, Filled},
+    Cut, FlexTask, FlexTaskStatus,
+};
+use futures::future::OptionFuture;
 use kube::ResourceExt;
+use tokio::sync::watch;
 
 pub use self::{
-    error::CopyFailure, mounts::is_for_copier, stillness::end_left_pauses, turns::Turns,
+    error::CopyFailure,
+    mounts::{Mount, is_for_copier},
+    stillness::end_left_pauses,
+    turns::Turns,
 };
 use self::{
-    mounts::Mount,
+    following::Lender,
     peer::{Announcement, OtherSide},
     reading::{Copier, cut_at, wait_for_writers},
 };
-use super::tasks::{Done, TaskControl};
+use super::{
+    moving::custody,
+    tasks::{Done, TaskControl},
+};
 use crate::{
     copier::{
         MEETING_TIMEOUT,
@@ -30,7 +43,7 @@ use crate::{
     },
     host::off_thread,
     state::mount_files::Marker,
-    support::{Backoff, describe, fail_point, lock},
+    support::{Backoff, fail_point, lock},
     volumes::{VolumeError, context::Context},
 };
 
@@ -47,22 +60,9 @@ fn made_before(cx: &Context, volume_id: &str) -> Option<Cut> {
     ))
 }
 
-async fn record_made(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
+pub async fn record_made(cx: &Context, volume_id: &str) -> Result<(), VolumeError> {
     let marker = Marker(cx.layout.made_marker(volume_id));
     Ok(off_thread(move || marker.set(true)).await?)
-}
-
-/// The task's result tells the controller that the volume is free, so this goes on until it is.
-async fn release(mount: &Mount<'_>, control: &TaskControl) {
-    let mut backoff = Backoff::new(RETRY_DELAYS[0], RETRY_DELAYS[1]);
-    while let Err(error) = mount.release().await {
-        control.report(format!(
-            "Waits to unmount {}: {}",
-            mount.id(),
-            describe(&error)
-        ));
-        backoff.wait().await;
-    }
 }
 
 pub async fn run(
@@ -100,18 +100,33 @@ pub async fn run(
         sent: Mutex::default(),
     };
     let (fills, unclean_ends) = (spec.action != Action::Send, work.destination.unclean_ends());
-    let outcome = match made_before(cx, &spec.volume.handle).filter(|_| fills) {
+    let made = made_before(cx, &spec.volume.handle).filter(|_| fills && spec.moving.is_none());
+    let advance = async |to| match spec.moving.as_ref().filter(|_| fills) {
+        Some(moving) => {
+            let _lock = cx.locks.take(&spec.volume.handle).await;
+            custody::require(cx, &spec.volume.handle, &moving.id, &[Arriving, Filled], to).await
+        }
+        None => Ok(()),
+    };
+    let outcome = match made {
         Some(cut) => Ok(cut),
-        None => work.try_until_it_ends().await,
+        None => {
+            async {
+                advance(Arriving).await?;
+                work.try_until_it_ends().await
+            }
+            .await
+        }
     };
     fail_point("copied");
-    release(&work.source, control).await;
-    release(&work.destination, control).await;
+    work.source.release(control).await;
+    work.destination.release(control).await;
     let cut = outcome?;
     if fills {
         work.destination.check_clean(unclean_ends)?;
         record_made(cx, &spec.volume.handle).await?;
     }
+    advance(Filled).await?;
     Ok(Done {
         cut: Some(cut),
         ..Done::default()
@@ -147,6 +162,7 @@ impl Work<'_> {
                     error @ (CopyFailure::Interrupted(_) | CopyFailure::Ended(..)),
                 )) if kills < MAX_KILLS => {
                     kills += usize::from(matches!(error, CopyFailure::Ended(..)));
+                    self.control.report_move(None);
                     self.control.report_error(Some(error.to_string()));
                     self.unless_cancelled(backoff.wait()).await?;
                 }
@@ -218,14 +234,19 @@ impl Work<'_> {
                 Copier::start(self.cx, self.control, &job),
             )
             .await;
-            drop(lock);
             let (copier, _) = started.map_err(|_| {
                 CopyFailure::Failed("the source's mount does not answer".to_owned())
             })??;
-            let lender = job.source.as_ref().filter(|own| own.is_borrowed);
-            copier
-                .read(self.cx, self.copy, lender.map(|own| &*own.path))
+            let lender = (job.source.as_ref().filter(|own| own.is_borrowed)).map(|own| &*own.path);
+            let Some(moving) = &self.task.spec.moving else {
+                drop(lock);
+                return copier.read(self.cx, self.copy, lender).await;
+            };
+            let lender = OptionFuture::from(lender.map(Lender::of))
                 .await
+                .transpose()?;
+            drop(lock);
+            self.follow(copier, &moving.id, lender).await
         };
         self.unless_cancelled(unless_obsolete(work, obsolete))
             .await?
@@ -267,6 +288,7 @@ impl Work<'_> {
                 number = self.unless_cancelled(next) => number?,
             };
             let turn = self.take_turn(&self.cx.reading_turns).await?;
+            self.control.report_move(None);
             other.announce(self.control, number, None);
             self.control.report("Waits for the other node");
             let answer = other.until(|own| match own.filter(|own| own.number == number) {
@@ -288,9 +310,15 @@ impl Work<'_> {
             )));
             let has_begun_again =
                 other.until(|own| own.filter(|own| own.number != number).map(drop));
-            let cut = self.read(job, has_begun_again).await?;
+            let reading = self.read(job, has_begun_again);
+            let cut = with_turn(
+                turn,
+                self.control.status.subscribe(),
+                |own| own.as_ref(),
+                reading,
+            )
+            .await?;
             lock(&self.sent).1 = cut;
-            drop(turn);
             self.control
                 .report("Waits for the other node to verify the copy");
         }
@@ -301,7 +329,7 @@ impl Work<'_> {
         other.announce(self.control, number, None);
         let answer = other.until(|own| own.filter(|own| own.number == number));
         let key = self.unless_cancelled(answer).await?.key;
-        let _turn = self.take_turn(&self.cx.receiving_turns).await?;
+        let turn = self.take_turn(&self.cx.receiving_turns).await?;
         let job = Job {
             destination: Some(
                 self.destination
@@ -316,8 +344,29 @@ impl Work<'_> {
             Ok(copier.end().await?)
         };
         let has_restarted = other.until(|own| own.filter(|own| own.key != key).map(drop));
+        let work = with_turn(turn, other.status.clone(), |own| Some(own), work);
         self.unless_cancelled(unless_obsolete(work, has_restarted))
             .await?
+    }
+}
+
+/// Holds the turn during the work. A move gives it up once its sender has caught up, since it may then wait for days.
+async fn with_turn<S, T>(
+    turn: impl Sized,
+    mut sender: watch::Receiver<S>,
+    status: fn(&S) -> Option<&FlexTaskStatus>,
+    work: impl Future<Output = T>,
+) -> T {
+    let give_up = async {
+        let _ = sender
+            .wait_for(|own| status(own).is_some_and(|own| own.moving.is_some()))
+            .await;
+        drop(turn);
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        never = give_up => never,
     }
 }
 

@@ -9,7 +9,7 @@ use flexor_api::{
 };
 use kube::ResourceExt;
 
-use super::CopyFailure;
+use super::{CopyFailure, RETRY_DELAYS};
 use crate::{
     cluster::pod::PodId,
     copier::messages::Source,
@@ -19,6 +19,7 @@ use crate::{
         layout::Target,
         volume::{FlexVolume, Publication},
     },
+    support::{Backoff, describe},
     volumes::{
         VolumeError,
         backend::Removal,
@@ -28,7 +29,7 @@ use crate::{
                 publish::publish, resize::mounted_publications, test_volume::uid_from,
                 unpublish::remove,
             },
-            tasks::secrets_of,
+            tasks::{TaskControl, secrets_of},
         },
         request::{ForCopier, Publish},
     },
@@ -54,6 +55,7 @@ pub struct Mount<'a> {
     volume: &'a PersistentVolumeRef,
     secret: Option<&'a SecretName>,
     target: Target,
+    moving: Option<String>,
 }
 
 impl<'a> Mount<'a> {
@@ -80,7 +82,12 @@ impl<'a> Mount<'a> {
             volume,
             secret,
             target,
+            moving: task.spec.moving.as_ref().map(|own| own.id.clone()),
         }
+    }
+
+    pub fn is(&self, publication: &Publication) -> bool {
+        publication.target == self.target.path
     }
 
     pub fn id(&self) -> &'a str {
@@ -160,6 +167,7 @@ impl<'a> Mount<'a> {
             },
             for_copier: Some(ForCopier {
                 secret: self.secret.cloned(),
+                moving: self.moving.clone(),
             }),
             ..Publish::default()
         };
@@ -176,9 +184,21 @@ impl<'a> Mount<'a> {
         }
     }
 
-    pub async fn release(&self) -> Result<(), VolumeError> {
-        let _lock = self.cx.locks.take(self.id()).await;
-        self.remove().await
+    /// The task's result tells the controller that the volume is free, so this goes on until it is.
+    pub async fn release(&self, control: &TaskControl) {
+        let mut backoff = Backoff::new(RETRY_DELAYS[0], RETRY_DELAYS[1]);
+        let once = async || {
+            let _lock = self.cx.locks.take(self.id()).await;
+            self.remove().await
+        };
+        while let Err(error) = once().await {
+            control.report(format!(
+                "Waits to unmount {}: {}",
+                self.id(),
+                describe(&error)
+            ));
+            backoff.wait().await;
+        }
     }
 
     /// Counts the times that the volume's driver has ended with files that it had not stored.

@@ -38,7 +38,7 @@ pub struct OtherSide {
     /// It lasts for all tries, or each side's new key would make the other begin again.
     pub own_key: Key,
     public_key: String,
-    status: watch::Receiver<FlexTaskStatus>,
+    pub status: watch::Receiver<FlexTaskStatus>,
     _watch: Task,
 }
 

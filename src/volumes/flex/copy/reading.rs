@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use flexor_api::{CopySpec, Cut, MAX_PAUSE, show_bytes};
+use flexor_api::{CopySpec, Cut, MAX_PAUSE, Transfer, show_bytes};
 
 use super::{
     CopyFailure,
@@ -37,10 +37,33 @@ pub fn cut_at(moment: SystemTime, paused: Duration) -> Cut {
     }
 }
 
+/// Says when further passes would not shorten the last one.
+#[derive(Default)]
+pub struct Pace {
+    passes: usize,
+    last: Option<Duration>,
+}
+
+impl Pace {
+    pub fn has_caught_up(&mut self, took: Duration) -> bool {
+        let is_no_shorter = self
+            .last
+            .replace(took)
+            .is_some_and(|last| took > last / 4 * 3);
+        self.passes += if took < QUICK_PASS || is_no_shorter {
+            MAX_PASSES
+        } else {
+            1
+        };
+        self.passes >= MAX_PASSES
+    }
+}
+
 pub struct Copier<'a> {
     process: Helper,
     control: &'a TaskControl,
-    began: Instant,
+    /// What it had read at its last report.
+    bytes: u64,
 }
 
 impl<'a> Copier<'a> {
@@ -50,11 +73,11 @@ impl<'a> Copier<'a> {
         control: &'a TaskControl,
         job: &Job,
     ) -> Result<(Self, Option<u16>), CopyFailure> {
-        let (process, began) = (Helper::start(cx, COPY, job).await?, Instant::now());
+        let process = Helper::start(cx, COPY, job).await?;
         let mut copier = Self {
             process,
             control,
-            began,
+            bytes: 0,
         };
         match copier.next().await? {
             Report::Opened(port) => Ok((copier, port)),
@@ -62,17 +85,25 @@ impl<'a> Copier<'a> {
         }
     }
 
-    async fn next(&mut self) -> Result<Report, CopyFailure> {
+    pub async fn next(&mut self) -> Result<Report, CopyFailure> {
         loop {
             match self.process.hear().await? {
                 Report::Progress { bytes: 0, files: 0 } => {}
                 Report::Progress { bytes, files } => {
-                    let rate = bytes / self.began.elapsed().as_secs().max(1);
-                    let [bytes, rate] = [bytes, rate].map(show_bytes);
+                    // The copier reports once a second.
+                    let rate = bytes.saturating_sub(std::mem::replace(&mut self.bytes, bytes));
                     self.control.report_error(None);
-                    self.control.report(format!(
-                        "Has read {bytes} in {files} files, at {rate} a second"
-                    ));
+                    if rate > 0 {
+                        let transfer = Transfer {
+                            bytes: bytes.cast_signed(),
+                            bytes_per_second: rate.cast_signed(),
+                        };
+                        let [bytes, rate] = [bytes, rate].map(show_bytes);
+                        let text = format!("Has read {bytes} in {files} files, at {rate} a second");
+                        self.control
+                            .progress
+                            .send_replace((Some(text), Some(transfer)));
+                    }
                 }
                 Report::Interrupted(cause) => return Err(CopyFailure::Interrupted(cause)),
                 Report::Failed(cause) => return Err(CopyFailure::Failed(cause)),
@@ -81,7 +112,7 @@ impl<'a> Copier<'a> {
         }
     }
 
-    async fn order(&mut self, order: Order) -> Result<Report, CopyFailure> {
+    pub async fn order(&mut self, order: Order) -> Result<Report, CopyFailure> {
         self.process.say(&order).await;
         self.next().await
     }
@@ -92,6 +123,11 @@ impl<'a> Copier<'a> {
             Report::Done(moment) => Ok(cut_at(moment, Duration::ZERO)),
             other => Err(unexpected(other)),
         }
+    }
+
+    pub async fn finish(mut self, moment: SystemTime) -> Result<Cut, CopyFailure> {
+        self.process.say(&Order::Finish(moment)).await;
+        self.end().await
     }
 
     /// `lender` is the pod's mount that the copier has borrowed.
@@ -124,26 +160,21 @@ impl<'a> Copier<'a> {
             .into());
         }
         fail_point("last pass");
-        self.process.say(&Order::Finish(moment)).await;
-        self.end().await?;
+        self.finish(moment).await?;
         Ok(cut_at(moment, paused))
     }
 
     async fn catch_up(&mut self, cx: &Context, copy: &CopySpec) -> Result<(), CopyFailure> {
-        let mut last = Duration::MAX;
-        for _ in 0..MAX_PASSES {
-            if writers(cx, &copy.source.handle).is_empty() {
-                break;
-            }
+        let mut pace = Pace::default();
+        while !writers(cx, &copy.source.handle).is_empty() {
             if copy.max_pause_seconds == 0 {
                 return Err(CopyFailure::MayNotPause);
             }
             let began = Instant::now();
             self.order(Order::Pass).await?;
-            if began.elapsed() < QUICK_PASS || began.elapsed() > last / 4 * 3 {
+            if pace.has_caught_up(began.elapsed()) {
                 break;
             }
-            last = began.elapsed();
         }
         Ok(())
     }

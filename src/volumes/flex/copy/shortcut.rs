@@ -8,7 +8,7 @@ use super::{
     made_before,
     mounts::Mount,
     reading::cut_at,
-    record_made, release,
+    record_made,
     stillness::{Lookout, writers},
 };
 use crate::{
@@ -17,7 +17,10 @@ use crate::{
     volumes::{
         VolumeError,
         context::Context,
-        flex::tasks::{Done, Storage, TaskControl},
+        flex::{
+            moving::custody::{User, admit},
+            tasks::{Done, Storage, TaskControl},
+        },
     },
 };
 
@@ -44,11 +47,11 @@ pub async fn make(
     // storage, and say that it is done.
     if copy.may_clone && cut.is_none() && !marker().is_set() {
         let lookout = Lookout::begin(cx, copy).await;
-        let writer = (
-            cx.locks.take(&source.handle).await,
-            writers(cx, &source.handle).pop(),
-        )
-            .1;
+        let writer = {
+            let _lock = cx.locks.take(&source.handle).await;
+            admit(cx, &source.handle, &source.name, User::Other).await?;
+            writers(cx, &source.handle).pop()
+        };
         if copy.is_clone_atomic || writer.is_none() && lookout.check_other_nodes(cx).await.is_ok() {
             if let Some(writer) = writer {
                 // A disk lacks what its pod has written and not synced, and a user expects that in the copy.
@@ -86,10 +89,14 @@ pub async fn make(
             crate::protocol::options::add_outputs(&mut made.options, &outputs);
             let mount = Mount::new(cx, task, &made, task.spec.secret.as_ref(), false);
             let mounted = mount.for_writing(copy.assumes_blank).await;
-            release(&mount, control).await;
+            mount.release(control).await;
             mounted?;
         }
         record_made(cx, &volume.handle).await?;
     }
-    Ok(Done { outputs, cut })
+    Ok(Done {
+        outputs,
+        cut,
+        moving: None,
+    })
 }

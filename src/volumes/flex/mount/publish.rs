@@ -48,6 +48,7 @@ use crate::{
                 disks::{persistent_volume_named, record_mounted_disks},
                 setup::{DeviceRequest, prepare_device},
             },
+            moving::custody::{self, User},
             space::reserved,
         },
         request::{Publish, RequestError},
@@ -127,6 +128,11 @@ pub async fn publish(
             )
             .await?;
     }
+    let user = match &request.for_copier {
+        Some(own) => own.moving.as_deref().map_or(User::Other, User::Move),
+        None => User::Pod,
+    };
+    custody::admit(cx, &request.volume_id, &target.name, user).await?;
     let mut request = request.clone();
     request.context.fs_group.take_if(|_| ignores_fs_group);
     let described = match request.is_unattached {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flexor_api::{Cut, FlexTask, FlexTaskStatus, PersistentVolumeRef};
+use flexor_api::{Cut, FlexTask, FlexTaskStatus, MoveReport, PersistentVolumeRef, Transfer};
 use kube::{Api, ResourceExt};
 use tokio::sync::watch;
 
@@ -15,7 +15,7 @@ use crate::{
 pub struct TaskControl {
     /// Closes when the task is deleted.
     pub seen: watch::Receiver<FlexTask>,
-    pub progress: watch::Sender<Option<String>>,
+    pub progress: watch::Sender<(Option<String>, Option<Transfer>)>,
     /// Unlike the progress, a change of this is written at once.
     pub status: watch::Sender<Option<FlexTaskStatus>>,
 }
@@ -25,6 +25,7 @@ pub struct TaskControl {
 pub struct Done {
     pub outputs: BTreeMap<String, String>,
     pub cut: Option<Cut>,
+    pub moving: Option<MoveReport>,
 }
 
 impl TaskControl {
@@ -39,13 +40,21 @@ impl TaskControl {
             .send_modify(|own| own.get_or_insert_default().error = error);
     }
 
+    pub fn report_move(&self, report: Option<MoveReport>) {
+        let report = report.map(Box::new);
+        self.status.send_if_modified(|own| {
+            std::mem::replace(&mut own.get_or_insert_default().moving, report.clone()) != report
+        });
+    }
+
     /// Completes when the task is cancelled or deleted.
     pub async fn cancelled(&self) {
         let _ = self.seen.clone().wait_for(FlexTask::is_cancelled).await;
     }
 
     pub fn report(&self, progress: impl ToString) {
-        self.progress.send_replace(Some(progress.to_string()));
+        self.progress
+            .send_modify(|own| own.0 = Some(progress.to_string()));
     }
 
     pub fn check_wanted(&self) -> Result<(), VolumeError> {

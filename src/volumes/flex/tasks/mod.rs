@@ -19,7 +19,14 @@ pub use self::{
 use crate::volumes::{
     VolumeError,
     context::Context,
-    flex::{copy, space::usage},
+    flex::{
+        copy,
+        moving::{
+            self,
+            custody::{self, User},
+        },
+        space::usage,
+    },
 };
 
 /// Makes one try.
@@ -34,7 +41,7 @@ pub async fn run_task(
     if action.is_copy()
         || matches!(
             action,
-            Action::Provision | Action::Clone | Action::Expand | Action::Delete
+            Action::Provision | Action::Clone | Action::Move | Action::Expand | Action::Delete
         )
     {
         let _ = cx.storage_changed.send(volume.driver.clone());
@@ -50,7 +57,14 @@ async fn run(cx: &Context, task: &FlexTask, control: &TaskControl) -> Result<Don
     if spec.action == Action::Clone || spec.action.is_copy() {
         return Box::pin(copy::run(cx, task, control)).await;
     }
-    if spec.action == Action::Delete {
+    if spec.action == Action::Move {
+        return Box::pin(moving::run(cx, task, control)).await;
+    }
+    let (handle, name) = (&spec.volume.handle, &spec.volume.name);
+    if spec.action == Action::Attach {
+        custody::wait_for_handover(cx, handle).await;
+    }
+    if spec.action == Action::Delete && moving::may_delete(cx, spec)? {
         control.report("Waiting for the volume's last pod to end");
         provisioning::wait_for_unpublish(cx, &spec.volume.handle).await;
     }
@@ -60,16 +74,29 @@ async fn run(cx: &Context, task: &FlexTask, control: &TaskControl) -> Result<Don
     control.report(format!("Running {}", spec.action.name()));
     match spec.action {
         Action::Attach => {
+            custody::admit(cx, handle, name, User::Pod).await?;
             drop(outputs.insert(DEVICE_OUTPUT.to_owned(), attaching::attach(cx, spec).await?))
         }
         Action::Detach => detach(cx, task).await?,
-        Action::Expand => attaching::expand(cx, spec).await?,
+        Action::Expand => {
+            custody::admit(cx, handle, name, User::Other).await?;
+            attaching::expand(cx, spec).await?
+        }
+        Action::Delete if !moving::may_delete(cx, spec)? => {}
         Action::Provision | Action::Delete => {
             outputs = provisioning::run(cx, task, control).await?
         }
         Action::CheckSecret => drop(secrets_of(cx, spec.secret.as_ref()).await?),
         // The agent answers the first from its pods.
-        Action::ReportUse | Action::Clone | Action::Copy | Action::Send | Action::Receive => {}
+        Action::ReportUse
+        | Action::Clone
+        | Action::Copy
+        | Action::Send
+        | Action::Receive
+        | Action::Move => {}
     }
-    Ok(Done { outputs, cut: None })
+    Ok(Done {
+        outputs,
+        ..Done::default()
+    })
 }

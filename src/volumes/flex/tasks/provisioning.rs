@@ -32,6 +32,7 @@ use crate::{
         flex::{
             device::disks::{forget_disks, refuse_if_held},
             mount::{resize::mounted_publications, unpublish::release_devices_of},
+            moving,
         },
     },
 };
@@ -141,6 +142,9 @@ pub async fn run(
     ]
     .map(Marker);
     off_thread(move || made.set(is_made).and(cloning.set(false))).await?;
+    if !is_made {
+        moving::note_deleted(cx, &object.spec).await?;
+    }
     Ok(outputs)
 }
 

@@ -1,0 +1,99 @@
+//! Names what an evacuation leaves on its node.
+
+use flexor_api::{
+    FLEX_CSI_DRIVERS, HOME_NODE_ANNOTATION, MovePhase, MoveState, read_snapshot_handle,
+};
+use kube::{
+    ResourceExt,
+    api::{ApiResource, GroupVersionKind},
+};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{facts::Facts, plan::why_fixed};
+use crate::{
+    cluster::Cluster,
+    error::Error,
+    storage::{Homes, claim_key},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Leftover {
+    pub object: String,
+    pub cause: String,
+    /// Whether it is the data of a claim that exists.
+    pub has_claim: bool,
+}
+
+/// Leaves out the volumes that have been reported already.
+pub async fn find(
+    cluster: &Cluster,
+    facts: &Facts,
+    node: &str,
+    is_reported: impl Fn(&str) -> bool,
+) -> Result<Vec<Leftover>, Error> {
+    let (homes, mut all) = (Homes::of(&facts.nodes), vec![]);
+    for (name, volume) in facts.volumes.iter().filter(|(name, _)| !is_reported(name)) {
+        let (is_here, claim) = (
+            homes.node_of(volume).as_deref() == Some(node),
+            facts.claim_of(volume),
+        );
+        let cause = match (MoveState::of(&volume.metadata), claim_key(volume)) {
+            (Some(own), _) if own.phase == MovePhase::Kept && own.from == node => own.message,
+            (Some(own), _) if own.phase.is_before_end() && own.to == node => {
+                "it is moving to this node: cancel that".to_owned()
+            }
+            _ if !is_here => continue,
+            _ if claim.is_some() => why_fixed(facts, volume)
+                .unwrap_or("it has come to this node meanwhile: run this again")
+                .to_owned(),
+            (_, Some((namespace, claim))) => format!(
+                "its claim {namespace}/{claim} is deleted: to move it, run kubectl flexor undelete first"
+            ),
+            _ => "it has no claim".to_owned(),
+        };
+        let has_claim = claim.is_some()
+            && (is_here
+                || MoveState::of(&volume.metadata).is_some_and(|own| own.phase.is_before_end()));
+        let object = match claim.filter(|_| has_claim) {
+            Some(own) => format!(
+                "persistentvolumeclaim/{} in {}",
+                own.name_any(),
+                own.namespace().unwrap_or_default()
+            ),
+            None => format!("persistentvolume/{name}"),
+        };
+        all.push(Leftover {
+            object,
+            cause,
+            has_claim,
+        });
+    }
+    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
+        "snapshot.storage.k8s.io",
+        "v1",
+        "VolumeSnapshotContent",
+    ));
+    match cluster.list_as::<Value>(&kind, None).await {
+        Err(Error::NotInstalled(_)) => {}
+        contents => all.extend(contents?.iter().filter_map(|own| snapshot_on(node, own))),
+    }
+    Ok(all)
+}
+
+fn snapshot_on(node: &str, content: &Value) -> Option<Leftover> {
+    let spec = &content["spec"];
+    let handle = content["status"]["snapshotHandle"]
+        .as_str()
+        .or(spec["source"]["snapshotHandle"].as_str())?;
+    let stored: Value = read_snapshot_handle(handle)
+        .filter(|_| FLEX_CSI_DRIVERS.iter().any(|own| spec["driver"] == *own))?;
+    let [name, namespace] = ["name", "namespace"]
+        .map(|key| spec["volumeSnapshotRef"][key].as_str().unwrap_or_default());
+    (stored["volume"]["metadata"]["annotations"][HOME_NODE_ANNOTATION] == node).then(|| Leftover {
+        object: format!("volumesnapshot/{name} in {namespace}"),
+        cause: "a snapshot does not move: take a new one, or restore it into a claim".to_owned(),
+        has_claim: false,
+    })
+}
