@@ -45,7 +45,7 @@ fn a_pods_folder_and_raw_disk_move_together_when_its_budget_allows() {
         json!({"spec": {"maxUnavailable": 0, "selector": {}}}),
     );
     let (old, show) = (case.pod("db-0"), "md5sum /dev/disk /data/file");
-    old.exec("dd if=/dev/urandom of=/dev/disk bs=1M seek=3 count=2 2>&-; head -c 2M /dev/urandom >/data/file");
+    old.exec("dd if=/dev/urandom of=/dev/disk bs=1M seek=3 count=2 2>&-; head -c 2m /dev/urandom >/data/file");
     let (to, uid) = (
         NODES[usize::from(old.node == NODE1)].name,
         case.get(CLAIM, "data-db-0")["metadata"]["uid"].take(),

@@ -21,7 +21,7 @@ use crate::{
     output::Printer,
     storage::{
         Homes, LOCAL_DRIVER, Storage, attributes, claim_key, image_folder, is_released, kept_until,
-        local_folder,
+        local_folder, size_of,
     },
 };
 
@@ -185,12 +185,11 @@ fn describe(storage: &Storage, claims: &[PersistentVolumeClaim], homes: &Homes) 
 fn of_volume(volume: &PersistentVolume, homes: &Homes) -> Claim {
     let mut options = attributes(volume);
     let driver = options.remove(DRIVER_ATTRIBUTE).unwrap_or_default();
-    let size = (volume.spec.as_ref()).and_then(|spec| spec.capacity.as_ref()?.get("storage"));
     Claim {
         place: place(driver.trim(), &options, &volume.name_any()),
         driver: driver.trim().to_owned(),
         nodes: homes.node_of(volume).into_iter().collect(),
-        size: size.map_or(String::new(), |size| size.0.clone()),
+        size: size_of(volume).to_owned(),
         volume: volume.name_any(),
         moving: MoveState::of(&volume.metadata),
         ..Claim::default()

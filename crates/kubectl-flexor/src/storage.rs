@@ -133,10 +133,13 @@ pub fn claim_key(volume: &PersistentVolume) -> Option<(&str, &str)> {
     claim.namespace.as_deref().zip(claim.name.as_deref())
 }
 
+pub fn size_of(volume: &PersistentVolume) -> &str {
+    let size = (volume.spec.as_ref()).and_then(|spec| spec.capacity.as_ref()?.get("storage"));
+    size.map_or("", |own| &own.0)
+}
+
 pub fn bytes_of(volume: &PersistentVolume) -> i64 {
-    let size = (volume.spec.as_ref())
-        .and_then(|spec| spec.capacity.as_ref()?.get("storage")?.0.parse().ok());
-    size.map_or(0, flexor_api::Amount::units)
+    size_of(volume).parse().map_or(0, flexor_api::Amount::units)
 }
 
 pub fn claim_uid(volume: &PersistentVolume) -> Option<&str> {

@@ -345,24 +345,17 @@ fn a_volume_that_grows_during_its_move_has_the_new_size_on_the_new_node() {
     let pod = claim.run_on(0, "user");
     claim.move_to("node2");
     claim.reaches("WaitingForEviction");
-    grow("2Mi");
+    grow("3Mi");
     until(
-        || {
-            (
-                storage.driver.read("size-node2"),
-                claim.phase(),
-                claim.events(),
-            )
-        },
-        |(size, ..)| size == "2097152",
+        || claim.get()["status"].to_string(),
+        |own| own.contains("grows when its move to node2 has ended"),
     );
     claim.switch_to("node2");
-    grow("3Mi");
     pod.end();
     assert_eq!(claim.look_on(1, "cat data/file"), "one");
     becomes(
         || (claim.phase(), storage.driver.read("size-node2")),
         ("Done".to_owned(), "3145728".to_owned()),
     );
-    assert_eq!(storage.driver.read("size-node1"), "2097152");
+    assert_eq!(storage.driver.read("size-node1"), "1048576");
 }

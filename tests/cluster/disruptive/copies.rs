@@ -4,7 +4,7 @@ use super::{fail_points::COUNTDOWN, *};
 use crate::{harness::claims::*, ready_made::with_driver};
 
 /// At any one moment, the second file is as long as the first, or one line shorter.
-const WRITER: &str = "head -c 20M /dev/urandom >/data/large; (while :; do echo >>/data/a; echo >>/data/b; usleep 500; done) </dev/null >/dev/null 2>&1 &";
+const WRITER: &str = "head -c 20m /dev/urandom >/data/large; (while :; do echo >>/data/a; echo >>/data/b; usleep 500; done) </dev/null >/dev/null 2>&1 &";
 
 pub struct Source<'a> {
     pod: Pod<'a>,
@@ -66,7 +66,7 @@ impl<'a> Source<'a> {
             self.pod.uid.replace('-', ".")
         );
         // The last pass reads this again, which takes long enough for the test to see the pause.
-        self.pod.exec("head -c 300M /dev/zero >/data/busy; (while :; do touch /data/busy; usleep 500; done) </dev/null >/dev/null 2>&1 &");
+        self.pod.exec("head -c 300m /dev/zero >/data/busy; (while :; do touch /data/busy; usleep 500; done) </dev/null >/dev/null 2>&1 &");
         let mut names = (0..30).map(|number| format!("p{number}"));
         for (signal, victims) in [
             ("STOP", "agent"),

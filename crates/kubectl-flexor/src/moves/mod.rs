@@ -36,7 +36,7 @@ use crate::{
     error::Error,
     names,
     output::{Printer, printable},
-    storage::{bytes_of, claim_key},
+    storage::{claim_key, size_of},
 };
 
 /// The volumes of a pod wait for each other, so all that have begun must fit within the controller's limit for a node.
@@ -81,7 +81,7 @@ struct Item {
     namespace: String,
     name: String,
     volume: String,
-    bytes: i64,
+    size: String,
     used_bytes: Option<u64>,
     from: String,
     to: Option<String>,
@@ -268,7 +268,7 @@ fn items_of(Plan { group, to }: &Plan) -> Vec<Item> {
         namespace: namespace.clone(),
         name: claim_key(volume).unwrap_or_default().1.to_owned(),
         volume: volume.name_any(),
-        bytes: bytes_of(volume),
+        size: size_of(volume).to_owned(),
         used_bytes: None,
         from: from.clone(),
         to: to.clone().ok(),
@@ -308,8 +308,10 @@ fn report(
     printer.print(&json!({"items": items, "left": left}), || {
         if flags.dry_run.is_set() && !items.is_empty() {
             let row = |own: &Item| {
-                let [size, used] = [Some(own.bytes.unsigned_abs()), own.used_bytes]
-                    .map(|own| own.map(show_bytes).unwrap_or_default());
+                let (size, used) = (
+                    own.size.clone(),
+                    own.used_bytes.map(show_bytes).unwrap_or_default(),
+                );
                 let note = own.error.clone().unwrap_or_else(|| own.pods.join(","));
                 let to = own.to.clone().unwrap_or_default();
                 vec![
