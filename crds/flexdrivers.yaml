@@ -65,7 +65,7 @@ spec:
                   maxLength: 32768
                   minLength: 1
                   type: string
-                description: "Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete, capacity and refresh. Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a source, only provision, clone, delete and refresh are allowed."
+                description: "Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete, capacity and refresh. Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a source, only provision, clone, delete, capacity and refresh are allowed."
                 maxProperties: 16
                 type: object
               deletionPolicy:

@@ -41,16 +41,13 @@ close_parent() {
 case $1 in
   provision)
     check_options
-    # Only a move provisions an adopted volume. Its old name may be taken on this node.
-    [ "$name" = "$FLEXOR_VOLUME" ] || folder=$parent/$FLEXOR_VOLUME
     refuse_template path "$path"
     require_disk "$parent"
     close_parent
     install -d -m 777 "$folder"
     flexor tool size-folder --new "$folder" "$FLEXOR_SIZE"
     sync "$parent"
-    [ -z "$disk$(option disk)" ] || printf 'disk=%s\n' "$disk" >"$FLEXOR_OUTPUT"
-    [ -z "$(option adopted)" ] || printf 'adopted=\nfolder=\n' >>"$FLEXOR_OUTPUT"
+    [ -z "$disk" ] || printf 'disk=%s\n' "$disk" >"$FLEXOR_OUTPUT"
     ;;
   mount)
     check_options

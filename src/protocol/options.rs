@@ -134,7 +134,7 @@ pub fn take_refresh_seconds(
     options.remove(REFRESH_SECONDS).map(parse).transpose()
 }
 
-fn is_reserved_option(key: &str) -> bool {
+pub fn is_reserved_option(key: &str) -> bool {
     is_reserved(key) || key.to_lowercase().starts_with("flexor.dev/")
 }
 
@@ -168,14 +168,6 @@ pub fn add_outputs(
         }
     }
     left_out
-}
-
-/// Like [`add_outputs`], for a move. The outputs of the new node replace those of the old one, and an empty one is removed.
-pub fn replace_outputs(options: &mut BTreeMap<String, String>, outputs: &BTreeMap<String, String>) {
-    options.retain(|key, _| is_reserved_option(key) || !outputs.contains_key(key));
-    let mut filled = outputs.clone();
-    filled.retain(|_, value| !value.is_empty());
-    add_outputs(options, &filled);
 }
 
 #[cfg(test)]

@@ -65,9 +65,21 @@ fn the_guide_moves_a_statefulset_from_local_path() {
     );
     case.delete("StatefulSet", "db");
     case.delete_claim("data-db-1");
+    case.patch(
+        "PersistentVolume",
+        &volume,
+        json!({"metadata": {"annotations": {"flexor.dev/move-to": NODE2.name}}}),
+    );
+    case.event("data-db-0", "Moved");
+    let pod = case
+        .schedule("moved", NODE2, &[claimed("data", "data-db-0")], json!({}))
+        .running();
+    pod.shows("/data/file", "precious");
+    pod.delete();
+    becomes(|| NODE1.list(&folder(&case, "")).len(), 0);
     case.delete(CLAIM, "data-db-0");
     wait_until_deleted(&volume);
-    assert_eq!(NODE1.list(&folder(&case, "")), Vec::<String>::new());
+    assert_eq!(NODE2.list(&folder(&case, "")), Vec::<String>::new());
 }
 
 #[test]

@@ -57,7 +57,7 @@ pub struct FlexDriverSpec {
     pub driver: String,
     /// Shell text for each verb: probe, mount, unmount, attach, detach, expand, provision, clone, delete, capacity and refresh.
     /// Each runs under sh -eu -c, and succeeds if it exits with 0. A driver needs mount, attach or a source. With a
-    /// source, only provision, clone, delete and refresh are allowed.
+    /// source, only provision, clone, delete, capacity and refresh are allowed.
     #[serde(default, skip_serializing_if = "Commands::is_empty")]
     pub commands: Commands,
     /// Where a FlexVolume driver's executable comes from. Set exactly one field, or none for a driver that is made

@@ -6,6 +6,8 @@ use kube::api::ObjectMeta;
 pub const PROVISIONED_BY_ANNOTATION: &str = "pv.kubernetes.io/provisioned-by";
 /// Names the claim that `provision` was told of, as `namespace/name`.
 pub const PROVISIONED_FOR_ANNOTATION: &str = "flexor.dev/provisioned-for";
+/// Lists, as JSON, the options that describe the storage on the volume's present node, and that no other node is to be told.
+pub const OUTPUTS_ANNOTATION: &str = "flexor.dev/outputs";
 /// Names the node that has the storage of a node-local volume.
 pub const HOME_NODE_ANNOTATION: &str = "flexor.dev/home-node";
 /// Names the node that the volume was last attached to.

@@ -20,12 +20,11 @@ use crate::{
     moves::{show_transfer, transfers},
     output::Printer,
     storage::{
-        Homes, LOCAL_DRIVER, Storage, attributes, claim_key, image_folder, is_released, kept_until,
-        local_folder, size_of,
+        Homes, LOCAL_DRIVER, SELECTED_NODE, Storage, attributes, claim_key, image_folder,
+        is_released, kept_until, local_folder, size_of,
     },
 };
 
-const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// The state of a Bound claim that no pod has mounted.
 const UNUSED: &str = "Unused";
 

@@ -17,6 +17,7 @@ use kube::ResourceExt;
 
 use crate::{cluster::Cluster, error::Error};
 
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const LOCAL_DRIVER: &str = "flexor/local";
 
 /// The objects that name `flex.flexor.dev` or `mount.flexor.dev`.

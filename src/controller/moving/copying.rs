@@ -232,7 +232,7 @@ impl<'a> Moving<'a, '_> {
             .any(|other| other.stage == Stage::Copying && !other.is_copied)
         {
             self.trouble = Some("Another volume of the same pod is still being copied".to_owned());
-        } else if is_placed && (has_pod || !own.needs_pod) {
+        } else if is_placed && snapshot.is_reachable(&own.to) && (has_pod || !own.needs_pod) {
             self.save(own.at(Stage::Leaving));
         } else if self.has_lasted("successor", POD_WAIT) {
             let to = &own.to;

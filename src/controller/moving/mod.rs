@@ -1,8 +1,8 @@
 //! This job moves a node-local volume to another node. Its key is the PersistentVolume's name. It does no I/O.
 //!
 //! ```text
-//! Inspecting ─▶ Preparing ─▶ Comparing ─▶ Copying ─▶ Leaving ─▶ Opening ─▶ Opened ─▶ Moved
-//!      └────────────┴────────────┴───────────┴──────────┴─▶ Staying ─▶ Stayed ─▶ Returned
+//! Inspecting ─▶ Clearing ─▶ Preparing ─▶ Comparing ─▶ Copying ─▶ Leaving ─▶ Opening ─▶ Opened ─▶ Moved
+//!      └───────────┴────────────┴────────────┴───────────┴──────────┴─▶ Staying ─▶ Stayed ─▶ Returned
 //! ```
 //!
 //! The old node's disk decides between the two ends. See `volumes/flex/moving/custody.rs`.
@@ -13,19 +13,24 @@ mod spares;
 mod stages;
 mod step;
 
+use std::collections::BTreeMap;
+
 use flexor_api::{
-    HOSTNAME_LABEL, MAX_MOVES_PER_NODE, MovePhase, MoveState, Problem, Replacement, move_target,
+    HOSTNAME_LABEL, MAX_MOVES_PER_NODE, MovePhase, MoveState, OUTPUTS_ANNOTATION, Problem,
+    Replacement, move_target,
 };
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference};
 use kube::{Resource, ResourceExt};
 
+use self::record::Stage;
 use self::step::{Planner, Step};
 pub use self::{copying::transfer_of, record::Move, step::apply};
 use super::{
     cache::{Snapshot, Term},
     objects::{Volume, claim},
-    tasks::{Subject, can_call, capabilities_on, provisioning_task, task_name},
+    tasks::{Subject, can_call, capabilities_on, is_gone, provisioning_task, task_name},
 };
+use crate::protocol::options::is_reserved_option;
 
 const MOVING: &str = "Moving";
 const FAILED: &str = "MoveFailed";
@@ -110,6 +115,25 @@ pub fn plan<'a>(planner: &mut Planner<'a>, name: &str) {
     }
 }
 
+/// The volume's options without the outputs of its node. A volume of 0.2.0 does not list those, so its class decides.
+fn own_options(volume: &Volume, snapshot: &Snapshot) -> Option<BTreeMap<String, String>> {
+    let mut options = volume.spec.csi.as_ref()?.volume_attributes.clone()?;
+    if let Some(listed) = volume.annotations().get(OUTPUTS_ANNOTATION) {
+        let listed: Vec<String> = serde_json::from_str(listed).ok()?;
+        options.retain(|key, _| !listed.contains(key));
+    } else {
+        let parameters = snapshot
+            .classes
+            .get(&volume.spec.storage_class_name)?
+            .parameters
+            .as_ref()?;
+        options.retain(|key, _| {
+            is_reserved_option(key) || parameters.keys().any(|own| own.trim() == key)
+        });
+    }
+    Some(options)
+}
+
 /// Says why the volume can never go to that node.
 fn refusal(volume: &Volume, to: &str, snapshot: &Snapshot) -> Option<String> {
     let Some(node) = snapshot.nodes.get(to) else {
@@ -123,6 +147,8 @@ fn refusal(volume: &Volume, to: &str, snapshot: &Snapshot) -> Option<String> {
         "Flexor did not provision it, so no driver can make it on another node: clone its claim instead"
     } else if volume.home_node().is_none() {
         "it is not on one node's own disk, so its pods can use it elsewhere as it is"
+    } else if own_options(volume, snapshot).is_none() {
+        "only its StorageClass tells its options from the outputs of its provision: create that class again"
     } else if !is_bound(volume, snapshot) {
         "its claim has been deleted: bring that back first, with kubectl flexor undelete"
     } else if !node.labels().contains_key(HOSTNAME_LABEL) {
@@ -150,7 +176,10 @@ fn obstacle(
     };
     let can_make = is_selected(to)
         && capabilities_on(to, driver, snapshot).is_some_and(|own| own.provision && own.delete);
-    let is_unfit = |node: &&str| !can_call(node, driver, snapshot) || *node == to && !can_make;
+    let is_unfit = |node: &&str| match *node == to {
+        true => !can_call(node, driver, snapshot) || !can_make,
+        false => !can_call(node, driver, snapshot) && !is_gone(node, snapshot),
+    };
     let is_busy = |node: &&str| {
         snapshot.config_maps.keys_with(Term::Node(node)).count() >= MAX_MOVES_PER_NODE
     };
@@ -158,7 +187,7 @@ fn obstacle(
     ([from, to].into_iter().find(is_unfit))
         .map(|node| format!("{node}, which is not Ready with the provision and delete commands of {driver}: see kubectl get flexnodes"))
         .or_else(|| ([from, to].into_iter().find(is_busy)).map(|node| format!("one of the {MAX_MOVES_PER_NODE} moves of {node} to end")))
-        .or_else(|| (spare.iter().any(|(_, own)| spares::node_of(own) == to)).then(|| format!("the delete of an earlier copy on {to}")))
+        .or_else(|| (spare.iter().any(|(_, own)| own.stage == Stage::Returned && own.to == to)).then(|| format!("the delete of an earlier copy on {to}")))
         .or_else(|| is_growing(volume, snapshot).then(|| "the volume to grow".to_owned()))
         .or_else(|| {
             let is_ready = volume.status.phase == "Bound" && claim.and_then(claim::volume_name).is_some();
@@ -205,6 +234,13 @@ fn begin<'a>(
         volume.annotations_mut().remove(flexor_api::MOVE_STATE);
         let own = Move {
             id,
+            // After a restore of etcd, the volume may name a node that it has left, and that is gone since.
+            stage: if is_gone(from, snapshot) {
+                Stage::Opening
+            } else {
+                Stage::Inspecting
+            },
+            options: own_options(&volume, snapshot).unwrap_or_default(),
             from: from.to_owned(),
             to: to.to_owned(),
             volume,

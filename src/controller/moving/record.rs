@@ -19,7 +19,7 @@ use crate::{
         objects::{Volume, reference},
         tasks::provisioning_task,
     },
-    protocol::options::replace_outputs,
+    protocol::options::add_outputs,
 };
 
 const LABEL: &str = "flexor.dev/move";
@@ -29,6 +29,8 @@ pub const KEY: &str = "move";
 pub enum Stage {
     #[default]
     Inspecting,
+    /// The source is sound, so a copy that an earlier move has left on the new node may go.
+    Clearing,
     Preparing,
     /// The old node makes sure that the new volume is not its own.
     Comparing,
@@ -58,6 +60,8 @@ pub struct Move {
     pub to: String,
     /// The PersistentVolume as it was at the start.
     pub volume: Volume,
+    /// Its options without the outputs of the old node, which must not decide what another node does as root.
+    pub options: BTreeMap<String, String>,
     pub fingerprints: Vec<String>,
     /// What `provision` has written on the new node.
     pub outputs: BTreeMap<String, String>,
@@ -135,7 +139,11 @@ impl Move {
             && (self.is_switched
                 || !matches!(
                     self.stage,
-                    Stage::Inspecting | Stage::Preparing | Stage::Comparing | Stage::Copying
+                    Stage::Inspecting
+                        | Stage::Clearing
+                        | Stage::Preparing
+                        | Stage::Comparing
+                        | Stage::Copying
                 ))
     }
 
@@ -164,23 +172,36 @@ impl Move {
 
     /// The volume with the options that it has on this node.
     pub fn volume_on(&self, node: &str) -> Volume {
-        let mut volume = self.volume.clone();
-        if let Some(csi) = volume.spec.csi.as_mut().filter(|_| node == self.to) {
-            replace_outputs(csi.volume_attributes.get_or_insert_default(), &self.outputs);
+        match node == self.to {
+            true => self.volume_with(&self.outputs),
+            false => self.volume.clone(),
         }
+    }
+
+    fn volume_with(&self, outputs: &BTreeMap<String, String>) -> Volume {
+        let (mut volume, mut options) = (self.volume.clone(), self.options.clone());
+        add_outputs(&mut options, outputs);
+        let added = Vec::from_iter(
+            options
+                .keys()
+                .filter(|key| !self.options.contains_key(*key)),
+        );
+        volume.annotations_mut().insert(
+            flexor_api::OUTPUTS_ANNOTATION.to_owned(),
+            json!(added).to_string(),
+        );
+        volume.spec.csi.get_or_insert_default().volume_attributes = Some(options);
         volume
     }
 
     /// `None` means that the volume's options are not valid.
     pub fn task(&self, node: &str, action: Action) -> Option<FlexTaskSpec> {
-        let (volume, other) = (
-            self.volume_on(node),
-            if node == self.to {
-                &self.from
-            } else {
-                &self.to
-            },
-        );
+        let (volume, other) = match node == self.to {
+            // The new node answers such a step with its outputs.
+            true if action == Action::Move => (self.volume_with(&BTreeMap::new()), &self.from),
+            true => (self.volume_on(node), &self.from),
+            false => (self.volume_on(node), &self.to),
+        };
         let copy = CopySpec {
             source: reference(&self.volume).ok()?,
             source_secret: volume.mount_secret(),

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use flexor_api::{Action, MovePhase, MoveState, Problem, kept_until, move_target};
+use flexor_api::{Action, MovePhase, MoveState, Problem, Replacement, kept_until};
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 
 use super::{
+    active,
     record::{Move, Stage},
     step::{Planner, Step},
     subject,
@@ -13,12 +14,12 @@ use super::{
 use crate::controller::{
     cache::Term,
     objects::Volume,
-    tasks::{Subject, can_call},
+    tasks::{Subject, can_call, is_gone},
 };
 
 const FAILED: &str = "VolumeFailedDelete";
 
-pub fn node_of(own: &Move) -> &str {
+fn node_of(own: &Move) -> &str {
     if own.stage == Stage::Moved {
         &own.from
     } else {
@@ -66,9 +67,8 @@ pub fn plan<'a>(
     let end = kept_until(&volume.unwrap_or(&own.volume).metadata, own.ended.as_ref())
         .unwrap_or(Some(Timestamp::MAX));
     // A move back needs the place.
-    let is_in_the_way = volume.is_some_and(|own| {
-        move_target(&own.metadata) == Some(node) && own.home_node() != Some(node)
-    });
+    let is_in_the_way = active(own.volume.name(), snapshot)
+        .is_some_and(|next| next.stage == Stage::Clearing && next.to == node);
     let left = end
         .filter(|_| has_moved && !is_in_the_way && running.is_none())
         .and_then(|end| {
@@ -87,6 +87,22 @@ pub fn plan<'a>(
             ),
         );
     }
+    // While the volume's own node is away, this may be the last copy.
+    let name = own.volume.name();
+    let is_replaced = snapshot
+        .config_maps
+        .contains_key(&Replacement::record_name(name));
+    let holder = active(name, snapshot)
+        .map(|own| own.from)
+        .or_else(|| Some(volume?.home_node()?.to_owned()));
+    if let Some(holder) = holder
+        .filter(|own| running.is_none() && (!snapshot.is_reachable(own) || is_gone(own, snapshot)))
+    {
+        return state(
+            MovePhase::Kept,
+            format!("The old copy stays on {node} while {holder} is away"),
+        );
+    }
     let is_attached = (snapshot.attachments.with(Term::Volume(own.volume.name())))
         .any(|own| own.spec.node_name == node);
     match running.map(|own| (own, own.result().map(|own| &own.error))) {
@@ -99,6 +115,7 @@ pub fn plan<'a>(
             planner.report_failure(&own.id, running, about, problem);
         }
         None if may_try
+            && !is_replaced
             && !is_attached
             && can_call(node, &task.volume.driver, snapshot)
             && planner.reserve(&task) =>

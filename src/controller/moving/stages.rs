@@ -18,6 +18,7 @@ use super::{
     subject,
 };
 use crate::controller::{
+    cache::Term,
     objects::Volume,
     tasks::{Subject, is_gone, remedy_for},
 };
@@ -57,7 +58,7 @@ pub fn plan<'a>(
     let (from, to) = (&own.from, &own.to);
     let (phase, message) = match own.stage {
         Stage::Copying => moving.copy(),
-        Stage::Inspecting | Stage::Preparing | Stage::Comparing => {
+        Stage::Inspecting | Stage::Clearing | Stage::Preparing | Stage::Comparing => {
             moving.prepare();
             (
                 MovePhase::Copying,
@@ -183,7 +184,8 @@ impl<'a> Moving<'a, '_> {
     fn prepare(&mut self) {
         let own = self.own;
         let (node, step) = match own.stage {
-            Stage::Inspecting if self.is_unwanted() => return,
+            Stage::Inspecting | Stage::Clearing if self.is_unwanted() => return,
+            Stage::Clearing => return self.clear(),
             Stage::Preparing => (&own.to, MoveStep::Prepare),
             _ => (&own.from, MoveStep::Inspect),
         };
@@ -215,8 +217,7 @@ impl<'a> Moving<'a, '_> {
             (Stage::Inspecting, _) => Move {
                 fingerprints,
                 was_in_use,
-                is_doubtful: true,
-                ..own.at(Stage::Preparing)
+                ..own.at(Stage::Clearing)
             },
             _ => Move {
                 was_in_use,
@@ -225,6 +226,25 @@ impl<'a> Moving<'a, '_> {
                 ..own.at(Stage::Copying)
             },
         });
+    }
+
+    fn clear(&mut self) {
+        let own = self.own;
+        let mut others = self
+            .planner
+            .snapshot
+            .config_maps
+            .with(Term::Volume(own.volume.name()))
+            .filter_map(Move::read);
+        if !others.any(|other| other.stage == Stage::Moved && other.from == own.to) {
+            self.save(Move {
+                is_doubtful: true,
+                ..own.at(Stage::Preparing)
+            });
+        } else if !self.is_lost(&own.from) && !self.is_lost(&own.to) {
+            self.trouble
+                .get_or_insert("The copy from an earlier move is deleted first".to_owned());
+        }
     }
 
     /// These steps only write a node's record, so they are repeated until they succeed.
@@ -243,6 +263,12 @@ impl<'a> Moving<'a, '_> {
                 Stage::Staying if is_gone(node, snapshot) => self.save(Move {
                     is_made: false,
                     is_doubtful: own.is_doubtful || own.is_made,
+                    ..own.at(Stage::Stayed)
+                }),
+                Stage::Opening if is_gone(node, snapshot) => self.save(Move {
+                    failure: Some(format!("{node} is lost after the handover. No pod may use the old copy: ask for the move again if {node} returns")),
+                    is_made: false,
+                    is_doubtful: false,
                     ..own.at(Stage::Stayed)
                 }),
                 _ => {}
@@ -264,21 +290,19 @@ impl<'a> Moving<'a, '_> {
             .as_ref()
             .is_some_and(|found| found.id == own.id && found.is_elsewhere());
         self.save(match own.stage {
-            Stage::Opening if custody.as_ref().is_some_and(|own| own.is_the_volume()) => {
-                let mut outputs = own.outputs.clone();
-                outputs.extend(result.outputs);
-                Move {
-                    outputs,
-                    ..own.at(Stage::Opened)
-                }
-            }
+            Stage::Opening if custody.as_ref().is_some_and(|own| own.is_the_volume()) => Move {
+                outputs: result.outputs,
+                ..own.at(Stage::Opened)
+            },
             Stage::Opening => {
-                let hint = custody.map_or(String::new(), |own| {
-                    format!(
-                        ": it has gone to {}, so ask for a move there",
-                        own.other_node
-                    )
-                });
+                let hint = custody
+                    .filter(|own| own.is_elsewhere())
+                    .map_or(String::new(), |own| {
+                        format!(
+                            ": it has gone to {}, so ask for a move there",
+                            own.other_node
+                        )
+                    });
                 let failure = Some(format!(
                     "neither {} nor {node} has the volume{hint}",
                     own.from
@@ -380,7 +404,7 @@ impl<'a> Moving<'a, '_> {
         };
         let left = match own.is_doubtful {
             true => format!(
-                ". Flexor runs no delete on {to}, since that could hit the only copy: remove what provision has left there"
+                ". Flexor runs no delete on {to}. What is there may be the volume itself or its only copy, so look before you remove it"
             ),
             false => String::new(),
         };

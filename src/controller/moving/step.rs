@@ -150,6 +150,10 @@ fn replacement(
     spec.node_affinity = serde_json::from_value(affinity).map_err(kube::Error::SerdeError)?;
     spec.csi = like.spec.csi.as_deref().cloned();
     let marks = wanted.volume.annotations_mut();
+    match like.annotations().get(flexor_api::OUTPUTS_ANNOTATION) {
+        Some(own) => marks.insert(flexor_api::OUTPUTS_ANNOTATION.to_owned(), own.clone()),
+        None => marks.remove(flexor_api::OUTPUTS_ANNOTATION),
+    };
     marks.insert(HOME_NODE_ANNOTATION.to_owned(), node.to_owned());
     marks
         .entry(LAST_NODE_ANNOTATION.to_owned())

@@ -204,6 +204,9 @@ async fn create_volume(
         .and_then(|csi| csi.volume_attributes.clone())
         .unwrap_or_default();
     let left_out = add_outputs(&mut attributes, outputs);
+    let added = Vec::from_iter(outputs.keys().filter(|key| !left_out.contains(key)));
+    manifest["metadata"]["annotations"][flexor_api::OUTPUTS_ANNOTATION] =
+        json!(added).to_string().into();
     manifest["spec"]["csi"]["volumeAttributes"] = json!(attributes);
     match create(cx, manifest).await {
         Ok(Some(_)) => {

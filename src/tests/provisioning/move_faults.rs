@@ -35,11 +35,8 @@ fn any_leader_finishes_a_move() {
 fn no_restore_of_etcd_brings_the_old_copy_back_into_use_or_harms_the_new_one() {
     let cluster = private_cluster();
     let storage = plain(&cluster);
-    storage.class(
-        "store",
-        json!({"parameters": {"flexor.dev/keep-deleted-seconds": "3600"}}),
-    );
     let claim = storage.filled("data");
+    claim.mark(json!({"flexor.dev/keep-deleted-seconds": "3600"}));
     let before = cluster.api.back_up();
     let pod = claim.run_on(0, "old");
     claim.move_to("node2");
@@ -137,4 +134,68 @@ fn the_volumes_of_one_pod_are_handed_over_together_or_not_at_all() {
     claims
         .iter()
         .for_each(|claim| storage.assert_only_on(claim, "node1"));
+}
+
+#[test]
+fn the_old_copy_is_not_deleted_while_it_may_be_the_last() {
+    let cluster = private_cluster();
+    let storage = plain(&cluster);
+    let claim = storage.filled("data");
+    claim.mark(json!({"flexor.dev/keep-deleted-seconds": "3600"}));
+    claim.move_to("node2");
+    claim.reaches("Kept");
+    storage.set("fail-mount-node2", true);
+    claim.move_to("node1");
+    assert_has(&claim.reaches("Failed"), "on node2");
+    set_out_of_service(&cluster, "node2", true);
+    claim.mark(json!({"flexor.dev/keep-deleted-seconds": "0", flexor_api::MOVE_STATE: null}));
+    until(|| claim.phase(), |own| own.contains("while node2 is away"));
+    claim.move_to("node1");
+    assert_has(&claim.reaches("Failed"), "neither node2 nor node1");
+    assert_eq!(storage.folders().len(), 2);
+}
+
+#[test]
+fn a_restored_volume_finds_its_data_also_when_the_old_node_is_gone() {
+    let cluster = private_cluster();
+    let storage = plain(&cluster);
+    let claim = storage.filled("data");
+    let before = cluster.api.back_up();
+    claim.move_to("node2");
+    claim.reaches("Done");
+    cluster.api.restore(before);
+    cluster.api.restart();
+    set_out_of_service(&cluster, "node1", true);
+    claim.move_to("node2");
+    until(
+        || (claim.home(), claim.phase()),
+        |(home, _)| home == "node2",
+    );
+    assert_eq!(claim.look_on(1, "cat data/file"), "one");
+}
+
+#[test]
+fn a_restore_in_the_middle_of_the_handover_ends_on_the_new_node() {
+    let cluster = private_cluster();
+    let storage = plain(&cluster);
+    let claim = storage.filled("data");
+    let pod = claim.run_on(0, "old");
+    claim.switch_to("node2");
+    let copying = cluster.api.back_up();
+    pod.end();
+    claim.look_on(1, "true");
+    claim.reaches("Done");
+    // The new node has not heard of the handover.
+    cluster.nodes[1].run("sed -i s/Held/Filled/ state/moves/*");
+    cluster.api.restore(copying);
+    cluster
+        .api
+        .apply("pods/shop/old", json!({"metadata": {"finalizers": null}}));
+    cluster.api.delete_if_there("pods/shop/old");
+    cluster.api.restart();
+    until(
+        || (claim.phase(), claim.events()),
+        |(phase, _)| phase == "Done",
+    );
+    assert_eq!(claim.look_on(1, "cat data/file"), "one");
 }

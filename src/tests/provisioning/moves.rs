@@ -192,11 +192,8 @@ fn an_image_moves_there_and_back() {
 fn the_old_copy_is_kept_for_its_time_and_a_move_back_does_not_bring_it_into_use() {
     let cluster = private_cluster();
     let storage = plain(&cluster);
-    storage.class(
-        "store",
-        json!({"parameters": {"flexor.dev/keep-deleted-seconds": "3600"}}),
-    );
     let claim = storage.filled("data");
+    claim.mark(json!({"flexor.dev/keep-deleted-seconds": "3600"}));
     claim.move_to("node2");
     assert_has(&claim.reaches("Kept"), "stays on node1 until");
     assert_eq!(
@@ -358,4 +355,43 @@ fn a_volume_that_grows_during_its_move_has_the_new_size_on_the_new_node() {
         ("Done".to_owned(), "3145728".to_owned()),
     );
     assert_eq!(storage.driver.read("size-node1"), "1048576");
+}
+
+#[test]
+fn no_node_gets_the_outputs_of_another_or_replaces_an_option() {
+    let cluster = private_cluster();
+    let provision = r#"cd @HOME@; mkdir -p "store/$FLEXOR_VOLUME@$NODE"; echo "$NODE ${OPT_pool} ${OPT_id:-none}" >>given
+        printf 'pool=evil\nid=%s\n' $(wc -l <given) >"$FLEXOR_OUTPUT""#;
+    let storage = folders(
+        &cluster,
+        "store",
+        json!({"provision": provision}),
+        json!({}),
+    );
+    storage.class("pools", json!({"parameters": {"pool": "fast"}}));
+    let claim = storage.claim(
+        "data",
+        "node1",
+        json!({"spec": {"storageClassName": "pools"}}),
+    );
+    claim.read_on(0, "echo one >data/file");
+    let before = cluster.api.back_up();
+    claim.move_to("node2");
+    claim.reaches("Done");
+    // A volume of 0.2.0 has no such list.
+    claim.mark(json!({flexor_api::OUTPUTS_ANNOTATION: null}));
+    claim.move_to("node1");
+    claim.reaches("Done");
+    assert_eq!(
+        storage.driver.read("given"),
+        "node1 fast none\nnode2 fast none\nnode1 fast none"
+    );
+    let options = claim.volume()["spec"]["csi"]["volumeAttributes"].take();
+    assert_eq!([&options["pool"], &options["id"]], ["fast", "3"]);
+    assert_eq!(claim.look_on(0, "cat data/file"), "one");
+    cluster.api.restore(before);
+    cluster.api.restart();
+    claim
+        .launch_on(0, "stale")
+        .event("other options than this node's copy");
 }

@@ -148,6 +148,13 @@ fn the_guide_retires_a_node() {
         (pod.node, &*pod.exec("cat /data/file")),
         (NODE2, "precious")
     );
+    let selected = json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "node1"}}, "spec": claim_spec("absent", "1Mi")});
+    case.create(CLAIM, "coming", selected);
+    assert_has(
+        &with_plugin("flexor evacuate node1").expect(1),
+        "being made on this node",
+    );
+    case.delete(CLAIM, "coming");
     case.local_path_claim("foreign", "hostPath", &format!("/srv/node/{}", case.name));
     assert_has(
         &with_plugin("flexor evacuate node1").expect(1),

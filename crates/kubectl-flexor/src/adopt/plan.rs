@@ -246,6 +246,11 @@ pub fn take_folder(
         }];
     }
     let new = &mut wanted.volume;
+    // After a move the folder has the usual name, since its old one may be taken on that node.
+    new.annotations_mut().insert(
+        flexor_api::OUTPUTS_ANNOTATION.to_owned(),
+        r#"["adopted","disk","folder"]"#.to_owned(),
+    );
     new.finalizers_mut().retain(|own| own != VOLUME_FINALIZER);
     // Nothing would have deleted a static volume's data, and nothing may now.
     if let Some((namespace, claim)) = claim_key(old).filter(|_| is_provisioned(old)) {

@@ -1,8 +1,12 @@
 //! Names what an evacuation leaves on its node.
 
+use std::collections::BTreeSet;
+
 use flexor_api::{
-    FLEX_CSI_DRIVERS, HOME_NODE_ANNOTATION, MovePhase, MoveState, read_snapshot_handle,
+    Action, FLEX_CSI_DRIVERS, FlexTask, FlexTaskSpec, HOME_NODE_ANNOTATION, MovePhase, MoveState,
+    read_snapshot_handle,
 };
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{
     ResourceExt,
     api::{ApiResource, GroupVersionKind},
@@ -14,7 +18,7 @@ use super::{facts::Facts, plan::why_fixed};
 use crate::{
     cluster::Cluster,
     error::Error,
-    storage::{Homes, claim_key},
+    storage::{Homes, SELECTED_NODE, claim_key, claim_uid},
 };
 
 #[derive(Serialize)]
@@ -70,6 +74,7 @@ pub async fn find(
             has_claim,
         });
     }
+    all.append(&mut unfinished(cluster, facts, node).await?);
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
         "snapshot.storage.k8s.io",
         "v1",
@@ -80,6 +85,56 @@ pub async fn find(
         contents => all.extend(contents?.iter().filter_map(|own| snapshot_on(node, own))),
     }
     Ok(all)
+}
+
+/// The claims whose volume is being made on the node. A clone or a restore can take hours.
+async fn unfinished(cluster: &Cluster, facts: &Facts, node: &str) -> Result<Vec<Leftover>, Error> {
+    let tasks = cluster
+        .list::<FlexTask>(None)
+        .await?
+        .into_iter()
+        .map(|own| own.spec);
+    let makes = |own: &FlexTaskSpec| {
+        own.node == node
+            && matches!(
+                own.action,
+                Action::Provision | Action::Clone | Action::Copy | Action::Receive
+            )
+    };
+    let busy = BTreeSet::from_iter(
+        tasks
+            .filter(makes)
+            .map(|own| (own.volume.namespace.unwrap_or_default(), own.volume.claim)),
+    );
+    let made = BTreeSet::from_iter(facts.volumes.values().filter_map(claim_uid));
+    let is_coming = |(key, claim): &(&(String, String), &PersistentVolumeClaim)| {
+        let is_selected = claim
+            .annotations()
+            .get(SELECTED_NODE)
+            .is_some_and(|own| own == node);
+        let is_pending = claim
+            .spec
+            .as_ref()
+            .is_some_and(|own| own.volume_name.is_none());
+        is_pending
+            && !claim
+                .metadata
+                .uid
+                .as_deref()
+                .is_some_and(|own| made.contains(own))
+            && (is_selected || busy.contains(*key))
+    };
+    let leftover = |((namespace, name), _): (&(String, String), _)| Leftover {
+        object: format!("persistentvolumeclaim/{name} in {namespace}"),
+        cause: "its volume is being made on this node: run this again when it is Bound".to_owned(),
+        has_claim: true,
+    };
+    Ok(facts
+        .claims
+        .iter()
+        .filter(is_coming)
+        .map(leftover)
+        .collect())
 }
 
 fn snapshot_on(node: &str, content: &Value) -> Option<Leftover> {

@@ -101,22 +101,9 @@ pub async fn run(
     };
     let (fills, unclean_ends) = (spec.action != Action::Send, work.destination.unclean_ends());
     let made = made_before(cx, &spec.volume.handle).filter(|_| fills && spec.moving.is_none());
-    let advance = async |to| match spec.moving.as_ref().filter(|_| fills) {
-        Some(moving) => {
-            let _lock = cx.locks.take(&spec.volume.handle).await;
-            custody::require(cx, &spec.volume.handle, &moving.id, &[Arriving, Filled], to).await
-        }
-        None => Ok(()),
-    };
     let outcome = match made {
         Some(cut) => Ok(cut),
-        None => {
-            async {
-                advance(Arriving).await?;
-                work.try_until_it_ends().await
-            }
-            .await
-        }
+        None => work.try_until_it_ends().await,
     };
     fail_point("copied");
     work.source.release(control).await;
@@ -125,8 +112,8 @@ pub async fn run(
     if fills {
         work.destination.check_clean(unclean_ends)?;
         record_made(cx, &spec.volume.handle).await?;
+        work.mark_moved_copy(Filled).await?;
     }
-    advance(Filled).await?;
     Ok(Done {
         cut: Some(cut),
         ..Done::default()
@@ -145,6 +132,14 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
+    async fn mark_moved_copy(&self, state: flexor_api::CustodyState) -> Result<(), VolumeError> {
+        let (Some(moving), handle) = (&self.task.spec.moving, &self.task.spec.volume.handle) else {
+            return Ok(());
+        };
+        let _lock = self.cx.locks.take(handle).await;
+        custody::require(self.cx, handle, &moving.id, &[Arriving, Filled], state).await
+    }
+
     async fn try_until_it_ends(&self) -> Result<Cut, VolumeError> {
         let action = self.task.spec.action;
         let other = (action != Action::Copy)
@@ -289,6 +284,16 @@ impl Work<'_> {
             };
             let turn = self.take_turn(&self.cx.reading_turns).await?;
             self.control.report_move(None);
+            // The answer makes the receiver give up a whole copy, which must not happen once this node has handed over.
+            if let Some(moving) = &self.task.spec.moving {
+                custody::admit(
+                    self.cx,
+                    self.source.id(),
+                    &self.copy.source.name,
+                    custody::User::Move(&moving.id),
+                )
+                .await?;
+            }
             other.announce(self.control, number, None);
             self.control.report("Waits for the other node");
             let answer = other.until(|own| match own.filter(|own| own.number == number) {
@@ -329,6 +334,7 @@ impl Work<'_> {
         other.announce(self.control, number, None);
         let answer = other.until(|own| own.filter(|own| own.number == number));
         let key = self.unless_cancelled(answer).await?.key;
+        self.mark_moved_copy(Arriving).await?;
         let turn = self.take_turn(&self.cx.receiving_turns).await?;
         let job = Job {
             destination: Some(

@@ -133,6 +133,7 @@ pub async fn publish(
         None => User::Pod,
     };
     custody::admit(cx, &request.volume_id, &target.name, user).await?;
+    custody::check_options(cx, &request.volume_id, &spec.options)?;
     let mut request = request.clone();
     request.context.fs_group.take_if(|_| ignores_fs_group);
     let described = match request.is_unattached {

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::MoveFailure;
 use crate::{
     host::{During, files, off_thread},
+    protocol::options::is_reserved_option,
     state::format,
     support::fail_point,
     volumes::{VolumeError, context::Context, flex::mount::origin},
@@ -173,6 +174,27 @@ pub async fn admit(
         },
     };
     Err(failure.into())
+}
+
+/// A volume that has come back to this node may lie elsewhere than before, and its old place may be another volume's.
+pub fn check_options(
+    cx: &Context,
+    handle: &str,
+    options: &BTreeMap<String, String>,
+) -> Result<(), VolumeError> {
+    let own = |all: &BTreeMap<String, String>| {
+        Vec::from_iter(
+            all.clone()
+                .into_iter()
+                .filter(|(key, _)| !is_reserved_option(key)),
+        )
+    };
+    match read(cx, handle)? {
+        Some(record) if record.custody.is_the_volume() && own(&record.options) != own(options) => {
+            Err(MoveFailure::OtherOptions(cx.layout.custody(handle)).into())
+        }
+        _ => Ok(()),
+    }
 }
 
 async fn is_home(cx: &Context, handle: &str, name: &str) -> Result<bool, VolumeError> {

@@ -16,7 +16,7 @@ use super::{
     tasks::{Done, Storage, TaskControl},
 };
 use crate::{
-    protocol::options::replace_outputs,
+    protocol::options::add_outputs,
     state::{
         format::DecodeError,
         volume::{Device, Publication},
@@ -36,6 +36,11 @@ pub enum MoveFailure {
         flexor_api::MOVE_TO
     )]
     Elsewhere { node: String, volume: String },
+    #[error(
+        "the PersistentVolume has other options than this node's copy, as after a restore: create it again with those in {}. If you \
+         have changed them on purpose, remove that file", .0.display()
+    )]
+    OtherOptions(PathBuf),
     #[error("this node has ended the move already")]
     Ended,
     #[error("this node has a copy of the volume that pods may have written to: keep the right one, and remove {} from the other node", .0.display())]
@@ -95,7 +100,8 @@ pub async fn run(
         MoveStep::Stay => drop(step(&[Held, Sealed], Stayed).await?),
         MoveStep::Open => {
             let record = step(&[Filled], Held).await?;
-            outputs = record.map_or_else(BTreeMap::new, |own| differences(spec, own.options));
+            outputs = record.map(|own| own.options).unwrap_or_default();
+            outputs.retain(|key, _| !spec.volume.options.contains_key(key));
         }
     }
     report.custody = custody::read(cx, handle)?.map(|own| own.custody);
@@ -104,19 +110,6 @@ pub async fn run(
         moving: Some(report),
         cut: None,
     })
-}
-
-/// The outputs that turn the task's options into these.
-fn differences(
-    task: &FlexTaskSpec,
-    mut options: BTreeMap<String, String>,
-) -> BTreeMap<String, String> {
-    let given = &task.volume.options;
-    given
-        .keys()
-        .for_each(|key| _ = options.entry(key.clone()).or_default());
-    options.retain(|key, value| given.get(key) != Some(value));
-    options
 }
 
 fn device_of(cx: &Context, handle: &str) -> Option<PathBuf> {
@@ -141,13 +134,16 @@ async fn inspect(
     match custody::read(cx, &source.handle)?.map(|own| own.custody) {
         Some(own) if !own.is_the_volume() && own.state != Sealed => return Ok(report),
         Some(own) if own.id == id => {}
-        _ => custody::write(cx, &source.handle, &Record::new(&task.spec, id, Held)).await?,
+        _ => {
+            custody::check_options(cx, &source.handle, &source.options)?;
+            custody::write(cx, &source.handle, &Record::new(&task.spec, id, Held)).await?
+        }
     }
     let mount = Mount::new(cx, task, source, copy.source_secret.as_ref(), copy.is_block);
     let look = async {
         let path = mount.for_reading().await?.path;
         if let Some(device) = device_of(cx, &source.handle) {
-            report.fingerprints = twins::fingerprints(&device, copy.is_block).await?;
+            report.fingerprints = twins::fingerprints(&device).await?;
         }
         match !copy.is_block && twins::has_probe(&path, id).await? {
             true => Err(VolumeError::from(MoveFailure::SameStorage)),
@@ -180,7 +176,7 @@ async fn prepare(
     let made = Storage::open(cx, task).await?.make(control, None).await?;
     let outputs = made.ok_or(VolumeError::NoCommand("provision"))?;
     let mut record = Record::new(&task.spec, id, Arriving);
-    replace_outputs(&mut record.options, &outputs);
+    add_outputs(&mut record.options, &outputs);
     custody::write(cx, handle, &record).await?;
     record_made(cx, handle).await?;
     drop(lock);
@@ -196,7 +192,7 @@ async fn prepare(
         if !is_disk {
             return Ok(twins::leave_probe(&path, id).await?);
         }
-        let own = twins::fingerprints(&path, copy.is_block).await?;
+        let own = twins::fingerprints(&path).await?;
         match own.iter().any(|own| moving.fingerprints.contains(own)) {
             true => Err(VolumeError::from(MoveFailure::SameStorage)),
             false => Ok(()),
@@ -210,6 +206,7 @@ async fn prepare(
 /// Whether a `delete` may run. That of a move is void unless the move has left a spare copy here.
 pub fn may_delete(cx: &Context, task: &FlexTaskSpec) -> Result<bool, VolumeError> {
     let Some(moving) = &task.moving else {
+        custody::check_options(cx, &task.volume.handle, &task.volume.options)?;
         return Ok(true);
     };
     // The old copy is still Sealed if its node was out of service at the handover.

@@ -3,7 +3,7 @@
 
 use std::{
     fs::File,
-    io::{ErrorKind, Read},
+    io::Read,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -19,20 +19,20 @@ const BLOCK: usize = 4096;
 const SAMPLE: (u64, usize) = (16 << 20, 16);
 
 /// Two disks that have one of these in common count as the same. A raw disk's pod may change some of its blocks meanwhile.
-pub async fn fingerprints(device: &Path, is_raw: bool) -> Result<Vec<String>, HostError> {
+pub async fn fingerprints(device: &Path) -> Result<Vec<String>, HostError> {
     let read = move |device: &Path| {
         let (mut start, short) = (vec![], |bytes: &[u8]| sha256_hex(bytes)[..16].to_owned());
         let file = File::open(device).during("open", device)?;
         (file.take(SAMPLE.0).read_to_end(&mut start)).during("read", device)?;
         let is_written = |block: &&[u8]| block.iter().any(|byte| *byte != 0);
         Ok(match superblock::uuid(&start) {
-            None if is_raw => start
+            None => start
                 .chunks(BLOCK)
                 .filter(is_written)
                 .take(SAMPLE.1)
                 .map(short)
                 .collect(),
-            uuid => Vec::from_iter(uuid.map(short)),
+            Some(uuid) => vec![short(uuid)],
         })
     };
     off_thread_within(TIMEOUT, device, read).await
@@ -53,9 +53,8 @@ pub async fn leave_probe(folder: &Path, id: &str) -> Result<(), HostError> {
 
 /// Whether the source shows the file that the new node has left. It stays there, since this may have to be found again.
 pub async fn has_probe(folder: &Path, id: &str) -> Result<bool, HostError> {
-    let look = |path: &Path| match path.symlink_metadata() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        other => other.map(|_| true).during("read", path),
-    };
-    off_thread_within(TIMEOUT, &probe(folder, id), look).await
+    // NFS remembers for a time that a name is missing, but asks the server when a folder is opened.
+    let wanted = probe(folder, id);
+    let look = move |folder: &Path| Ok(files::list(folder)?.contains(&wanted));
+    off_thread_within(TIMEOUT, folder, look).await
 }
