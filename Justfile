@@ -27,6 +27,10 @@ image:
 driver-tools:
     scripts/driver-tools
 
+# Write the files of a release to target/dist
+release:
+    scripts/release
+
 # Build the crate's package, and check that cargo install works from it and from git
 package:
     scripts/package

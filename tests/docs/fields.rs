@@ -5,18 +5,11 @@ use std::fmt::Write;
 use serde_json::Value;
 
 const PAGE: &str = "docs/reference/fields.md";
-const KINDS: [&str; 6] = [
-    "FlexDriver",
-    "FlexNode",
-    "FlexTask",
-    "FlexUse",
-    "FlexQuery",
-    "FlexAnswer",
-];
+const KINDS: [&str; 2] = ["FlexDriver", "FlexNode"];
 const INTRODUCTION: &str = "# Fields
 
 `just crds` generates this page from the CRDs, so do not edit it. All kinds are in `flexor.dev/v1alpha1`, and none has a namespace.
-You write only a FlexDriver's `spec`. Flexor writes everything else.
+You write only a FlexDriver's `spec`. Flexor writes everything else. For its internal kinds, such as FlexTask, use `kubectl explain`.
 ";
 
 /// Returns a table row for each field beneath `schema`. An object whose fields are in `seen` gets no rows again.
@@ -77,7 +70,6 @@ fn escape(text: &str) -> String {
 
 fn generate() -> String {
     let (definitions, mut page) = (flexor_api::definitions().unwrap(), INTRODUCTION.to_owned());
-    assert_eq!(definitions.len(), KINDS.len());
     for kind in KINDS {
         let is_own = |definition: &&Value| definition["spec"]["names"]["kind"] == kind;
         let definition = definitions.iter().find(is_own).unwrap();
