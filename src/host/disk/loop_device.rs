@@ -13,7 +13,10 @@ use linux_raw_sys::loop_device::{
 };
 
 use super::block_device::BlockDevice;
-use crate::host::{During, HostError};
+use crate::host::{
+    During, HostError,
+    mount::mountinfo::{self, Mount},
+};
 
 /// Attaching is retried, because another process can take a free loop device first.
 const ATTACH_TRIES: u32 = 64;
@@ -23,29 +26,47 @@ pub fn backing_path(device: &BlockDevice) -> Option<PathBuf> {
     device.attribute("loop/backing_file").map(PathBuf::from)
 }
 
-/// The loop device that was given exactly this path.
+/// The loop device that was given exactly this path, which is a bind mount.
 pub fn with_backing_path(path: &Path) -> Option<BlockDevice> {
-    BlockDevice::all()
-        .into_iter()
-        .find(|device| backing_path(device).as_deref() == Some(path))
+    let mut named = BlockDevice::all();
+    named.retain(|device| backing_path(device).as_deref() == Some(path));
+    if named.is_empty() {
+        return None;
+    }
+    // Nodes that share a kernel, as in kind, see each other's devices, and during a move both have this path. To look at the
+    // file could hang if it is on a server, and then it is the same file anyway.
+    let is_remote = |own: &Mount| {
+        own.is_fuse()
+            || ["nfs", "cifs", "smb", "ceph", "9p"]
+                .iter()
+                .any(|kind| own.fs_type.starts_with(kind))
+    };
+    match mountinfo::at(path) {
+        Ok(None) => None,
+        Ok(Some(own)) if !is_remote(&own) => named
+            .into_iter()
+            .find(|device| is_over(device, path) != Some(false)),
+        _ => named.into_iter().next(),
+    }
+}
+
+fn is_over(device: &BlockDevice, file: &Path) -> Option<bool> {
+    let (wanted, found) = (
+        fs::metadata(file).ok()?,
+        status(&File::open(device.path()).ok()?).ok()?,
+    );
+    Some((found.lo_device, found.lo_inode) == (wanted.dev(), wanted.ino()))
 }
 
 /// Returns the loop devices that are backed by a file, through whichever mount they opened it. The
 /// path must be canonical.
 pub fn over(file: &Path) -> Vec<BlockDevice> {
-    let Ok(wanted) = fs::metadata(file) else {
-        return vec![];
-    };
     let mut devices = BlockDevice::all();
     // Compare the file name first, because querying a device blocks on its backing file's
     // filesystem.
     devices.retain(|device| {
         backing_path(device).is_some_and(|path| path.file_name() == file.file_name())
-            && File::open(device.path())
-                .and_then(|device| status(&device))
-                .is_ok_and(|status| {
-                    (status.lo_device, status.lo_inode) == (wanted.dev(), wanted.ino())
-                })
+            && is_over(device, file) == Some(true)
     });
     devices
 }
