@@ -5,28 +5,25 @@ use std::{
     io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::Stdio,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    process::Command,
-    sync::Semaphore,
-};
+use tokio::{process::Command, task::JoinHandle};
 
 use super::{
     root::{HOST, Root},
-    supervisor::{End, LEAVE_CGROUPS, Outcome, Request, SUPERVISE},
+    supervisor::{End, LEAVE_CGROUPS, Outcome, Request, SUPERVISE, Supervisor},
 };
-use crate::host::{
-    HostError,
-    process::{PROGRAM, cgroup, own_binary},
+use crate::{
+    host::{
+        HostError,
+        process::{PROGRAM, cgroup, own_binary},
+    },
+    support::lock,
 };
 
-/// A supervisor uses the agent's memory until it has left the agent's cgroup, so only a few start
-/// at once.
-static STARTING: Semaphore = Semaphore::const_new(4);
+type Starting = JoinHandle<io::Result<Supervisor>>;
 
 const SYSTEM_PATH: [&str; 6] = [
     "/usr/local/sbin",
@@ -52,6 +49,8 @@ pub struct Runner {
     isolation: Isolation,
     environment: BTreeMap<String, String>,
     own_cgroups: Option<String>,
+    /// systemd takes longer to make a scope than most calls take to run. So each call starts the next one's supervisor.
+    spare: Option<Arc<Mutex<Option<Starting>>>>,
     /// The folder with a driver's `files`, which comes first on `PATH`.
     files: Option<PathBuf>,
     /// The root in which programs run, and the environment of its image.
@@ -64,6 +63,7 @@ impl Runner {
             isolation: Isolation::None,
             environment: with_system_path(environment),
             own_cgroups: None,
+            spare: None,
             files: None,
             root: None,
         }
@@ -93,7 +93,12 @@ impl Runner {
                 ..Request::default()
             });
             match trial.await.end {
-                End::Exited(0) => return Ok(runner),
+                End::Exited(0) => {
+                    return Ok(Self {
+                        spare: Some(Arc::default()),
+                        ..runner
+                    });
+                }
                 end => tracing::warn!(
                     ?end,
                     "systemd gave no scope, so drivers get a cgroup of their own"
@@ -270,43 +275,16 @@ impl Runner {
         command
     }
 
-    /// The request travels on stdin, so that no secret reaches the supervisor's argv or systemd.
     async fn run_under_supervisor(&self, request: &Request) -> io::Result<Outcome> {
-        let mut command = self.outside_agent(SUPERVISE);
-        let permit = STARTING.acquire().await;
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            return Err(io::Error::other("the supervisor has no pipes"));
-        };
-        // Reap the supervisor when it exits, which may be long after its answer.
-        tokio::spawn(async move { child.wait().await });
-        // Ignore a write error. If the supervisor has died, its stderr explains more than a broken
-        // pipe.
-        let _ = stdin.write_all(&serde_json::to_vec(request)?).await;
-        drop(stdin);
-        let (mut stdout, mut answer) = (BufReader::new(stdout), String::new());
-        stdout.read_line(&mut answer).await?;
-        drop(permit);
-        if answer == "\n" {
-            answer.clear();
-            stdout.read_line(&mut answer).await?;
+        let start = || Supervisor::start(self.outside_agent(SUPERVISE));
+        let spare = (self.spare.as_ref()).and_then(|own| lock(own).replace(tokio::spawn(start())));
+        if let Some(spare) = spare
+            && let Ok(Ok(mut supervisor)) = spare.await
+            && supervisor.is_waiting()
+        {
+            return supervisor.run(request).await;
         }
-        if answer.is_empty() {
-            stderr.read_to_string(&mut answer).await?;
-            return Err(io::Error::other(format!(
-                "its supervisor ended without an answer: {}",
-                answer.trim()
-            )));
-        }
-        // Drop the parse error. It would quote the call's output, which is not redacted yet.
-        serde_json::from_str(&answer)
-            .map_err(|_| io::Error::other("its supervisor's answer was cut short"))
+        start().await?.run(request).await
     }
 }
 

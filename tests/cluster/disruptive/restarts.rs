@@ -50,10 +50,7 @@ fn pods_and_their_daemons_outlive_the_agents_pod() {
         until(heartbeat, |heartbeat| *heartbeat > last);
         let node = pod.node;
         pod.delete();
-        becomes(
-            || node.try_run("pgrep -f 'bindfs -[f]|supervis[e]'").ok(),
-            None,
-        );
+        becomes(|| node.has_calls_or_daemons(), false);
     }
 }
 
@@ -356,4 +353,15 @@ fn a_shim_serves_a_kubelet_that_lacks_the_tools_and_needs_no_agent() {
     let pod = pod.unwrap();
     pod.shows("/data/server", "near");
     pod.delete();
+}
+
+#[test]
+fn a_call_does_not_mind_that_its_spare_supervisor_was_killed() {
+    let case = Case::exclusive("spare");
+    let driver = case.install("share", "", BIND);
+    becomes(|| NODE2.run("pgrep -cf '^flexor supervis[e]' || :"), "1");
+    let pid = NODE2.run("pgrep -f '^flexor supervis[e]'");
+    NODE2.run(&format!("kill -KILL {pid}"));
+    let pod = case.run("user", NODE2, &[driver.inline("data", json!({}))]);
+    assert_eq!(pod.count_events("FailedMount"), 0);
 }

@@ -174,6 +174,14 @@ impl Node {
         self.try_run("pgrep --newest --full '^/flexor agent'").ok()
     }
 
+    /// With systemd, one supervisor always waits for the next call.
+    pub fn has_calls_or_daemons(&self) -> bool {
+        self.run("pgrep -cf '^bindf[s]|supervis[e]' || :")
+            .parse::<u8>()
+            .unwrap()
+            > u8::from(*self == NODE2)
+    }
+
     /// Deletes the agent's pod, and waits until its replacement is Ready.
     #[track_caller]
     pub fn replace_agent(&self) {

@@ -7,6 +7,7 @@
 mod call;
 mod daemon;
 mod foreground;
+mod handle;
 mod messages;
 mod stream;
 
@@ -17,11 +18,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use self::{
     call::{Call, POLL_INTERVAL},
     daemon::DaemonWatch,
 };
 pub use self::{
+    handle::Supervisor,
     messages::{End, Mounting, Outcome, Request},
     stream::KEPT_BYTES,
 };
@@ -38,6 +42,17 @@ pub fn serve() -> io::Result<()> {
         return report(&Outcome::not_started(&error));
     }
     io::stdout().write_all(b"\n")?;
+    // A spare supervisor may wait for long.
+    if poll(
+        &mut [PollFd::new(&io::stdin(), PollFlags::IN)],
+        Some(&Timespec {
+            tv_sec: 1,
+            tv_nsec: 0,
+        }),
+    ) == Ok(0)
+    {
+        process::memory::release_code_pages();
+    }
     let request: Request = {
         let mut input = Vec::new();
         io::stdin().read_to_end(&mut input)?;
