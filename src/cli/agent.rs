@@ -163,6 +163,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             Serve::Live => vec![Plugin::Live],
         },
     };
+    runtime.spawn(memory::shrink_after_start());
     let outcome = runtime.block_on(async {
         let (stop, address) = (termination()?, arguments.http_address);
         let probes = Probes::serve(address).await.with_context(|| {

@@ -64,6 +64,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             // A standby replica also reports ready. Otherwise a rolling update would wait for the
             // new pod to become leader while the old pod still holds the Lease.
             probes.ready_when(|| Ok(()));
+            tokio::spawn(memory::shrink_after_start());
             controller::run(
                 Credentials::ServiceAccount(SERVICE_ACCOUNT_FOLDER.into()).client(),
                 settings,

@@ -28,8 +28,14 @@ pub fn trim_heap() {
     }
 }
 
-/// Releases the pages of code and constants that were loaded during startup. Use this in a process
-/// that will only wait from now on.
+/// Most of what a program has touched at its start, it never needs again.
+pub async fn shrink_after_start() {
+    tokio::time::sleep(std::time::Duration::from_secs(20)).await;
+    trim_heap();
+    release_code_pages();
+}
+
+/// Releases the pages of code and constants. Those that are needed again come back from the page cache.
 #[allow(unsafe_code)]
 pub fn release_code_pages() {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();

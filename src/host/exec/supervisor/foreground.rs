@@ -20,7 +20,7 @@ use crate::host::{
 /// Most commands exit this soon after they have mounted. Waiting for that saves a read of the mount
 /// table, which is slow on a full node.
 const EXIT_TIME: Duration = Duration::from_millis(10);
-const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(2);
+const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// A daemon that goes to the background starts a new session, and its parent exits within this time.
 const DAEMONISING_TIME: Duration = Duration::from_secs(1);
 
@@ -65,7 +65,11 @@ impl<'a> Foreground<'a> {
     pub fn is_serving(&mut self) -> bool {
         self.stage = match std::mem::replace(&mut self.stage, Stage::InBackground) {
             Stage::NoFuseMount if mount::state(self.folder).is_ok_and(mount::State::is_mount) => {
-                Stage::Mounted(Instant::now())
+                // A command that has become a daemon will not exit.
+                match process::has_fuse_device(self.command.as_raw_pid()) {
+                    true => Stage::Mounted(Instant::now() - EXIT_TIME),
+                    false => Stage::Mounted(Instant::now()),
+                }
             }
             Stage::Mounted(since) if since.elapsed() < EXIT_TIME => Stage::Mounted(since),
             Stage::Mounted(_) if !self.has_fuse_mount() => Stage::NoFuseMount,

@@ -18,7 +18,7 @@ use crate::{
 
 /// The mount dies with its daemon, and the supervisor writes the log a moment later.
 const LOG_TIMEOUT: Duration = Duration::from_millis(250);
-const LOG_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const LOG_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub struct Diagnosis {
