@@ -19,11 +19,13 @@ mod fleet;
 #[path = "../../tests/cluster/harness/mod.rs"]
 mod harness;
 mod healing;
+mod idle;
 mod load;
 mod local;
 mod mounts;
 mod moves;
 mod node;
+mod plugin;
 mod simulation;
 mod sizes;
 mod socket;
@@ -33,7 +35,8 @@ mod usage;
 
 use std::{fmt::Display, time::Duration};
 
-const PARTS: [(&str, fn()); 18] = [
+const PARTS: [(&str, fn()); 20] = [
+    ("idle", idle::run),
     ("edit", node::edit),
     ("drivers", starts::drivers),
     ("commands", commands::run),
@@ -51,6 +54,7 @@ const PARTS: [(&str, fn()); 18] = [
     ("sizes", sizes::run),
     ("copies", copies::run),
     ("moves", moves::run),
+    ("plugin", plugin::run),
     ("fleet", fleet::run),
 ];
 

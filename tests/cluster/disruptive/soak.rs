@@ -156,14 +156,15 @@ impl Soak<'_> {
     fn inject_fault(&mut self) {
         let node = NODES[self.rng.usize(..2)];
         match self.rng.u32(..100) {
-            0..40 => {
+            0..40 | 70..80 => {
                 // Kill after a random pause, so that the kill interrupts the work that has just
                 // started.
                 let kill = format!(
                     "sleep 0.{:02}; pkill -KILL --newest --full '^/flexor agent'",
                     self.rng.u32(..20)
                 );
-                for node in NODES {
+                // The second kill of each comes while it recovers from the first.
+                for node in [NODES; 2].concat() {
                     becomes(|| node.try_run(&kill).is_ok(), true);
                     self.count("agent kills");
                 }
@@ -238,10 +239,7 @@ fn agent_resources(node: Node) -> (String, bool) {
         "ls -l /proc/{}/fd | grep -vc socket:",
         node.agent_pid().unwrap()
     );
-    (
-        node.run(&count),
-        node.try_run("pgrep -f '^bindf[s]|supervis[e]'").is_ok(),
-    )
+    (node.run(&count), node.has_calls_or_daemons())
 }
 
 fn forms_of(secret: &str) -> [String; 2] {

@@ -179,7 +179,7 @@ fn a_thin_pool_warns_its_pods_before_it_fills() {
     let case = Case::exclusive("pool");
     let (_volume_group, group) = (volume_group(&case), &case.name);
     VM.run(&format!(
-        "lvcreate --type thin-pool --size 64m --errorwhenfull y --name pool {group}"
+        "lvcreate --type thin-pool --size 64m --name pool {group}; lvchange --errorwhenfull y {group}/pool"
     ));
     let parameters = json!({"parameters": {"volumeGroup": group, "thinPool": "pool"}});
     let class = case.class("thin", "flexor/lvm", parameters);
