@@ -8,11 +8,36 @@ use crate::{
 
 pub const PHASES: [&str; 3] = ["Copying", "Switched", "HandingOver"];
 
-struct Uncordon;
+/// Dropping this lets pods go to both nodes again.
+pub struct Schedulable;
 
-impl Drop for Uncordon {
+impl Schedulable {
+    /// Waits until the claims of earlier tests are gone, since an evacuation would take them too.
+    pub fn for_evacuation() -> Self {
+        let all = || {
+            api::send(
+                http::Method::GET,
+                "/api/v1/persistentvolumeclaims",
+                &Value::Null,
+            )
+            .unwrap()
+        };
+        until(all, |list| !list.contains("\"uid\""));
+        Self
+    }
+}
+
+impl Drop for Schedulable {
     fn drop(&mut self) {
-        kubectl("uncordon node1 node2");
+        for node in NODES {
+            api::patch(
+                "Node",
+                "",
+                node.name,
+                json!({"spec": {"unschedulable": null, "taints": null}}),
+            )
+            .unwrap();
+        }
     }
 }
 
@@ -102,17 +127,8 @@ fn a_move_outlasts_a_killed_plugin_a_partition_and_a_reboot() {
 #[test]
 fn the_guide_retires_a_node() {
     let case = with_driver(Case::exclusive("retire"), "local");
-    let others = || {
-        api::send(
-            http::Method::GET,
-            "/api/v1/persistentvolumeclaims",
-            &Value::Null,
-        )
-        .unwrap()
-    };
-    until(others, |list| !list.contains("\"volumeName\""));
     let (shell, snapshots) = (case.shell(), case.snapshots());
-    let _cordon = Uncordon;
+    let _cordon = Schedulable::for_evacuation();
     kubectl("cordon node2");
     let class = case.class("local", "flexor/local", json!({}));
     shell.run(&format!("sed '1,/^---/d; s/node-local/{class}/' docs/examples/database.yaml | kubectl apply -f -")).unwrap();
@@ -187,7 +203,7 @@ fn a_drain_alone_finishes_a_move() {
         traveller.volume, traveller.node.name
     ));
     case.event(&traveller.claim, "WaitingForEviction");
-    let _cordon = Uncordon;
+    let _cordon = Schedulable;
     kubectl(&format!("drain {} --pod-selector app=log", old.name));
     case.event(&traveller.claim, "Moved");
     traveller.arrive();

@@ -37,7 +37,15 @@ fn nothing_leaks_when_the_agent_is_killed_at_any_step() {
 #[test]
 fn the_readmes_driver_gives_a_statefulset_its_storage() {
     let case = Case::exclusive("readme");
+    let (snapshots, schedulable) = (
+        case.snapshots(),
+        super::moves::Schedulable::for_evacuation(),
+    );
+    // Both pods begin on the node that the README evacuates.
+    kubectl("taint node node2 test=readme:PreferNoSchedule");
     case.shell().run_console("README.md");
+    drop((snapshots, schedulable));
+    kubectl("delete volumesnapshotclass beside-source");
     let log = || {
         try_lab(&[
             "kubectl",
@@ -50,8 +58,6 @@ fn the_readmes_driver_gives_a_statefulset_its_storage() {
             "/data/log",
         ])
     };
-    becomes(log, Ok("web-1 started".to_owned()));
-    api::delete("Pod", &case.name, "web-1");
     becomes(log, Ok("web-1 started\nweb-1 started".to_owned()));
     let folders = || NODES.map(|node| node.list("/srv/scratch")).concat().len();
     becomes(folders, 2);

@@ -201,3 +201,21 @@ async fn is_home(cx: &Context, handle: &str, name: &str) -> Result<bool, VolumeE
     let volume = origin::persistent_volume(cx, name, handle).await?;
     Ok(volume.annotations().get(HOME_NODE_ANNOTATION) == Some(&cx.node))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_of_the_first_format_is_read() {
+        let text = include_bytes!(
+            "../../../../tests/fixtures/state-v1/moves/0123456789abcdef0123456789abcdef.json"
+        );
+        let own: Record = format::decode(text).unwrap();
+        assert!(own.is("00000000000000a1", &[CustodyState::Left]));
+        assert_eq!(
+            (&*own.custody.other_node, &*own.options["disk"]),
+            ("node2", "/mnt")
+        );
+    }
+}
