@@ -361,13 +361,12 @@ mod tests {
     fn a_static_local_volume_keeps_its_fs_group_and_is_never_deleted() {
         let new = take(&[volume("a", "local", "/disk", false)]).unwrap();
         assert!(new["spec"]["csi"]["volumeAttributes"][IGNORE_FS_GROUP].is_null());
+        let annotations = new["metadata"]["annotations"].as_object().unwrap();
         assert_eq!(
-            (
-                &new["metadata"]["annotations"],
-                &new["metadata"]["finalizers"]
-            ),
-            (&json!({}), &json!([]))
+            Vec::from_iter(annotations.keys()),
+            [flexor_api::OUTPUTS_ANNOTATION]
         );
+        assert_eq!(new["metadata"]["finalizers"], json!([]));
     }
 
     #[test]
