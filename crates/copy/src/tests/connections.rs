@@ -36,5 +36,10 @@ fn only_the_two_keys_of_a_copy_connect_and_then_the_port_closes() {
         exchange(&reader, &stranger).unwrap_err();
         assert_eq!(exchange(&reader, &writer).unwrap(), *b"hi");
     });
-    TcpStream::connect(address).unwrap_err();
+    // A process that another test starts holds a copy of the listener until it runs its program.
+    let began = std::time::Instant::now();
+    while TcpStream::connect(address).is_ok() {
+        assert!(began.elapsed().as_secs() < 60, "the port stays open");
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
