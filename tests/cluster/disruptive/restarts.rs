@@ -353,6 +353,8 @@ fn a_shim_serves_a_kubelet_that_lacks_the_tools_and_needs_no_agent() {
     let pod = pod.unwrap();
     pod.shows("/data/server", "near");
     pod.delete();
+    // A kubelet that restarted during a failing mount needs the driver to end the pod, so this goes before the driver.
+    case.delete("Pod", "refused");
 }
 
 #[test]
