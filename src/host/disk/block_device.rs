@@ -109,14 +109,14 @@ impl BlockDevice {
     }
 
     /// Does nothing where sysfs is read-only, as on a node that is itself a container.
-    pub fn allow_discards(&self, is_allowed: bool) {
-        let limit = self
-            .attribute("queue/discard_max_hw_bytes")
-            .filter(|_| is_allowed);
-        let _ = fs::write(
-            self.folder().join("queue/discard_max_bytes"),
-            limit.as_deref().unwrap_or("0"),
-        );
+    pub fn forbid_discards(&self) {
+        let _ = fs::write(self.folder().join("queue/discard_max_bytes"), "0");
+    }
+
+    pub fn has_discards_forbidden(&self) -> bool {
+        let is_zero = |file| self.attribute(file).map(|bytes| bytes == "0");
+        is_zero("queue/discard_max_bytes") == Some(true)
+            && is_zero("queue/discard_max_hw_bytes") == Some(false)
     }
 
     fn folder(&self) -> PathBuf {

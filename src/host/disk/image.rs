@@ -50,12 +50,13 @@ pub fn refill(path: &Path) -> Result<bool, HostError> {
     Ok(true)
 }
 
-/// Says whether `fstrim` may take the space of a reserved image away. The kernel keeps that for the loop device's next
-/// user, so it is allowed again before the image leaves.
-pub fn allow_discards(path: &Path, is_allowed: bool) -> Result<(), HostError> {
+/// Stops `fstrim` from taking the space of a reserved image away. [`loop_device::renew_unused`] undoes it.
+pub fn forbid_discards(path: &Path) -> Result<(), HostError> {
     if path.metadata().is_ok_and(|found| is_reserved(&found)) {
         let file = path.canonicalize().during("resolve", path)?;
-        (loop_device::over(&file).iter()).for_each(|device| device.allow_discards(is_allowed));
+        for device in loop_device::over(&file) {
+            device.forbid_discards();
+        }
     }
     Ok(())
 }

@@ -5,11 +5,12 @@ use std::{
     io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_CAPACITY,
-    LOOP_SET_FD, LOOP_SET_STATUS64, loop_info64,
+    LO_FLAGS_AUTOCLEAR, LOOP_CLR_FD, LOOP_CTL_ADD, LOOP_CTL_GET_FREE, LOOP_CTL_REMOVE,
+    LOOP_GET_STATUS64, LOOP_SET_CAPACITY, LOOP_SET_FD, LOOP_SET_STATUS64, loop_info64,
 };
 
 use super::block_device::BlockDevice;
@@ -20,6 +21,10 @@ use crate::host::{
 
 /// Attaching is retried, because another process can take a free loop device first.
 const ATTACH_TRIES: u32 = 64;
+/// Udev opens a device for a moment after it has lost its file, and an open device cannot be removed.
+const REMOVE_TRIES: u32 = 20;
+const REMOVE_PAUSE: Duration = Duration::from_millis(10);
+const CONTROL: &str = "/dev/loop-control";
 
 /// Returns the path of a loop device's backing file, as it was given. `None` for any other device.
 pub fn backing_path(device: &BlockDevice) -> Option<PathBuf> {
@@ -92,6 +97,31 @@ pub fn detach(backing: &Path) -> Result<(), HostError> {
     })
 }
 
+/// Makes each unused loop device anew whose discards are forbidden. The kernel would keep that for the device's next user,
+/// and Linux 6.12 refuses to allow them again. It never removes a device that has a file or is open.
+pub fn renew_unused() -> Result<(), HostError> {
+    for device in BlockDevice::all() {
+        let Some(number) = (device.path().to_str())
+            .and_then(|path| path.strip_prefix("/dev/loop")?.parse().ok())
+            .filter(|_| backing_path(&device).is_none() && device.has_discards_forbidden())
+        else {
+            continue;
+        };
+        let control = File::open(CONTROL).during("open", Path::new(CONTROL))?;
+        for _ in 0..REMOVE_TRIES {
+            match request(&control, LOOP_CTL_REMOVE, number) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                    std::thread::sleep(REMOVE_PAUSE)
+                }
+                _ => break,
+            }
+        }
+        // This fails if the device has stayed, or if another process has added it.
+        let _ = request(&control, LOOP_CTL_ADD, number);
+    }
+    Ok(())
+}
+
 /// Gives a loop device the present size of its file.
 pub fn refresh_size(device: &Path) -> Result<(), HostError> {
     File::open(device)
@@ -110,15 +140,21 @@ fn create(file: &Path, read_only: bool) -> Result<(PathBuf, File), HostError> {
             .open(path)
             .during("open", path)
     };
-    let (backing, control) = (
-        open(file, !read_only)?,
-        open(Path::new("/dev/loop-control"), true)?,
-    );
-    for _ in 0..ATTACH_TRIES {
+    let (backing, control) = (open(file, !read_only)?, open(Path::new(CONTROL), true)?);
+    // An agent may have been killed before it could do this.
+    renew_unused()?;
+    for tries_left in (0..ATTACH_TRIES).rev() {
         let free =
             request(&control, LOOP_CTL_GET_FREE, 0).during("find a loop device for", file)?;
         let path = PathBuf::from(format!("/dev/loop{free}"));
-        let device = open(&path, true)?;
+        let device = match open(&path, true) {
+            // Another volume is renewing the device.
+            Err(_) if tries_left > 0 => {
+                std::thread::sleep(REMOVE_PAUSE);
+                continue;
+            }
+            opened => opened?,
+        };
         match request(&device, LOOP_SET_FD, backing.as_raw_fd()) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
             outcome => return outcome.during("set up", &path).map(|_| (path, device)),

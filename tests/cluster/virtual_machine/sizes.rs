@@ -70,10 +70,8 @@ fn fstrim_cannot_take_a_reserved_images_space_and_its_loop_device_is_left_as_it_
     let volume = case.bound("data");
     let pod = case.run("user", VM, &[claimed("data", "data")]);
     let target = pod.target(&volume);
-    let limit = format!(
-        "cat /sys/block/{}/queue/discard_max_bytes",
-        VM.run(&format!("basename $(findmnt -no SOURCE {target})"))
-    );
+    let device = VM.run(&format!("basename $(findmnt -no SOURCE {target})"));
+    let limit = format!("cat /sys/block/{device}/queue/discard_max_bytes");
     assert_has(
         &VM.try_run(&format!("fstrim {target}")).unwrap_err(),
         "not supported",
@@ -89,7 +87,10 @@ fn fstrim_cannot_take_a_reserved_images_space_and_its_loop_device_is_left_as_it_
         |own| ["128", "129"].contains(&&**own),
     );
     pod.delete();
-    assert_ne!(VM.run(&limit), "0");
     case.delete_claim("data");
+    let next_user = format!(
+        "truncate -s 1M /run/next; losetup /dev/{device} /run/next; {limit}; losetup -d /dev/{device}; rm /run/next"
+    );
+    assert_ne!(VM.run(&next_user), "0");
     drop(undo);
 }

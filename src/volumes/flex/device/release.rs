@@ -58,6 +58,7 @@ pub async fn release_device(cx: &Context, device: Device, how: Removal) -> Resul
             _ => {}
         }
     }
+    reserved::unprotect(&device).await;
     remove_folder(cx, &device.folder, None).await?;
     cx.table.clear_problems(&device.folder);
     if waiting.is_none_or(|waiting| waiting.folder != device.folder) {
@@ -77,7 +78,6 @@ async fn unmount_device(cx: &Context, device: &Device, how: Removal) -> Result<(
     if how == Removal::Normal {
         wait_for_calls(cx, volume_id).await?;
     }
-    reserved::unprotect(device).await;
     if device.is_block {
         // An earlier version of Flexor published this volume, and did not record its disks.
         if let Some(path) = progress

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     host::{
-        disk::{DiskError, image},
+        disk::{DiskError, image, loop_device},
         off_thread_within,
     },
     state::volume::Device,
@@ -38,13 +38,14 @@ async fn with_image(device: &Device, work: fn(&Path) -> Result<(), crate::host::
 /// Call this once the image has its loop device.
 pub async fn protect(device: &Device) {
     with_image(device, |path| {
-        image::allow_discards(path, false).and(image::refill(path).map(drop))
+        image::forbid_discards(path).and(image::refill(path).map(drop))
     })
     .await;
 }
 
+/// Call this once the image has lost its loop device.
 pub async fn unprotect(device: &Device) {
-    with_image(device, |path| image::allow_discards(path, true)).await;
+    with_image(device, |_| loop_device::renew_unused()).await;
 }
 
 /// The mount option with which a filesystem in a sparse image frees the space of deleted files.
