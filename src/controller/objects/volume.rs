@@ -222,6 +222,7 @@ impl Stored for Volume {
             HOME_NODE_ANNOTATION,
             KEEP_DELETED,
             flexor_api::MAX_PAUSE,
+            flexor_api::OUTPUTS_ANNOTATION,
             MOVE_TO,
             MOVE_STATE,
             EVICTING,
