@@ -376,12 +376,12 @@ fn no_node_gets_the_outputs_of_another_or_replaces_an_option() {
     );
     claim.read_on(0, "echo one >data/file");
     let before = cluster.api.back_up();
-    // The volume lists its outputs, so its class may have changed.
-    storage.class("pools", json!({"parameters": {"pool": null, "id": "9"}}));
+    // The volume lists its outputs, so it needs no class.
+    cluster.api.delete("storageclasses/pools");
     claim.move_to("node2");
     claim.reaches("Done");
     // A volume of 0.2.0 has no such list.
-    storage.class("pools", json!({"parameters": {"pool": "fast", "id": null}}));
+    storage.class("pools", json!({"parameters": {"pool": "fast"}}));
     claim.mark(json!({flexor_api::OUTPUTS_ANNOTATION: null}));
     claim.move_to("node1");
     claim.reaches("Done");
