@@ -68,9 +68,10 @@ fn figures(case: &Case, class: &str) {
         while free() > before - (3 << 30) {
             std::thread::sleep(Duration::from_millis(5));
         }
-        let took = began.elapsed();
+        let (took, lowered) = (began.elapsed(), free());
         case.delete_claim(&name);
-        until(free, |bytes| *bytes > before - (1 << 30));
+        // Other files share the disk, so the figure need not return to where it was.
+        until(free, |bytes| *bytes > lowered + (3 << 30));
         took
     }));
     let [median, worst] = [50, 100].map(|percent| percentile(&times, percent));
