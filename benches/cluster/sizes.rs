@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use flexor_api::UNLIMITED;
+
 use crate::{
     edits::{self, KEY, WatchedVolumes},
     harness::{claims::*, drivers::claimed, *},
@@ -62,16 +64,16 @@ fn figures(case: &Case, class: &str) {
         found.map_or(0, |own| flexor_api::free_bytes(&own))
     };
     let times = Vec::from_iter((0..ROUNDS).map(|round| {
-        let (before, name) = (until(free, |bytes| *bytes > 8 << 30), format!("c{round}"));
-        let began = Instant::now();
+        // A new class has no limit until the agent has measured it.
+        let before = until(free, |bytes| (8 << 30..UNLIMITED).contains(bytes));
+        let (name, began) = (format!("c{round}"), Instant::now());
         case.request(&name, class, "4Gi", json!({}));
         while free() > before - (3 << 30) {
             std::thread::sleep(Duration::from_millis(5));
         }
-        let (took, lowered) = (began.elapsed(), free());
+        let took = began.elapsed();
         case.delete_claim(&name);
-        // Other files share the disk, so the figure need not return to where it was.
-        until(free, |bytes| *bytes > lowered + (3 << 30));
+        until(free, |bytes| *bytes > before - (1 << 30));
         took
     }));
     let [median, worst] = [50, 100].map(|percent| percentile(&times, percent));
