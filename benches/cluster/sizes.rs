@@ -20,7 +20,7 @@ const ROUNDS: usize = 9;
 const FILES: usize = 1_000_000;
 /// This is longer than the period of the figures.
 const AT_REST: Duration = Duration::from_secs(90);
-const IO_ROUNDS: usize = 3;
+const IO_ROUNDS: usize = 9;
 const IO_JOBS: [(&str, &str); 4] = [
     (
         "1 MiB writes, then a sync",
