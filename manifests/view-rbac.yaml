@@ -11,6 +11,7 @@ rules:
 # The rest is for doctor.
 - {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
 - {apiGroups: [storage.k8s.io], resources: [csidrivers, csinodes, storageclasses, volumeattachments], verbs: [list]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [list]}
 - {apiGroups: [apps], resources: [daemonsets, deployments], resourceNames: [flexor-agent, flexor-controller], verbs: [get]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flexor-controller], verbs: [get]}
 - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [flexor-agent], verbs: [get]}

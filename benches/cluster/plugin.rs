@@ -17,7 +17,7 @@ pub fn run() {
                 Instant::now(),
                 with_plugin(&format!("flexor {command} -n {}", case.name)),
             );
-            // The nodes lack the tools of some drivers, which doctor reports.
+            // Earlier parts leave classes whose drivers they have deleted.
             assert!(outcome.code == 0 || command == "doctor", "{outcome:?}");
             row(
                 format!("`{command}`, with {count} claims"),

@@ -3,7 +3,7 @@
 //! Once the old object is deleted, only the record describes the volume. So the record goes last, and any leader can
 //! go on from any step.
 
-use flexor_api::{FAILURE_KEY, REPLACED_BY_ANNOTATION, Replacement, SEEN_ANNOTATION};
+use flexor_api::{FAILURE_KEY, Problem, REPLACED_BY_ANNOTATION, Replacement, SEEN_ANNOTATION};
 use k8s_openapi::{
     api::core::v1::{ConfigMap, PersistentVolume},
     jiff::{SignedDuration, Timestamp},
@@ -88,7 +88,12 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
                 mark_volume(cx, new, None).await?;
             }
             let (name, only) = (record.name_any(), only(record));
-            unless_done(call(records.api.delete(&name, &only)).await, 404).map(drop)
+            unless_done(call(records.api.delete(&name, &only)).await, 404)?;
+            if let Some(claim) = new.spec.claim_ref.as_deref() {
+                let message = "Flexor has replaced the PersistentVolume object. No data is lost, even if a ClaimLost event says so";
+                (cx.events).normal(claim.clone(), Problem::new("VolumeReplaced", message));
+            }
+            Ok(())
         }
     }
 }

@@ -75,7 +75,7 @@ impl ProbeError {
             Self::Syntax(_) => "SyntaxError",
             Self::Command(_) => "ProbeFailed",
             Self::WrongArchitecture { .. } | Self::RootArchitecture(_) => "WrongArchitecture",
-            Self::CommandsMissing(..) => "RequiredCommandMissing",
+            Self::CommandsMissing(..) => flexor_api::REQUIRED_COMMAND_MISSING,
             Self::NoExec(_) => "NoExec",
             Self::Init(CallError {
                 fault: Fault::TimedOut { .. } | Fault::Overlapped,

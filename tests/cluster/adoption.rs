@@ -70,7 +70,11 @@ fn the_guide_moves_a_statefulset_from_local_path() {
         &volume,
         json!({"metadata": {"annotations": {"flexor.dev/move-to": NODE2.name}}}),
     );
-    case.event("data-db-0", "Moved");
+    // The volume's `claimRef` has no kind.
+    until(
+        || kubectl(&format!("describe pvc data-db-0 -n {}", case.name)),
+        |text| text.contains("Moved") && text.contains("VolumeReplaced"),
+    );
     let pod = case
         .schedule("moved", NODE2, &[claimed("data", "data-db-0")], json!({}))
         .running();

@@ -9,6 +9,8 @@ use crate::{Capabilities, Condition, NodeVolumes};
 
 /// The reason in a `Ready` condition that the controller writes when the agent cannot.
 pub const AGENT_UNREACHABLE: &str = "AgentUnreachable";
+/// The reason of a driver whose node lacks a program.
+pub const REQUIRED_COMMAND_MISSING: &str = "RequiredCommandMissing";
 
 /// What the controller asks of the node's agent.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -17,6 +17,7 @@ mod output;
 mod pods;
 mod release;
 mod rollout;
+mod snapshots;
 mod storage;
 mod undelete;
 mod volumes;

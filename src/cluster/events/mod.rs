@@ -68,7 +68,12 @@ impl Events {
         self.send("Warning", object, problem);
     }
 
-    fn send(&self, kind: &'static str, object: ObjectReference, problem: Problem) {
+    fn send(&self, kind: &'static str, mut object: ObjectReference, problem: Problem) {
+        // A PersistentVolume's `claimRef` need not have a kind, and `kubectl describe` finds no event without one.
+        if object.kind.is_none() {
+            object.kind = Some("PersistentVolumeClaim".to_owned());
+            object.api_version = Some("v1".to_owned());
+        }
         if !lock(&self.0.ledger).count(kind, object, problem, Instant::now()) {
             tracing::warn!("an event was dropped, since too many wait for the API server");
         }

@@ -23,6 +23,12 @@ fn doctor_names_each_planted_fault_and_a_silent_node_is_named() {
         json!({}),
     );
     broken.reports("ProbeFailed");
+    let [unused, used] = ["unused", "used"].map(|name| {
+        let more = json!({"requiredCommands": [format!("absent-{name}")]});
+        case.declare_commands(name, json!({"mount": "true"}), more)
+    });
+    case.class("used", &used.name, json!({}));
+    [&unused, &used].map(|own| own.reports("RequiredCommandMissing"));
     kubectl("delete validatingadmissionpolicybinding flexor-agent-confinement");
     kubectl("delete csidriver projected.flexor.dev");
     let text = flexor("doctor -o wide").expect(1);
@@ -31,6 +37,8 @@ fn doctor_names_each_planted_fault_and_a_silent_node_is_named() {
         "Error install: csidriver/projected.flexor.dev\nIt is missing, so its volumes cannot be mounted\nRemedy: Apply",
         "Error policies: validatingadmissionpolicy/flexor-agent-confinement",
         &format!("Error drivers: flexdriver/{}\nProbeFailed", broken.resource),
+        &format!("Warning drivers: flexdriver/{}\nRequired", unused.resource),
+        &format!("Error drivers: flexdriver/{}\nRequired", used.resource),
         &format!("storageclass/{class}\nIt names the driver example/absent"),
     ] {
         assert_has(&text, part);

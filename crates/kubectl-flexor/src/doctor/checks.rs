@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use flexor_api::{
-    AGENT_UNREACHABLE, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, LIVE_CSI_DRIVER, MOUNT_CSI_DRIVER,
-    VOLUMES_HEALTHY, owner_of,
+    AGENT_UNREACHABLE, DRIVER_ATTRIBUTE, FLEX_CSI_DRIVER, FlexDriver, LIVE_CSI_DRIVER,
+    MOUNT_CSI_DRIVER, REQUIRED_COMMAND_MISSING, VOLUMES_HEALTHY, owner_of,
 };
 use k8s_openapi::{
     api::core::v1::{Container, PodTemplateSpec},
@@ -231,6 +231,12 @@ fn drivers(facts: &Facts, found: &mut Findings) {
         );
         match status.conditions.iter().find(|own| own.kind == "Ready") {
             Some(ready) if ready.holds("Ready") => {}
+            // Few nodes have the tools of all the ready-made drivers.
+            Some(ready) if ready.reason == REQUIRED_COMMAND_MISSING && !is_used(facts, driver) => found.warning(
+                &object,
+                format!("{}: {}", ready.reason, ready.message),
+                "No class or PersistentVolume names this driver. If no pod does either, you can delete it",
+            ),
             Some(ready) if status.conditions.iter().any(|own| own.holds("Degraded")) => {
                 let remedy = match status.stable_revision.is_some()
                     && status.stable_revision != status.revision
@@ -262,7 +268,8 @@ fn drivers(facts: &Facts, found: &mut Findings) {
     }
 }
 
-fn classes(facts: &Facts, found: &mut Findings) {
+/// Returns each class and volume with the driver that it names, and whether it is a class.
+fn driver_users(facts: &Facts) -> impl Iterator<Item = (String, Option<&str>, bool)> {
     let classes = (facts.storage.classes.iter()).map(|own| {
         (
             format!("storageclass/{}", own.name_any()),
@@ -281,11 +288,26 @@ fn classes(facts: &Facts, found: &mut Findings) {
             false,
         )
     });
-    for (object, options, is_class) in classes.chain(volumes) {
-        let Some(name) = options
-            .and_then(|options| options.get(DRIVER_ATTRIBUTE))
-            .map(|name| name.trim())
-        else {
+    classes.chain(volumes).map(|(object, options, is_class)| {
+        let name = options.and_then(|options| options.get(DRIVER_ATTRIBUTE));
+        (object, name.map(|name| name.trim()), is_class)
+    })
+}
+
+fn is_used(facts: &Facts, driver: &FlexDriver) -> bool {
+    let native = (facts.storage.native_volumes.iter())
+        .filter_map(|own| Some(&*own.spec.as_ref()?.flex_volume.as_ref()?.driver));
+    (driver_users(facts)
+        .filter_map(|(_, name, _)| name)
+        .chain(native))
+    .any(|name| {
+        owner_of(&facts.drivers, name).is_some_and(|own| own.metadata.name == driver.metadata.name)
+    })
+}
+
+fn classes(facts: &Facts, found: &mut Findings) {
+    for (object, name, is_class) in driver_users(facts) {
+        let Some(name) = name else {
             found.error(
                 object,
                 format!("It has no {DRIVER_ATTRIBUTE}"),

@@ -10,7 +10,10 @@ use k8s_openapi::{
 use kube::ResourceExt;
 
 use super::{facts::Facts, report::Findings};
-use crate::storage::{Homes, has_delete_policy, is_released, kept_until};
+use crate::{
+    snapshots::LocalSnapshot,
+    storage::{Homes, has_delete_policy, is_released, kept_until},
+};
 
 /// A released volume is normally deleted within this time.
 const SLOW_DELETION: SignedDuration = SignedDuration::from_mins(2);
@@ -22,6 +25,7 @@ pub fn check(facts: &Facts, found: &mut Findings) {
         (facts.machines.iter()).filter_map(|node| Some((node.metadata.name.as_deref()?, node))),
     );
     local_volumes(facts, &nodes, found);
+    local_snapshots(facts, &nodes, found);
     held_volumes(facts, &nodes, found);
     (facts.storage.volumes.iter()).for_each(|volume| released_volume(facts, volume, found));
 }
@@ -66,6 +70,17 @@ fn local_volumes(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
             ),
             Some(_) => found.note(format!("node/{name}"), format!("It has the only copy of {count}")),
             None => {}
+        }
+    }
+}
+
+fn local_snapshots(facts: &Facts, nodes: &Nodes, found: &mut Findings) {
+    for LocalSnapshot { object, node } in &facts.snapshots {
+        let place = format!("Its data is only on {node}");
+        match nodes.get(&**node).map(|own| own.spec.as_ref().and_then(|spec| spec.unschedulable)) {
+            None => found.warning(object, format!("{place}, which is gone"), "Bring that node back under its name, or delete the snapshot"),
+            Some(Some(true)) => found.warning(object, format!("{place}, which is cordoned"), "Before you delete that node, take a new snapshot, or restore this one into a claim"),
+            Some(_) => found.note(object, place),
         }
     }
 }
@@ -156,6 +171,10 @@ mod tests {
         ] {
             facts.storage.volumes.push(from_value(volume).unwrap());
         }
+        facts.snapshots = Vec::from(["busy", "drained", "deleted"].map(|node| LocalSnapshot {
+            object: "snapshot".to_owned(),
+            node: node.to_owned(),
+        }));
         let mut found = Findings::default();
         check(&facts, &mut found);
         let line = |own: &serde_json::Value| {
@@ -167,6 +186,9 @@ mod tests {
                 "Note node/busy It has the only copy of 1 volume",
                 "Error persistentvolume/d Its data is only on deleted, which is gone",
                 "Warning node/drained It is cordoned, and has the only copy of 2 volumes, such as b",
+                "Note snapshot Its data is only on busy",
+                "Warning snapshot Its data is only on drained, which is cordoned",
+                "Warning snapshot Its data is only on deleted, which is gone",
                 "Error persistentvolume/e The deleted Node deleted may still write to it",
                 "Note persistentvolume/f It is Released, and stays because it is static or has the policy Retain",
             ]

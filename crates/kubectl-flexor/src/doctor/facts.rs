@@ -13,7 +13,13 @@ use k8s_openapi::{
 };
 use kube::api::{ApiResource, GroupVersionKind};
 
-use crate::{ask::ask, cluster::Cluster, error::Error, storage::Storage};
+use crate::{
+    ask::ask,
+    cluster::Cluster,
+    error::Error,
+    snapshots::{self, LocalSnapshot},
+    storage::Storage,
+};
 
 pub const CONFINEMENT: &str = "flexor-agent-confinement";
 
@@ -35,6 +41,7 @@ pub struct Facts {
     pub namespaces: Vec<Namespace>,
     pub drivers: Vec<FlexDriver>,
     pub storage: Storage,
+    pub snapshots: Vec<LocalSnapshot>,
 }
 
 impl Facts {
@@ -70,6 +77,7 @@ impl Facts {
             namespaces: cluster.list(None).await?,
             drivers: cluster.list(None).await?,
             storage: Storage::read(cluster).await?,
+            snapshots: snapshots::list(cluster).await?,
             machines: cluster.list(None).await?,
             // These two come last, since the Lease is compared with the time.
             lease: cluster.find(own, "flexor-controller").await?,

@@ -2,22 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use flexor_api::{
-    Action, FLEX_CSI_DRIVERS, FlexTask, FlexTaskSpec, HOME_NODE_ANNOTATION, MovePhase, MoveState,
-    read_snapshot_handle,
-};
+use flexor_api::{Action, FlexTask, FlexTaskSpec, MovePhase, MoveState};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::{
-    ResourceExt,
-    api::{ApiResource, GroupVersionKind},
-};
+use kube::ResourceExt;
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{facts::Facts, plan::why_fixed};
 use crate::{
     cluster::Cluster,
     error::Error,
+    snapshots,
     storage::{Homes, SELECTED_NODE, claim_key, claim_uid},
 };
 
@@ -75,15 +69,17 @@ pub async fn find(
         });
     }
     all.append(&mut unfinished(cluster, facts, node).await?);
-    let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
-        "snapshot.storage.k8s.io",
-        "v1",
-        "VolumeSnapshotContent",
-    ));
-    match cluster.list_as::<Value>(&kind, None).await {
-        Err(Error::NotInstalled(_)) => {}
-        contents => all.extend(contents?.iter().filter_map(|own| snapshot_on(node, own))),
-    }
+    let snapshots = snapshots::list(cluster).await?.into_iter();
+    all.extend(
+        snapshots
+            .filter(|own| own.node == node)
+            .map(|own| Leftover {
+                object: own.object,
+                cause: "a snapshot does not move: take a new one, or restore it into a claim"
+                    .to_owned(),
+                has_claim: false,
+            }),
+    );
     Ok(all)
 }
 
@@ -135,20 +131,4 @@ async fn unfinished(cluster: &Cluster, facts: &Facts, node: &str) -> Result<Vec<
         .filter(is_coming)
         .map(leftover)
         .collect())
-}
-
-fn snapshot_on(node: &str, content: &Value) -> Option<Leftover> {
-    let spec = &content["spec"];
-    let handle = content["status"]["snapshotHandle"]
-        .as_str()
-        .or(spec["source"]["snapshotHandle"].as_str())?;
-    let stored: Value = read_snapshot_handle(handle)
-        .filter(|_| FLEX_CSI_DRIVERS.iter().any(|own| spec["driver"] == *own))?;
-    let [name, namespace] = ["name", "namespace"]
-        .map(|key| spec["volumeSnapshotRef"][key].as_str().unwrap_or_default());
-    (stored["volume"]["metadata"]["annotations"][HOME_NODE_ANNOTATION] == node).then(|| Leftover {
-        object: format!("volumesnapshot/{name} in {namespace}"),
-        cause: "a snapshot does not move: take a new one, or restore it into a claim".to_owned(),
-        has_claim: false,
-    })
 }

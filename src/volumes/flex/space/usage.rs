@@ -313,15 +313,10 @@ impl Meter {
                     show_bytes(claim.bytes),
                     cx.node
                 );
-                let [api_version, kind] =
-                    ["v1", "PersistentVolumeClaim"].map(|own| Some(own.to_owned()));
-                let about = ObjectReference {
-                    api_version,
-                    kind,
-                    ..claim.reference.clone()
-                };
-                cx.events
-                    .warning(about, Problem::new("VolumeOverSize", message));
+                cx.events.warning(
+                    claim.reference.clone(),
+                    Problem::new("VolumeOverSize", message),
+                );
                 self.warned = Some(Instant::now());
             }
         }
