@@ -24,11 +24,12 @@ fn doctor_names_each_planted_fault_and_a_silent_node_is_named() {
     );
     broken.reports("ProbeFailed");
     let [unused, used] = ["unused", "used"].map(|name| {
-        let more = json!({"requiredCommands": [format!("absent-{name}")]});
+        let more = json!({"requires": [format!("absent-{name}")]});
         case.declare_commands(name, json!({"mount": "true"}), more)
     });
     case.class("used", &used.name, json!({}));
-    [&unused, &used].map(|own| own.reports("RequiredCommandMissing"));
+    unused.reports("RequiredCommandMissing");
+    used.reports("RequiredCommandMissing");
     kubectl("delete validatingadmissionpolicybinding flexor-agent-confinement");
     kubectl("delete csidriver projected.flexor.dev");
     let text = flexor("doctor -o wide").expect(1);
