@@ -1,6 +1,8 @@
 //! Creates test pods and their volumes, runs commands in them, and reads their events.
 
-use super::{Case, Node, Value, api, becomes, json, merged, text, try_lab, until_or_explain};
+use super::{
+    Case, Node, Value, api, becomes, json, merged, text, try_lab, until, until_or_explain,
+};
 
 pub struct Pod<'a> {
     pub case: &'a Case,
@@ -109,7 +111,14 @@ impl Pod<'_> {
 
     #[track_caller]
     pub fn exec(&self, script: &str) -> String {
-        self.try_exec(script).unwrap()
+        // A kubelet that has just started does not know its pods yet. The script has not run then.
+        let is_too_early =
+            |error: &String| error.contains("upgrade connection: pod does not exist");
+        until(
+            || self.try_exec(script),
+            |outcome| !outcome.as_ref().is_err_and(is_too_early),
+        )
+        .unwrap()
     }
 
     #[track_caller]
