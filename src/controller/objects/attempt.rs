@@ -4,7 +4,9 @@
 //! It is created before `provision` runs, and deleted only after a PersistentVolume has taken its place or
 //! `delete` has succeeded. `docs/reference/provisioning.md` has the format, which later releases must be able to read.
 
-use flexor_api::{Action, FAILURE_KEY, NOT_FOR_BACKUP_LABEL, SecretName, was_seen_with};
+use flexor_api::{
+    Action, FAILURE_KEY, NOT_FOR_BACKUP_LABEL, SEEN_ANNOTATION, SecretName, was_seen_with,
+};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
@@ -21,6 +23,8 @@ use crate::{
 
 pub const ATTEMPT_LABEL: &str = "flexor.dev/provisioning";
 pub const MADE_KEY: &str = "made";
+/// A new record has this in place of its mark, which needs the record's UID. A record of 0.2.0 has neither.
+const NOT_MARKED: &str = "not-yet";
 const NAME_PREFIX: &str = "provisioning-";
 
 #[derive(Clone, Debug, PartialEq, Deserialize, kube::Resource)]
@@ -99,6 +103,7 @@ impl Attempt {
             metadata: ObjectMeta {
                 name: Some(name),
                 labels: Some(labels.into()),
+                annotations: Some([(SEEN_ANNOTATION.to_owned(), NOT_MARKED.to_owned())].into()),
                 ..ObjectMeta::default()
             },
             data: Some(
@@ -123,6 +128,11 @@ impl Attempt {
     /// Whether the controller has marked this very record as its own. A copy from a backup is not marked.
     pub fn is_marked(&self) -> bool {
         was_seen_with(&self.metadata, self.claim_uid())
+    }
+
+    /// No command runs before the mark, so such a record stands for no storage.
+    pub fn was_never_marked(&self) -> bool {
+        (self.annotations().get(SEEN_ANNOTATION)).is_some_and(|own| own == NOT_MARKED)
     }
 
     /// The volume that a node may be reading.

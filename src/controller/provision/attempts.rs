@@ -46,6 +46,8 @@ pub fn plan<'a>(planner: &mut Planner<'a>, attempt: &'a Attempt) {
             true => Step::MarkVolume(volume, claim.filter(|_| !attempt.is_marked())),
             false => Step::Finish(attempt, claim.filter(|_| is_abandoned)),
         });
+    } else if !is_own && attempt.was_never_marked() {
+        planner.steps.push(Step::Discard(attempt));
     } else if !is_own {
         report_copy(planner, attempt);
     } else if !attempt.is_marked() {

@@ -6,7 +6,7 @@ use flexor_api::{CANCELLED_ANNOTATION, FAILURE_KEY, FlexTask, Problem};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference, PersistentVolume};
 use kube::{
     Api, ResourceExt,
-    api::{Patch, PatchParams, PostParams},
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
@@ -58,6 +58,8 @@ pub enum Step<'a> {
     MarkVolume(&'a Volume, Option<&'a Claim>),
     /// Deletes the attempt's record. The scheduler is first asked to choose again for the claim, if there is one.
     Finish(&'a Attempt, Option<&'a Claim>),
+    /// A leader stopped between a record and its mark, and the claim has gone since.
+    Discard(&'a Attempt),
     Reschedule(&'a Claim),
     /// Has the cause, so that it outlasts the task's own error.
     Cancel(&'a FlexTask, String),
@@ -123,6 +125,14 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
                 404,
             )
             .map(drop)
+        }
+        Step::Discard(attempt) => {
+            let unchanged = DeleteParams::default().preconditions(Preconditions {
+                uid: attempt.metadata.uid.clone(),
+                resource_version: attempt.resource_version(),
+            });
+            let (records, name) = (&cx.cache.attempts.api, attempt.name_any());
+            unless_done(call(records.delete(&name, &unchanged)).await, 404).map(drop)
         }
         Step::Reschedule(claim) => reschedule(cx, claim).await,
         Step::Cancel(task, cause) => {

@@ -246,6 +246,12 @@ fn a_saved_record_of_an_attempt_runs_no_command() {
     let events = || cluster.api.events(|object| object["uid"] == uid(&restored));
     line_with(events, "from a backup");
     assert_eq!(storage.driver.calls().matches("node1").count(), 1);
+
+    // So it looks if its leader stopped before the mark.
+    let unmarked = json!({"metadata": {"annotations": {"flexor.dev/seen-with-claim": "not-yet"}}});
+    cluster.api.apply(&path, unmarked);
+    becomes(|| claim.attempt(), Value::Null);
+    assert_eq!(storage.driver.calls().matches("node1").count(), 1);
 }
 
 #[test]
