@@ -179,8 +179,22 @@ fn each_refusal_names_its_cause_and_runs_no_command() {
             "cannot be cloned, since it was not found",
         ),
     ];
-    // These three are not for Flexor to make, or not yet.
+    let mut cases = cases.into_iter().enumerate();
+    let refuse = |(index, (class, spec, expected)): (usize, (Value, Value, &str))| {
+        let name = format!("case{index}");
+        storage.class(&name, class);
+        let claim = storage.claim(
+            &name,
+            "node1",
+            json!({"spec": merged(json!({"storageClassName": name}), spec)}),
+        );
+        assert_has(&claim.event(expected), "ProvisioningFailed");
+        assert_eq!(claim.selected_node(), "node1");
+    };
     storage.class("foreign", json!({"provisioner": "other.example"}));
+    // A refusal of a later class shows that the controller has seen that one.
+    cases.next().map(refuse).unwrap();
+    // These three are not for Flexor to make, or not yet.
     let ignored = [
         storage.claim(
             "populated",
@@ -194,17 +208,7 @@ fn each_refusal_names_its_cause_and_runs_no_command() {
         ),
         storage.claim("unscheduled", "", json!({})),
     ];
-    for (index, (class, spec, expected)) in cases.into_iter().enumerate() {
-        let name = format!("case{index}");
-        storage.class(&name, class);
-        let claim = storage.claim(
-            &name,
-            "node1",
-            json!({"spec": merged(json!({"storageClassName": name}), spec)}),
-        );
-        assert_has(&claim.event(expected), "ProvisioningFailed");
-        assert_eq!(claim.selected_node(), "node1");
-    }
+    cases.for_each(refuse);
     assert_eq!(ignored.map(|claim| claim.events().len()), [0; 3]);
     assert_eq!(
         (storage.driver.calls(), cluster.api.list("configmaps")),
