@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{Patch, PatchParams, PostParams},
 };
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ use super::{
     marks::mark_volume,
     objects::Volume,
     planner::Planner,
-    writes::{Context, only, unless_done},
+    writes::{Context, only, only_unchanged, unless_done},
 };
 use crate::cluster::{ApiError, call};
 
@@ -188,11 +188,7 @@ async fn remove(
     .await?;
     let removing = json!({"metadata": {"uid": record.uid()}, "data": {REMOVING_KEY: "true"}});
     (cx.cache.config_maps.merge(&record.name_any(), removing)).await?;
-    let unchanged = DeleteParams::default().preconditions(Preconditions {
-        uid: retained.uid(),
-        resource_version: retained.resource_version(),
-    });
-    call(api.delete(&name, &unchanged)).await?;
+    call(api.delete(&name, &only_unchanged(&retained))).await?;
     let patch = json!({"metadata": {"uid": retained.uid(), "finalizers": null}});
     unless_done(merge(patch).await, 404).map(drop)
 }

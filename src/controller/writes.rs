@@ -54,3 +54,11 @@ pub fn only(object: &impl Resource) -> DeleteParams {
         resource_version: None,
     })
 }
+
+/// Like [`only`], and the delete also fails if the object has changed.
+pub fn only_unchanged(object: &impl Resource) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions {
+        uid: object.meta().uid.clone(),
+        resource_version: object.meta().resource_version.clone(),
+    })
+}

@@ -6,7 +6,7 @@ use flexor_api::{CANCELLED_ANNOTATION, FAILURE_KEY, FlexTask, Problem};
 use k8s_openapi::api::core::v1::{ConfigMap, ObjectReference, PersistentVolume};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{Patch, PatchParams, PostParams},
 };
 use serde_json::{Value, json};
 
@@ -21,7 +21,7 @@ use crate::{
             claim::{self, CLONING_FINALIZER, Claim, SELECTED_NODE_ANNOTATION},
         },
         planner,
-        writes::{Context, only, unless_done},
+        writes::{Context, only, only_unchanged, unless_done},
     },
     protocol::options::add_outputs,
     telemetry::metrics,
@@ -127,12 +127,12 @@ pub async fn apply(cx: &Context, step: Step<'_>) -> Result<(), ApiError> {
             .map(drop)
         }
         Step::Discard(attempt) => {
-            let unchanged = DeleteParams::default().preconditions(Preconditions {
-                uid: attempt.metadata.uid.clone(),
-                resource_version: attempt.resource_version(),
-            });
             let (records, name) = (&cx.cache.attempts.api, attempt.name_any());
-            unless_done(call(records.delete(&name, &unchanged)).await, 404).map(drop)
+            unless_done(
+                call(records.delete(&name, &only_unchanged(attempt))).await,
+                404,
+            )
+            .map(drop)
         }
         Step::Reschedule(claim) => reschedule(cx, claim).await,
         Step::Cancel(task, cause) => {
