@@ -134,6 +134,10 @@ fn object(
     }
 }
 
+fn declares_capacity(driver: &str, snapshot: &Snapshot) -> bool {
+    (snapshot.driver(driver)).is_some_and(|own| own.spec.commands.has(flexor_api::Verb::Capacity))
+}
+
 fn for_all_nodes(
     owner: &CSIDriver,
     class: &StorageClass,
@@ -141,8 +145,7 @@ fn for_all_nodes(
 ) -> Option<CSIStorageCapacity> {
     // A node's word alone must not take the figure from all others.
     let is_measured = measurement(class).is_some_and(|own| {
-        (snapshot.driver(&own.driver))
-            .is_some_and(|own| own.spec.commands.has(flexor_api::Verb::Capacity))
+        declares_capacity(&own.driver, snapshot)
             && snapshot.flex_nodes.any_has(Term::Measures(&own.driver))
     });
     (!is_measured).then(|| object(owner, class, None))
@@ -156,10 +159,14 @@ fn for_node(
 ) -> Option<CSIStorageCapacity> {
     let measurement = measurement(class)?;
     let measures = capabilities_on(node, &measurement.driver, snapshot)?.capacity;
-    // In a rollout, a node that cannot measure yet needs its own object once that of all nodes has gone.
-    let is_covered = || (snapshot.capacities).any_has(Term::ClassOn(&class.name_any(), ALL_NODES));
+    // In a rollout, a node that cannot measure yet needs its own object once that of all nodes has gone. Without the
+    // verb, that one is only late, and an object for each node would be thousands of needless writes.
+    let is_left_out = || {
+        !(snapshot.capacities).any_has(Term::ClassOn(&class.name_any(), ALL_NODES))
+            && declares_capacity(&measurement.driver, snapshot)
+    };
     let hostname = snapshot.nodes.get(node)?.labels().get(HOSTNAME_LABEL)?;
-    (measures || !is_covered()).then(|| object(owner, class, Some((node, hostname, measurement))))
+    (measures || is_left_out()).then(|| object(owner, class, Some((node, hostname, measurement))))
 }
 
 pub fn plan<'a>(planner: &mut Planner<'a, Step<'a>>, node: &str) {

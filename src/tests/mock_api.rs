@@ -131,6 +131,13 @@ impl MockApi {
             .collect()
     }
 
+    /// Each version that an object of the resource has had.
+    pub fn history(&self, resource: &str) -> Vec<Value> {
+        let state = self.0.borrow();
+        let own = state.changes.iter().filter(|(key, ..)| key[0] == resource);
+        own.map(|(.., object)| object.clone()).collect()
+    }
+
     /// The events whose `involvedObject` is accepted, each as `reason: message`.
     pub fn events(&self, is_about: impl Fn(&Value) -> bool) -> Vec<String> {
         let mut all = self.list("events");

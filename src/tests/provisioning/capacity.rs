@@ -99,6 +99,20 @@ fn the_scheduler_is_told_to_count_only_when_each_class_has_a_figure() {
 }
 
 #[test]
+fn a_class_whose_driver_cannot_measure_never_gets_a_figure_for_each_node() {
+    let cluster = Cluster::start();
+    let storage = Storage::new(&cluster);
+    storage.settle();
+    install_csi_driver(&cluster);
+    for class in ["a", "b", "c", "d"] {
+        storage.class(class, json!({}));
+        wait_for_figures(&cluster, class, [("", UNLIMITED)]);
+    }
+    storage.settle();
+    assert_eq!(cluster.api.history("csistoragecapacities").len(), 5);
+}
+
+#[test]
 fn a_figure_follows_each_volume_and_no_other_is_written() {
     let cluster = Cluster::start();
     let storage = measured(&cluster);
