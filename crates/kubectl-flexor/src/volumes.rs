@@ -131,5 +131,10 @@ fn print_table(printer: &Printer, volumes: &[Volume], with_namespace: bool) -> R
             error.unwrap_or_default(),
         ]
     };
-    printer.table_of(columns, volumes.iter().map(row))
+    printer.table_of(columns, volumes.iter().map(row))?;
+    let mut errors = volumes.iter().flat_map(|own| &own.report.last_error);
+    if errors.any(|own| own.text.len() > error_bytes) {
+        eprintln!("An error is cut short. Add -o wide to see all of it.");
+    }
+    Ok(())
 }
