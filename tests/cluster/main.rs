@@ -44,4 +44,5 @@ mod runner;
 mod snapshots;
 mod sources;
 mod supervised;
+mod three_nodes;
 mod virtual_machine;

@@ -1,7 +1,6 @@
 //! These tests disrupt the nodes or Flexor itself, so they run one at a time.
 
 mod api_faults;
-mod capacity;
 pub mod copies;
 pub mod daemons;
 mod dead_mounts;
@@ -22,6 +21,7 @@ mod ready_made;
 mod records;
 mod restarts;
 mod restores;
+mod secret_search;
 mod soak;
 mod unattached;
 mod upgrade;

@@ -135,7 +135,7 @@ impl Case {
             is_ready,
             || self.events(name).join("\n"),
         );
-        let node = super::NODES
+        let node = [NODE1, super::NODE2, super::NODE3]
             .into_iter()
             .find(|own| found["spec"]["nodeName"] == own.name)
             .unwrap();

@@ -32,7 +32,7 @@ pub use serde_json::{Value, json};
 pub use self::{
     case::Case,
     holders::OpenFile,
-    node::{NODE1, NODE2, NODES, Node},
+    node::{NODE1, NODE2, NODE3, NODES, Node},
     pods::{Pod, live, volume},
 };
 

@@ -28,6 +28,11 @@ pub const NODE2: Node = Node {
     is_virtual: false,
 };
 pub const NODES: [Node; 2] = [NODE1, NODE2];
+/// Only `scripts/test three` has this node.
+pub const NODE3: Node = Node {
+    name: "node3",
+    ..NODE1
+};
 /// Under `scripts/test vm`, this node takes the place of `NODE2`.
 pub const VM: Node = Node {
     name: "node2",
