@@ -76,7 +76,7 @@ async fn loop_over(
 
 pub async fn grow_block(driver: &dyn Driver, device: &str, folder: &Path) -> Result<(), StepError> {
     driver.disks().refresh_size(device).await?;
-    for own in own_loops::<Vec<_>>(folder) {
+    for own in own_loops(driver, folder).await? {
         driver
             .disks()
             .refresh_size(&own.path().to_string_lossy())
@@ -97,11 +97,15 @@ pub async fn release_block(driver: &dyn Driver, folder: &Path) -> Result<(), Ste
 }
 
 /// The loop devices that Flexor made for a block volume, from the lowest to the highest.
-pub fn own_loops<T: FromIterator<BlockDevice>>(folder: &Path) -> T {
-    [OVER_FILE, READ_ONLY]
-        .iter()
-        .filter_map(|alias| loop_device::with_backing_path(&folder.join(alias)))
-        .collect()
+pub async fn own_loops(driver: &dyn Driver, folder: &Path) -> Result<Vec<BlockDevice>, HostError> {
+    // This looks at the image, whose filesystem may not answer.
+    let find = |folder: &Path| {
+        let aliases = [OVER_FILE, READ_ONLY].iter();
+        Ok(aliases
+            .filter_map(|alias| loop_device::with_backing_path(&folder.join(alias)))
+            .collect())
+    };
+    off_thread_within(driver.settings().timeout, folder, find).await
 }
 
 /// Whether a mount in a device folder is one of a block volume's bind mounts, and not a driver's

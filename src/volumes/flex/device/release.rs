@@ -88,9 +88,12 @@ async fn unmount_device(cx: &Context, device: &Device, how: Removal) -> Result<(
         {
             tracing::warn!(%error, "a raw device is not checked before its detach");
         }
-        let own_loops = block::own_loops(folder);
-        edit_disk_use(cx, volume_id, |known| known.disks.add(own_loops)).await;
         let driver = open_driver(cx, &device.driver, &device.spec, volume_id, None).await?;
+        let own_loops = block::own_loops(&*driver, folder)
+            .await?
+            .into_iter()
+            .collect();
+        edit_disk_use(cx, volume_id, |known| known.disks.add(own_loops)).await;
         steps::release_block(&*driver, folder).await?;
     } else {
         record_mounted_disks(cx, volume_id, folder).await?;
