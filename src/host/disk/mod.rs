@@ -25,7 +25,7 @@ use super::{
     },
     files,
     mount::{self, mountinfo},
-    off_thread_within,
+    off_thread, off_thread_within,
 };
 use crate::support::abbreviate;
 
@@ -308,6 +308,9 @@ impl Disks<'_> {
             own_loop =
                 off_thread_within(SHORT_TIMEOUT, &files::resolve(device.as_ref()).await?, make)
                     .await?;
+        } else if !Path::new(device).starts_with("/dev") {
+            // The host's `mount` takes the first free loop device, which a reserved image may have just left.
+            off_thread(loop_device::renew_unused).await?;
         }
         let device = &own_loop
             .as_ref()

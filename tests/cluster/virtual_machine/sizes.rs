@@ -92,5 +92,21 @@ fn fstrim_cannot_take_a_reserved_images_space_and_its_loop_device_is_left_as_it_
         "truncate -s 1M /run/next; losetup /dev/{device} /run/next; {limit}; losetup -d /dev/{device}; rm /run/next"
     );
     assert_ne!(VM.run(&next_user), "0");
+
+    // A sparse image may be mounted before the agent has renewed the device that a reserved one has left.
+    let sparse =
+        json!({"parameters": {"path": format!("/mnt/{}/volumes", case.name), "sparse": "true"}});
+    let class = case.class("sparse", "flexor/loop", merged(at_once_on(VM), sparse));
+    case.request("thin", &class, "64Mi", json!({}));
+    let volume = case.bound("thin");
+    VM.run(
+        "truncate -s 1M /run/last; device=$(losetup --find --show /run/last); rm /run/last
+         echo 0 >/sys/block/${device#/dev/}/queue/discard_max_bytes; losetup -d $device",
+    );
+    let pod = case.run("next", VM, &[claimed("data", "thin")]);
+    let trimmed = VM.run(&format!("fstrim -v {}", pod.target(&volume)));
+    assert_has(&trimmed, "trimmed");
+    pod.delete();
+    case.delete_claim("thin");
     drop(undo);
 }
