@@ -2,7 +2,7 @@
 //! interruption leaves nothing half done.
 
 mod facts;
-mod plan;
+pub mod plan;
 
 use std::{
     collections::BTreeSet,

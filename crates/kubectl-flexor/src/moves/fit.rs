@@ -24,6 +24,8 @@ pub enum Misfit {
     NoDriver(String),
     #[error("the class {0} has no room there")]
     NoRoom(String),
+    #[error("the volume's folder would lie in that of {0} there")]
+    Inside(String),
     #[error("the allowedTopologies of the class {0} leave it out")]
     Topology(String),
     #[error("the claim {0} of the same pod cannot be used there")]

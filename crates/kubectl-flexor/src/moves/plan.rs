@@ -1,6 +1,9 @@
 //! Decides which volumes move together, and to which node. It does no I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
 
 use flexor_api::{
     DRIVER_ATTRIBUTE, MAX_MOVES_PER_NODE, MovePhase, MoveState, NODE_ANNOTATION, can_move,
@@ -14,6 +17,7 @@ use super::{
     fit::{Misfit, Needs, is_same, selects},
 };
 use crate::{
+    adopt::plan::Neighbour,
     cluster::not_found,
     error::Error,
     pods,
@@ -246,13 +250,7 @@ fn place_all(
                 .sum::<i64>(),
         )
     });
-    let mut load = Load::default();
-    let homes = Homes::of(&facts.nodes);
-    facts
-        .volumes
-        .values()
-        .filter_map(|own| homes.node_of(own))
-        .for_each(|node| *load.volumes.entry(node).or_default() += 1);
+    let mut load = Load::of(facts);
     let plan = |group: Group| {
         let to = place(facts, &load, &group, asked, force);
         if let Ok(to) = &to {
@@ -276,9 +274,31 @@ struct Load {
     volumes: BTreeMap<String, usize>,
     /// By node and driver, since the classes of one driver usually share a disk.
     bytes: BTreeMap<(String, String), i64>,
+    /// The volume that has a folder, by node and folder.
+    owners: BTreeMap<(String, PathBuf), String>,
 }
 
 impl Load {
+    fn of(facts: &Facts) -> Self {
+        let (homes, mut load) = (Homes::of(&facts.nodes), Self::default());
+        for volume in facts.volumes.values() {
+            let Some(node) = homes.node_of(volume) else {
+                continue;
+            };
+            *load.volumes.entry(node.clone()).or_default() += 1;
+            let entry = |own: Neighbour| ((node, own.folder.into()), own.owner);
+            load.owners.extend(Neighbour::of(volume).map(entry));
+        }
+        load
+    }
+
+    /// A volume keeps its `path`. On another node that can be in another tenant's volume, who could then read or delete it.
+    fn holder_of(&self, volume: &PersistentVolume, node: &str) -> Option<&String> {
+        let folder = Neighbour::of(volume)?.folder;
+        let mut parents = Path::new(&folder).ancestors().skip(1);
+        parents.find_map(|own| self.owners.get(&(node.to_owned(), own.to_owned())))
+    }
+
     fn add(&mut self, group: &Group, to: &str) {
         for (volume, _) in group.volumes.iter().filter(|(_, from)| from != to) {
             *self.volumes.entry(to.to_owned()).or_default() += 1;
@@ -395,6 +415,9 @@ fn check_storage(facts: &Facts, load: &Load, group: &Group, node: &Node) -> Resu
             .and_then(|own| own.capabilities)
             .filter(|own| own.provision)
             .ok_or_else(|| Misfit::NoDriver(driver.clone()))?;
+        if let Some(holder) = load.holder_of(volume, &name) {
+            return Err(Misfit::Inside(holder.clone()));
+        }
         let allowed = facts
             .classes
             .iter()

@@ -16,7 +16,7 @@ fn facts(claims: &[&str], pods: &[(&str, &[&str])], room: [i64; 2]) -> Facts {
             provision: true,
             ..Default::default()
         };
-        let report = json!({"name": "d", "driver": "x/d", "observedRevision": "1", "revision": "1", "ready": true, "capabilities": capabilities});
+        let report = json!({"name": "d", "driver": "flexor/local", "observedRevision": "1", "revision": "1", "ready": true, "capabilities": capabilities});
         let drivers = Vec::from_iter((name != "bare").then(|| from_value(report).unwrap()));
         facts.agents.push(
             from_value(json!({"metadata": metadata, "spec": {}, "status": flexor_api::FlexNodeStatus { drivers, ..Default::default() }}))
@@ -35,7 +35,7 @@ fn facts(claims: &[&str], pods: &[(&str, &[&str])], room: [i64; 2]) -> Facts {
             "metadata": {"name": name, "annotations": {"pv.kubernetes.io/provisioned-by": "flex.flexor.dev", "flexor.dev/home-node": "old"}},
             "spec": {
                 "claimRef": metadata, "storageClassName": "c", "capacity": {"storage": "4"},
-                "csi": {"driver": "mount.flexor.dev", "volumeHandle": name, "volumeAttributes": {DRIVER_ATTRIBUTE: "x/d"}},
+                "csi": {"driver": "mount.flexor.dev", "volumeHandle": name, "volumeAttributes": {DRIVER_ATTRIBUTE: "flexor/local"}},
                 "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
             },
         });
@@ -92,9 +92,29 @@ fn claims_that_pods_tie_together_go_to_one_node_that_has_room_for_all() {
         [
             "1 a",
             "2 no node is suitable: not a, since the class c has no room there; not b, since the class c has no room there; \
-             not bare, since it does not have the driver x/d"
+             not bare, since it does not have the driver flexor/local"
         ]
     );
+}
+
+#[test]
+fn a_volume_does_not_go_where_its_path_is_in_another_volume() {
+    let with_neighbour = |folder: &str, room| {
+        let mut facts = facts(&["1"], &[], room);
+        let metadata = json!({"name": "other", "annotations": {"flexor.dev/home-node": "a"}});
+        let other = json!({"metadata": metadata, "spec": {"local": {"path": folder}}});
+        facts
+            .volumes
+            .insert("other".to_owned(), from_value(other).unwrap());
+        evacuation(&mut facts, false).remove(0)
+    };
+    assert_eq!(with_neighbour("/var/lib/flexor", [9, 0]), "1 a");
+    assert_eq!(with_neighbour("/var/lib/flexor-local/other", [9, 0]), "1 a");
+    for folder in ["/var/lib/flexor-local/", "/var"] {
+        assert_eq!(with_neighbour(folder, [9, 9]), "1 b");
+        let cause = "not a, since the volume's folder would lie in that of pv/other there";
+        assert!(with_neighbour(folder, [9, 0]).contains(cause));
+    }
 }
 
 #[test]
