@@ -233,6 +233,11 @@ fn a_small_claim_gets_room_for_xfs_and_a_root_uses_the_nodes_modules_and_devices
     pod.delete();
     case.delete_claim("xfs");
 
+    // Debian's LVM renames a list of devices that it does not use, so the installed driver must not measure from here on.
+    case.delete("FlexDriver", "flexor-lvm");
+    let calls = "pgrep -P $(pgrep -d, -f 'supervis[e]')";
+    becomes(|| VM.try_run(calls).is_ok(), false);
+
     // The root is the machine's own files, without its kernel modules.
     let drivers = lab_folder().join("shared/drivers");
     lab(&[
